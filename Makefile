@@ -1,0 +1,40 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+OLD := .venv-old
+CONDA ?= $(firstword $(shell command -v micromamba mamba conda))
+
+.PHONY: demo test lint bench test-old
+
+demo: .venv/ready
+	$(BIN)/python examples/digits.py
+
+test: .venv/ready
+	$(BIN)/python -m pytest
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/ready
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/recovery.py
+
+# The core tests on Python 3.8 with torch 1.13.1, from conda-forge. The package runs uninstalled.
+test-old: $(OLD)/ready
+	PYTHONPATH=$(CURDIR) $(OLD)/bin/python -m pytest -m "not extras"
+
+# torch goes first, so that nothing else picks another build of it.
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet $(TORCH)
+	$(BIN)/python -m pip install --quiet --editable ".[test,examples,lint]"
+	touch $@
+
+$(OLD)/ready:
+	$(if $(CONDA),,$(error test-old needs micromamba, mamba or conda))
+	$(CONDA) create --yes --quiet --prefix $(CURDIR)/$(OLD) --override-channels --channel conda-forge \
+		python=3.8 'pytorch=1.13.1=cpu*' numpy pip
+	$(OLD)/bin/python -m pip install --quiet multiprocess tblib psutil pytest pytest-timeout hypothesis
+	touch $@

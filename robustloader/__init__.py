@@ -1,0 +1,35 @@
+"""A drop-in DataLoader whose workers are supervised: `from robustloader import DataLoader`."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from ._errors import LoaderError, RemoteError, TooManyBadSamples, WorkerDied
+
+if TYPE_CHECKING:
+    from ._finite import all_finite
+    from ._loader import DataLoader
+
+__version__ = "0.1.0"
+__all__ = [
+    "DataLoader",
+    "LoaderError",
+    "RemoteError",
+    "TooManyBadSamples",
+    "WorkerDied",
+    "all_finite",
+]
+
+# These need torch, which takes seconds to import.
+_HOMES = {"DataLoader": "._loader", "all_finite": "._finite"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_HOMES[name], __name__), name)
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

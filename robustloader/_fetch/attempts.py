@@ -1,0 +1,143 @@
+"""Trying a sample again, and telling a bad sample from failing storage."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, Callable, Iterator, Sequence
+
+from .. import _rng
+from .._policy.backoff import retry_pause
+from .._policy.faults import Failure, Phase
+from .._policy.keys import identify
+from .._transport.board import BEAT, PHASE, POSITION, STOP, Row
+from . import failures
+
+_WITNESSES_CALLED = 3
+_FAILURES_WORTH_A_PAUSE = 2  # in a row; with more, pausing would only delay the verdict
+
+
+class Signal(BaseException):
+    """Unwinds a fetcher. It is never a sample's failure."""
+
+
+class Stopped(Signal):
+    """The loader is closing."""
+
+
+class Outage(Signal):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class Heart:
+    """Shows the supervisor what this process is doing."""
+
+    def __init__(self, row: Row, in_worker: bool) -> None:
+        self.row = row
+        # In the trainer's process, a signal handler's sys.exit() surfaces inside the dataset.
+        self.caught: type[BaseException] = BaseException if in_worker else Exception
+
+    def beat(self, phase: Phase, position: int = 0) -> None:
+        row = self.row
+        row[POSITION] = position
+        row[PHASE] = phase
+        row[BEAT] += 1
+        if row[STOP]:
+            raise Stopped
+
+    def pause(self, seconds: float) -> None:
+        """Sleep without looking hung."""
+        until = time.monotonic() + seconds
+        while (left := until - time.monotonic()) > 0:
+            self.beat(Phase.WAITING)
+            time.sleep(min(left, 0.05))
+
+    def attempt(self, action: Callable[..., Any], *arguments: Any) -> tuple[Any, BaseException | None]:
+        """The result or the error, which this way isn't the context of the next one."""
+        try:
+            return action(*arguments), None
+        except Signal:
+            raise
+        except self.caught as error:
+            return None, error
+
+
+class Witnesses:
+    """Keys that have loaded. If they fail too, the fault isn't the sample's."""
+
+    def __init__(self, heart: Heart, none_is_fault: bool) -> None:
+        self._heart = heart
+        self._none_is_fault = none_is_fault
+        self.given: Sequence[Any] = ()
+        self.first: Sequence[Any] = ()
+        self.latest: Sequence[Any] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.given or self.latest)
+
+    def note(self, key: Any) -> None:
+        self.latest = (key,)
+        if not self.first:
+            self.first = self.latest
+
+    def objection(self, load: Callable[[Any], Any], accused: Sequence[Any] = ()) -> Failure | None:
+        """How the witnesses fail, or None if one loads or there is none."""
+        failure = None
+        with _rng.preserved():
+            for key in self._called(accused):
+                self._heart.beat(Phase.WITNESS)
+                sample, error = self._heart.attempt(load, key)
+                if error is None and (sample is not None or not self._none_is_fault):
+                    return None
+                failure = failures.of_none() if error is None else failures.from_error("error", error)
+        return failure
+
+    def _called(self, accused: Sequence[Any]) -> Iterator[Any]:
+        keys = {identify(key): key for key in (*self.latest, *self.first, *self.given)}
+        for key in accused:
+            keys.pop(identify(key), None)
+        return iter(list(keys.values())[:_WITNESSES_CALLED])
+
+
+class Attempts:
+    def __init__(self, heart: Heart, witnesses: Witnesses, retries: int) -> None:
+        self._heart = heart
+        self._witnesses = witnesses
+        self._retries = retries
+        self._failing = 0
+
+    def load(
+        self,
+        load: Callable[[Any], Any],
+        key: Any,
+        position: int,
+        known_bad: bool = False,
+        error: BaseException | None = None,
+        load_witness: Callable[[Any], Any] | None = None,
+    ) -> tuple[bool, Any, Failure | None]:
+        """Whether it loaded, the sample, and the failure that a retry cured or didn't.
+
+        `error` is that of a try already made. A failed try leaves the generators as it found them.
+        """
+        start = _rng.capture()
+        load_witness = load_witness or load
+        tries = 1 if known_bad else 1 + self._retries
+        doubt = None
+        for made in range(error is not None, tries):
+            if made and self._failing < _FAILURES_WORTH_A_PAUSE:
+                self._heart.pause(retry_pause(made))
+            if made and made == tries - 1:  # or an outage could end between the last try and the check
+                doubt = self._witnesses.objection(load_witness, [key])
+            self._heart.beat(Phase.LOADING, position)
+            sample, failed = self._heart.attempt(load, key)
+            if failed is None:
+                self._failing = 0
+                return True, sample, None if error is None else failures.from_error("error", error)
+            error = failed
+            _rng.restore(start)
+        assert error is not None
+        self._failing += 1
+        failure = failures.from_error("error", error)
+        if not known_bad and (doubt or self._witnesses.objection(load_witness, [key])):
+            raise Outage(failure)
+        return False, None, failure

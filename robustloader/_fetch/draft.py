@@ -1,0 +1,66 @@
+"""A batch's samples, before they are collated."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, Collection
+
+import numpy as np
+import torch
+
+from .._policy.faults import Failure
+from .jobs import Outcome
+
+
+class Draft:
+    def __init__(self, samples: list[Any], avoid: Collection[int] = (), suspects: Collection[int] = ()) -> None:
+        self.samples = samples  # anything at a bad position
+        self.suspects = suspects  # known to have been bad before
+        self.bad = set(avoid)
+        self.failures: dict[int, Failure] = {}
+        self.cured: list[tuple[int, Failure]] = []
+
+    def blame(self, position: int, failure: Failure) -> None:
+        self.bad.add(position)
+        self.failures[position] = failure
+
+    def good(self) -> dict[int, Any]:
+        return {position: sample for position, sample in enumerate(self.samples) if position not in self.bad}
+
+    def substitutes(self) -> dict[int, int]:
+        """A good position for each bad one, taking turns so that none is repeated more than it must be."""
+        good = list(self.good())
+        return {position: good[turn % len(good)] for turn, position in enumerate(sorted(self.bad))}
+
+    def outcome(self, **fields: Any) -> Outcome:
+        if self.failures:
+            fields["failures"] = self.failures
+        if self.cured:
+            fields["cured"] = self.cured
+        return Outcome(**fields)
+
+
+def duplicate(sample: Any, depth: int = 0) -> Any:
+    """A copy that a `collate_fn` can change. `deepcopy` would copy the whole storage behind a view."""
+    if isinstance(sample, torch.Tensor):
+        return sample.detach().clone().requires_grad_(sample.requires_grad) if sample.is_leaf else sample
+    if isinstance(sample, np.ndarray):
+        return sample.copy(order="K")
+    try:
+        if depth > 8 or isinstance(sample, (type, str, bytes, int, float)):
+            return sample
+        if isinstance(sample, tuple):
+            parts = [duplicate(part, depth + 1) for part in sample]
+            return type(sample)(*parts) if hasattr(sample, "_fields") else type(sample)(parts)
+        twin = copy.copy(sample)
+        if twin is sample:
+            return sample
+        if isinstance(sample, list):
+            twin[:] = [duplicate(part, depth + 1) for part in sample]
+        else:
+            fields = twin if isinstance(sample, dict) else getattr(twin, "__dict__", {})
+            for name, part in list(fields.items()):
+                fields[name] = duplicate(part, depth + 1)
+    except Exception:  # it can't be copied, so it is shared
+        return sample
+    return twin

@@ -1,0 +1,74 @@
+"""What a fetcher is built from, what it is asked for, and what it answers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Callable, Collection, Mapping, NamedTuple, Sequence
+
+from .. import _torch
+
+if TYPE_CHECKING:
+    from .._carrier import Carrier
+    from .._options import Options
+    from .._policy.faults import Failure
+    from .._rng import RngState
+
+
+@dataclass
+class Recipe:
+    """The loader as it was at `iter()`."""
+
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    worker_init_fn: Callable[[int], None] | None
+    validate: Callable[[Any], Any] | None
+    options: Options
+    is_stream: bool
+    batched: bool
+    drop_last: bool
+    workers: int
+    base_seed: int
+    shared_seed: int | None
+
+    def set_up_worker(self, worker: int) -> None:
+        _torch.become_worker(self.dataset, worker, self.workers, self.base_seed, self.shared_seed)
+        if self.worker_init_fn is not None:
+            self.worker_init_fn(worker)
+
+
+class Job(NamedTuple):
+    """How to make one batch. Its keys travel beside it."""
+
+    serial: int
+    epoch: int = 0  # of this iterator
+    shared_seed: int | None = None
+    avoid: Collection[int] = ()  # positions that are not to be loaded
+    once: Collection[int] = ()  # known to be bad: one try, and no inquiry
+    witnesses: Sequence[Any] = ()  # keys that have loaded, if the fetcher may know of none
+    check_first: bool = False  # load a witness before anything else
+    sift: bool = False  # first take each sample through every step alone
+    round_trip: bool = False  # first check that each sample can be unpickled
+    unproven: bool = False  # nothing came before: give up if the first keys all fail
+    aside: int | None = None  # out of turn: draw from this seed, and leave the generators as they were
+
+
+class Outcome:
+    """Only what differs from these defaults is set, and so sent."""
+
+    batch: Any = None
+    loaded: bool = True  # if not, no sample was good and there is no batch
+    failures: Mapping[int, Failure] = {}  # by position
+    cured: Sequence[tuple[int, Failure]] = ()  # by a retry; the position is -1 for a step of the whole batch
+    substitutes: Mapping[int, int] = {}  # for each position, the one that stands in
+    unchecked: bool = False  # there was no witness to show that the storage was up
+    error: Carrier | None = None  # to raise in place of the batch
+    error_at: int | None = None
+    garbled: bool = False  # the error came from unpickling the batch
+    outage: Failure | None = None  # good samples fail too, so the job is still to do
+    ended: bool = False  # the stream has no more
+    size: int = 0  # of a stream's batch
+    start: int = 0  # the position of its first item in the stream
+    rng: RngState | None = None  # the generators afterwards, if the job moved them
+
+    def __init__(self, **fields: Any) -> None:
+        self.__dict__ = fields

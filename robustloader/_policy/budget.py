@@ -1,0 +1,64 @@
+"""How many bad samples an epoch may have."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter, OrderedDict
+from typing import Callable, Hashable
+
+from .faults import Failure
+
+_LEAST_FOR_A_SHARE = 10
+_EXPECTED_IN_WINDOW = 100  # with no length, "recent" is the span in which the share allows this many
+_MARGIN = 5  # standard deviations, so that chance alone doesn't end a run of many days
+_KINDS_KEPT = 100
+
+
+class Budget:
+    """Counts one epoch's distinct bad samples against `max_bad`."""
+
+    def __init__(self, max_bad: float | None, measure_epoch: Callable[[], int | None]) -> None:
+        self._max_bad = max_bad
+        self._measure_epoch = measure_epoch
+        self._met_at: OrderedDict[Hashable, int] = OrderedDict()
+        self._counts: Counter[str] = Counter()
+        self._examples: dict[str, Failure] = {}
+        self.seen = 0
+
+    def charge(self, identity: Hashable, failure: Failure) -> None:
+        if self._max_bad is None or identity in self._met_at:
+            return
+        self._met_at[identity] = self.seen
+        if failure.kind in self._examples or len(self._examples) < _KINDS_KEPT:
+            self._examples.setdefault(failure.kind, failure)
+            self._counts[failure.kind] += 1
+
+    @functools.cached_property
+    def epoch_size(self) -> int | None:
+        """Asked for only once a sample is bad, since `__len__` can be slow."""
+        return self._measure_epoch()
+
+    @property
+    def allowed(self) -> float:
+        share = self._max_bad
+        if share is None:
+            return math.inf
+        if isinstance(share, int) or share == 0:
+            return int(share)
+        if self.epoch_size is not None:
+            return max(_LEAST_FOR_A_SHARE, math.floor(round(share * self.epoch_size, 6)))
+        expected = min(share * self.seen, _EXPECTED_IN_WINDOW)
+        return max(_LEAST_FOR_A_SHARE, math.floor(expected + _MARGIN * math.sqrt(expected)))
+
+    @property
+    def spent(self) -> int:
+        if isinstance(self._max_bad, float) and self._max_bad > 0 and self.epoch_size is None:
+            oldest = self.seen - _EXPECTED_IN_WINDOW / self._max_bad
+            while self._met_at and next(iter(self._met_at.values())) < oldest:
+                self._met_at.popitem(last=False)
+        return len(self._met_at)
+
+    def causes(self) -> list[tuple[Failure, int]]:
+        """An example of each kind of failure with its count, commonest first."""
+        return [(self._examples[kind], count) for kind, count in self._counts.most_common()]

@@ -1,0 +1,62 @@
+"""The facts that decisions are made from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .._carrier import Carrier
+
+# Trying such a sample again would cost a worker.
+DEADLY_REASONS = frozenset({"crash", "hang", "memory"})
+# If this many distinct keys fail before any has loaded, the samples are not what is wrong.
+HOPELESS_KEYS = 32
+
+
+class Phase(IntEnum):
+    """What a worker is doing, as its heartbeat shows it."""
+
+    STARTING = 0
+    IDLE = 1
+    LOADING = 2  # the sample at the heartbeat's position
+    BATCH = 3  # something of the whole batch: __getitems__, collating, pickling
+    SIFTING = 4  # taking the sample at that position through those steps alone
+    WITNESS = 5  # loading a sample that is known to be good
+    WAITING = 6  # for the trainer, or before a retry
+    LEFT = 7  # ending by choice
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why one sample is bad."""
+
+    reason: str
+    summary: str
+    traceback: str
+    kind: str  # the same for failures that have one cause
+    error: Carrier
+    file: str | None = None
+    hint: str = ""
+
+
+@dataclass(frozen=True)
+class Death:
+    """How one worker ended."""
+
+    worker: int
+    pid: int
+    how: str  # completes "the worker ..."
+    reason: str | None  # what a sample would be quarantined as; None if no sample can have done it
+    phase: Phase
+    job: int
+    position: int
+    passed: bool = False  # a sample had loaded in this worker
+    crowded: bool = False  # other workers were stalled too
+    stack: str = ""
+    place: str = ""  # the innermost frame, or failing that `how`
+
+    def between_jobs(self) -> Death:
+        """For a worker that had sent its last result, whatever its heartbeat still showed."""
+        return replace(self, phase=Phase.IDLE)

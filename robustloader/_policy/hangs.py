@@ -1,0 +1,73 @@
+"""When a worker that makes no progress counts as hung."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+
+FIRST_REPORT = 30.0
+IDLE_LIMIT = 240.0  # two tries fit inside NCCL's ten-minute timeout
+BUSY_LIMIT = 1800.0
+START_ALLOWANCE = 10.0  # a tight limit for samples isn't meant for worker_init_fn
+_SLOWEST_FACTOR = 20
+_RECENT = 3600.0
+
+
+class Pace:
+    """The slowest recent sample, over all workers."""
+
+    def __init__(self) -> None:
+        self._falling: deque[tuple[float, float]] = deque()  # (when, seconds), slowest first
+
+    def note(self, seconds: float, now: float) -> None:
+        while self._falling and self._falling[-1][1] <= seconds:
+            self._falling.pop()
+        self._falling.append((now, seconds))
+        while self._falling[0][0] < now - _RECENT:
+            self._falling.popleft()
+
+    @property
+    def slowest(self) -> float:
+        return self._falling[0][1] if self._falling else 0.0
+
+
+class Stall:
+    """One worker's time without progress."""
+
+    def __init__(self, sample_timeout: float | str | None, is_stream: bool, pace: Pace) -> None:
+        self._timeout = sample_timeout
+        self._is_stream = is_stream
+        self._pace = pace
+        self._beat: object = None
+        self._next_report = FIRST_REPORT
+        self._last_busy = 0.0
+        self.seconds = 0.0
+
+    def observe(self, beat: object, owes_work: bool, elapsed: float, now: float) -> None:
+        """`elapsed` leaves out time that the job spent suspended."""
+        if owes_work and beat == self._beat:
+            self.seconds += elapsed
+            return
+        if self.seconds:
+            self._pace.note(self.seconds, now)
+        self._beat = beat if owes_work else None
+        self.seconds = self._last_busy = 0.0
+        self._next_report = FIRST_REPORT
+
+    def note_busy(self) -> None:
+        """The worker or its children used the CPU or did I/O."""
+        self._last_busy = self.seconds
+
+    def limit(self, starting: bool = False) -> float:
+        """The value of `seconds` at which the worker is to be killed."""
+        if isinstance(self._timeout, (int, float)):
+            return max(self._timeout, START_ALLOWANCE) if starting else self._timeout
+        if self._timeout is None or self._is_stream:  # a stream may be waiting for its producer
+            return math.inf
+        return max(min(self._last_busy + IDLE_LIMIT, BUSY_LIMIT), _SLOWEST_FACTOR * self._pace.slowest)
+
+    def report_is_due(self) -> bool:
+        if self.seconds < self._next_report:
+            return False
+        self._next_report = min(2 * self._next_report, self._next_report + 600)
+        return True

@@ -1,0 +1,72 @@
+"""The bad samples, and when each is due another try."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass, field
+from typing import Any, Hashable, Iterator, Sequence
+
+from .faults import DEADLY_REASONS, Failure
+from .keys import identify
+
+_RETRY_INTERVAL = 600.0
+
+
+@dataclass(frozen=True)
+class Record:
+    """One quarantined sample."""
+
+    key: Any
+    reason: str
+    error: str
+    traceback: str = field(repr=False)
+
+
+@dataclass
+class _Entry:
+    record: Record
+    tried_in: int
+    tried_at: float
+
+
+class Roll:
+    """The quarantined samples by identity. Other threads may read it and release from it."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, _Entry] = {}
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[Record]:
+        return iter([entry.record for entry in list(self._entries.values())])
+
+    def admit(self, key: Any, failure: Failure, epoch: int, now: float) -> bool:
+        """Record the failure, and say whether it is news."""
+        identity = identify(key)
+        known = self._entries.get(identity)
+        summary = f"{failure.summary} (reading {failure.file})" if failure.file else failure.summary
+        record = Record(key, failure.reason, summary, sys.intern(failure.traceback))
+        self._entries[identity] = _Entry(record, epoch, now)
+        return known is None or known.record.reason != record.reason
+
+    def holds(self, key: Any) -> bool:
+        return identify(key) in self._entries
+
+    def release(self, key: Any) -> bool:
+        return self._entries.pop(identify(key), None) is not None
+
+    def screen(self, keys: Sequence[Any], epoch: int, now: float) -> tuple[dict[int, Record], set[int]]:
+        """The positions to leave unloaded, and those to try once. Takes those tries as made."""
+        avoid, once = {}, set()
+        for position, key in enumerate(keys):
+            entry = self._entries.get(identify(key))
+            if entry is None:
+                continue
+            due = entry.tried_in != epoch or now - entry.tried_at >= _RETRY_INTERVAL
+            if due and entry.record.reason not in DEADLY_REASONS:
+                entry.tried_in, entry.tried_at = epoch, now
+                once.add(position)
+            else:
+                avoid[position] = entry.record
+        return avoid, once

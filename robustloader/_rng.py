@@ -1,0 +1,131 @@
+"""Snapshots of the three global generators: `random`, `numpy.random` and torch's.
+
+One is taken for every batch, and `numpy.random.get_state()` alone costs as much as a small batch.
+So the two Mersenne Twisters are read straight from memory, at offsets found by planting known
+states in scratch generators. If that fails the public getters serve. Nothing is written that way.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import random
+import struct
+import sys
+from typing import Any, Callable, Iterator, NewType, Tuple
+
+import numpy as np
+import torch
+
+RngState = NewType("RngState", Tuple[Any, ...])
+
+_PYTHON_LAYOUT = struct.Struct("i624I")  # position, then words
+_NUMPY_LAYOUT = struct.Struct("624Ii")  # words, then position
+_GAUSSIAN_LAYOUT = struct.Struct("id")  # whether one is cached, and its value
+
+
+def capture() -> RngState:
+    torch_state = torch.default_generator.get_state()
+    torch_bytes = ctypes.string_at(torch_state.data_ptr(), torch_state.numel())
+    return RngState((_read_python(), _read_numpy(), torch_bytes))
+
+
+def restore(state: RngState) -> None:
+    python_state, numpy_state, torch_bytes = state
+    random.setstate(_python_state(python_state))
+    np.random.set_state(_numpy_state(numpy_state))
+    torch.default_generator.set_state(torch.frombuffer(bytearray(torch_bytes), dtype=torch.uint8))
+
+
+def seed(*entropy: int) -> None:
+    """Seed all three. Unlike `torch.manual_seed`, this leaves a trainer's GPU generators alone."""
+    words = np.random.SeedSequence([part % 2**64 for part in entropy]).generate_state(3).tolist()
+    random.seed(words[0])
+    np.random.seed(words[1])
+    torch.default_generator.manual_seed(words[2])
+
+
+@contextlib.contextmanager
+def preserved() -> Iterator[None]:
+    state = capture()
+    try:
+        yield
+    finally:
+        restore(state)
+
+
+def _python_state(saved: Any) -> Any:
+    if not isinstance(saved[0], bytes):
+        return saved
+    position, *words = _PYTHON_LAYOUT.unpack(saved[0])
+    return random.Random.VERSION, (*words, position), saved[1]
+
+
+def _numpy_state(saved: Any) -> Any:
+    if not isinstance(saved[0], bytes):
+        return saved[0].state
+    *words, position = _NUMPY_LAYOUT.unpack(saved[0])
+    return ("MT19937", np.array(words, np.uint32), position, *_GAUSSIAN_LAYOUT.unpack(saved[1]))
+
+
+class _PublicNumpyState:
+    """Holds arrays, so it can't be compared in a tuple as it is."""
+
+    def __init__(self) -> None:
+        self.state = np.random.get_state(legacy=False)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _PublicNumpyState) and _listed(self.state) == _listed(other.state)
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _listed(part) for name, part in value.items()}
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+def _window(address: int, layout: struct.Struct) -> Any:
+    return (ctypes.c_char * layout.size).from_address(address)
+
+
+def _offset_in(owner: object, size: int, planted: bytes) -> int:
+    return ctypes.string_at(id(owner), size).index(planted)
+
+
+def _python_reader() -> Callable[[], Any]:
+    scratch = random.Random(1)
+    scratch.random()
+    *words, position = scratch.getstate()[1]
+    size = random.Random.__base__.__basicsize__  # type: ignore[union-attr]
+    offset = _offset_in(scratch, size, _PYTHON_LAYOUT.pack(position, *words))
+    generator = vars(random)["_inst"]
+    window = _window(id(generator) + offset, _PYTHON_LAYOUT)
+    return lambda: (window.raw, generator.gauss_next)
+
+
+def _numpy_reader() -> Callable[[], Any]:
+    scratch: Any = np.random.RandomState(1)
+    scratch.normal()
+    _, words, position, cached, gaussian = scratch.get_state()
+    planted = _NUMPY_LAYOUT.pack(*words, position)
+    if _window(scratch._bit_generator.ctypes.state_address, _NUMPY_LAYOUT).raw != planted:
+        raise ValueError("numpy lays its state out in another way")
+    offset = _offset_in(scratch, type(scratch).__basicsize__, _GAUSSIAN_LAYOUT.pack(cached, gaussian))
+    generator = vars(np.random.mtrand)["_rand"]
+    twister = generator._bit_generator
+    if type(twister) is not np.random.MT19937:
+        raise ValueError("the global bit generator was replaced")
+    state = _window(twister.ctypes.state_address, _NUMPY_LAYOUT)
+    cache = _window(id(generator) + offset, _GAUSSIAN_LAYOUT)
+    return lambda: (state.raw, cache.raw) if generator._bit_generator is twister else (_PublicNumpyState(),)
+
+
+def _reader(fast: Callable[[], Callable[[], Any]], public: Callable[[], Any]) -> Callable[[], Any]:
+    if sys.implementation.name == "cpython":  # where id() is an address
+        with contextlib.suppress(ValueError, AttributeError, KeyError):
+            return fast()
+    return public
+
+
+_read_python = _reader(_python_reader, random.getstate)
+_read_numpy = _reader(_numpy_reader, lambda: (_PublicNumpyState(),))

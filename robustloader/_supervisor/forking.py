@@ -1,0 +1,51 @@
+"""Whether a supervisor that was itself spawned may fork its workers, which is 200 times quicker."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import random
+import sys
+import warnings
+
+import numpy as np
+import psutil
+import torch
+
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+
+
+def can_fork_after_importing(modules: list[str]) -> bool:
+    """Import what the dataset needs. True if that left nothing that forked workers would lose or share."""
+    for name in modules:
+        with contextlib.suppress(Exception):  # the worker meets it again, and reports it
+            importlib.import_module(name)
+    return not (torch.cuda.is_initialized() or _reads_files() or _holds_generators(modules) or _has_threads())
+
+
+def _reads_files() -> bool:
+    return any(file.mode == "r" or "+" in file.mode for file in psutil.Process().open_files() if file.fd > 2)
+
+
+def _holds_generators(modules: list[str]) -> bool:
+    """Spawned workers would each seed a module's own generator afresh; forked ones would repeat each other."""
+    return any(
+        issubclass(type(value), _GENERATORS)
+        for name in ("__main__", *modules)
+        if name.partition(".")[0] not in ("torch", "numpy", "random", "robustloader")
+        for value in list(getattr(sys.modules.get(name), "__dict__", {}).values())
+    )
+
+
+def _has_threads() -> bool:
+    process = psutil.Process()
+    if process.num_threads() > 1:
+        # A pool that is made to survive a fork, as OpenBLAS's is, stops its threads at one.
+        with contextlib.suppress(OSError), warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            pid = os.fork()
+            if pid == 0:
+                os._exit(0)
+            os.waitpid(pid, 0)
+    return process.num_threads() > 1

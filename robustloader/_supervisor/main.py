@@ -1,0 +1,226 @@
+"""The watch loop.
+
+It decides one thing, when to kill a worker, since that can't wait for the trainer. What a death
+means for the batches is the trainer's to decide.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+from typing import Any
+
+import psutil
+
+from .._policy.faults import Phase
+from .._policy.hangs import Pace, Stall
+from .._system import forks, libc, signals
+from .._text import duration
+from .._transport.board import JOB, PASSED, PHASE, PID, POSITION, PULSE, RESTARTS, STOP, Board
+from .._transport.cargo import Cargo
+from .._transport.channel import Channel, close_all, wait_for
+from .._transport.messages import Briefing, EnsureWorker, Left, Refused, Stalled, Started
+from .._worker.isolation import OWNER_VARIABLE
+from .forking import can_fork_after_importing
+from .ward import Ward, process_state
+
+_TICK = 0.25
+_GRACE = 1.0  # for workers to finish the sample in hand
+_USAGE_INTERVAL = 10.0
+_UNASKED_STARTS = 3  # in a row, of a worker that dies before it is given a job
+_GONE = (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+
+
+def supervise(briefing: Briefing, source: Any, board_file: int, channel_fd: int) -> None:
+    libc.name_process("robust-super")
+    libc.adopt_orphans()
+    supervisor = _Supervisor(briefing, source, board_file, channel_fd)
+    try:
+        supervisor.run()
+    finally:
+        supervisor.dismiss_workers()
+
+
+class _Alarm:
+    """A descriptor that becomes readable when a child ends."""
+
+    def __init__(self) -> None:
+        self.fd, self._write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signals.outlive_job_wide_signals()
+        signal.signal(signal.SIGCHLD, signals.do_nothing)
+        signal.set_wakeup_fd(self._write_end, warn_on_full_buffer=False)
+        signals.let_through()
+        forks.keep_from_children(self)
+
+    def clear(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.read(self.fd, 4096)
+
+    def close(self) -> None:
+        signal.set_wakeup_fd(-1)
+        close_all([self.fd, self._write_end])
+
+
+class _Supervisor:
+    def __init__(self, briefing: Briefing, source: Any, board_file: int, channel_fd: int) -> None:
+        self._briefing = briefing
+        self._source = source
+        self._board_file = board_file
+        self._board = Board(memoryview(libc.map_shared(board_file)))
+        self._channel = Channel(channel_fd)
+        can_fork = not isinstance(source, Cargo) or can_fork_after_importing(source.modules)
+        self._method = "fork" if can_fork else "spawn"
+        self._alarm = _Alarm()
+        self._wards: dict[int, Ward] = {}
+        self._unasked = [0] * briefing.workers
+        self._pace = Pace()
+        self._reporting: set[Ward] = set()
+        timeout = briefing.options.sample_timeout
+        self._tick = min(_TICK, max(timeout / 8, 0.005)) if isinstance(timeout, (int, float)) else _TICK
+
+    def run(self) -> None:
+        self._board.supervisor[PULSE] += 1
+        for worker in range(self._briefing.workers):
+            self._start(worker)
+        watched_at = time.monotonic()
+        while True:
+            self._board.supervisor[PULSE] += 1
+            wait_for([self._channel], watched_at + self._tick - time.monotonic(), self._alarm.fd)
+            self._alarm.clear()
+            orders = list(iter(self._channel.receive, None))
+            if self._channel.ended or self._board.supervisor[STOP]:
+                return
+            self._reap()
+            for order, _ in orders:
+                assert isinstance(order, EnsureWorker)
+                self._start(order.worker)
+            now = time.monotonic()
+            if now - watched_at >= self._tick:
+                trainer = process_state(self._briefing.trainer_pid)
+                if trainer in _GONE:
+                    return
+                # A long gap means that this process was suspended, and the rest of the job with it.
+                elapsed = 0.0 if trainer == psutil.STATUS_STOPPED else min(now - watched_at, 2 * self._tick)
+                self._watch(elapsed, now)
+                watched_at = now
+            self._channel.flush()
+
+    def _start(self, worker: int) -> None:
+        if worker in self._wards or self._board.supervisor[STOP]:
+            return
+        row = self._board.workers[worker]
+        is_restart = row[PID] != 0
+        ward = Ward(worker, row, Stall(self._briefing.options.sample_timeout, self._briefing.is_stream, self._pace))
+        try:
+            trainers_end = ward.start(self._method, self._source, self._board_file)
+        except OSError as error:
+            self._channel.send(Refused(worker, error))
+            return
+        self._wards[worker] = ward
+        self._board.supervisor[RESTARTS] += is_restart
+        self._board.supervisor[PULSE] += 1
+        self._channel.send(Started(worker, ward.pid), [trainers_end])
+
+    def _ended_wards(self) -> list[tuple[Ward, int | None]]:
+        """Reaps every child that has ended, adopted orphans too."""
+        ended = []
+        with contextlib.suppress(ChildProcessError):
+            while (news := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) is not None:
+                ward = next((ward for ward in self._wards.values() if ward.pid == news.si_pid), None)
+                if ward is None:
+                    os.waitpid(news.si_pid, 0)
+                else:
+                    ended.append((self._wards.pop(ward.worker), ward.reap()))
+        return ended
+
+    def _reap(self) -> None:
+        ended = self._ended_wards()
+        for ward, status in ended:
+            self._bury(ward, status)
+        if ended:
+            self._kill_strays()
+
+    def _bury(self, ward: Ward, status: int | None) -> None:
+        worker, phase = ward.worker, ward.row[PHASE]
+        death = None if phase == Phase.LEFT else ward.post_mortem(status)
+        self._channel.send(death or Left(worker))
+        ward.close()
+        self._reporting.discard(ward)
+        self._unasked[worker] = 0 if ward.row[JOB] >= 0 else self._unasked[worker] + 1
+        if death is None or self._unasked[worker] >= _UNASKED_STARTS:
+            return  # the trainer says when
+        if death.reason is None or phase not in (Phase.STARTING, Phase.WITNESS):
+            self._start(worker)
+
+    def _kill_strays(self) -> None:
+        """End the descendants of dead workers that had left their process group."""
+        living = {ward.pid for ward in self._wards.values()}
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.Error, OSError):
+                if child.pid in living or os.getpgid(child.pid) in living:
+                    continue
+                if child.environ().get(OWNER_VARIABLE, "") not in map(str, living):
+                    for process in (child, *child.children(recursive=True)):
+                        process.kill()
+
+    def _watch(self, elapsed: float, now: float) -> None:
+        for ward in self._wards.values():
+            ward.stall.observe(ward.beat, ward.owes_work, elapsed, now)
+        for ward in list(self._wards.values()):
+            if ward.enforce(now):
+                self._bury(self._wards.pop(ward.worker), None)
+            elif ward.sentence is None:
+                self._check_progress(ward, elapsed, now)
+
+    def _check_progress(self, ward: Ward, elapsed: float, now: float) -> None:
+        stall = ward.stall
+        if not stall.seconds:
+            ward.forget_usage()
+            self._reporting.discard(ward)
+            return
+        if (stall.seconds - elapsed) // _USAGE_INTERVAL < stall.seconds // _USAGE_INTERVAL and ward.has_been_busy(now):
+            stall.note_busy()
+        stopped = ward.is_stopped
+        limit = stall.limit(starting=ward.row[PHASE] in (Phase.STARTING, Phase.LEFT) and not stopped)
+        if stall.seconds >= limit:
+            others = (other for other in self._wards.values() if other is not ward)
+            crowded = any(other.stall.seconds >= stall.seconds / 2 for other in others)
+            state = "was frozen by a signal" if stopped else "hung, with no progress"
+            ward.condemn("hang", f"{state} for {duration(stall.seconds)}, and was killed", crowded)
+        elif ward in self._reporting:  # it has had a tick to write its stack
+            self._reporting.remove(ward)
+            position = ward.row[POSITION] if ward.row[PHASE] in (Phase.LOADING, Phase.SIFTING) else None
+            facts = (stall.seconds, limit, stopped, not ward.row[PASSED], ward.stack().text)
+            self._channel.send(Stalled(ward.worker, ward.row[JOB], position, *facts))
+        elif stall.report_is_due():
+            if not stopped:
+                ward.ask_for_stack()
+            self._reporting.add(ward)
+
+    def dismiss_workers(self) -> None:
+        self._board.order_stop()
+        deadline = time.monotonic() + _GRACE
+        while self._wards and time.monotonic() < deadline:
+            for ward, status in self._ended_wards():
+                if status and ward.row[PHASE] != Phase.LEFT:
+                    self._channel.send(ward.post_mortem(status))
+            if self._wards:
+                wait_for([], deadline - time.monotonic(), self._alarm.fd)
+                self._alarm.clear()
+        for ward in self._wards.values():
+            ward.kill()
+        deadline = time.monotonic() + _GRACE / 2
+        while self._has_children() and time.monotonic() < deadline:
+            self._kill_strays()
+            wait_for([], 0.01, self._alarm.fd)
+            self._alarm.clear()
+
+    def _has_children(self) -> bool:
+        self._ended_wards()
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return False
+        return True

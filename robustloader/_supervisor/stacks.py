@@ -1,0 +1,47 @@
+"""Reading the Python stacks that a worker's faulthandler wrote."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import os
+import re
+from typing import NamedTuple
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_FRAME = re.compile(r'  File "(.*)", line (\d+|\?\?\?) in (.*)')
+_THREAD = re.compile(r"^(?=(?:Current thread|Thread|Stack) )", re.MULTILINE)
+
+
+class Stack(NamedTuple):
+    text: str = ""
+    place: str = ""  # the innermost frame, with its source line
+
+
+def read_stack(dump: str, crashed: bool = False) -> Stack:
+    """The main thread's stack, or that of the thread that crashed, written as a traceback is."""
+    if dump.startswith("Traceback"):  # the worker's own account
+        return Stack(dump, dump.strip().splitlines()[-1])
+    threads = [block for block in _THREAD.split(dump) if _FRAME.search(block)]
+    if not threads:
+        return Stack()
+    current = [block for block in threads if crashed and block.startswith("Current")]
+    frames = []
+    for file, line, function in _FRAME.findall((current or threads)[-1]):
+        file = _unescape(file)
+        if function == "exit_with_stack":
+            continue
+        if file.startswith(_PACKAGE + "_worker") and function == "work":  # the rest is the trainer's, from the fork
+            break
+        source = linecache.getline(file, int(line)).strip() if line.isdigit() else ""
+        frames.append(f'  File "{file}", line {line}, in {function}\n' + (f"    {source}\n" if source else ""))
+    if not frames:
+        return Stack()
+    return Stack("Stack (most recent call last):\n" + "".join(reversed(frames)), " ".join(frames[0].split()))
+
+
+def _unescape(path: str) -> str:
+    """faulthandler writes only ASCII."""
+    with contextlib.suppress(UnicodeError):
+        return path.encode("ascii").decode("unicode_escape")
+    return path

@@ -1,0 +1,159 @@
+"""One worker process, from the supervisor's side."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import signal
+import time
+from typing import Any
+
+import psutil
+
+from .._policy.faults import Death, Phase
+from .._policy.hangs import Stall
+from .._system import forks, libc, processes, signals
+from .._system.processes import Descriptor
+from .._transport.board import BEAT, JOB, PASSED, PHASE, PID, POSITION, TAKEN, Row, has_mail
+from .._transport.channel import close_all, socket_pair
+from .._worker.main import work
+from .stacks import Stack, read_stack
+
+_CRASH_SIGNALS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL}
+_TIME_TO_DUMP = 0.5
+_TIME_TO_DIE = 5.0
+_BUSY_SHARE = 0.001  # of a core; a loop that only sleeps uses less
+_LONGEST_DUMP = 1 << 20
+
+
+class Ward:
+    def __init__(self, worker: int, row: Row, stall: Stall) -> None:
+        self.worker = worker
+        self.row = row
+        self.stall = stall
+        self.sentence: Death | None = None  # once the supervisor has decided to kill it
+        self._sentenced_at = 0.0
+        self._dump_read = 0
+        self._usage: tuple[float, float, int] | None = None
+        self._fds: list[int] = []
+
+    def start(self, method: str, source: Any, board_file: int) -> int:
+        """Returns the trainer's end of the channel."""
+        row = self.row
+        row[PHASE], row[JOB], row[TAKEN], row[PASSED] = Phase.STARTING, -1, 0, 0
+        with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as always:
+            trainers_end, workers_end = socket_pair()
+            always.callback(os.close, workers_end)
+            self._fds.append(trainers_end)
+            on_failure.callback(self.close)
+            lifeline, held_end = os.pipe()
+            always.callback(os.close, lifeline)
+            self._fds.append(held_end)
+            self._stacks = libc.memory_file()
+            self._fds.append(self._stacks)
+            workers_stacks = os.dup(self._stacks)
+            always.callback(os.close, workers_stacks)
+            forks.keep_from_children(self)
+            fds = map(Descriptor, (board_file, workers_end, lifeline, workers_stacks))
+            self._child = processes.start(method, f"robustloader-worker-{self.worker}", work, self.worker, source, *fds)
+            on_failure.pop_all()
+        self.pid = row[PID] = self._child.pid
+        self._fds.remove(trainers_end)
+        return trainers_end
+
+    def close(self) -> None:
+        fds, self._fds = self._fds, []
+        close_all(fds)
+
+    @property
+    def beat(self) -> tuple[int, int]:
+        return self.row[BEAT], self.row[POSITION]
+
+    @property
+    def owes_work(self) -> bool:
+        return self.row[PHASE] != Phase.IDLE or has_mail(self.row)
+
+    @property
+    def is_stopped(self) -> bool:
+        return process_state(self.pid) == psutil.STATUS_STOPPED
+
+    def has_been_busy(self, now: float) -> bool:
+        """Whether it or its children used the CPU or did I/O since this was last asked."""
+        cpu, traffic = 0.0, 0
+        with contextlib.suppress(psutil.Error):
+            root = psutil.Process(self.pid)
+            for process in (root, *root.children(recursive=True)):
+                with contextlib.suppress(psutil.Error, AttributeError):  # some kernels don't count I/O
+                    cpu += sum(process.cpu_times()[:4])
+                    counters = process.io_counters()
+                    traffic += counters.read_chars + counters.write_chars + counters.read_bytes
+        traffic -= os.fstat(self._stacks).st_size  # written at our request
+        before, self._usage = self._usage, (now, cpu, traffic)
+        if before is None:
+            return False
+        return traffic != before[2] or abs(cpu - before[1]) > max(0.015, _BUSY_SHARE * (now - before[0]))
+
+    def forget_usage(self) -> None:
+        self._usage = None
+
+    def ask_for_stack(self) -> None:
+        self._dump_read = os.fstat(self._stacks).st_size
+        self._child.send(signals.DUMP_STACK)
+
+    def stack(self, crashed: bool = False) -> Stack:
+        """What it has written since this was last asked."""
+        dump = os.pread(self._stacks, _LONGEST_DUMP, self._dump_read)
+        self._dump_read += len(dump)
+        return read_stack(dump.decode(errors="replace"), crashed)
+
+    def condemn(self, reason: str, how: str, crowded: bool = False) -> None:
+        self.sentence = self._death(how, reason, crowded)
+        self._sentenced_at = time.monotonic()
+        self._dump_read = os.fstat(self._stacks).st_size
+        self._child.send(signals.DUMP_STACK_AND_DIE)
+        self._child.send(signal.SIGCONT)
+
+    def kill(self) -> None:
+        """With its children. Until it is reaped, no other process can have its number."""
+        self._child.send()
+        with contextlib.suppress(OSError):
+            os.killpg(self.pid, signal.SIGKILL)
+
+    def enforce(self, now: float) -> bool:
+        """Press on with a sentence. True if it is stuck in the kernel and must be left there."""
+        if self.sentence is None or now - self._sentenced_at < _TIME_TO_DUMP:
+            return False
+        self.kill()
+        return now - self._sentenced_at > _TIME_TO_DIE
+
+    def reap(self) -> int | None:
+        """Call once it has ended."""
+        self.kill()
+        return self._child.poll()
+
+    def post_mortem(self, status: int | None) -> Death:
+        death = self.sentence
+        if death is None:
+            assert status is not None
+            if status >= 0:
+                death = self._death(f"exited with status {status}", "crash")
+            elif -status in _CRASH_SIGNALS:
+                death = self._death(f"crashed with {signals.name_of(-status)}", "crash")
+            else:
+                death = self._death(f"was killed by {signals.name_of(-status)}", None)
+        stack = self.stack(crashed=death.reason == "crash") if death.reason else Stack()
+        return dataclasses.replace(death, stack=stack.text, place=stack.place or death.how)
+
+    def _death(self, how: str, reason: str | None, crowded: bool = False) -> Death:
+        row = self.row
+        phase = Phase(row[PHASE])
+        passed = bool(row[PASSED]) and phase in (Phase.LOADING, Phase.SIFTING)
+        return Death(self.worker, self.pid, how, reason, phase, row[JOB], row[POSITION], passed, crowded)
+
+
+def process_state(pid: int) -> str:
+    try:
+        return psutil.Process(pid).status()
+    except psutil.Error:
+        return psutil.STATUS_DEAD

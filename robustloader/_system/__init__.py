@@ -1,0 +1,1 @@
+"""The thin layer over Linux and multiprocessing."""

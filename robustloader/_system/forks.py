@@ -1,0 +1,54 @@
+"""What must happen when this process forks, whoever forks it."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from typing import Protocol, TypeVar
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+_T = TypeVar("_T", bound=_Closable)
+_private: weakref.WeakSet[_Closable] = weakref.WeakSet()
+_started = _finished = 0
+
+
+def keep_from_children(resource: _T) -> _T:
+    """Have each forked child close its copy, so that an end of file means what it says."""
+    _private.add(resource)
+    return resource
+
+
+def mark() -> int:
+    """A value for `forked_since`."""
+    return _finished
+
+
+def forked_since(earlier_mark: int) -> bool:
+    """Whether a child may have seen this process's memory since then. A fork under way counts."""
+    return _started != earlier_mark
+
+
+def _before() -> None:
+    global _started
+    _started += 1
+
+
+def _in_parent() -> None:
+    global _finished
+    _finished += 1
+
+
+def _in_child() -> None:
+    global _finished
+    _finished = _started
+    inherited = list(_private)
+    _private.clear()
+    for resource in inherited:
+        resource.close()
+
+
+os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -1,0 +1,136 @@
+"""Starting a process that multiprocessing sets up but does not manage.
+
+Its after-fork hooks must run, for the managers, queues and locks in a dataset. But a managed child
+would be refused to a daemon trainer, and at exit would be sent SIGTERM and joined.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import multiprocessing
+import multiprocessing.reduction
+import multiprocessing.util
+import os
+import signal
+import sys
+from typing import Any, Callable, Iterator
+
+from . import signals
+
+
+class Descriptor(int):
+    """A file descriptor among a new process's arguments, which that process inherits."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _adopt, (multiprocessing.reduction.DupFd(int(self)),)
+
+
+def _adopt(handle: Any) -> Descriptor:
+    fd = handle.detach()
+    os.set_inheritable(fd, False)
+    return Descriptor(fd)
+
+
+class Child:
+    """A process that this one started."""
+
+    def __init__(self, pid: int, popen: Any = None) -> None:
+        self.pid = pid
+        self._popen = popen
+        self._status: int | None = None
+
+    def poll(self) -> int | None:
+        """The exit status, negative for a signal, once it has ended."""
+        if self._status is None:
+            self._status = self._popen.poll() if self._popen and self._popen.method == "forkserver" else self._reap()
+            if self._status is not None and self._popen:
+                self._popen.close()
+        return self._status
+
+    def _reap(self) -> int | None:
+        try:
+            pid, status = os.waitpid(self.pid, os.WNOHANG)
+        except ChildProcessError:  # the program ignores SIGCHLD, or waits for any child
+            return 0
+        if pid == 0:
+            return None
+        return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+
+    def send(self, number: int = signal.SIGKILL) -> None:
+        if self._status is None:  # after that the pid may be someone else's
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+
+def start(method: str, name: str, target: Callable[..., None], *arguments: Any) -> Child:
+    """The new process begins with our signals held back."""
+    context: Any = multiprocessing if method == "fork" else multiprocessing.get_context(method)
+    process = context.Process(target=_run, args=(target, arguments), name=name, daemon=False)
+    if method == "fork":
+        return _fork(process)
+    # Started later, these would inherit the signal mask or undo it.
+    importlib.import_module("multiprocessing.resource_tracker").ensure_running()
+    if method == "forkserver":
+        importlib.import_module("multiprocessing.forkserver").ensure_running()
+    with signals.held_back(), _without_unreadable_main():
+        popen = process._Popen(process)
+    return Child(popen.pid, popen)
+
+
+def _fork(process: Any) -> Child:
+    """multiprocessing's own way leaks four descriptors each time the system refuses."""
+    multiprocessing.util._flush_std_streams()  # type: ignore[attr-defined]
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with signals.held_back():
+            pid = os.fork()
+            if pid == 0:
+                status = 1
+                try:
+                    gc.freeze()  # the parent's garbage has finalisers that are the parent's to run
+                    if collecting:
+                        gc.enable()
+                    status = process._bootstrap()
+                finally:
+                    os._exit(status)
+    finally:
+        if collecting:
+            gc.enable()
+    return Child(pid)
+
+
+def _run(target: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+    twin: Any = sys.modules.get("multiprocess.util")  # it keeps hooks and children of its own
+    if twin is not None:
+        twin.process._children = set()
+        twin.process.current_process()._config["daemon"] = False
+        twin._finalizer_registry.clear()
+        twin._run_after_forkers()
+    try:
+        target(*arguments)
+    finally:
+        for util in (twin, multiprocessing.util):
+            if util is not None:
+                util._exit_function()
+
+
+def main_is_importable() -> bool:
+    main = sys.modules["__main__"]
+    name = getattr(getattr(main, "__spec__", None), "name", None)
+    if name is not None:
+        return not name.endswith("__main__")  # multiprocessing doesn't run these again
+    return os.path.isfile(getattr(main, "__file__", None) or "")
+
+
+@contextlib.contextmanager
+def _without_unreadable_main() -> Iterator[None]:
+    """A script read from standard input names "<stdin>" as its file, which spawn would try to run."""
+    main = vars(sys.modules["__main__"])
+    hidden = {} if main_is_importable() or "__file__" not in main else {"__file__": main.pop("__file__")}
+    try:
+        yield
+    finally:
+        main.update(hidden)

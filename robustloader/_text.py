@@ -1,0 +1,47 @@
+"""Turning users' objects into text that is safe to log."""
+
+from __future__ import annotations
+
+import reprlib
+
+_keys = reprlib.Repr()
+_keys.maxstring = _keys.maxother = 200
+
+
+def one_line(text: str, limit: int = 1000) -> str:
+    """The text with line breaks and terminal escapes spelled out, cut to `limit` characters."""
+    return _printable(text if len(text) <= limit else text[:limit] + "...")
+
+
+def lines(text: str) -> str:
+    """The text with its line breaks, and with terminal escapes spelled out."""
+    return "\n".join(map(_printable, text.rstrip("\n").split("\n")))
+
+
+def _printable(text: str) -> str:
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def show_key(key: object) -> str:
+    return one_line(_keys.repr(key))
+
+
+def show_error(error: BaseException) -> str:
+    try:
+        message = str(error)
+    except Exception:
+        message = "<its __str__ raised>"
+    name = type(error).__name__
+    return one_line(f"{name}: {message}" if message else name)
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number} {noun if number == 1 else plural or noun + 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.3g} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

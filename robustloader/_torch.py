@@ -1,0 +1,182 @@
+"""Every use of torch's private API, and the differences between its versions."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import random
+from typing import Any, Callable, Sequence
+
+import numpy as np
+import torch
+import torch.multiprocessing
+from torch.multiprocessing import reductions
+from torch.utils.data import IterDataPipe, MapDataPipe, Subset, _utils, dataloader, graph_settings
+
+BaseIterator = dataloader._BaseDataLoaderIter
+STREAM = dataloader._DatasetKind.Iterable
+_private: Any = _utils
+_reductions: Any = reductions
+_settings: Any = graph_settings
+
+DEFAULT_COLLATES = (dataloader.default_collate, dataloader.default_convert)
+TypedStorage: Any = getattr(torch.storage, "TypedStorage", None) or vars(torch.storage)["_TypedStorage"]
+UntypedStorage: Any = getattr(torch, "UntypedStorage", None) or vars(torch)["_UntypedStorage"]
+STORAGE_CLASSES = (TypedStorage, *torch._storage_classes)
+
+_CALLS_GETITEMS = "__getitems__" in _private.fetch._MapDatasetFetcher.fetch.__code__.co_names
+_HAS_UNTYPED = hasattr(torch.Tensor, "untyped_storage")
+_QUIET = {"_internal": True} if "_internal" in inspect.signature(TypedStorage.__init__).parameters else {}
+
+
+def rank() -> int:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank()
+    from_launcher = os.environ.get("RANK", "")
+    return int(from_launcher) if from_launcher.isdecimal() else 0
+
+
+profiler_is_on: Callable[[], bool] = torch._C._autograd._profiler_enabled
+
+
+def batched_loader_of(dataset: Any) -> Callable[[Any], Any] | None:
+    """The dataset's `__getitems__`, if torch would call it and it is more than a loop.
+
+    A Subset's is a loop, and loading one sample at a time gives a heartbeat for each.
+    """
+    inner = dataset
+    while all(
+        getattr(type(inner), name, None) is getattr(Subset, name, NotImplemented)
+        for name in ("__getitem__", "__getitems__")
+    ):
+        inner = inner.dataset
+    if _CALLS_GETITEMS and getattr(inner, "__getitems__", None):
+        load: Callable[[Any], Any] = dataset.__getitems__
+        return load
+    return None
+
+
+# Setting up a worker
+
+
+def become_worker(dataset: Any, worker: int, workers: int, base_seed: int, shared_seed: int | None) -> None:
+    """Leave this process as torch leaves a worker just before `worker_init_fn`."""
+    torch.set_num_threads(1)
+    seed_generators(base_seed, worker)
+    seed_datapipe(dataset, shared_seed)
+    _private.worker._worker_info = _private.worker.WorkerInfo(
+        id=worker, num_workers=workers, seed=base_seed + worker, dataset=dataset
+    )
+
+
+def seed_generators(base_seed: int, worker: int) -> None:
+    random.seed(base_seed + worker)
+    torch.manual_seed(base_seed + worker)
+    np.random.seed(_private.worker._generate_state(base_seed, worker))
+
+
+def seed_datapipe(dataset: Any, shared_seed: int | None) -> None:
+    if isinstance(dataset, IterDataPipe) and shared_seed is not None:
+        apply = getattr(_settings, "apply_random_seed", None) or _settings.apply_shuffle_seed
+        apply(dataset, torch.Generator().manual_seed(shared_seed))
+
+
+def _needs_sharding(iterator: Any) -> bool:
+    # Where the iterator has no world size, torch's DataLoader.__init__ did the sharding.
+    return isinstance(iterator._dataset, (IterDataPipe, MapDataPipe)) and hasattr(iterator, "_world_size")
+
+
+def shard_inline(iterator: Any) -> None:
+    if _needs_sharding(iterator):
+        _settings.apply_sharding(iterator._dataset, iterator._world_size, iterator._rank)
+
+
+def sharding_init_fn(iterator: Any, init_fn: Callable[[int], None] | None) -> Callable[[int], None] | None:
+    if not _needs_sharding(iterator):
+        return init_fn
+    return functools.partial(dataloader._sharding_worker_init_fn, init_fn, iterator._world_size, iterator._rank)
+
+
+def replace_collate_rules(make: dict[type, Callable[[Callable[..., Any]], Callable[..., Any]]]) -> None:
+    """Wrap `default_collate`'s rule for each type, unless the user has set their own."""
+    rules = getattr(_private.collate, "default_collate_fn_map", {})  # new in torch 1.13
+    for kind, wrap in make.items():
+        if getattr(rules.get(kind), "__module__", None) == _private.collate.__name__:
+            rules[kind] = wrap(rules[kind])
+
+
+# Pinning
+
+
+def pin(batch: Any, device: str | None) -> Any:
+    return _private.pin_memory.pin_memory(batch, device)
+
+
+def pin_thread_setup(device: str | None) -> Callable[[], None]:
+    """A function that gives a new thread the calling thread's current device."""
+    accelerator = getattr(torch, "accelerator", None)
+    select: Callable[[], None] = lambda: None  # noqa: E731
+    if accelerator is not None and accelerator.is_available():
+        select = functools.partial(accelerator.set_device_index, accelerator.current_device_index())
+    elif device in (None, "cuda") and torch.cuda.is_available():
+        select = functools.partial(torch.cuda.set_device, torch.cuda.current_device())
+
+    def setup() -> None:
+        torch.set_num_threads(1)  # holds for this thread alone
+        select()
+
+    return setup
+
+
+# Storages
+
+
+def storage_address(tensor: torch.Tensor) -> int:
+    return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()
+
+
+def untyped(storage: Any) -> Any:
+    if isinstance(storage, TypedStorage):
+        return storage._untyped_storage if hasattr(storage, "_untyped_storage") else storage._storage
+    return storage
+
+
+def storage_as_bytes(storage: Any) -> torch.Tensor:
+    source = TypedStorage(wrap_storage=untyped(storage), dtype=torch.uint8, **_QUIET)
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(source)
+
+
+def storage_from_bytes(data: torch.Tensor, dtype: torch.dtype | None) -> Any:
+    storage = data.untyped_storage() if _HAS_UNTYPED else untyped(data.storage())
+    return storage if dtype is None else TypedStorage(wrap_storage=storage, dtype=dtype, **_QUIET)
+
+
+def tensor_on(
+    data: torch.Tensor, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]
+) -> torch.Tensor:
+    """A tensor on the storage of `data` that, unlike a view, autograd sees as no one's child."""
+    storage = storage_from_bytes(data, None if _HAS_UNTYPED else dtype)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, strides)
+
+
+def reduce_unusual_tensor(tensor: torch.Tensor) -> Any:
+    """Reduce it as torch does between processes, where that works, and otherwise as pickle does."""
+    if tensor.is_quantized or (tensor.layout != torch.strided and not hasattr(reductions, "reduce_sparse_tensor")):
+        return tensor.__reduce_ex__(4)
+    return _reductions.reduce_tensor(tensor)
+
+
+def reduce_for_many_readers(storage: Any) -> Any:
+    """Like torch's reducer for shared storage, whose result may be unpickled only once."""
+    rebuild, arguments = _reductions.reduce_storage(storage)
+    if rebuild is not _reductions.rebuild_storage_filename:
+        return rebuild, arguments
+    storage._shared_decref()
+    return _rebuild_named_storage, arguments
+
+
+def _rebuild_named_storage(*arguments: Any) -> Any:
+    storage = _reductions.rebuild_storage_filename(*arguments)
+    storage._shared_incref()
+    return storage

@@ -1,0 +1,299 @@
+"""The iterator: drawing keys when torch would, and handing out batches in order."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import math
+import os
+import threading
+import time
+from collections import deque
+from typing import Any, Iterator, Sequence
+
+from .. import _torch
+from .._carrier import Carrier
+from .._errors import LoaderError
+from .._fetch.jobs import Job, Outcome, Recipe
+from .._health import Health
+from .._options import read_options
+from .._policy.budget import Budget
+from .._text import show_error
+from .judge import Judge, Ruling
+from .ledger import Ledger
+from .pinning import Pinner, Pinning
+from .reporter import Reporter
+from .runners import make_runner
+from .sampling import EpochSize, is_unshuffled
+from .tasks import Fatal, Runner, Task
+
+_POLL = 0.25
+_END: Any = object()
+
+
+class LoaderIterator(_torch.BaseIterator):
+    """torch's base class draws the seeds and starts the sampler, so the trainer's RNG state is torch's."""
+
+    def __init__(self, loader: Any, ledger: Ledger) -> None:
+        options = read_options(loader)
+        super().__init__(loader)
+        if self._num_workers == 0 and self._timeout != 0:
+            raise AssertionError("timeout needs num_workers > 0, as in torch")
+        self._ledger = ledger
+        self._reporter = Reporter(_torch.rank(), loader.on_event, ledger.reported)
+        self._in_order = getattr(loader, "in_order", True)
+        self._recipe = Recipe(
+            dataset=self._dataset,
+            collate_fn=self._collate_fn,
+            worker_init_fn=_torch.sharding_init_fn(self, loader.worker_init_fn),
+            validate=loader.validate,
+            options=options,
+            is_stream=self._dataset_kind == _torch.STREAM,
+            batched=self._auto_collation,
+            drop_last=self._drop_last,
+            workers=self._num_workers,
+            base_seed=int(self._base_seed),
+            shared_seed=getattr(self, "_shared_seed", None),
+        )
+        self._runner: Runner | None = None
+        self._owner = os.getpid()
+        self._serials = itertools.count()
+        self._inside = threading.RLock()  # held during next()
+        self._busy = self._closing = False
+        self._deadline = math.inf
+        if self._num_workers == 0:
+            _torch.shard_inline(self)
+            self._begin_epoch(loader)
+        else:
+            self._reset(loader, first_iter=True)
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        if not first_iter:
+            self._summarise()
+        super()._reset(loader, first_iter)
+        self._begin_epoch(loader)
+
+    def _begin_epoch(self, loader: Any) -> None:
+        recipe = self._recipe
+        self._tasks: deque[Task] = deque()  # submitted, in order
+        self._drawn: deque[Task] = deque()  # drawn early, in a search for substitutes
+        self._sampler_ended = self._finished = self._closing = self._drawing = False
+        self._failure: BaseException | None = None
+        self._box: list[Any] = []
+        self._boxed: Any = None  # the task that it was last filled from
+        source = self._dataset if recipe.is_stream else self._index_sampler
+        self._size = EpochSize(source, recipe.batched and not recipe.is_stream)
+        self._budget = Budget(recipe.options.max_bad, self._size)
+        self._judge = Judge(recipe, self._ledger, self._reporter, self._budget, is_unshuffled(self._index_sampler))
+        if self._runner is None:
+            self._pinner = (
+                Pinner(self._pin_memory_device, recipe.options.recovery_timeout) if self._pin_memory else None
+            )
+            self._runner = make_runner(loader, recipe, self._ledger, self._reporter, self._pinner)
+            self._epoch = 0
+        else:
+            self._epoch += 1
+        runner = self._runner
+        try:
+            runner.begin_epoch()
+            self._top_up(runner, runner.window)
+            runner.await_workers(self._timeout or math.inf)
+        except BaseException:
+            self._stop()
+            raise
+
+    def __next__(self) -> Any:
+        if self._IterableDataset_len_called is not None or _torch.profiler_is_on():  # need the base class's extras
+            return super().__next__()
+        box = self._next_box()
+        self._num_yielded += 1
+        return box.pop()
+
+    def _next_data(self) -> Any:
+        return self._next_box().pop()
+
+    def _next_box(self) -> list[Any]:
+        """A list that holds the batch. Until it is emptied the batch is still due, so Ctrl-C can't lose it."""
+        began = time.monotonic()
+        self._deadline = began + self._timeout if self._timeout else math.inf
+        with self._inside:
+            try:
+                self._busy = True
+                ruling = self._next_ruling()
+            except Fatal as fatal:
+                self._failure = fatal.error
+                ruling = Ruling(error=fatal.error)
+                self._reporter.report("failure", f"giving up: {show_error(fatal.error)}", level=logging.INFO)
+            finally:
+                self._busy = False
+                self._ledger.wait_seconds += time.monotonic() - began
+                if self._failure is not None or self._closing:
+                    self._stop()
+        if ruling.error is None:
+            return self._box
+        try:
+            raise ruling.error
+        finally:
+            del ruling  # or the traceback's cycle would keep a dropped iterator's workers alive
+
+    def _next_ruling(self) -> Ruling:
+        runner = self._runner
+        if self._finished:
+            return Ruling(error=StopIteration())
+        if self._failure is not None:
+            return Ruling(error=self._failure)
+        if runner is None or self._closing:
+            raise LoaderError("the loader was closed before this epoch ended; iterate it again for a new one")
+        if self._drawing:
+            raise Fatal(LoaderError("the sampler was interrupted, so this epoch can't go on; iterate the loader again"))
+        if self._num_workers and os.getpid() != self._owner:
+            raise LoaderError("this iterator's workers belong to the process that this one was forked from")
+        if self._box:
+            return Ruling()
+        tasks = self._tasks
+        if self._boxed in tasks:
+            tasks.remove(self._boxed)
+        while True:
+            if not tasks:
+                self._top_up(runner, 1)
+            if not tasks:
+                self._finish(runner)
+                return Ruling(error=StopIteration())
+            task = self._wait(tasks if not self._in_order else (tasks[0],))
+            if task.ruling is None:
+                assert task.outcome is not None
+                task.ruling = Ruling(dropped=True) if task.outcome.ended else self._judge.rule(task, self)
+            ruling: Ruling = task.ruling if self._pinner is None else self._pinned(task.ruling, self._pinner)
+            if runner.window:
+                self._top_up(runner, runner.window + 1)
+            if ruling.error is not None or ruling.dropped:
+                tasks.remove(task)
+            else:
+                self._box, self._boxed = [ruling.batch], task
+                task.outcome, task.ruling, task.asides = None, None, None
+            if not ruling.dropped:
+                return ruling
+
+    def _wait(self, tasks: Sequence[Task]) -> Task:
+        assert self._runner is not None
+        while (task := self._runner.wait(tasks, self._time_to_wait())) is None:
+            self._check_time()
+        return task
+
+    def _time_to_wait(self) -> float:
+        return max(0.0, min(_POLL, self._deadline - time.monotonic())) if self._timeout else _POLL
+
+    def _check_time(self) -> None:
+        if self._closing:
+            raise LoaderError("the loader was closed while it waited for a batch")
+        if time.monotonic() >= self._deadline:
+            raise LoaderError(f"DataLoader timed out after {self._timeout} seconds")
+
+    def _pinned(self, ruling: Ruling, pinner: Pinner) -> Ruling:
+        if ruling.error is not None or ruling.dropped:
+            return ruling
+        if not isinstance(ruling.batch, Pinning):
+            try:
+                return Ruling(pinner.pin(ruling.batch))
+            except Exception as error:
+                return Ruling(error=error)
+        while not ruling.batch.is_done(self._time_to_wait()):
+            self._check_time()
+        failure = ruling.batch.future.exception()
+        return Ruling(ruling.batch.future.result()) if failure is None else Ruling(error=failure)
+
+    def _top_up(self, runner: Runner, under_way: int) -> None:
+        self._drawing = True  # stays set if Ctrl-C ends the sampler's generator or loses its keys
+        while len(self._tasks) < under_way and (self._drawn or self._draw()):
+            task = self._drawn.popleft()
+            if task.outcome is None and not runner.submit(task):
+                break
+            self._tasks.append(task)
+        self._drawing = False
+        runner.dispatch()
+
+    def _draw(self) -> bool:
+        if self._sampler_ended:
+            return False
+        try:
+            given = next(self._sampler_iter, _END)
+            if given is _END:
+                self._sampler_ended = True
+                return False
+            task = self._make_task(given, unproven=not self._ledger.proven and not self._size.batches_drawn)
+        except Exception as error:  # raised in its turn, after the batches before it
+            task = Task(Job(-1), [], [], self._budget)
+            task.outcome = Outcome(error=Carrier(error))
+        else:
+            self._size.batches_drawn += 1
+            self._size.keys_drawn += len(task.keys)
+            if self._ledger.quarantine and not self._recipe.is_stream and self._recipe.options.on_error != "raise":
+                task.known, once = self._ledger.quarantine.screen(task.keys, self._judge.epoch, time.monotonic())
+                task.job = task.job._replace(avoid=set(task.known), once=once)
+        self._drawn.append(task)
+        return True
+
+    def _make_task(self, given: Any, **job: Any) -> Task:
+        if not self._recipe.batched:
+            keys = [given.copy() if type(given) is list else given]  # a sampler may fill one list again
+            given = keys[0]
+        else:
+            keys = list(given)
+            if type(given) is list or isinstance(given, Iterator):
+                given = keys.copy()  # a __getitems__ may sort it
+        seed = getattr(self, "_shared_seed", None)
+        return Task(Job(next(self._serials), self._epoch, seed, **job), given, keys, self._budget)
+
+    def _run_aside(self, task: Task, number: int, keys: list[Any], **job: Any) -> Task:
+        assert self._runner is not None
+        task.asides = task.asides or {}
+        aside = task.asides.get(number)  # there already if `timeout` cut the wait short
+        if aside is None:
+            aside = self._make_task(keys if self._recipe.batched else keys[0], aside=self._judge.seed_for_aside, **job)
+            aside.worker = task.worker
+            self._runner.submit(aside)
+            task.asides[number] = aside
+            self._runner.dispatch()
+        return self._wait((aside,))
+
+    def _upcoming_keys(self, task: Task) -> Iterator[Any]:
+        for other in (*self._tasks, *self._drawn):
+            if other is not task:
+                yield from other.keys
+        while True:
+            self._drawing = True
+            drew = self._draw()
+            self._drawing = False
+            if not drew or self._drawn[-1].outcome is not None:
+                return
+            yield from self._drawn[-1].keys
+
+    def _finish(self, runner: Runner) -> None:
+        self._finished = True
+        if self._persistent_workers:
+            runner.end_epoch()
+            self._summarise()
+        else:
+            self._stop()
+
+    def _summarise(self) -> None:
+        if self._reporter.had_fault:
+            self._reporter.report("summary", f"end of an epoch that had faults. So far: {Health(self._ledger)}.")
+            self._reporter.had_fault = False
+
+    def _stop(self) -> None:
+        runner, self._runner = self._runner, None
+        self._tasks.clear()
+        if runner is not None and (os.getpid() == self._owner or not self._num_workers):
+            runner.close()
+            self._summarise()
+
+    def _shutdown_workers(self) -> None:
+        """Frameworks know it by torch's name. Any thread may call it, and so may a signal handler."""
+        self._closing = True
+        if self._inside.acquire(timeout=4 * _POLL + 2):
+            try:
+                if not self._busy:  # otherwise next() is below us on the stack, and stops on its way out
+                    self._stop()
+            finally:
+                self._inside.release()

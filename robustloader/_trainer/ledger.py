@@ -1,0 +1,107 @@
+"""What a loader remembers over its life."""
+
+from __future__ import annotations
+
+import bisect
+import operator
+import threading
+from array import array
+from collections import Counter
+from typing import Any, Iterable, Sequence
+
+from .._policy.quarantine import Roll
+from .._system.memory import private_bytes
+from .._transport.board import PID, RESTARTS, Board
+
+_MOST_SUBSTITUTIONS = 1 << 20
+
+
+class Substitutions:
+    """Where this epoch's substitutes are, in bounded memory since an epoch can be endless."""
+
+    def __init__(self) -> None:
+        self._batches = array("q")
+        self._positions = array("q")
+        self._known_from = 0
+
+    def add(self, batch: int, positions: Iterable[int]) -> None:
+        for position in sorted(positions):
+            self._batches.append(batch)
+            self._positions.append(position)
+        if len(self._batches) > _MOST_SUBSTITUTIONS:
+            self._known_from = self._batches[_MOST_SUBSTITUTIONS // 2]
+            cut = bisect.bisect_left(self._batches, self._known_from)
+            del self._batches[:cut], self._positions[:cut]
+
+    def of(self, batch: int) -> list[int]:
+        batch = operator.index(batch)
+        if batch < self._known_from:
+            raise IndexError(f"substitutes are on record from batch {self._known_from} on, not for batch {batch}")
+        start, end = bisect.bisect_left(self._batches, batch), bisect.bisect_right(self._batches, batch)
+        return self._positions[start:end].tolist()
+
+
+class Vitals:
+    """The running processes, read from their boards so that it is true between calls to `next()`."""
+
+    def __init__(self) -> None:
+        # Replaced whole, never changed, since other threads read it: past restarts, and the crews.
+        self._state: tuple[int, dict[int, Board]] = (0, {})
+        self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Vitals, (), {"_state": (self.restarts, {})}
+
+    def enrol(self, supervisor_pid: int, board: Board) -> None:
+        with self._lock:
+            past, boards = self._state
+            self._state = (past, {**boards, supervisor_pid: board})
+
+    def retire(self, supervisor_pid: int) -> None:
+        with self._lock:
+            past, boards = self._state
+            rest = {pid: board for pid, board in boards.items() if pid != supervisor_pid}
+            self._state = (past + boards[supervisor_pid].supervisor[RESTARTS], rest)
+
+    def add_restarts(self, number: int) -> None:
+        with self._lock:
+            past, boards = self._state
+            self._state = (past + number, boards)
+
+    @property
+    def restarts(self) -> int:
+        past, boards = self._state
+        return past + sum(board.supervisor[RESTARTS] for board in boards.values())
+
+    @property
+    def supervisor_pid(self) -> int | None:
+        return next(reversed(self._state[1].keys()), None)
+
+    @property
+    def worker_pids(self) -> list[int]:
+        board = next(reversed(self._state[1].values()), None)
+        pids = [row[PID] for row in board.workers] if board else []
+        return pids if all(pids) else []  # never 0, which os.kill takes for the whole job
+
+    def worker_memory(self) -> int:
+        return sum(map(private_bytes, self.worker_pids))
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.quarantine = Roll()
+        self.substitutions = Substitutions()
+        self.vitals = Vitals()
+        self.epochs = self.batches = self.substituted = self.skipped = self.retried = 0
+        self.wait_seconds = 0.0
+        self.proven = False  # a sample has loaded
+        self.first_good: Sequence[Any] = ()  # the key of one, in this epoch or the last that had any
+        self.latest_good: Sequence[Any] = ()
+        self.reported: Counter[str] = Counter()  # incidents by kind
+
+    @property
+    def witnesses(self) -> list[Any]:
+        return [*self.latest_good, *self.first_good]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "first_good": (), "latest_good": ()}

@@ -1,0 +1,266 @@
+"""Running tasks on supervised workers.
+
+    trainer ── keys, freed blocks ──▶ workers       a channel for each life of a worker
+       │    ◀── batch descriptions ──    ▲          batch bytes in the worker's arena
+       └──── deaths, stalls ──── supervisor
+
+There is no thread: messages are read, and errors raised, only inside `next()`. The lanes hold all
+that is needed to go on, so any process, or all of them, can be replaced at any moment.
+"""
+
+from __future__ import annotations
+
+import time
+import weakref
+from typing import Any, Sequence
+
+from .._carrier import Carrier
+from .._errors import WorkerDied
+from .._fetch.jobs import Outcome, Recipe
+from .._policy.backoff import Patience
+from .._policy.blame import DEATHS_WITHOUT_PROGRESS
+from .._policy.faults import Death
+from .._policy.hangs import FIRST_REPORT
+from .._text import duration
+from .._transport import parcel
+from .._transport.channel import wait_for
+from .._transport.messages import EnsureWorker, Left, Order, Refused, Result, Stalled, Started, Unstartable
+from . import obituaries
+from .crew import Crew, Link
+from .lane import Lane
+from .ledger import Ledger
+from .pinning import Pinner
+from .recovery import Recovery
+from .reporter import Reporter
+from .rota import Rota
+from .tasks import Fatal, Task, first_finished
+
+
+class Pool:
+    def __init__(
+        self,
+        recipe: Recipe,
+        ledger: Ledger,
+        reporter: Reporter,
+        method: str,
+        window: int,
+        in_order: bool,
+        pinner: Pinner | None,
+    ) -> None:
+        self.window = window
+        self._recipe = recipe
+        self._ledger = ledger
+        self._reporter = reporter
+        self._method = method
+        self._in_order = in_order
+        self._pinner = pinner
+        self._recovery = Recovery(recipe, reporter, forked=method == "fork")
+        self._lanes = [Lane(worker, recipe.options.recovery_timeout) for worker in range(recipe.workers)]
+        self._rota = Rota(recipe.workers)
+        self._epoch = -1
+        self._crew: Crew | None = None
+        self._launch_patience = Patience(recipe.options.recovery_timeout)
+        self._launch_at = 0.0
+        self._lost_supervisors = 0  # since the last result
+        self._fatal: BaseException | None = None
+        self._torn = False  # an exception, such as Ctrl-C, came between two steps that belong together
+        if pinner is not None:
+            weakref.finalize(self, pinner.close)
+        self._launch()
+
+    def begin_epoch(self) -> None:
+        """What the last epoch left pending is still done, as in torch: it moves the workers' generators."""
+        self._rota = Rota(len(self._lanes))
+        self._epoch += 1
+
+    def submit(self, task: Task) -> bool:
+        if task.worker is None:
+            task.worker = self._rota.take_turn(None if self._in_order else [len(lane.pending) for lane in self._lanes])
+            if task.worker is None:
+                return False
+        lane = self._lanes[task.worker]
+        if lane.fatal is not None:
+            task.fail(lane.fatal)
+            return True
+        try:
+            task.encoded = parcel.encode(task.given)
+        except Exception as error:
+            task.outcome = Outcome(error=Carrier(error))
+        else:
+            lane.pending.append(task)
+        return True
+
+    def dispatch(self) -> None:
+        crew = self._crew
+        if crew is None or self._torn:
+            return
+        self._torn = True
+        for lane in self._lanes:
+            link = crew.links.get(lane.worker)
+            if link is not None:
+                if link.dispatched < len(lane.pending) or link.channel.backlog:
+                    lane.dispatch(link, self._ledger)
+            elif lane.start_at is not None and lane.start_at <= time.monotonic():
+                lane.start_at = None
+                crew.channel.send(EnsureWorker(lane.worker))
+        crew.channel.flush()
+        self._torn = False
+
+    def await_workers(self, seconds: float) -> None:
+        """So that loading starts at `iter()`. Whatever goes wrong is left for `next()` to raise."""
+        began = time.monotonic()
+        next_report = FIRST_REPORT
+        while (crew := self._crew) is not None and (waited := time.monotonic() - began) < seconds:
+            if all(lane.worker in crew.links or lane.fatal or lane.patience.tries for lane in self._lanes):
+                return
+            if waited > next_report:
+                next_report *= 2
+                text = f"no workers after {duration(waited)}: the supervisor is importing the program."
+                self._reporter.report("stall", text, pid=crew.supervisor.pid, seconds=waited)
+            self._listen(crew, min(0.25, seconds - waited))
+
+    def wait(self, tasks: Sequence[Task], seconds: float) -> Task | None:
+        if self._torn:
+            self._dismiss(by_force=True)
+        if self._crew is None and self._fatal is None:
+            time.sleep(max(0, min(seconds, self._launch_at - time.monotonic())))
+            if self._launch_at <= time.monotonic():
+                self._launch()
+        if self._crew is not None:
+            self._listen(self._crew, 0 if first_finished(tasks) else seconds)
+        task = first_finished(tasks)
+        if task is None and self._fatal is not None:
+            raise Fatal(self._fatal)
+        return task
+
+    def end_epoch(self) -> None:
+        """Let the batches that the user still holds be freed as soon as they are dropped."""
+        if self._crew is not None and not self._torn:
+            self._torn = True
+            for link in self._crew.links.values():
+                link.send(Order(None, None, None, *link.loans.settle(keep_all=True)).flatten())
+            self._torn = False
+
+    def close(self) -> None:
+        for death in self._dismiss():
+            self._recovery.report_death(death, "No batch was lost.")
+        if self._pinner is not None:
+            self._pinner.close()
+
+    def _launch(self) -> None:
+        try:
+            self._crew = crew = Crew(self._recipe, self._method, self._ledger.vitals)
+        except OSError as refusal:
+            now = time.monotonic()
+            wait = self._launch_patience.next_wait(now) if obituaries.is_passing(refusal) else None
+            if wait is None:
+                limit = self._recipe.options.recovery_timeout
+                self._fatal = obituaries.refusal_error(self._reporter.origin(), refusal, limit)
+                return
+            self._launch_at = now + wait
+            if self._launch_patience.tries == 1:
+                self._recovery.report_refusal(refusal, None)
+            return
+        self._finalizer = weakref.finalize(self, crew.dismiss)
+        self._launch_patience.reset()
+
+    def _dismiss(self, by_force: bool = False) -> list[Death]:
+        deaths = []
+        if self._crew is not None:
+            deaths = self._crew.dismiss(by_force)
+            self._crew = None
+            self._finalizer.detach()
+        for lane in self._lanes:
+            lane.catch_up()
+            lane.start_at = None
+        self._torn = False
+        return deaths
+
+    def _listen(self, crew: Crew, seconds: float) -> None:
+        for lane in self._lanes:
+            if lane.start_at is not None and lane.worker not in crew.links:
+                seconds = min(seconds, lane.start_at - time.monotonic())
+        channels = [link.channel for link in crew.links.values()]
+        channels.append(crew.channel)
+        began = time.monotonic()
+        readable = wait_for(channels, seconds)
+        self._torn = True
+        for worker, link in list(crew.links.items()):
+            if link.channel.fd in readable:
+                self._hear_worker(self._lanes[worker], link)
+        if crew.channel.fd in readable:
+            for message, fds in iter(crew.channel.receive, None):
+                self._hear_supervisor(crew, message, fds)
+        if crew.channel.ended or (
+            seconds > 0 and not readable and crew.has_failed(min(seconds, time.monotonic() - began))
+        ):
+            self._replace_supervisor(crew)
+        self._torn = False
+        self.dispatch()
+
+    def _hear_worker(self, lane: Lane, link: Link) -> None:
+        for message, fds in iter(link.channel.receive, None):
+            if isinstance(message, Unstartable):
+                self._recovery.after_failed_start(lane, message.error.open())
+            elif (result := Result.rebuild(message)).outcome.outage is not None:
+                link.loans.update(result.changes, fds)
+                self._recovery.after_outage(lane, result.outcome.outage)
+            else:
+                self._accept(lane, link, result, fds)
+
+    def _accept(self, lane: Lane, link: Link, result: Result, fds: Sequence[int]) -> None:
+        task = lane.accept(link, result, fds, self._pinner)
+        self._lost_supervisors = 0
+        self._recovery.blame.note_result(lane.worker, result.outcome.loaded)
+        if lane.patience.tries:
+            waited = time.monotonic() - (lane.patience.since or 0)
+            lane.patience.reset()
+            self._reporter.report("recovered", f"loading again after {duration(waited)}.", lane.worker, waited=waited)
+        if task is not None and result.outcome.ended and task.job.epoch == self._epoch:
+            self._rota.excused.add(lane.worker)
+
+    def _hear_supervisor(self, crew: Crew, message: Any, fds: Sequence[int]) -> None:
+        lane = self._lanes[message.worker]
+        if isinstance(message, Started):
+            crew.connect(lane.worker, message.pid, fds[0])
+            lane.start_at = None
+        elif isinstance(message, Refused):
+            self._recovery.after_refusal(lane, message.error)
+        elif isinstance(message, Stalled):
+            self._hear_worker(lane, crew.links[lane.worker])
+            self._recovery.report_stall(lane, message)
+        else:
+            link = crew.links[lane.worker]
+            self._hear_worker(lane, link)  # what it finished before it ended still counts
+            crew.links.pop(lane.worker).close()
+            if lane.fatal is not None:
+                return
+            if not isinstance(message, Left):
+                self._recovery.after_death(lane, message, had_work=link.dispatched > 0)
+            elif lane.start_at is None:
+                lane.start_at = 0.0
+
+    def _replace_supervisor(self, crew: Crew) -> None:
+        for worker, link in crew.links.items():
+            self._hear_worker(self._lanes[worker], link)
+        frozen = not crew.channel.ended and crew.supervisor.poll() is None
+        never_ran = not crew.has_run
+        self._dismiss(by_force=True)
+        status = None if frozen else crew.supervisor.poll()
+        text = f"the supervisor (pid {crew.supervisor.pid}) {obituaries.describe_exit(status)}"
+        self._lost_supervisors += 1
+        if never_ran and status is not None and status > 0:
+            self._fatal = WorkerDied(
+                f"{self._reporter.origin()}: {text} while starting; its error is on standard error. Under spawn it "
+                'imports the main script, which must iterate the loader only under `if __name__ == "__main__":`.'
+            )
+        elif self._lost_supervisors >= DEATHS_WITHOUT_PROGRESS:
+            self._fatal = WorkerDied(
+                f"{self._reporter.origin()}: {text}, and so did the {DEATHS_WITHOUT_PROGRESS - 1} before it, "
+                "with no batch made in between."
+            )
+        else:
+            self._ledger.vitals.add_restarts(len(self._lanes))
+            text += ". Starting another, with new workers, from the dataset as it is now; no batch is lost."
+            self._reporter.report("supervisor", text, pid=crew.supervisor.pid)
+            self._launch()

@@ -1,0 +1,147 @@
+"""Workers with no supervisor, for other systems than Linux and for contexts whose processes are threads.
+
+Bad samples are handled as with `num_workers=0`. A dead worker is an error, and a hung one a hang.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import queue
+import time
+import weakref
+from collections import deque
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, Sequence
+
+from .._carrier import Carrier
+from .._errors import WorkerDied
+from .._fetch.assembly import Packaging
+from .._fetch.attempts import Heart
+from .._fetch.fetchers import fetch_patiently, make_fetcher
+from .._fetch.jobs import Outcome, Recipe
+from .._transport.board import private_row
+from .ledger import Ledger
+from .pinning import Pinner
+from .rota import Rota
+from .tasks import Task, first_finished
+
+_GRACE = 1.0
+
+
+class _QueuePackaging(Packaging):
+    """Pickles in the open: a queue's own thread would only print the error and drop the batch."""
+
+    def pack(self, batch: Any) -> bytes:
+        return bytes(ForkingPickler.dumps(batch))
+
+    def check(self, content: Any) -> None:
+        ForkingPickler.loads(self.pack(content))
+
+
+def _serve(recipe: Recipe, worker: int, jobs: Any, results: Any) -> None:
+    heart = Heart(private_row(), in_worker=False)
+    parent = multiprocessing.parent_process()
+    fetcher, error = heart.attempt(recipe.set_up_worker, worker)
+    if error is None:
+        fetcher, error = heart.attempt(make_fetcher, recipe, heart, _QueuePackaging())
+    with contextlib.suppress(KeyboardInterrupt):
+        while parent is None or parent.is_alive():
+            try:
+                order = jobs.get(timeout=0.5)
+            except queue.Empty:
+                continue
+            if order is None:
+                break
+            job, keys = ForkingPickler.loads(order)
+            limit = recipe.options.recovery_timeout
+            if error is not None:
+                results.put(Carrier(error))
+            else:
+                results.put(fetch_patiently(fetcher, job, keys, limit, lambda *_: None))
+    results.cancel_join_thread()
+
+
+def _dismiss(workers: list[Any], jobs: list[Any], results: list[Any], pinner: Pinner | None) -> None:
+    for outbox in jobs:
+        outbox.put(None)
+    deadline = time.monotonic() + _GRACE
+    for worker in workers:
+        worker.join(max(0, deadline - time.monotonic()))
+        if isinstance(worker, multiprocessing.process.BaseProcess):  # a thread's pid is made up
+            worker.kill()
+            worker.join()
+            worker.close()
+    for pipe in (*jobs, *results):
+        pipe.cancel_join_thread()
+        pipe.close()
+    if pinner is not None:
+        pinner.close()
+
+
+class PortableRunner:
+    def __init__(self, recipe: Recipe, ledger: Ledger, context: Any, window: int, pinner: Pinner | None) -> None:
+        self.window = window
+        self._ledger = ledger
+        self._pinner = pinner
+        self._rota = Rota(recipe.workers)
+        self._epoch = -1
+        self._pending: list[deque[Task]] = [deque() for _ in range(recipe.workers)]
+        self._jobs = [context.Queue() for _ in self._pending]
+        self._results = [context.Queue() for _ in self._pending]
+        self._workers: list[Any] = []
+        self._finalizer = weakref.finalize(self, _dismiss, self._workers, self._jobs, self._results, pinner)
+        for worker, pipes in enumerate(zip(self._jobs, self._results)):
+            process = context.Process(target=_serve, args=(recipe, worker, *pipes))
+            process.daemon = True
+            process.start()
+            self._workers.append(process)
+
+    def begin_epoch(self) -> None:
+        self._rota = Rota(len(self._workers))
+        self._epoch += 1
+
+    def submit(self, task: Task) -> bool:
+        if task.worker is None:
+            task.worker = self._rota.take_turn()
+        if task.worker is None:
+            return False
+        job = task.job._replace(witnesses=self._ledger.witnesses)
+        self._jobs[task.worker].put(bytes(ForkingPickler.dumps((job, task.given))))
+        self._pending[task.worker].append(task)
+        return True
+
+    def wait(self, tasks: Sequence[Task], seconds: float) -> Task | None:
+        worker = tasks[0].worker
+        if worker is not None and tasks[0].outcome is None:
+            alive = self._workers[worker].is_alive()
+            try:
+                self._accept(worker, self._results[worker].get(timeout=seconds))
+            except (queue.Empty, EOFError, OSError):
+                if not alive:
+                    tasks[0].fail(WorkerDied(f"worker {worker} died, and without a supervisor it can't be replaced"))
+        return first_finished(tasks)
+
+    def _accept(self, worker: int, result: Outcome | Carrier) -> None:
+        task = self._pending[worker][0]
+        if isinstance(result, Carrier):
+            task.fail(result.open())
+        else:
+            if result.batch is not None:
+                batch = ForkingPickler.loads(result.batch)
+                result.batch = batch if self._pinner is None else self._pinner.pin_later(batch)
+            if result.ended and task.job.epoch == self._epoch:
+                self._rota.excused.add(worker)
+            task.outcome = result
+        self._pending[worker].popleft()
+
+    def dispatch(self) -> None:
+        """`submit` has queued it, and the workers need no word at the end of an epoch."""
+
+    end_epoch = dispatch
+
+    def await_workers(self, seconds: float) -> None:
+        """Their queues hold the jobs until they are up."""
+
+    def close(self) -> None:
+        self._finalizer()

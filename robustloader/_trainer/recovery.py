@@ -1,0 +1,121 @@
+"""Acting on bad news about a worker: asking the policy, updating its lane, and telling the user."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from .._carrier import add_note
+from .._fetch.jobs import Outcome, Recipe
+from .._policy.blame import Blame, Case, Verdict
+from .._policy.faults import Death, Failure, Phase
+from .._policy.keys import identify
+from .._text import count
+from .._transport.messages import Stalled
+from . import obituaries
+from .lane import Lane
+from .raising import fit_to_raise, outage_error
+from .reporter import NO_KEY, Reporter
+from .tasks import Task
+
+_ON_A_SAMPLE = (Phase.LOADING, Phase.SIFTING)
+
+
+class Recovery:
+    def __init__(self, recipe: Recipe, reporter: Reporter, forked: bool) -> None:
+        self.blame = Blame()
+        self._options = recipe.options
+        self._is_stream = recipe.is_stream
+        self._reporter = reporter
+        self._forked = forked
+
+    def after_death(self, lane: Lane, death: Death, had_work: bool) -> None:
+        task = lane.pending[0] if lane.pending and had_work else None
+        if task is not None and task.case is None:
+            task.case = Case()
+        key = self._key_at(lane, death.job, death.position if death.phase in _ON_A_SAMPLE else None)
+        if task is not None and task.job.serial != death.job and death.phase is not Phase.STARTING:
+            death = death.between_jobs()
+        verdict = self.blame.judge(death, task.case if task else None, None if key is NO_KEY else identify(key))
+        lane.start_at = 0.0
+        if self._is_stream:
+            verdict = Verdict.NO_PROGRESS
+        if verdict is Verdict.OUTAGE:
+            self.after_outage(lane, obituaries.failure_of(death, again=False))
+        elif verdict in (Verdict.REDO, Verdict.CONVICT):
+            if verdict is Verdict.CONVICT and task is not None:
+                self._convict(lane, task, death)
+            redone = count(len(lane.pending), "batch", "batches")
+            self.report_death(death, f"Restarted; {redone} redone, none lost.", key)
+        else:
+            lane.give_up(obituaries.final_error(self._reporter.origin(lane.worker, key), death, verdict, self._forked))
+
+    def report_death(self, death: Death, action: str, key: Any = NO_KEY) -> None:
+        self._reporter.report(
+            "restart",
+            f"{obituaries.describe(death)}. {action}",
+            death.worker,
+            key,
+            cause=death.place,
+            traceback=death.stack,
+            pid=death.pid,
+            reason=death.reason,
+        )
+
+    def _convict(self, lane: Lane, task: Task, death: Death) -> None:
+        failure = obituaries.failure_of(death)
+        if self._options.on_error == "raise":
+            task.outcome = Outcome(error=failure.error, error_at=death.position)
+        else:
+            task.convicted = {**task.convicted, death.position: failure}
+            task.avoid([death.position])
+            if len(task.convicted) > task.budget.allowed:  # each further one would cost two workers
+                task.over_budget, task.outcome = True, Outcome(loaded=False)
+        lane.catch_up()
+
+    def after_outage(self, lane: Lane, failure: Failure) -> None:
+        limit, now = self._options.recovery_timeout, time.monotonic()
+        wait = lane.patience.next_wait(now)
+        if wait is None:
+            lane.give_up(outage_error(failure, self._reporter.origin(lane.worker), limit))
+            return
+        lane.start_at = now + wait
+        if lane.pending:
+            task = lane.pending[0]
+            task.case = task.case or Case()
+            task.case.check_first = True
+        self._reporter.report_outage(failure, lane.patience, lane.worker, limit)
+
+    def after_failed_start(self, lane: Lane, error: BaseException) -> None:
+        now = time.monotonic()
+        if lane.patience.since is not None and (wait := lane.patience.next_wait(now)) is not None:
+            lane.start_at = now + wait  # worker_init_fn may need the storage that is down
+            return
+        error = fit_to_raise(error)
+        add_note(error, f"Raised while starting {self._reporter.origin(lane.worker)}.")
+        lane.give_up(error)
+
+    def after_refusal(self, lane: Lane, refusal: OSError) -> None:
+        now = time.monotonic()
+        wait = lane.patience.next_wait(now) if obituaries.is_passing(refusal) else None
+        if wait is None:
+            origin = self._reporter.origin(lane.worker)
+            lane.give_up(obituaries.refusal_error(origin, refusal, self._options.recovery_timeout))
+            return
+        lane.start_at = now + wait
+        if lane.patience.tries == 1:
+            self.report_refusal(refusal, lane.worker)
+
+    def report_refusal(self, refusal: OSError, worker: int | None) -> None:
+        text = f"the system refused a new process: {obituaries.name_limit(refusal)}. Trying again."
+        self._reporter.report("refused", text, worker, errno=refusal.errno)
+
+    def report_stall(self, lane: Lane, stall: Stalled) -> None:
+        key = self._key_at(lane, stall.job, stall.position)
+        text = obituaries.describe_stall(stall, self._forked)
+        self._reporter.report("stall", text, lane.worker, key, traceback=stall.stack, seconds=stall.seconds)
+
+    def _key_at(self, lane: Lane, job: int, position: int | None) -> Any:
+        if position is None or self._is_stream or not lane.pending or lane.pending[0].job.serial != job:
+            return NO_KEY
+        return lane.pending[0].keys[position]

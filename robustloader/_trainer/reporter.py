@@ -1,0 +1,109 @@
+"""Telling the user: the log, and `on_event`."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Callable
+
+from .._policy.backoff import Patience
+from .._policy.faults import Failure
+from .._text import duration, lines, show_key
+
+logger = logging.getLogger("robustloader")
+NO_KEY: Any = object()
+_MOST_KINDS = 1000
+
+
+@dataclass(frozen=True)
+class Event:
+    time: float
+    kind: str
+    rank: int
+    worker: int | None
+    key: Any
+    message: str
+    details: dict[str, Any] = field(repr=False)
+
+
+class Reporter:
+    def __init__(self, rank: int, on_event: Callable[[Event], object] | None, reported: Counter[str]) -> None:
+        self._rank = rank
+        self._on_event = on_event
+        self._reported = reported
+        self.had_fault = False
+
+    def origin(self, worker: int | None = None, key: Any = NO_KEY) -> str:
+        where = f"rank {self._rank}" if worker is None else f"rank {self._rank} worker {worker}"
+        return where if key is NO_KEY else f"{where} sample {show_key(key)}"
+
+    def is_first(self, what: str) -> bool:
+        """For what is said once in a loader's life."""
+        return self._tally(what) == 1
+
+    def _tally(self, what: str) -> int:
+        if len(self._reported) >= _MOST_KINDS and what not in self._reported:
+            what = "other"
+        self._reported[what] += 1
+        return self._reported[what]
+
+    def report(
+        self,
+        kind: str,
+        text: str,
+        worker: int | None = None,
+        key: Any = NO_KEY,
+        *,
+        level: int = logging.WARNING,
+        cause: str = "",
+        traceback: str = "",
+        **details: Any,
+    ) -> None:
+        """One line. Of the incidents with one `cause`, the first has its traceback and the rest a count."""
+        self.had_fault |= kind not in ("notice", "stall")
+        message = logged = f"{self.origin(worker, key)}: {text}"
+        number = self._tally(f"{kind} {cause}") if cause and level >= logging.WARNING else 1
+        if number > 1:
+            logged += f" (number {number} of this kind)"
+        elif traceback and level >= logging.WARNING:
+            logged += "\n" + lines(traceback)
+        logger.log(level, "%s", logged)
+        if self._on_event is None:
+            return
+        if traceback:
+            details["traceback"] = traceback
+        try:
+            self._on_event(
+                Event(time.time(), kind, self._rank, worker, None if key is NO_KEY else key, message, details)
+            )
+        except Exception:
+            if self.is_first("on_event"):
+                logger.exception("%s: on_event raised. Loading goes on, and this is said once.", self.origin())
+
+    def report_failure(
+        self, kind: str, failure: Failure, action: str, worker: int | None, key: Any = NO_KEY, **details: Any
+    ) -> None:
+        reading = f" (reading {failure.file})" if failure.file else ""
+        self.report(
+            kind,
+            f"{(failure.summary + reading).rstrip('.')}. {action} {failure.hint}".rstrip(),
+            worker,
+            key,
+            cause=failure.kind,
+            traceback=failure.traceback,
+            reason=failure.reason,
+            error=failure.summary,
+            file=failure.file,
+            **details,
+        )
+
+    def report_outage(self, failure: Failure, patience: Patience, worker: int | None, limit: float) -> None:
+        if patience.tries == 1 or patience.tries % 8 == 0:
+            waited = time.monotonic() - (patience.since or 0)
+            action = (
+                "Samples that loaded before fail too, so the storage or the worker is at fault and nothing is "
+                f"quarantined. Trying again for up to {duration(max(limit - waited, 0))} (recovery_timeout)."
+            )
+            self.report_failure("outage", failure, action, worker, waited=waited)

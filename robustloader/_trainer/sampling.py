@@ -1,0 +1,34 @@
+"""What can be told of an epoch from its sampler."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.utils.data import BatchSampler, SequentialSampler
+
+
+def is_unshuffled(sampler: Any) -> bool:
+    for _ in range(4):  # through batch samplers and frameworks' wrappers
+        if isinstance(sampler, (SequentialSampler, range)) or getattr(sampler, "shuffle", None) is False:
+            return True
+        sampler = getattr(sampler, "sampler", None)
+    return False
+
+
+class EpochSize:
+    """The number of samples in an epoch, if it can be known."""
+
+    def __init__(self, source: Any, batched: bool) -> None:
+        self._source = source  # the sampler, or a stream's dataset
+        self._batched = batched
+        self.batches_drawn = self.keys_drawn = 0
+
+    def __call__(self) -> int | None:
+        try:
+            if not self._batched:
+                return len(self._source)
+            if type(self._source) is BatchSampler:
+                return len(self._source.sampler)  # type: ignore[arg-type]
+            return len(self._source) * self.keys_drawn // self.batches_drawn
+        except Exception:  # a __len__ can raise anything, which means only that there is no length
+            return None

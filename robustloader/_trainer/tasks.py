@@ -1,0 +1,74 @@
+"""A batch on its way, and what any means of making it must offer."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Collection, Mapping, Protocol, Sequence
+
+from .._fetch.jobs import Job, Outcome
+
+if TYPE_CHECKING:
+    from .._policy.blame import Case
+    from .._policy.budget import Budget
+    from .._policy.faults import Failure
+    from .._policy.quarantine import Record
+
+
+class Task:
+    worker: int | None = None
+    outcome: Outcome | None = None
+    fatal: BaseException | None = None  # with an outcome, in place of its batch
+    known: Mapping[int, Record] = {}  # in quarantine, and not to be loaded
+    convicted: Mapping[int, Failure] = {}  # of killing workers that were on this task
+    case: Case | None = None
+    over_budget: bool = False  # given up, since too many of its samples kill workers
+    encoded: Any = None  # its keys, as they go to a worker
+    ruling: Any = None
+    asides: dict[int, Task] | None = None
+
+    def __init__(self, job: Job, given: Any, keys: list[Any], budget: Budget) -> None:
+        self.job = job
+        self.given = given  # as the sampler gave them
+        self.keys = keys
+        self.budget = budget
+
+    def avoid(self, positions: Collection[int]) -> None:
+        self.job = self.job._replace(avoid={*self.job.avoid, *positions})
+
+    def fail(self, error: BaseException) -> None:
+        self.fatal = error
+        self.outcome = Outcome()
+
+
+class Fatal(Exception):
+    """Carries an error after which the iterator can't go on."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+class Runner(Protocol):
+    window: int  # how many tasks to keep under way
+
+    def begin_epoch(self) -> None: ...
+
+    def submit(self, task: Task) -> bool:
+        """Take it on, with no I/O. False if every stream has ended."""
+
+    def dispatch(self) -> None:
+        """Set the submitted tasks going."""
+
+    def await_workers(self, seconds: float) -> None: ...
+
+    def wait(self, tasks: Sequence[Task], seconds: float) -> Task | None:
+        """One of these that has its outcome. It may return None before the time is up."""
+
+    def end_epoch(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def first_finished(tasks: Sequence[Task]) -> Task | None:
+    for task in tasks:
+        if task.outcome is not None:
+            return task
+    return None

@@ -1,0 +1,172 @@
+"""A worker's shared memory: blocks that batches are collated into and that the trainer borrows.
+
+Each block is a memory file of its own, mapped once on each side. So the kernel frees it when the
+last process lets go, and a block that can't safely be reused only has to be forgotten.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import weakref
+from typing import Any, Iterable, NamedTuple
+
+from .._system import forks, libc
+
+SMALLEST_BLOCK = 32 << 10  # below this, copying is cheaper than lending
+_MOST_BLOCKS = 512
+_MOST_NEW_BLOCKS = 64  # their descriptors go in one message
+_UNUSED_FOR = 32  # batches
+_SPARE_BATCHES = 4
+
+
+def handle_on(pages: mmap.mmap) -> Any:
+    """A buffer over the block that lives exactly as long as the tensors and arrays made from it."""
+    return (ctypes.c_char * len(pages)).from_buffer(pages)
+
+
+class Changes(NamedTuple):
+    """What the trainer must do to keep its table of blocks in step."""
+
+    added: list[int]  # in the order of the message's descriptors
+    dropped: list[int]
+
+
+class Block:
+    def __init__(self, number: int, pages: mmap.mmap) -> None:
+        self.number = number
+        self.pages = pages
+        self.size = len(pages)
+        self.address = libc.address_of(pages)
+        self.lent = False
+        self.used_in = 0
+        self.fork_mark = 0
+        self._handle: weakref.ref[Any] | None = None
+
+    def handle(self) -> Any:
+        handle = handle_on(self.pages)
+        self._handle = weakref.ref(handle)
+        self.fork_mark = forks.mark()
+        return handle
+
+    @property
+    def held_here(self) -> bool:
+        return self._handle is not None and self._handle() is not None
+
+    @property
+    def seen_by_child(self) -> bool:
+        return self._handle is not None and forks.forked_since(self.fork_mark)
+
+    def let_go(self) -> None:
+        self._handle = None
+
+
+def _size_class(size: int) -> int:
+    """Four classes for each doubling, so that batches of changing shape still share blocks."""
+    step = max(mmap.PAGESIZE, 1 << max(0, (size - 1).bit_length() - 3))
+    return -(-size // step) * step
+
+
+class Arena:
+    def __init__(self) -> None:
+        self._blocks: dict[int, Block] = {}
+        self._by_address: dict[int, Block] = {}
+        self._free: dict[int, list[Block]] = {}  # by size
+        self._taken: list[Block] = []  # in this worker's hands
+        self._added: dict[int, int] = {}  # number to descriptor
+        self._dropped: list[int] = []
+        self._made = 0
+        self._batch = 0
+        self._batch_bytes = 0
+        self._usual_bytes = 0.0
+
+    def take(self, size: int, must: bool = False) -> Block | None:
+        """A block of at least that size, or None if there are too many blocks already."""
+        block = self._reuse(size)
+        if block is None:
+            if not must and (len(self._blocks) >= _MOST_BLOCKS or len(self._added) >= _MOST_NEW_BLOCKS):
+                return None
+            block = self._make(size)
+        block.used_in = self._batch
+        self._batch_bytes += block.size
+        self._taken.append(block)
+        return block
+
+    def block_at(self, address: int) -> Block | None:
+        return self._by_address.get(address)
+
+    def take_back(self, freed: Iterable[int], kept: Iterable[int]) -> None:
+        """The trainer is done with the first blocks, and is keeping the others for good."""
+        for number in freed:
+            self._shelve(self._blocks[number])
+        for number in kept:
+            self._forget(self._blocks[number])
+
+    def end_batch(self) -> tuple[Changes, list[int]]:
+        taken, self._taken = self._taken, []
+        for block in taken:
+            if block.lent:
+                block.let_go()
+            elif block.held_here or block.seen_by_child:  # it is the user's now
+                self._drop(block)
+            else:
+                self._shelve(block)
+        self._usual_bytes = max(self._batch_bytes, 0.9 * self._usual_bytes)
+        self._batch += 1
+        self._batch_bytes = 0
+        if self._free:
+            self.trim(_SPARE_BATCHES * self._usual_bytes)
+        changes = Changes(list(self._added), self._dropped)
+        fds = list(self._added.values())
+        self._added, self._dropped = {}, []
+        return changes, fds
+
+    def trim(self, spare_bytes: float) -> None:
+        """Give back the free blocks that have long been unused or are beyond `spare_bytes`."""
+        free = [block for shelf in self._free.values() for block in shelf]
+        for block in sorted(free, key=lambda block: -block.used_in):
+            spare_bytes -= block.size
+            if spare_bytes < 0 or self._batch - block.used_in > _UNUSED_FOR:
+                self._unshelve(block)
+                libc.discard(block.pages)
+                self._drop(block)
+
+    def _reuse(self, size: int) -> Block | None:
+        best = min((have for have in self._free if size <= have <= 2 * size), default=None)
+        if best is None:
+            return None
+        block = self._free[best][-1]
+        self._unshelve(block)
+        return block
+
+    def _make(self, size: int) -> Block:
+        fd = libc.memory_file(_size_class(size))
+        try:
+            block = Block(self._made, libc.map_shared(fd))
+        except BaseException:
+            os.close(fd)
+            raise
+        libc.fault_in(block.pages, size)
+        self._made += 1
+        self._added[block.number] = fd
+        self._blocks[block.number] = self._by_address[block.address] = block
+        return block
+
+    def _shelve(self, block: Block) -> None:
+        block.lent = False
+        block.let_go()
+        self._free.setdefault(block.size, []).append(block)
+
+    def _unshelve(self, block: Block) -> None:
+        shelf = self._free[block.size]
+        shelf.remove(block)
+        if not shelf:
+            del self._free[block.size]
+
+    def _drop(self, block: Block) -> None:
+        self._forget(block)
+        self._dropped.append(block.number)
+
+    def _forget(self, block: Block) -> None:
+        del self._blocks[block.number], self._by_address[block.address]

@@ -1,0 +1,76 @@
+"""The trainer's side of one worker's arena: which blocks are on loan, and which can go back."""
+
+from __future__ import annotations
+
+import mmap
+import weakref
+from collections import deque
+from typing import Any, Sequence
+
+from .._system import forks, libc
+from .arena import Changes, handle_on
+from .channel import close_all
+
+_MOST_LOANS = 256  # from one worker; a user who holds more is keeping batches
+_MOST_MAPPINGS = 16384  # in this process; Linux allows 65,530 by default
+_mappings: set[weakref.ref[mmap.mmap]] = set()
+
+
+def may_borrow() -> bool:
+    """Whether there is room to keep another block mapped. If not, its content is copied out."""
+    return len(_mappings) < _MOST_MAPPINGS
+
+
+class _Loan(weakref.ref):  # type: ignore[type-arg]
+    """Dies with the last tensor on the block. Its callback is C code, so no Ctrl-C is lost in it."""
+
+    __slots__ = ("block", "fork_mark")
+    block: int
+    fork_mark: int
+
+
+class Loans:
+    def __init__(self) -> None:
+        self._blocks: dict[int, mmap.mmap] = {}
+        self._open: dict[int, _Loan] = {}
+        self._ended: deque[_Loan] = deque()
+        forks.keep_from_children(self)
+
+    def update(self, changes: Changes, fds: Sequence[int]) -> None:
+        try:
+            for number, fd in zip(changes.added, fds):
+                pages = self._blocks[number] = libc.map_shared(fd)
+                _mappings.add(weakref.ref(pages, _mappings.discard))
+        finally:
+            close_all(fds)
+        for number in changes.dropped:
+            del self._blocks[number]
+
+    def borrow(self, number: int) -> Any:
+        """A buffer over the block, which goes back to the worker once nothing refers to it."""
+        handle = handle_on(self._blocks[number])
+        loan = self._open[number] = _Loan(handle, self._ended.append)
+        loan.block, loan.fork_mark = number, forks.mark()
+        return handle
+
+    def settle(self, keep_all: bool = False) -> tuple[list[int], list[int]]:
+        """The blocks that the worker may reuse, and those that it must forget."""
+        freed: list[int] = []
+        kept: list[int] = []
+        while self._ended:
+            loan = self._ended.popleft()
+            if self._open.get(loan.block) is loan:
+                del self._open[loan.block]
+                # A child forked during the loan, to write a checkpoint say, may still be reading it.
+                (kept if forks.forked_since(loan.fork_mark) else freed).append(loan.block)
+        while len(self._open) > (0 if keep_all else _MOST_LOANS):
+            kept.append(self._open.pop(next(iter(self._open))).block)
+        for number in kept:
+            del self._blocks[number]
+        return freed, kept
+
+    def close(self) -> None:
+        """Unmap every block but those on loan, which go with their last tensor."""
+        self._blocks.clear()
+        self._open.clear()
+        self._ended.clear()

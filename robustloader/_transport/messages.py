@@ -1,0 +1,114 @@
+"""What the trainer, the supervisor and the workers send each other."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .._fetch.jobs import Job, Outcome
+from .arena import Changes
+
+if TYPE_CHECKING:
+    from .._carrier import Carrier
+    from .._options import Options
+    from .._rng import RngState
+    from .parcel import Sealed
+
+
+class Briefing(NamedTuple):
+    """All that the supervisor knows of the loader."""
+
+    trainer_pid: int
+    start_method: str
+    workers: int
+    is_stream: bool
+    options: Options
+
+
+# Trainer to supervisor
+
+
+class EnsureWorker(NamedTuple):
+    """Start this worker, unless it is running."""
+
+    worker: int
+
+
+# Supervisor to trainer. A death is sent as a `Death`.
+
+
+class Started(NamedTuple):
+    """Comes with the trainer's end of a channel to the new worker."""
+
+    worker: int
+    pid: int
+
+
+class Refused(NamedTuple):
+    worker: int
+    error: OSError
+
+
+class Left(NamedTuple):
+    """The worker ended of its own accord, and has told the trainer why."""
+
+    worker: int
+
+
+class Stalled(NamedTuple):
+    worker: int
+    job: int
+    position: int | None
+    seconds: float
+    limit: float
+    stopped: bool
+    before_first_sample: bool
+    stack: str
+
+
+# Trainer to worker
+
+
+class Resume(NamedTuple):
+    """A replacement's first message: where its predecessor had got to."""
+
+    rng: RngState
+
+
+class Order(NamedTuple):
+    """A job, if there is one, and news of the worker's blocks."""
+
+    job: Job | None
+    keys: Sealed | None
+    witnesses: Sealed | None
+    freed: list[int]
+    kept: list[int]
+
+    def flatten(self) -> tuple[Any, ...]:
+        """One goes with every batch, and plain tuples pickle several times faster than classes."""
+        return (self.job and tuple(self.job), *self[1:])
+
+    @staticmethod
+    def rebuild(flat: tuple[Any, ...]) -> Order:
+        return Order(flat[0] and Job(*flat[0]), *flat[1:])
+
+
+# Worker to trainer
+
+
+class Result(NamedTuple):
+    """Comes with the descriptors of new blocks."""
+
+    job: int
+    outcome: Outcome
+    changes: Changes
+
+    def flatten(self) -> tuple[Any, ...]:
+        return (self.job, vars(self.outcome), *self.changes)
+
+    @staticmethod
+    def rebuild(flat: tuple[Any, ...]) -> Result:
+        return Result(flat[0], Outcome(**flat[1]), Changes(*flat[2:]))
+
+
+class Unstartable(NamedTuple):
+    error: Carrier

@@ -1,0 +1,1 @@
+"""A worker process. Its one entry point is `main.work`."""

@@ -1,0 +1,106 @@
+"""Every test has a deadline (see pyproject.toml) and fails if it leaves a process, descriptor or block."""
+
+import contextlib
+import gc
+import multiprocessing.forkserver
+import multiprocessing.resource_sharer
+import multiprocessing.resource_tracker
+import os
+import resource
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from support import Counter, Program, mapped_blocks
+
+from robustloader._system import libc
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _session():
+    libc.adopt_orphans()  # so that a leaked grandchild still counts as ours
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    multiprocessing.resource_tracker.ensure_running()  # these two stay for good
+    multiprocessing.forkserver.ensure_running()
+    multiprocessing.Value("i")  # and so does its heap's file
+    torch.set_num_threads(1)
+    gc.collect()
+    gc.freeze()  # makes each test's collection quick
+
+
+def _descriptors():
+    found = set()
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            found.add(os.readlink(f"/proc/self/fd/{name}"))
+    return {target for target in found if not target.startswith("/proc/")}
+
+
+def _leftovers(processes, descriptors):
+    multiprocessing.resource_sharer.stop()  # torch's loader starts it
+    gc.collect()
+    left = []
+    for child in set(psutil.Process().children(recursive=True)) - processes:
+        with contextlib.suppress(psutil.NoSuchProcess, ChildProcessError):
+            if child.status() == psutil.STATUS_ZOMBIE:
+                os.waitpid(child.pid, os.WNOHANG)  # an orphan, which only we can reap
+            else:
+                left.append(child)
+    threads = [thread for thread in threading.enumerate() if thread.name.startswith("robustloader")]
+    return [*left, *(_descriptors() - descriptors), *threads]
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = (yield).get_result()
+    item.has_failed = getattr(item, "has_failed", False) or report.failed
+
+
+@pytest.fixture(autouse=True)
+def _nothing_left_behind(request, _session):
+    processes, descriptors, blocks = set(psutil.Process().children(recursive=True)), _descriptors(), mapped_blocks()
+    yield
+    if request.node.has_failed:  # its traceback holds the loader
+        return
+    deadline = time.monotonic() + 2
+    while (left := _leftovers(processes, descriptors)) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    for process in left:
+        if isinstance(process, psutil.Process):
+            process.kill()
+    assert not left
+    assert not mapped_blocks().keys() - blocks.keys()
+
+
+@pytest.fixture
+def counter(tmp_path):
+    """Makes counters that every process shares."""
+    paths = (tmp_path / f"counter{number}" for number in range(1000))
+    return lambda: Counter(next(paths))
+
+
+@pytest.fixture
+def program(tmp_path):
+    """Runs a script as a job of its own."""
+    started = []
+
+    def start(source, *arguments, **options):
+        started.append(Program(tmp_path / f"program{len(started)}", source, *arguments, **options))
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.close()
+
+
+@pytest.fixture(params=[0, 2], ids=["inline", "workers"])
+def workers(request):
+    return request.param

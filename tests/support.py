@@ -1,0 +1,263 @@
+"""Datasets with real faults, and comparison with torch."""
+
+import contextlib
+import ctypes
+import dataclasses
+import inspect
+import os
+import random
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+import robustloader
+
+TorchLoader = torch.utils.data.DataLoader
+HAS_IN_ORDER = "in_order" in inspect.signature(TorchLoader.__init__).parameters
+HAS_GETITEMS = torch.__version__ >= "2"
+
+
+def draws():
+    """From all three generators. Gaussians come in pairs, so one stays cached."""
+    return torch.tensor([random.gauss(0, 1), np.random.normal(), torch.randn(()).item()], dtype=torch.float64)
+
+
+class Samples(torch.utils.data.Dataset):
+    """Sample k is (k, three random numbers). A fault is called first, and its result, if any, is the sample."""
+
+    def __init__(self, length=40, faults=None, always=None):
+        self.length, self.faults, self.always = length, faults or {}, always
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, key):
+        sample = key, draws()
+        for fault in (self.always, self.faults.get(key)):
+            result = fault and fault()
+            if result is not None:
+                return None if result is NONE else result
+        return sample
+
+
+class Large(torch.utils.data.Dataset):
+    """Samples large enough to travel in the arena."""
+
+    def __init__(self, length=40, size=16384):
+        self.length, self.size = length, size
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, key):
+        return torch.full((self.size,), float(key)), key
+
+
+class Counter:
+    def __init__(self, path):
+        self.path = str(path)
+        Path(path).touch()
+
+    def bump(self):
+        fd = os.open(self.path, os.O_WRONLY | os.O_APPEND)
+        os.write(fd, b".")
+        value = os.lseek(fd, 0, os.SEEK_CUR)
+        os.close(fd)
+        return value
+
+    @property
+    def value(self):
+        return os.path.getsize(self.path)
+
+    def first(self, times, fault):
+        """The fault, the first few times that it is reached by any process."""
+        return lambda: fault() if self.bump() <= times else None
+
+    def counting(self, fault):
+        return self.first(float("inf"), fault)
+
+
+NONE = "stands for None"
+
+
+def give_none():
+    return NONE
+
+
+def fail():
+    raise ValueError("this sample is broken")
+
+
+def segfault():
+    ctypes.string_at(0)
+
+
+def exit_abruptly():
+    os._exit(3)
+
+
+def kill_self():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def hang_holding_the_gil():
+    while True:
+        ctypes.PyDLL(None).sleep(1000)
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"waited {seconds} s for {inspect.getsource(condition).strip()}"
+        time.sleep(0.005)
+    return result
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def kill(pid, number=signal.SIGKILL):
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, number)
+
+
+def mapped_blocks(pid="self"):
+    """The sizes of the shared blocks that a process maps, by inode."""
+    blocks = {}
+    for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
+        if "memfd:robustloader" in line:
+            start, end = (int(address, 16) for address in line.split()[0].split("-"))
+            blocks[line.split()[4]] = end - start
+    return blocks
+
+
+def seed_all(seed=7):
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def rng_states():
+    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+
+def robust(dataset, **options):
+    seed_all()
+    return robustloader.DataLoader(dataset, **options)
+
+
+def clean_run(dataset, epochs=1, **options):
+    """torch's batches, from the seed that `robust` sets."""
+    seed_all()
+    loader = TorchLoader(dataset, **options)
+    return [batch for _ in range(epochs) for batch in loader]
+
+
+def keys_of(batches):
+    return [batch[0].tolist() for batch in batches]
+
+
+def reasons(loader):
+    return {record.key: record.reason for record in loader.health.quarantine}
+
+
+def notes_of(error):
+    return "\n".join(getattr(error, "__notes__", []))
+
+
+def _bits(tensor):
+    flat = tensor.detach().reshape(-1).clone(memory_format=torch.contiguous_format)
+    return ctypes.string_at(flat.data_ptr(), flat.numel() * flat.element_size()) if flat.numel() else b""
+
+
+def assert_same(ours, theirs, path="batch"):
+    """Bit for bit, with types, strides and the order of keys."""
+    assert type(ours) is type(theirs), path
+    if isinstance(ours, torch.Tensor):
+        facts = [(each.dtype, each.layout, each.requires_grad, each.shape, each.device) for each in (ours, theirs)]
+        assert facts[0] == facts[1], path
+        if ours.layout != torch.strided:
+            assert_same(ours.to_dense(), theirs.to_dense(), path)
+        else:
+            assert ours.numel() == 0 or ours.stride() == theirs.stride(), path
+            assert _bits(ours) == _bits(theirs), path
+    elif isinstance(ours, np.ndarray):
+        facts = [(each.dtype, each.shape, each.strides, each.flags.writeable) for each in (ours, theirs)]
+        assert facts[0] == facts[1], path
+        assert ours.tolist() == theirs.tolist() if ours.dtype.kind == "O" else ours.tobytes() == theirs.tobytes(), path
+    elif isinstance(ours, Mapping):
+        assert list(ours) == list(theirs), path
+        for name in ours:
+            assert_same(ours[name], theirs[name], f"{path}[{name!r}]")
+    elif isinstance(ours, (list, tuple)):
+        assert len(ours) == len(theirs), path
+        for index, pair in enumerate(zip(ours, theirs)):
+            assert_same(*pair, f"{path}[{index}]")
+    elif dataclasses.is_dataclass(ours):
+        assert_same(vars(ours), vars(theirs), path)
+    else:
+        assert ours == theirs, path
+
+
+class Program:
+    """A script in a session of its own, with its output in files."""
+
+    def __init__(self, folder, source, *arguments, from_stdin=False):
+        folder.mkdir()
+        script = folder / "script.py"
+        script.write_text(textwrap.dedent(source))
+        self._out, self._err = folder / "out", folder / "err"
+        path = os.pathsep.join([str(Path(__file__).parent), str(Path(robustloader.__file__).parents[1])])
+        with open(script) as stdin, open(self._out, "w") as out, open(self._err, "w") as err:
+            self.process = subprocess.Popen(
+                [sys.executable, "-u", "-" if from_stdin else str(script), *map(str, arguments)],
+                stdin=stdin,
+                stdout=out,
+                stderr=err,
+                cwd=folder,
+                env={**os.environ, "PYTHONPATH": path, "PYTHONWARNINGS": "ignore:This DataLoader will create"},
+                start_new_session=True,
+            )
+        self.pid = self.process.pid
+
+    @property
+    def out(self):
+        return self._out.read_text()
+
+    @property
+    def err(self):
+        return self._err.read_text()
+
+    def wait_for(self, word):
+        wait_until(lambda: word in self.out or self.process.poll() is not None, 60)
+        assert word in self.out, self.err
+
+    def family(self):
+        return [process.pid for process in psutil.Process(self.pid).children(recursive=True)]
+
+    def finish(self):
+        return self.process.wait(100)
+
+    def succeed(self):
+        assert (self.finish(), self.err) == (0, "")
+        return self.out
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()

@@ -1,0 +1,401 @@
+"""Workers and supervisors that are killed, crash, freeze or hang."""
+
+import errno
+import itertools
+import multiprocessing
+import os
+import random
+import signal
+import threading
+import time
+
+import pytest
+import torch
+from support import (
+    HAS_GETITEMS,
+    Large,
+    Samples,
+    assert_same,
+    clean_run,
+    exit_abruptly,
+    fail,
+    freeze,
+    hang_holding_the_gil,
+    is_gone,
+    keys_of,
+    kill,
+    kill_self,
+    reasons,
+    robust,
+    segfault,
+    wait_until,
+)
+from torch.utils import data
+
+from robustloader import LoaderError, TooManyBadSamples, WorkerDied
+from robustloader._policy import hangs
+from robustloader._supervisor import main as supervisor
+from robustloader._transport import channel
+
+OPTIONS = {"batch_size": 4, "num_workers": 2}
+CRASHES = [segfault, os.abort, exit_abruptly]
+HANGS = [freeze, hang_holding_the_gil]
+
+
+def timeout_for(fault):
+    return 1 if fault in HANGS else "auto"
+
+
+class Augmented(Large):
+    def __getitem__(self, key):
+        return super().__getitem__(key), Samples()[key]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_sigkill_at_random_moments(persistent):
+    options = {**OPTIONS, "shuffle": True, "persistent_workers": persistent}
+    expected = clean_run(Augmented(400), epochs=3, **options)
+    loader = robust(Augmented(400), **options)
+    turn, done = threading.Semaphore(0), threading.Event()
+
+    def killer():
+        chance = random.Random(1)
+        while turn.acquire() and not done.is_set():
+            time.sleep(chance.uniform(0, 0.004))
+            if pids := loader.health.worker_pids:
+                kill(chance.choice(pids))
+
+    thread = threading.Thread(target=killer)
+    thread.start()
+    try:
+        with loader:
+            for index, batch in enumerate(itertools.chain(loader, loader, loader)):
+                assert_same(batch, expected[index])
+                if index % 7 == 0:
+                    turn.release()
+    finally:
+        done.set()
+        turn.release()
+        thread.join()
+    assert index == 299
+    assert loader.health.restarts >= 10 and not loader.health.quarantine
+
+
+@pytest.mark.parametrize("fault", [kill_self, *CRASHES, *HANGS])
+@pytest.mark.parametrize("on_error", ["replace", "raise"])
+def test_one_death_leaves_no_trace(fault, on_error, counter, caplog):
+    dataset = Samples(40, {22: counter().first(1, fault)})
+    loader = robust(dataset, on_error=on_error, sample_timeout=timeout_for(fault), **OPTIONS)
+    assert_same(list(loader), clean_run(Samples(40), **OPTIONS))
+    assert loader.health.restarts == 1 and not loader.health.quarantine
+    assert "worker 1 sample 22" in caplog.text
+
+
+@pytest.mark.parametrize("moment", ["pickling", "written", "queued"])
+def test_a_kill_halfway_through_a_send(moment, counter):
+    once = counter().first(1, kill_self)
+
+    class Tripwire:
+        def __reduce__(self):
+            if moment == "pickling":
+                once()
+            return str, ("tripwire",)
+
+    def trap_sending(worker):
+        send = channel.Channel.send
+
+        def deadly_send(self, message, fds=()):
+            if moment == "queued":  # the trainer hasn't read it yet
+                send(self, message, fds)
+                once()
+            elif moment == "written":  # the batch is in the arena, and its description isn't sent
+                once()
+                send(self, message, fds)
+            else:
+                send(self, message, fds)
+
+        channel.Channel.send = deadly_send
+
+    def collate(samples):
+        return data.default_collate(samples), bytes(300_000), Tripwire()
+
+    loader = robust(Augmented(), collate_fn=collate, worker_init_fn=trap_sending, **OPTIONS)
+    assert_same([batch[0] for batch in loader], clean_run(Augmented(), **OPTIONS))
+    assert loader.health.restarts == 1
+
+
+@pytest.mark.parametrize("fault", CRASHES + HANGS)
+def test_twice_on_one_sample_quarantines_it(fault, counter):
+    tries = counter()
+    loader = robust(Samples(12, {6: tries.counting(fault)}), sample_timeout=timeout_for(fault), **OPTIONS)
+    for _ in range(2):
+        assert keys_of(loader) == [[0, 1, 2, 3], [4, 5, 4, 7], [8, 9, 10, 11]]
+        assert tries.value == loader.health.restarts == 2
+    (record,) = loader.health.quarantine
+    assert (record.key, record.reason) == (6, "hang" if fault in HANGS else "crash")
+    assert "in __getitem__" in record.traceback and "pytest" not in record.traceback
+    assert fault is os.abort or f"in {fault.__name__}" in record.traceback
+    loader.dataset.faults.clear()
+    assert loader.health.quarantine.release(6) and not loader.health.quarantine.release(6)
+    assert keys_of(loader)[1] == [4, 5, 6, 7]
+
+
+def test_sigkill_blames_no_sample(counter):
+    loader = robust(Samples(40, {22: counter().first(4, kill_self)}), **OPTIONS)
+    assert_same(list(loader), clean_run(Samples(40), **OPTIONS))
+
+
+def test_five_deaths_without_progress(counter):
+    tries = counter()
+    loader = robust(Samples(40, {22: tries.counting(kill_self)}), **OPTIONS)
+    seen = []
+    with pytest.raises(WorkerDied, match=r"SIGKILL.*5 times running"):
+        seen.extend(loader)
+    assert (len(seen), tries.value, len(loader.health.quarantine)) == (5, 5, 0)
+
+
+def test_restarts_with_progress_between_them_are_not_limited(counter):
+    faults = {key: counter().first(1, segfault) for key in range(8, 24)}
+    loader = robust(Samples(24, faults), batch_size=8, num_workers=1)
+    assert_same(list(loader), clean_run(Samples(24), batch_size=8, num_workers=1))
+    assert loader.health.restarts == 16
+
+
+def test_an_idle_worker_is_replaced_while_the_trainer_is_away():
+    with robust(Samples(8), persistent_workers=True, **OPTIONS) as loader:
+        batches = list(loader)
+        for restarts in (1, 2):
+            pid = loader.health.worker_pids[0]
+            kill(pid)
+            wait_until(lambda: loader.health.restarts == restarts and loader.health.worker_pids[0] != pid)  # noqa: B023
+        batches += list(loader)
+    assert_same(batches, clean_run(Samples(8), epochs=2, persistent_workers=True, **OPTIONS))
+
+
+def test_a_frozen_idle_worker_is_replaced_once_it_has_work():
+    with robust(Samples(8), persistent_workers=True, sample_timeout=1, **OPTIONS) as loader:
+        list(loader)
+        kill(loader.health.worker_pids[1], signal.SIGSTOP)
+        assert len(list(loader)) == 2
+    assert loader.health.restarts == 1 and not loader.health.quarantine
+
+
+@pytest.mark.parametrize("where", ["collate_fn", "__getitems__", "validate"])
+def test_a_crash_outside_getitem_is_traced_to_its_sample(where):
+    if where == "__getitems__" and not HAS_GETITEMS:
+        pytest.skip("this torch doesn't call __getitems__")
+
+    def touch(samples):
+        return segfault() if {5, 7} & {sample[0] for sample in samples} else samples
+
+    class Together(Samples):
+        def __getitems__(self, keys):
+            return touch([self[key] for key in keys])
+
+    options = {
+        "collate_fn": {"collate_fn": lambda samples: data.default_collate(touch(samples))},
+        "validate": {"validate": lambda sample: bool(touch([sample]))},
+    }.get(where, {})
+    loader = robust((Samples if options else Together)(12), **options, **OPTIONS)
+    assert keys_of(loader) == [[0, 1, 2, 3], [4, 4, 6, 6], [8, 9, 10, 11]]
+    assert reasons(loader) == {5: "crash", 7: "crash"}
+
+
+def test_a_deadly_sample_alone_in_the_first_batch():
+    loader = robust(Samples(4, {0: segfault}), num_workers=2)
+    assert keys_of(loader) == [[1], [1], [2], [3]]
+
+
+def test_a_deadly_sample_under_raise():
+    batches = iter(robust(Samples(12, {6: segfault}), on_error="raise", **OPTIONS))
+    next(batches)
+    with pytest.raises(WorkerDied, match=r"(?s)SIGSEGV.*in segfault"):
+        next(batches)
+    assert keys_of(batches) == [[8, 9, 10, 11]]
+
+
+def test_deadly_samples_count_against_max_bad(counter):
+    tries = counter()
+    dataset = Samples(200, dict.fromkeys(range(101, 200), tries.counting(segfault)))
+    with pytest.raises(TooManyBadSamples) as caught:
+        list(robust(dataset, batch_size=100, num_workers=1, max_bad=2))
+    assert type(caught.value.__cause__) is WorkerDied and tries.value == 6
+
+
+def test_dying_while_starting():
+    with pytest.raises(WorkerDied, match=r"(?s)SIGSEGV while starting.*worker_init_fn.*in segfault"):
+        list(robust(Samples(), worker_init_fn=lambda _: segfault(), **OPTIONS))
+
+
+def test_one_kill_while_starting_is_survived(counter):
+    once = counter().first(1, kill_self)
+    assert_same(list(robust(Samples(), worker_init_fn=lambda _: once(), **OPTIONS)), clean_run(Samples(), **OPTIONS))
+
+
+@pytest.mark.parametrize("fault", [segfault, hang_holding_the_gil])
+def test_when_no_sample_survives_spawn_is_suggested(fault):
+    loader = robust(Samples(always=fault), sample_timeout=0.5, **OPTIONS)
+    with pytest.raises(WorkerDied, match=rf'(?s)none has loaded.*"spawn".*in {fault.__name__}'):
+        next(iter(loader))
+    assert not loader.health.quarantine
+
+
+def test_two_samples_that_hang_at_the_same_time():
+    loader = robust(Samples(16, {9: hang_holding_the_gil, 13: hang_holding_the_gil}), sample_timeout=1, **OPTIONS)
+    assert len(list(loader)) == 4 and reasons(loader) == {9: "hang", 13: "hang"}
+
+
+def test_a_lock_held_by_a_killed_worker(counter):
+    lock, once = multiprocessing.Lock(), counter().first(1, kill_self)
+
+    class Locked(Samples):
+        def __getitem__(self, key):
+            with lock:
+                return once() if key == 22 else key
+
+    loader = robust(Locked(), sample_timeout=1, **OPTIONS)
+    with pytest.raises(WorkerDied, match="lock that a worker held when it was killed"):
+        list(loader)
+    assert not loader.health.quarantine
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lost_supervisor(number, caplog):
+    loader = robust(Augmented(80), **OPTIONS)
+    batches = []
+    for batch in loader:
+        batches.append(batch)
+        if len(batches) in (3, 11):
+            pids = loader.health.worker_pids
+            kill(loader.health.supervisor_pid, number)
+            if number == signal.SIGSTOP:  # it does no harm until it is needed
+                kill(pids[0])
+            else:
+                wait_until(lambda: all(map(is_gone, pids)))  # noqa: B023
+    assert_same(batches, clean_run(Augmented(80), **OPTIONS))
+    assert caplog.text.count("from the dataset as it is now") == 2
+
+
+def test_a_supervisor_that_keeps_dying():
+    with pytest.raises(WorkerDied, match=r"supervisor.*SIGKILL"):
+        list(robust(Samples(always=lambda: (kill(os.getppid()), hang_holding_the_gil())), batch_size=4, num_workers=1))
+
+
+def test_timeout_bounds_next_and_loses_nothing(counter):
+    gate = counter()
+    batches = iter(robust(Samples(8, {5: lambda: wait_until(lambda: gate.value) and None}), timeout=2, **OPTIONS))
+    next(batches)
+    with pytest.raises(RuntimeError, match="timed out after 2 seconds"):
+        next(batches)
+    gate.bump()
+    assert keys_of(batches) == [[4, 5, 6, 7]]
+
+
+def test_slow_batches_and_a_slow_trainer_are_not_hangs():
+    dataset = data.Subset(Samples(always=lambda: time.sleep(0.1)), range(30))
+    loader = robust(dataset, batch_size=15, num_workers=2, sample_timeout=1)
+    for _ in loader:
+        time.sleep(1.3)
+    assert loader.health.restarts == 0
+
+
+@pytest.fixture
+def quick_auto(monkeypatch):
+    """The real rule on a shorter clock. The supervisor is forked, so it sees these."""
+    monkeypatch.setattr(hangs, "FIRST_REPORT", 0.4)
+    monkeypatch.setattr(hangs, "IDLE_LIMIT", 1.5)
+    monkeypatch.setattr(supervisor, "_USAGE_INTERVAL", 0.25)
+
+
+def test_auto_explains_a_wait_and_then_ends_it(quick_auto, counter, caplog):
+    loader = robust(Samples(8, {0: counter().first(1, hang_holding_the_gil)}), **OPTIONS)
+    assert len(list(loader)) == 2 and loader.health.restarts == 1
+    warning = caplog.records[0].getMessage()
+    assert "sample 0: no progress" in warning and "in hang_holding_the_gil" in warning
+    assert "doesn't survive fork" in warning
+
+
+def test_auto_spares_a_worker_whose_child_is_busy(quick_auto):
+    def spin():
+        until = time.monotonic() + 3
+        while time.monotonic() < until:
+            pass
+
+    def build_cache():
+        child = multiprocessing.get_context("fork").Process(target=spin)
+        child.start()
+        child.join()
+
+    loader = robust(Samples(8, {5: build_cache}), **OPTIONS)
+    assert len(list(loader)) == 2 and loader.health.restarts == 0
+
+
+def refuse_forks(monkeypatch, refuses, number):
+    """Root is exempt from RLIMIT_NPROC, so the refusal can't be had from the kernel."""
+    fork = os.fork
+
+    def reluctant_fork():
+        if refuses():
+            raise OSError(number, os.strerror(number))
+        return fork()
+
+    monkeypatch.setattr(os, "fork", reluctant_fork)
+
+
+@pytest.mark.parametrize("refused", [(1, 2, 3), (2, 3, 4, 5)], ids=["supervisor", "workers"])
+def test_a_refused_process_is_asked_for_again(refused, monkeypatch, counter, caplog):
+    expected, forks = clean_run(Samples(), **OPTIONS), counter()
+    refuse_forks(monkeypatch, lambda: forks.bump() in refused, errno.EAGAIN)
+    assert_same(list(robust(Samples(), **OPTIONS)), expected)
+    assert "refused a new process" in caplog.text
+
+
+@pytest.mark.parametrize("allowed", [0, 1], ids=["supervisor", "workers"])
+@pytest.mark.parametrize(
+    ("number", "error", "text"),
+    [(errno.EAGAIN, LoaderError, "ulimit -u"), (errno.ENOMEM, LoaderError, "memory"), (errno.EPERM, OSError, "permit")],
+)
+def test_a_lasting_refusal_names_the_limit(allowed, number, error, text, monkeypatch, counter):
+    forks = counter()
+    refuse_forks(monkeypatch, lambda: forks.bump() > allowed, number)
+    batches = iter(robust(Samples(), recovery_timeout=0.3, **OPTIONS))
+    with pytest.raises(error, match=text):
+        next(batches)
+
+
+class Pinnable:
+    """torch pins whatever has this method, so the path can run with no GPU."""
+
+    faults = iter(())
+
+    def __init__(self, samples):
+        self.keys = [sample[0] for sample in samples]
+
+    def pin_memory(self):
+        if (error := next(self.faults, None)) is not None:
+            raise error
+        return self.keys, threading.current_thread() is threading.main_thread()
+
+
+@pytest.fixture
+def pinning(monkeypatch):
+    if not torch.cuda.is_available():
+        base = torch.utils.data.dataloader._BaseDataLoaderIter
+        monkeypatch.setattr(base, "_pin_memory", property(lambda _: True, lambda *_: None), raising=False)
+    return {"pin_memory": torch.cuda.is_available(), "collate_fn": Pinnable, "batch_size": 2}
+
+
+def test_pinning_is_off_the_trainers_thread_and_outlasts_refusals(pinning, workers, monkeypatch):
+    monkeypatch.setattr(Pinnable, "faults", iter([None, OSError(errno.ENOMEM, "no"), MemoryError()]))
+    batches = list(robust(Samples(6, {3: fail}), num_workers=workers, **pinning))
+    assert batches == [(keys, workers == 0) for keys in ([0, 1], [2, 2], [4, 5])]
+
+
+@pytest.mark.parametrize("error", [OSError(errno.ENOMEM, "no memory"), RuntimeError("no driver")])
+def test_pinning_that_fails_blames_no_sample(error, pinning, workers, monkeypatch):
+    monkeypatch.setattr(Pinnable, "faults", (type(error)(*error.args) for _ in itertools.count()))
+    loader = robust(Samples(2), num_workers=workers, recovery_timeout=0.2, **pinning)
+    with pytest.raises(type(error)) as caught:
+        list(loader)
+    assert ("ulimit -l" in "".join(getattr(caught.value, "__notes__", ""))) == isinstance(error, OSError)
+    assert not loader.health.quarantine

@@ -1,0 +1,55 @@
+"""The examples run, and so does the package once installed elsewhere."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.extras
+ROOT = Path(__file__).parents[1]
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def assert_digits_were_learnt(output):
+    assert output.count("would end the run") == 5
+    assert "5 samples in quarantine" in output and "4 worker restarts" in output
+    assert float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1]) > 90
+
+
+@pytest.fixture
+def source(tmp_path):
+    copy = tmp_path / "source"
+    shutil.copytree(ROOT / "robustloader", copy / "robustloader", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, copy)
+    return copy
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_demo_runs_on_an_installed_copy(origin, source, tmp_path):
+    pip = [sys.executable, "-m", "pip", "--isolated"]
+    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
+    if origin == "wheel":
+        run(*pip, "wheel", *offline, "--wheel-dir", tmp_path, source)
+        (package,) = tmp_path.glob("robustloader-*-py3-none-any.whl")
+    else:
+        git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.org"]
+        run(*git, "init"), run(*git, "add", "."), run(*git, "commit", "-m", "all")
+        package = f"git+{source.as_uri()}"
+    site = tmp_path / "site"
+    run(*pip, "install", *offline, "--target", site, package)
+    elsewhere = {"cwd": site.parent, "env": {**os.environ, "PYTHONPATH": str(site)}}
+    assert (site / "robustloader" / "py.typed").exists()
+    assert run(sys.executable, "-c", "import robustloader; print(robustloader.__file__)", **elsewhere).startswith(
+        str(site)
+    )
+    assert_digits_were_learnt(run(sys.executable, shutil.copy(ROOT / "examples" / "digits.py", tmp_path), **elsewhere))

@@ -1,0 +1,119 @@
+"""The decisions, with no processes."""
+
+import ast
+import math
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from robustloader import _policy
+from robustloader._policy.backoff import Patience
+from robustloader._policy.blame import Blame, Case, Verdict
+from robustloader._policy.faults import Death, Failure, Phase
+from robustloader._policy.hangs import Pace, Stall
+from robustloader._policy.quarantine import Roll
+
+
+def death(reason="crash", phase=Phase.LOADING, position=1, **facts):
+    return Death(0, 1, "died", reason, phase, 0, position, **{"passed": True, "place": "here", **facts})
+
+
+def verdicts(*deaths):
+    blame, case = Blame(), Case()
+    return [blame.judge(each, case, each.position).name for each in deaths]
+
+
+def test_policy_imports_no_torch_and_no_system():
+    for path in Path(_policy.__file__).parent.glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            names += [node.module or ""] if isinstance(node, ast.ImportFrom) else []
+            assert not {name.split(".")[0] for name in names} & {"torch", "os", "time", "psutil", "_system"}, path
+
+
+def test_blame():
+    assert verdicts(death(), death(position=2), death()) == ["REDO", "REDO", "CONVICT"]
+    assert verdicts(*[death(None)] * 5) == ["REDO"] * 4 + ["NO_PROGRESS"]
+    assert verdicts(*[death("hang", crowded=True)] * 3) == ["REDO", "REDO", "CONVICT"]
+    assert verdicts(death("hang"), death("hang", Phase.WITNESS), death("hang")) == ["REDO", "OUTAGE", "REDO"]
+    assert verdicts(*[death(phase=Phase.BATCH)] * 2, death(phase=Phase.SIFTING)) == ["REDO", "REDO", "CONVICT"]
+    assert verdicts(*[death(phase=Phase.STARTING)] * 2) == ["REDO", "CANNOT_START"]
+    unproven = [death(position=position, passed=False) for position in (0, 0, 1, 1, 2, 2)]
+    assert verdicts(*unproven)[1::2] == ["CONVICT", "CONVICT", "NOTHING_LOADS"]
+
+
+@pytest.mark.parametrize(
+    ("place", "is_lock"),
+    [("x.py, in f with self.cache_lock:", True), ("synchronize.py, in __enter__", True), ("x.py read(block)", False)],
+)
+def test_a_lock_is_told_from_storage(place, is_lock):
+    assert verdicts(death("hang", Phase.WITNESS, place=place)) == ["LOCK_HELD" if is_lock else "OUTAGE"]
+
+
+@given(st.data())
+def test_any_run_of_deaths_on_one_batch_ends(data):
+    blame, case, left = Blame(), Case(), {0, 1, 2}
+    for _ in range(40):
+        phase = data.draw(st.sampled_from([Phase.STARTING, Phase.IDLE, Phase.LOADING, Phase.BATCH, Phase.SIFTING]))
+        each = death(
+            data.draw(st.sampled_from([None, "crash", "hang"])), phase, data.draw(st.sampled_from(sorted(left)))
+        )
+        verdict = blame.judge(each, case, each.position)
+        if verdict is Verdict.CONVICT:
+            assert each.reason is not None
+            left.remove(each.position)
+        if not left or verdict not in (Verdict.REDO, Verdict.CONVICT):
+            return
+    raise AssertionError("it is still restarting")
+
+
+def seconds_until_killed(stall, busy=False):
+    stall.observe("beat", True, 1, 0)
+    while stall.seconds < min(stall.limit(), 10_000):
+        stall.observe("beat", True, 1, stall.seconds)
+        if busy:
+            stall.note_busy()
+    return stall.seconds
+
+
+def test_when_a_stall_is_a_hang():
+    assert seconds_until_killed(Stall("auto", False, Pace())) == 240
+    assert seconds_until_killed(Stall("auto", False, Pace()), busy=True) == 1800
+    assert seconds_until_killed(Stall(7, True, Pace()), busy=True) == 7
+    assert Stall("auto", True, Pace()).limit() == Stall(None, False, Pace()).limit() == math.inf
+
+
+def test_a_slow_sample_raises_the_limit_for_a_while():
+    pace = Pace()
+    pace.note(100, now=0)
+    assert seconds_until_killed(Stall("auto", False, pace)) == 2000
+    pace.note(1, now=4000)
+    assert seconds_until_killed(Stall("auto", False, pace)) == 240
+
+
+def test_a_stall_is_reported_as_it_goes_and_idleness_is_not():
+    stall, reports = Stall(None, False, Pace()), []
+    for now in range(1000):
+        stall.observe("beat", now >= 700, 1, now)
+        if stall.report_is_due():
+            reports.append(stall.seconds)
+    assert reports == [30, 60, 120, 240]
+
+
+def test_patience_tries_until_the_limit_and_no_longer():
+    patience, now, waits = Patience(120), 0.0, []
+    while (wait := patience.next_wait(now)) is not None:
+        waits.append(wait)
+        now += wait
+    assert now == pytest.approx(120) and waits[0] <= 0.05 and max(waits) <= 5 and len(set(waits)) > 20
+
+
+def test_when_a_quarantined_sample_is_due():
+    roll = Roll()
+    for key, reason in enumerate(["error", "hang"]):
+        roll.admit(key, Failure(reason, "", "", "", None), epoch=1, now=0)
+    due = [roll.screen([0, 1, 0, 2], epoch, now)[1] for epoch, now in [(1, 1), (2, 2), (2, 3), (2, 602), (2, 603)]]
+    assert due == [set(), {0}, set(), {0}, set()]
+    assert set(roll.screen([0, 1, 0, 2], 3, 604)[0]) == {1, 2}

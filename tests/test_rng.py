@@ -1,0 +1,43 @@
+"""Snapshots of the global generators."""
+
+import random
+
+import numpy as np
+import pytest
+from support import assert_same, draws, rng_states, seed_all
+
+from robustloader import _rng
+
+
+@pytest.mark.parametrize("public", [False, True])
+@pytest.mark.parametrize("drawn", [0, 1, 2, 701])
+def test_a_snapshot_is_the_whole_state(drawn, public, monkeypatch):
+    if public:
+        monkeypatch.setattr(_rng, "_read_python", random.getstate)
+        monkeypatch.setattr(_rng, "_read_numpy", lambda: (_rng._PublicNumpyState(),))
+    seed_all()
+    for _ in range(drawn):
+        draws()
+    expected, snapshot = rng_states(), _rng.capture()
+    assert _rng.capture() == snapshot
+    np.random.normal()  # perhaps only the cached Gaussian
+    assert _rng.capture() != snapshot
+    draws()
+    _rng.restore(snapshot)
+    assert_same(rng_states(), expected)
+
+
+def test_the_quick_way_is_in_use():
+    assert all(isinstance(part[0], bytes) for part in _rng.capture()[:2])
+
+
+@pytest.mark.skipif(not hasattr(np.random, "set_bit_generator"), reason="new in numpy 1.24")
+def test_another_bit_generator():
+    before = np.random.get_bit_generator()
+    np.random.set_bit_generator(np.random.PCG64(1))
+    try:
+        with _rng.preserved():
+            first = draws()
+        assert_same(draws(), first)
+    finally:
+        np.random.set_bit_generator(before)

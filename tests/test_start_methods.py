@@ -1,0 +1,183 @@
+"""spawn, forkserver, multiprocess, and running with no supervisor."""
+
+import multiprocessing
+import os
+import pickle
+import queue
+import sys
+import threading
+
+import multiprocess
+import pytest
+import torch
+from support import Large, Samples, assert_same, clean_run, fail, keys_of, kill, kill_self, reasons, robust, segfault
+
+from robustloader import WorkerDied
+
+OPTIONS = {"batch_size": 4, "num_workers": 2}
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_recovery_is_the_same_and_workers_are_forked_from_the_supervisor(method):
+    loader = robust(Samples(80, {77: segfault}), multiprocessing_context=method, **OPTIONS)
+    batches = []
+    for batch in loader:
+        batches.append(batch)
+        if len(batches) == 3:
+            commands = [open_command(pid) for pid in (loader.health.supervisor_pid, *loader.health.worker_pids)]
+            kill(loader.health.worker_pids[0])
+    assert_same(batches[:19], clean_run(Samples(76), **OPTIONS))
+    assert reasons(loader) == {77: "crash"} and len(set(commands)) == 1
+
+
+def open_command(pid):
+    with open(f"/proc/{pid}/cmdline") as file:
+        return file.read()
+
+
+@pytest.mark.parametrize("context", ["spawn", multiprocess.get_context("spawn")], ids=["standard", "multiprocess"])
+def test_closures_travel_with_shared_values_and_tensors(context):
+    value, tensor = multiprocessing.get_context("spawn").Value("i", 5), torch.zeros(8)
+
+    def mark():
+        with value.get_lock():
+            value.value += 1
+        tensor[torch.utils.data.get_worker_info().id] = 1
+
+    loader = robust(Samples(8, always=mark), collate_fn=lambda s: len(s), multiprocessing_context=context, **OPTIONS)
+    assert list(loader) == [4, 4]
+    assert value.value == 13 and tensor.sum() == 2
+
+
+def test_what_cannot_be_pickled_is_named(tmp_path):
+    dataset = Samples()
+    with open(tmp_path / "log", "w") as log:
+        log.write("precious")
+        log.flush()
+        for part, name in (((key for key in "ab"), "generator"), (log, "open for writing")):
+            dataset.sources = {"fine": 1, "odd": part}
+            with pytest.raises(pickle.PicklingError, match=rf"""dataset\.sources\['odd'\].*{name}.*"fork\""""):
+                iter(robust(dataset, multiprocessing_context="spawn", **OPTIONS))
+    assert (tmp_path / "log").read_text() == "precious"
+
+
+def test_a_notebooks_classes(program):
+    source = """
+        import collections, numpy as np, robustloader
+        Pair = collections.namedtuple("Pair", "key twice")
+        class Broken(Exception): pass
+        class Pairs:
+            def __len__(self): return 3
+            def __getitem__(self, key):
+                if key == 2: raise Broken(key)
+                return Pair(key, np.int64(2 * key))
+        batches = iter(robustloader.DataLoader(Pairs(), 2, num_workers=1, multiprocessing_context="spawn",
+                                               on_error="raise"))
+        pair = next(batches)
+        print(type(pair) is Pair, pair.twice.tolist())
+        try: next(batches)
+        except Broken as error: print(error.args)
+    """
+    assert program(source, from_stdin=True).succeed() == "True [0, 2]\n(2,)\n"
+
+
+@pytest.mark.parametrize(
+    "state",
+    [
+        "pool = ThreadPoolExecutor(1); pool.submit(int).result(); draw = lambda: pool.submit(os.getpid).result()",
+        "rng = np.random.default_rng(); draw = lambda: rng.random()",
+    ],
+    ids=["thread", "generator"],
+)
+def test_workers_are_spawned_when_a_fork_would_lose_or_share_a_modules_state(state, program):
+    source = f"""
+        import os, numpy as np, robustloader
+        from concurrent.futures import ThreadPoolExecutor
+        {state}
+        class Draws:
+            def __len__(self): return 2
+            def __getitem__(self, key): return draw()
+        if __name__ == "__main__":
+            print(len(set(robustloader.DataLoader(Draws(), None, num_workers=2, multiprocessing_context="spawn"))))
+    """
+    assert program(source).succeed() == "2\n"
+
+
+def test_the_file_system_sharing_strategy(program):
+    source = """
+        from support import *
+        if __name__ == "__main__":
+            torch.multiprocessing.set_sharing_strategy("file_system")
+            loader = robust(torch.utils.data.TensorDataset(torch.arange(6)), num_workers=3,
+                            multiprocessing_context="spawn")
+            print(keys_of(loader) == keys_of(loader) == [[key] for key in range(6)])
+    """
+    assert program(source).succeed() == "True\n"
+
+
+def test_a_script_with_no_main_guard(program):
+    trainer = program("""
+        import robustloader
+        list(robustloader.DataLoader(range(4), num_workers=1, multiprocessing_context="spawn"))
+    """)
+    assert trainer.finish() == 1
+    assert 'if __name__ == "__main__"' in trainer.err.splitlines()[-1]
+
+
+@pytest.fixture
+def elsewhere(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "freebsd14")
+
+
+def test_elsewhere_bad_samples_are_handled_and_one_warning_says_what_is_off(elsewhere, caplog):
+    options = {**OPTIONS, "shuffle": True, "multiprocessing_context": "fork"}
+    loader = robust(Samples(), **options)
+    assert_same([*loader, *loader], clean_run(Samples(), epochs=2, **options))
+    assert len(caplog.records) == 1 and "not Linux" in caplog.text
+    loader = robust(Samples(6, {0: fail, 1: fail, 3: fail}), batch_size=2, num_workers=2)
+    assert keys_of(loader) == [[2, 2], [2, 2], [4, 5]]
+    with pytest.raises(WorkerDied, match="without a supervisor"):
+        list(robust(Samples(always=kill_self), **options))
+
+
+def test_the_import_needs_nothing_that_only_linux_has(program):
+    source = """
+        import os, signal, socket, sys, torch, psutil
+        for module, names in ((signal, "SIGRTMIN SIGUSR1 SIGKILL"), (socket, "MSG_NOSIGNAL CMSG_SPACE"),
+                              (os, "register_at_fork")):
+            for name in names.split():
+                delattr(module, name)
+        sys.modules["fcntl"] = sys.modules["resource"] = None
+        import robustloader
+        loader = robustloader.DataLoader([1, None], 2)
+        loader.on_error = "skip"
+        print(list(loader), loader.health.as_dict()["skipped"])
+    """
+    trainer = program(source)
+    assert (trainer.finish(), trainer.out) == (0, "[tensor([1])] 1\n"), trainer.err
+
+
+class ThreadProcess(threading.Thread):
+    """As MONAI's: a thread with a made-up pid."""
+
+    pid = os.getpid()
+
+    def run(self):
+        try:
+            super().run()
+        finally:
+            torch.utils.data._utils.worker._worker_info = None
+
+
+class ThreadQueue(queue.Queue):
+    close = cancel_join_thread = lambda self: None
+
+
+class ThreadContext(multiprocessing.context.SpawnContext):
+    Process, Queue = ThreadProcess, ThreadQueue
+
+
+def test_a_context_of_threads_is_never_signalled():
+    loader = robust(Large(size=4), multiprocessing_context=ThreadContext(), **OPTIONS)
+    assert [keys.tolist() for _, keys in loader] == [list(range(first, first + 4)) for first in range(0, 40, 4)]
+    assert loader.health.worker_pids == []

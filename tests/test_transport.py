@@ -1,0 +1,259 @@
+"""The arena: what it lends, when it reuses, and what it costs."""
+
+import gc
+import io
+import os
+import resource
+import threading
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from support import Large, Samples, assert_same, clean_run, mapped_blocks, robust, wait_until
+from torch.utils import data
+
+from robustloader._transport import loans
+
+BLOCK = 4 * 4 * 16384  # a batch of four of Large's samples
+OPTIONS = {"batch_size": 4, "num_workers": 2}
+
+
+def in_arena(address):
+    with open("/proc/self/maps") as maps:
+        spans = [line.split()[0].split("-") for line in maps if "memfd:robustloader" in line]
+    return any(int(start, 16) <= address < int(end, 16) for start, end in spans)
+
+
+def through_a_worker(make):
+    return next(iter(robust(Samples(1, {0: make}), batch_size=None, num_workers=1, collate_fn=lambda sample: sample)))
+
+
+@pytest.mark.skipif(torch.__version__ < "1.13", reason="this torch's default_collate has no rules to replace")
+@pytest.mark.parametrize("convert", [torch.clone, torch.Tensor.numpy])
+def test_collation_writes_straight_into_the_arena(convert):
+    def collate(samples):
+        images = data.default_collate([convert(image) for image, _ in samples])
+        return images, in_arena(images.data_ptr()), len(mapped_blocks())
+
+    for images, written_there, _ in robust(Large(), collate_fn=collate, **OPTIONS):
+        assert written_there and in_arena(images.data_ptr())
+    assert not in_arena(data.default_collate([torch.ones(99999)]).data_ptr())
+
+
+def test_blocks_are_reused():
+    seen = set()
+    for _ in robust(Large(800), **OPTIONS):
+        seen |= mapped_blocks().keys()
+    assert len(seen) <= 12
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [lambda x: x, lambda x: x[1, 5:9], torch.Tensor.numpy, lambda x: memoryview(x.numpy()[1:]), torch.Tensor.detach],
+    ids=["tensor", "view", "array", "memoryview", "detached"],
+)
+def test_a_delivered_batch_never_changes(keep):
+    kept = [keep(images) for images, keys in robust(Large(200), **OPTIONS) if keys[0] % 12 == 0]
+    expected = [keep(images) for images, keys in clean_run(Large(200), batch_size=4) if keys[0] % 12 == 0]
+    assert [each.tolist() for each in kept] == [each.tolist() for each in expected]
+
+
+def test_a_view_of_a_numpy_batch_keeps_its_block():
+    def collate(samples):
+        return np.stack([image.numpy() for image, _ in samples])
+
+    rows = [batch[2, :3] for batch in robust(Large(200), collate_fn=collate, **OPTIONS)]
+    assert in_arena(rows[0].ctypes.data)
+    assert [row.tolist() for row in rows] == [[key] * 3 for key in range(2, 200, 4)]
+
+
+def test_a_batch_that_worker_code_keeps_and_changes():
+    previous = []
+
+    def mix(samples):
+        images, _ = data.default_collate(samples)
+        earlier = previous[0][0, 0].item() if previous else None
+        for old in previous:
+            old.fill_(-1)
+        previous[:] = [images]
+        return images, earlier
+
+    batches = []
+    for images, earlier in robust(Large(80), batch_size=4, num_workers=1, collate_fn=mix):
+        batches.append((images.clone(), images, earlier))
+        images += 1000
+    for index, (first_seen, images, earlier) in enumerate(batches):
+        assert first_seen[:, 0].tolist() == list(range(4 * index, 4 * index + 4))
+        assert torch.equal(images, first_seen + 1000) and earlier == (4 * index - 4 if index else None)
+
+
+def test_each_tensor_has_its_own_storage_and_labels_pin_no_block():
+    labels = [keys for _, keys in robust(Large(), **OPTIONS)]
+    file = io.BytesIO()
+    torch.save(labels[0], file)
+    assert file.tell() < 4096 and not mapped_blocks()
+
+
+def test_a_forked_child_keeps_its_batch():
+    batches = iter(robust(Large(400), **OPTIONS))
+    images, _ = next(batches)
+    wake, signal = os.pipe()
+    child = os.fork()
+    if child == 0:
+        os.read(wake, 1)
+        os._exit(0 if images[:, 0].tolist() == [0, 1, 2, 3] and len(mapped_blocks()) <= 8 else 1)
+    del images
+    assert sum(1 for _ in batches) == 99
+    os.write(signal, b"!")
+    assert os.waitpid(child, 0)[1] == 0
+    os.close(wake), os.close(signal)
+
+
+@pytest.mark.parametrize("room", [None, 20])
+def test_keeping_every_batch_costs_its_memory_and_no_descriptor(room, monkeypatch):
+    if room:
+        monkeypatch.setattr(loans, "_MOST_MAPPINGS", room)
+    kept, descriptors = [], set()
+    for batch in robust(Large(2800), **OPTIONS):
+        kept.append(batch[0])
+        descriptors.add(psutil.Process().num_fds())
+    assert len(descriptors) == 1
+    assert [images[3, -1].item() for images in kept] == list(range(3, 2800, 4))
+    assert sum(mapped_blocks().values()) <= (room or 700) * BLOCK
+    del kept[1:], batch
+    assert sum(mapped_blocks().values()) == BLOCK
+
+
+def test_idle_persistent_workers_do_not_hold_dropped_batches():
+    with robust(Large(400), persistent_workers=True, **OPTIONS) as loader:
+        assert len(list(loader)) == 100
+        pids = [os.getpid(), *loader.health.worker_pids]
+        wait_until(lambda: all(len(mapped_blocks(pid)) < 10 for pid in pids))
+
+
+def test_changing_shapes_reuse_a_bounded_arena_that_shrinks_again():
+    sizes = np.random.default_rng(0).integers(100_000, 400_000, 600)
+    sizes[500:] = 10_000
+
+    def collate(keys):
+        return torch.full((sizes[keys[0]],), keys[0], dtype=torch.float32)
+
+    seen, totals = set(), []
+    for key, batch in enumerate(robust(range(600), num_workers=1, collate_fn=collate)):
+        assert batch.shape == (sizes[key],) and batch[-1] == key
+        seen |= (blocks := mapped_blocks()).keys()
+        totals.append(sum(blocks.values()))
+    assert len(seen) < 100
+    assert max(totals) < 10 * 1_600_000 and totals[-1] < 1_000_000
+
+
+def test_it_runs_under_an_address_space_limit():
+    def limit(_):
+        size = psutil.Process().memory_info().vms + (200 << 20)
+        resource.setrlimit(resource.RLIMIT_AS, (size, size))
+
+    before = psutil.Process().memory_info().vms
+    loader = robust(Large(80), worker_init_fn=limit, **OPTIONS)
+    assert max(psutil.Process().memory_info().vms for _ in loader) - before < 100 << 20
+    assert loader.health.restarts == 0
+
+
+def test_it_needs_no_memfd_create_or_pidfd_open_from_python(monkeypatch):
+    for name in ("memfd_create", "pidfd_open"):
+        monkeypatch.delattr(os, name, raising=False)
+    assert_same(list(robust(Large(), **OPTIONS)), clean_run(Large(), batch_size=4))
+
+
+def test_a_batch_of_a_million_keys():
+    batches = list(robust(range(3_000_000), batch_size=1_000_000, num_workers=2))
+    assert torch.equal(torch.cat(batches), torch.arange(3_000_000))
+
+
+def test_a_batch_of_a_thousand_large_tensors():
+    for batch in robust(Large(3000, 8192), batch_size=1000, num_workers=1, collate_fn=list):
+        assert all(image[-1] == key for image, key in batch)
+
+
+def test_a_deep_prefetch_that_fills_the_sockets():
+    loader = robust(range(5000), num_workers=1, prefetch_factor=2000, sample_timeout=2)
+    assert torch.cat(list(loader)).tolist() == list(range(5000)) and loader.health.restarts == 0
+
+
+@pytest.mark.parametrize("size", [8, 80000])
+def test_tensors_shared_between_fields_stay_shared(size):
+    def make():
+        whole = torch.arange(size, dtype=torch.float32)
+        return whole, whole, whole[2::2], whole.view(torch.int32)[1:]
+
+    whole, same, even, bits = through_a_worker(make)
+    whole[2] = 0
+    assert same is whole and even[0] == 0 and bits[1] == 0
+    assert even.stride() == (2,) and even[1] == 4
+
+
+def test_a_view_leaves_its_large_storage_behind():
+    table = torch.arange(4_000_000).view(2000, 2000)
+    parts = through_a_worker(lambda: [table[3], table[1990], table[3, 5:9]])
+    column = through_a_worker(lambda: table[:, 7])
+    assert_same(parts, [table[3], table[1990], table[3, 5:9]])
+    assert torch.equal(column, table[:, 7])
+    file = io.BytesIO()
+    torch.save([parts, column], file)
+    assert file.tell() < 100_000
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def tagged():
+    tensor = torch.arange(50000.0).as_subclass(Tagged)
+    tensor.tag = "mine"
+    return tensor
+
+
+UNUSUAL = {
+    "subclass": tagged,
+    "coo": lambda: torch.eye(300).to_sparse(),
+    "parameter": lambda: torch.nn.Parameter(torch.ones(3)),
+    "requires_grad": lambda: torch.ones(50000, requires_grad=True),
+    "channels_last": lambda: torch.arange(24000.0).view(2, 3, 40, 100).contiguous(memory_format=torch.channels_last),
+    "fortran": lambda: np.asfortranarray(np.arange(60000).reshape(200, 300)),
+    "records": lambda: np.ones(50000, [("a", "i4"), ("b", "f8")]),
+    "masked": lambda: np.ma.masked_less(np.arange(50000), 3).compressed(),
+}
+if torch.__version__ >= "2.1":
+    UNUSUAL["csr"] = lambda: torch.eye(300).to_sparse_csr()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_unusual_content_arrives_after_its_worker_has_gone(name):
+    arrived, made = through_a_worker(UNUSUAL[name]), UNUSUAL[name]()
+    assert_same(arrived, made)
+    assert getattr(arrived, "tag", None) == getattr(made, "tag", None)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_quantised_nested_conjugate_and_meta_tensors():
+    quantised = torch.quantize_per_tensor(torch.rand(50000), 0.1, 3, torch.quint8)
+    arrived = through_a_worker(lambda: quantised)
+    assert arrived.q_scale() == 0.1 and torch.equal(arrived.int_repr(), quantised.int_repr())
+    assert through_a_worker(lambda: torch.tensor([1 + 2j]).conj()).tolist() == [1 - 2j]
+    if torch.__version__ >= "2.3":
+        nested = through_a_worker(lambda: torch.nested.nested_tensor([torch.ones(2), torch.zeros(3)]))
+        assert [part.tolist() for part in nested.unbind()] == [[1, 1], [0, 0, 0]]
+        assert through_a_worker(lambda: torch.empty(4, device="meta")).is_meta
+
+
+def test_a_batch_can_be_changed_in_place_and_dropped_on_any_thread():
+    held = []
+    for images, keys in robust(Large(200), **OPTIONS):
+        assert images[:, 0].tolist() == keys.tolist() and images._base is None
+        images.mul_(torch.ones(1, requires_grad=True)).sum().backward()
+        held.append(images)
+        del images
+        thread = threading.Thread(target=lambda: (held.clear(), gc.collect()))
+        thread.start()
+        thread.join()
