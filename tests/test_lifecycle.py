@@ -105,7 +105,7 @@ TRAINER = """
         if sys.argv[1] == "kill -9 with a forked child" and (child := os.fork()) == 0:
             print("child", os.getpid())
             time.sleep(100)
-        print("ready")
+        print("crew", loader.health.supervisor_pid, *loader.health.worker_pids, "ready")
         wait_until(lambda: os.path.exists("../go"))
         if sys.argv[1] == "exception":
             raise KeyError("the model failed")
@@ -143,7 +143,9 @@ def test_nothing_outlives_the_trainer(ending, method, program, tmp_path):
     wait_until(lambda: all(map(is_gone, family)), 2)
     for pid in spared:
         kill(pid)
-    assert set(os.listdir("/dev/shm")) <= shared_memory
+    crew = trainer.out.split("crew")[1].split()[:3]
+    for name in set(os.listdir("/dev/shm")) - shared_memory:  # OpenMP's file for a killed trainer isn't ours
+        assert name.startswith("__KMP") and not set(crew) & set(name.split("_"))
     assert (status == 0) == (ending == "exit")
     if ending in ("exception", "Ctrl-C"):
         assert trainer.err.count("Traceback") == 1

@@ -13,6 +13,8 @@ import numpy as np
 import psutil
 import torch
 
+from .._system import processes
+
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 
 
@@ -48,4 +50,5 @@ def _has_threads() -> bool:
             if pid == 0:
                 os._exit(0)
             os.waitpid(pid, 0)
+            processes.remove_openmp_file(pid)
     return process.num_threads() > 1

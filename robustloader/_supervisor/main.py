@@ -16,7 +16,7 @@ import psutil
 
 from .._policy.faults import Phase
 from .._policy.hangs import Pace, Stall
-from .._system import forks, libc, signals
+from .._system import forks, libc, processes, signals
 from .._text import duration
 from .._transport.board import JOB, PASSED, PHASE, PID, POSITION, PULSE, RESTARTS, STOP, Board
 from .._transport.cargo import Cargo
@@ -72,6 +72,7 @@ class _Supervisor:
         self._channel = Channel(channel_fd)
         can_fork = not isinstance(source, Cargo) or can_fork_after_importing(source.modules)
         self._method = "fork" if can_fork else "spawn"
+        processes.remove_openmp_file(os.getpid())
         self._alarm = _Alarm()
         self._wards: dict[int, Ward] = {}
         self._unasked = [0] * briefing.workers

@@ -130,6 +130,7 @@ class Ward:
     def reap(self) -> int | None:
         """Call once it has ended."""
         self.kill()
+        processes.remove_openmp_file(self.pid)
         return self._child.poll()
 
     def post_mortem(self, status: int | None) -> Death:

@@ -134,3 +134,10 @@ def _without_unreadable_main() -> Iterator[None]:
         yield
     finally:
         main.update(hidden)
+
+
+def remove_openmp_file(pid: int) -> None:
+    """LLVM's OpenMP, as in conda's torch, makes one in each forked process, and `os._exit` leaves it there."""
+    for suffix in ("", f"_{os.getuid()}"):
+        with contextlib.suppress(OSError):
+            os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}{suffix}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 from typing import Any, Sequence
 
 from .. import _rng
@@ -12,7 +13,7 @@ from .._fetch.attempts import Heart, Stopped
 from .._fetch.fetchers import make_fetcher
 from .._fetch.jobs import Job, Outcome, Recipe
 from .._policy.faults import Phase
-from .._system import libc
+from .._system import libc, processes
 from .._transport import parcel
 from .._transport.arena import Arena
 from .._transport.board import JOB, PHASE, TAKEN, Board
@@ -53,6 +54,7 @@ class _Loop:
         self._channel = channel
         self._inheritance = Inheritance(recipe.dataset, forked=recipe is source and recipe.workers > 1)
         recipe.set_up_worker(worker)
+        processes.remove_openmp_file(os.getpid())
         self._arena = Arena()
         self._fetcher = make_fetcher(recipe, heart, ArenaPackaging(self._arena))
         self._rng = _rng.capture()
