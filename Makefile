@@ -20,6 +20,7 @@ lint: .venv/ready
 bench: .venv/ready
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/recovery.py
+	$(BIN)/python benchmarks/memory.py
 
 # The core tests on Python 3.8 with torch 1.13.1, from conda-forge. The package runs uninstalled.
 test-old: $(OLD)/ready
@@ -29,7 +30,7 @@ test-old: $(OLD)/ready
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet $(TORCH)
-	$(BIN)/python -m pip install --quiet --editable ".[test,examples,lint]"
+	$(BIN)/python -m pip install --quiet --editable ".[test,test-streams,examples,lint]"
 	touch $@
 
 $(OLD)/ready:

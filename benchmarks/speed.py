@@ -17,7 +17,7 @@ from workloads import WORKLOADS, touch
 
 import robustloader
 
-TARGETS = {"images": 3.0, "replay": 3.0, "nested": 3.0, "tiny": 3.0, "jpeg": 1.0}
+TARGETS = {"images": 3.0, "replay": 3.0, "nested": 3.0, "tiny": 3.0, "jpeg": 1.0, "stream": 1.0}
 
 
 def batches_per_second(kind: Callable[..., Any], dataset: Any, workers: int) -> float:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from ._errors import LoaderError, RemoteError, TooManyBadSamples, WorkerDied
+from ._errors import LoaderError, RemoteError, StreamBroken, TooManyBadSamples, WorkerDied
 
 if TYPE_CHECKING:
+    from ._fetch.guard import guarded
     from ._finite import all_finite
     from ._loader import DataLoader
 
@@ -16,13 +17,15 @@ __all__ = [
     "DataLoader",
     "LoaderError",
     "RemoteError",
+    "StreamBroken",
     "TooManyBadSamples",
     "WorkerDied",
     "all_finite",
+    "guarded",
 ]
 
 # These need torch, which takes seconds to import.
-_HOMES = {"DataLoader": "._loader", "all_finite": "._finite"}
+_HOMES = {"DataLoader": "._loader", "all_finite": "._finite", "guarded": "._fetch.guard"}
 
 if not TYPE_CHECKING:
 

@@ -19,6 +19,16 @@ class TooManyBadSamples(LoaderError):
     __module__ = "robustloader"
 
 
+class StreamBroken(LoaderError):
+    """An `IterableDataset` can't go on without losing or repeating more than is allowed."""
+
+    __module__ = "robustloader"
+
+
+class StreamDied(StreamBroken, WorkerDied):
+    """A stream that broke because its worker died, which a handler for either may catch."""
+
+
 class RemoteError(LoaderError):
     """Stands in for an error that can't be raised as itself, and holds its whole text."""
 

@@ -32,6 +32,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         validate: Called with each sample, in the worker. Raising or returning False marks it bad.
         sample_timeout: Seconds without progress before a worker counts as hung; "auto"; or None for never.
         recovery_timeout: Seconds that one recovery may go without progress before its cause is raised.
+        memory_budget: Private memory for all the workers together: bytes, text such as "8G", "auto" or None.
+        stream_recovery: For an IterableDataset: "auto", "replay", "restart" or "raise".
         on_event: Called in the trainer with each event.
     """
 
@@ -42,6 +44,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     validate: Callable[[Any], Any] | None = None
     sample_timeout: float | str | None = "auto"
     recovery_timeout: float = 120
+    memory_budget: float | str | None = "auto"
+    stream_recovery: str = "auto"
     on_event: Callable[[Event], object] | None = None
 
     def __init__(
@@ -54,6 +58,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         validate: Callable[[Any], Any] | None = None,
         sample_timeout: float | Literal["auto"] | None = "auto",
         recovery_timeout: float = 120,
+        memory_budget: float | str | None = "auto",
+        stream_recovery: Literal["auto", "replay", "restart", "raise"] = "auto",
         on_event: Callable[[Event], object] | None = None,
         **kwargs: Any,
     ) -> None:
@@ -64,6 +70,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self.validate = validate
         self.sample_timeout = sample_timeout
         self.recovery_timeout = recovery_timeout
+        self.memory_budget = memory_budget
+        self.stream_recovery = stream_recovery
         self.on_event = on_event
         read_options(self)
         self.health = Health(Ledger())

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import math
 import numbers
+import re
 from dataclasses import dataclass
 from typing import Any, Callable
 
 from ._text import show_key
+
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(ib|i|b)?|b|bytes)?")
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,12 @@ class Options:
     retries: int
     sample_timeout: float | str | None
     recovery_timeout: float
+    memory_budget: int | str | None  # bytes, or "auto"
+    stream_recovery: str
+
+    @property
+    def budget_bytes(self) -> int | None:
+        return self.memory_budget if isinstance(self.memory_budget, int) else None
 
 
 def read_options(loader: Any) -> Options:
@@ -33,6 +42,8 @@ def read_options(loader: Any) -> Options:
         retries=int(loader.retries),
         sample_timeout=_plain(loader.sample_timeout),
         recovery_timeout=float(loader.recovery_timeout),
+        memory_budget=_bytes_in(loader.memory_budget) or loader.memory_budget,
+        stream_recovery=loader.stream_recovery,
     )
 
 
@@ -41,6 +52,14 @@ def _plain(value: Any) -> Any:
     if isinstance(value, numbers.Integral):
         return int(value)
     return float(value) if isinstance(value, numbers.Real) else value
+
+
+def _bytes_in(value: Any) -> int | None:
+    """GB is decimal and GiB binary. A bare G is binary, as it is for Slurm, Docker and cgroups."""
+    if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip().lower())):
+        number, prefix, suffix = match.groups()
+        value = float(number) * (1000 if suffix == "b" else 1024) ** ("kmgt".index(prefix) + 1 if prefix else 0)
+    return int(value) if _is_number(value, 1) and math.isfinite(value) else None
 
 
 def _is_number(value: Any, low: float, high: float = math.inf) -> bool:
@@ -76,5 +95,13 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
         '"auto", a number of seconds above 0, or None for no limit',
     ),
     "recovery_timeout": (lambda value: _is_number(value, 0), "a number of seconds, 0 or more"),
+    "memory_budget": (
+        lambda value: value is None or _is_word(value, "auto") or _bytes_in(value) is not None,
+        '"auto", a number of bytes, text such as "512MiB", "8G" or "1.5 gb", or None for no action',
+    ),
+    "stream_recovery": (
+        lambda value: _is_word(value, "auto", "replay", "restart", "raise"),
+        '"auto", "replay", "restart" or "raise"',
+    ),
     "on_event": _CALLBACK,
 }

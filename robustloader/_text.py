@@ -45,3 +45,7 @@ def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.3g} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def size(number: float) -> str:
+    return f"{number / 2**30:.3g} GiB" if abs(number) >= 1000 * 2**20 else f"{number / 2**20:.3g} MiB"

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -261,3 +262,73 @@ class Program:
     def close(self):
         self.process.kill()
         self.process.wait()
+
+
+def with_kills(loader, moments, victim=lambda index: index % 2):
+    """An epoch in which a worker is killed after each of these batches."""
+    batches = []
+    for index, batch in enumerate(loader):
+        batches.append(batch)
+        if index in moments:
+            pids = loader.health.worker_pids
+            pid = pids[victim(index) % len(pids)]
+            kill(pid)
+            wait_until(lambda: is_gone(pid))  # noqa: B023
+    return batches
+
+
+def own_share(items):
+    info = torch.utils.data.get_worker_info()
+    return list(items)[info.id :: info.num_workers] if info else list(items)
+
+
+class Generated(torch.utils.data.IterableDataset):
+    def __init__(self, make):
+        self.make = make
+
+    def __iter__(self):
+        return iter(self.make())
+
+
+def down_while(flag):
+    """A fault for storage that is down while that file exists."""
+
+    def read():
+        if flag.exists():
+            raise OSError(5, "Input/output error")
+
+    return read
+
+
+@contextlib.contextmanager
+def outage_ending_after(flag, seconds):
+    """The storage comes back that long after it goes down."""
+    done = threading.Event()
+
+    def repair():
+        wait_until(lambda: flag.exists() or done.is_set(), 100)
+        done.wait(seconds)
+        flag.unlink(missing_ok=True)
+
+    thread = threading.Thread(target=repair)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+MIB, GIB = 1 << 20, 1 << 30
+V2_MOUNT = "30 25 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
+
+
+def lay_out(root, files):
+    """Each file appears whole, since a supervisor may be reading it."""
+    for name, content in files.items():
+        path = root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f"draft{os.getpid()}")
+        draft.write_text(f"{content}\n")
+        draft.rename(path)
+    return root

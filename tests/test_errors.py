@@ -133,6 +133,8 @@ def test_worker_init_fn_raises():
         ("validate", ["finite"], "a function"),
         ("sample_timeout", [0, -1, "never", False], '"auto"'),
         ("recovery_timeout", [-1, "long", None], "seconds"),
+        ("memory_budget", [0, -1, "lots", "8X", "G", True, float("inf")], "512MiB"),
+        ("stream_recovery", ["restore", None], '"replay"'),
         ("on_event", [[]], "a function"),
     ],
 )
@@ -143,7 +145,9 @@ def test_a_wrong_option(name, values, form):
 
 
 def test_the_errors_share_a_base():
-    errors = [getattr(robustloader, name) for name in ("WorkerDied", "TooManyBadSamples", "RemoteError")]
+    errors = [
+        getattr(robustloader, name) for name in ("WorkerDied", "TooManyBadSamples", "RemoteError", "StreamBroken")
+    ]
     assert all(issubclass(error, LoaderError) for error in errors) and issubclass(LoaderError, RuntimeError)
 
 

@@ -53,3 +53,14 @@ def test_the_demo_runs_on_an_installed_copy(origin, source, tmp_path):
         str(site)
     )
     assert_digits_were_learnt(run(sys.executable, shutil.copy(ROOT / "examples" / "digits.py", tmp_path), **elsewhere))
+
+
+def test_replay_buffers():
+    output = run(sys.executable, ROOT / "examples" / "replay_buffers.py")
+    inline, workers, empty, partly_empty, killed = output.split("\n\n")
+    for case in (inline, workers):
+        assert "1-17.replay" in case and "Sampled 199 of the 199" in case
+    assert "Raised ValueError: high <= 0" in empty
+    assert "Raised TooManyBadSamples" in partly_empty
+    story = ["will be reached in", "killed by SIGKILL", "come from {0}.", "state is lost", "come from {0, 1}."]
+    assert sorted(story, key=killed.index) == story

@@ -6,11 +6,13 @@ import time
 from typing import Any, Callable, Iterator, Sequence
 
 from .. import _rng
-from .._policy.backoff import retry_pause
+from .._policy.backoff import Patience, retry_pause
 from .._policy.faults import Failure, Phase
 from .._policy.keys import identify
+from .._text import duration
 from .._transport.board import BEAT, PHASE, POSITION, STOP, Row
 from . import failures
+from .jobs import Notice
 
 _WITNESSES_CALLED = 3
 _FAILURES_WORTH_A_PAUSE = 2  # in a row; with more, pausing would only delay the verdict
@@ -21,7 +23,7 @@ class Signal(BaseException):
 
 
 class Stopped(Signal):
-    """The loader is closing."""
+    """The loader is closing, or this worker is being recycled."""
 
 
 class Outage(Signal):
@@ -29,11 +31,23 @@ class Outage(Signal):
         self.failure = failure
 
 
-class Heart:
-    """Shows the supervisor what this process is doing."""
+def describe_outage(patience: Patience, now: float) -> str | None:
+    """For the first try, and now and then after it."""
+    if patience.tries > 1 and patience.tries % 8:
+        return None
+    return (
+        "Samples that loaded before fail too, so the storage or the worker is at fault and nothing is "
+        f"quarantined. Trying again for up to {duration(patience.time_left(now))} (recovery_timeout)."
+    )
 
-    def __init__(self, row: Row, in_worker: bool) -> None:
+
+class Heart:
+    """Shows the supervisor what this process is doing, and tells the user."""
+
+    def __init__(self, row: Row, in_worker: bool, post: Callable[[Notice], None], note: Any = None) -> None:
         self.row = row
+        self.note = note  # shared bytes, for the key that `guarded` is loading
+        self._post = post
         # In the trainer's process, a signal handler's sys.exit() surfaces inside the dataset.
         self.caught: type[BaseException] = BaseException if in_worker else Exception
 
@@ -51,6 +65,18 @@ class Heart:
         while (left := until - time.monotonic()) > 0:
             self.beat(Phase.WAITING)
             time.sleep(min(left, 0.05))
+
+    def notify(self, kind: str, text: str, failure: Failure | None = None, quiet: bool = False) -> None:
+        self._post(Notice(kind, text, failure, quiet))
+
+    def wait_out(self, outage: Failure, patience: Patience) -> bool:
+        """Pause before the next try. False if the time is up."""
+        wait = patience.next_wait(now := time.monotonic())
+        if wait is not None:
+            if text := describe_outage(patience, now):
+                self.notify("outage", text, outage)
+            self.pause(wait)
+        return wait is not None
 
     def attempt(self, action: Callable[..., Any], *arguments: Any) -> tuple[Any, BaseException | None]:
         """The result or the error, which this way isn't the context of the next one."""

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .._carrier import Carrier
     from .._options import Options
     from .._policy.faults import Failure
+    from .._policy.trail import Grudge
     from .._rng import RngState
 
 
@@ -29,8 +30,10 @@ class Recipe:
     workers: int
     base_seed: int
     shared_seed: int | None
+    worker: int = 0
 
     def set_up_worker(self, worker: int) -> None:
+        self.worker = worker
         _torch.become_worker(self.dataset, worker, self.workers, self.base_seed, self.shared_seed)
         if self.worker_init_fn is not None:
             self.worker_init_fn(worker)
@@ -50,6 +53,26 @@ class Job(NamedTuple):
     round_trip: bool = False  # first check that each sample can be unpickled
     unproven: bool = False  # nothing came before: give up if the first keys all fail
     aside: int | None = None  # out of turn: draw from this seed, and leave the generators as they were
+    proven: bool = False  # the loader has had a good sample
+    grudges: Sequence[Grudge] = ()  # the quarantine of `guarded`, in a stream's first jobs
+
+
+class Notice(NamedTuple):
+    """Something to log at once, ahead of any batch."""
+
+    kind: str
+    text: str
+    failure: Failure | None = None
+    quiet: bool = False
+
+
+class Incident(NamedTuple):
+    """What became of a key in `guarded`."""
+
+    key: Any
+    kind: str  # "bad", "known", "cured" or "healed"
+    failure: Failure
+    replaced: bool = False
 
 
 class Outcome:
@@ -65,10 +88,19 @@ class Outcome:
     error_at: int | None = None
     garbled: bool = False  # the error came from unpickling the batch
     outage: Failure | None = None  # good samples fail too, so the job is still to do
-    ended: bool = False  # the stream has no more
-    size: int = 0  # of a stream's batch
-    start: int = 0  # the position of its first item in the stream
     rng: RngState | None = None  # the generators afterwards, if the job moved them
+    # For streams:
+    ended: bool = False  # it has no more
+    size: int = 0  # the positions that the batch took up
+    step: tuple[Any, ...] | None = None  # a `Step` of the trail
+    stand_ins: Sequence[int] = ()  # positions filled from outside the batch
+    incidents: Sequence[Incident] = ()
+    restarts: Sequence[Failure] = ()  # the causes of those that lost state
+    broken: Carrier | None = None  # to raise, ending the epoch
+    barren: Failure | None = None  # it has never yielded
+    exhausted: bool = False  # `guarded` met too many bad keys in a row
+    dormant: Failure | None = None  # a replacement can't produce yet
+    awake: bool = False  # a replacement is ready for jobs
 
     def __init__(self, **fields: Any) -> None:
         self.__dict__ = fields

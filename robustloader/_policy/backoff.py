@@ -32,6 +32,9 @@ class Patience:
         wait = min(0.05 * 2.0 ** min(self.tries - 1, 10), _LONGEST_WAIT, self._limit / 8)
         return max(0.0, min(wait * _jitter.uniform(0.5, 1.0), left))
 
+    def time_left(self, now: float) -> float:
+        return self._limit if self.since is None else max(0.0, self.since + self._limit - now)
+
     def reset(self) -> None:
         self.since = None
         self.tries = 0

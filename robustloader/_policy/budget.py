@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter, OrderedDict
-from typing import Callable, Hashable
+from typing import Any, Callable, Hashable
 
 from .faults import Failure
 
@@ -62,3 +62,10 @@ class Budget:
     def causes(self) -> list[tuple[Failure, int]]:
         """An example of each kind of failure with its count, commonest first."""
         return [(self._examples[kind], count) for kind, count in self._counts.most_common()]
+
+
+def length_of(source: Any) -> int | None:
+    try:
+        return len(source)
+    except Exception:  # a __len__ can raise anything, which means only that there is no length
+        return None

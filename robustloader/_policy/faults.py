@@ -39,6 +39,7 @@ class Failure:
     error: Carrier
     file: str | None = None
     hint: str = ""
+    after: int | None = None  # for a key of `guarded`: how many of its items came first
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class Death:
     position: int
     passed: bool = False  # a sample had loaded in this worker
     crowded: bool = False  # other workers were stalled too
+    note: bytes = b""  # the pickled key that `guarded` was loading
+    items: int = 0  # how many that key had given
     stack: str = ""
     place: str = ""  # the innermost frame, or failing that `how`
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import sys
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, Hashable, Iterator, Sequence
 
 from .faults import DEADLY_REASONS, Failure
 from .keys import identify
 
-_RETRY_INTERVAL = 600.0
+RETRY_INTERVAL = 600.0
+_MOST_POSITIONS = 1000
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Record:
 @dataclass
 class _Entry:
     record: Record
+    after: int | None
     tried_in: int
     tried_at: float
 
@@ -34,6 +37,7 @@ class Roll:
 
     def __init__(self) -> None:
         self._entries: dict[Hashable, _Entry] = {}
+        self._positions: deque[Hashable] = deque()
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -41,14 +45,22 @@ class Roll:
     def __iter__(self) -> Iterator[Record]:
         return iter([entry.record for entry in list(self._entries.values())])
 
-    def admit(self, key: Any, failure: Failure, epoch: int, now: float) -> bool:
-        """Record the failure, and say whether it is news."""
+    def admit(self, key: Any, failure: Failure, epoch: int, now: float, positional: bool = False) -> bool:
+        """Record the failure, and say whether it is news. Of a stream's positions only the latest are kept."""
         identity = identify(key)
         known = self._entries.get(identity)
         summary = f"{failure.summary} (reading {failure.file})" if failure.file else failure.summary
         record = Record(key, failure.reason, summary, sys.intern(failure.traceback))
-        self._entries[identity] = _Entry(record, epoch, now)
+        self._entries[identity] = _Entry(record, failure.after, epoch, now)
+        if positional and known is None:
+            self._positions.append(identity)
+            if len(self._positions) > _MOST_POSITIONS:
+                self._entries.pop(self._positions.popleft(), None)
         return known is None or known.record.reason != record.reason
+
+    def guarded_keys(self) -> list[tuple[Record, int]]:
+        """Each with the number of items that it gives before it fails."""
+        return [(entry.record, entry.after) for entry in list(self._entries.values()) if entry.after is not None]
 
     def holds(self, key: Any) -> bool:
         return identify(key) in self._entries
@@ -63,7 +75,7 @@ class Roll:
             entry = self._entries.get(identify(key))
             if entry is None:
                 continue
-            due = entry.tried_in != epoch or now - entry.tried_at >= _RETRY_INTERVAL
+            due = entry.tried_in != epoch or now - entry.tried_at >= RETRY_INTERVAL
             if due and entry.record.reason not in DEADLY_REASONS:
                 entry.tried_in, entry.tried_at = epoch, now
                 once.add(position)

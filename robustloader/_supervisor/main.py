@@ -14,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from .._fetch.jobs import Notice
 from .._policy.faults import Phase
 from .._policy.hangs import Pace, Stall
 from .._system import forks, libc, processes, signals
@@ -24,6 +25,7 @@ from .._transport.channel import Channel, close_all, wait_for
 from .._transport.messages import Briefing, EnsureWorker, Left, Refused, Stalled, Started
 from .._worker.isolation import OWNER_VARIABLE
 from .forking import can_fork_after_importing
+from .memory import MemoryWatch
 from .ward import Ward, process_state
 
 _TICK = 0.25
@@ -77,6 +79,7 @@ class _Supervisor:
         self._wards: dict[int, Ward] = {}
         self._unasked = [0] * briefing.workers
         self._pace = Pace()
+        self._memory = MemoryWatch(briefing, self._board, lambda text: self._channel.send(Notice("memory", text)))
         self._reporting: set[Ward] = set()
         timeout = briefing.options.sample_timeout
         self._tick = min(_TICK, max(timeout / 8, 0.005)) if isinstance(timeout, (int, float)) else _TICK
@@ -88,17 +91,21 @@ class _Supervisor:
         watched_at = time.monotonic()
         while True:
             self._board.supervisor[PULSE] += 1
-            wait_for([self._channel], watched_at + self._tick - time.monotonic(), self._alarm.fd)
-            self._alarm.clear()
-            orders = list(iter(self._channel.receive, None))
+            seconds = min(watched_at + self._tick - time.monotonic(), self._memory.interval(self._wards.values()))
+            readable = wait_for([self._channel], seconds, self._alarm.fd)
+            orders = list(iter(self._channel.receive, None)) if readable else []
             if self._channel.ended or self._board.supervisor[STOP]:
                 return
-            self._reap()
+            if readable:
+                self._alarm.clear()
+                self._reap()
             for order, _ in orders:
                 assert isinstance(order, EnsureWorker)
                 self._start(order.worker)
             now = time.monotonic()
-            if now - watched_at >= self._tick:
+            at_tick = now - watched_at >= self._tick
+            self._memory.look(self._wards.values(), now, at_tick)
+            if at_tick:
                 trainer = process_state(self._briefing.trainer_pid)
                 if trainer in _GONE:
                     return
@@ -113,7 +120,9 @@ class _Supervisor:
             return
         row = self._board.workers[worker]
         is_restart = row[PID] != 0
-        ward = Ward(worker, row, Stall(self._briefing.options.sample_timeout, self._briefing.is_stream, self._pace))
+        options = self._briefing.options
+        stall = Stall(options.sample_timeout, self._briefing.is_stream, self._pace)
+        ward = Ward(worker, self._board, stall, options.budget_bytes)
         try:
             trainers_end = ward.start(self._method, self._source, self._board_file)
         except OSError as error:
@@ -145,9 +154,9 @@ class _Supervisor:
 
     def _bury(self, ward: Ward, status: int | None) -> None:
         worker, phase = ward.worker, ward.row[PHASE]
-        death = None if phase == Phase.LEFT else ward.post_mortem(status)
+        death = None if phase == Phase.LEFT else ward.post_mortem(status, self._memory.explain_sigkill)
         self._channel.send(death or Left(worker))
-        ward.close()
+        ward.vacate()
         self._reporting.discard(ward)
         self._unasked[worker] = 0 if ward.row[JOB] >= 0 else self._unasked[worker] + 1
         if death is None or self._unasked[worker] >= _UNASKED_STARTS:
@@ -206,7 +215,7 @@ class _Supervisor:
         while self._wards and time.monotonic() < deadline:
             for ward, status in self._ended_wards():
                 if status and ward.row[PHASE] != Phase.LEFT:
-                    self._channel.send(ward.post_mortem(status))
+                    self._channel.send(ward.post_mortem(status, self._memory.explain_sigkill))
             if self._wards:
                 wait_for([], deadline - time.monotonic(), self._alarm.fd)
                 self._alarm.clear()

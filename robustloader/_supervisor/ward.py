@@ -7,15 +7,35 @@ import dataclasses
 import os
 import signal
 import time
-from typing import Any
+from typing import Any, Callable
 
 import psutil
 
 from .._policy.faults import Death, Phase
 from .._policy.hangs import Stall
 from .._system import forks, libc, processes, signals
+from .._system.memory import Gauge, anonymous_bytes
 from .._system.processes import Descriptor
-from .._transport.board import BEAT, JOB, PASSED, PHASE, PID, POSITION, TAKEN, Row, has_mail
+from .._transport.board import (
+    BATCHES,
+    BEAT,
+    CLAIM,
+    FRESH,
+    INHERITED,
+    ITEMS,
+    JOB,
+    NOTE,
+    PASSED,
+    PHASE,
+    PID,
+    POSITION,
+    RECYCLE,
+    SIZE,
+    STOP,
+    TAKEN,
+    Board,
+    has_mail,
+)
 from .._transport.channel import close_all, socket_pair
 from .._worker.main import work
 from .stacks import Stack, read_stack
@@ -28,9 +48,15 @@ _LONGEST_DUMP = 1 << 20
 
 
 class Ward:
-    def __init__(self, worker: int, row: Row, stall: Stall) -> None:
+    def __init__(self, worker: int, board: Board, stall: Stall, budget: int | None) -> None:
         self.worker = worker
-        self.row = row
+        self.row = board.workers[worker]
+        self._note = board.notes[worker]
+        self._budget = budget
+        self.born = time.monotonic()
+        self.size = self.first_size = self.size_before_sample = self.growth_in_sample = 0
+        self._measured_beat: object = None
+        self._size_at_beat = 0
         self.stall = stall
         self.sentence: Death | None = None  # once the supervisor has decided to kill it
         self._sentenced_at = 0.0
@@ -41,7 +67,9 @@ class Ward:
     def start(self, method: str, source: Any, board_file: int) -> int:
         """Returns the trainer's end of the channel."""
         row = self.row
-        row[PHASE], row[JOB], row[TAKEN], row[PASSED] = Phase.STARTING, -1, 0, 0
+        row[PHASE], row[JOB] = Phase.STARTING, -1
+        row[TAKEN] = row[PASSED] = row[BATCHES] = row[NOTE] = row[STOP] = 0
+        row[INHERITED] = anonymous_bytes(os.getpid()) if method == "fork" else 0
         with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as always:
             trainers_end, workers_end = socket_pair()
             always.callback(os.close, workers_end)
@@ -59,12 +87,32 @@ class Ward:
             self._child = processes.start(method, f"robustloader-worker-{self.worker}", work, self.worker, source, *fds)
             on_failure.pop_all()
         self.pid = row[PID] = self._child.pid
+        tolerance = (self._budget or 4 << 30) // 100
+        self._gauge = Gauge(self.pid, row, tolerance, time_share=0.02 if self._budget else 0.002)
         self._fds.remove(trainers_end)
         return trainers_end
 
     def close(self) -> None:
         fds, self._fds = self._fds, []
         close_all(fds)
+
+    def vacate(self) -> None:
+        """Once it has ended, its memory is free for the others."""
+        self.row[SIZE] = self.row[CLAIM] = self.row[BATCHES] = self.row[RECYCLE] = 0
+        if self._budget is None or (self.sentence is not None and self.sentence.reason == "memory"):
+            self.row[FRESH] = 0
+        self.close()
+
+    def measure(self) -> int:
+        """A dying worker keeps the size that it last had."""
+        beat, size = self.beat, self._gauge.read()
+        if size and self.row[PHASE] != Phase.LEFT:
+            if beat != self._measured_beat:
+                self._measured_beat, self._size_at_beat, self.size_before_sample = beat, size, self.size
+            self.size = size
+            self.growth_in_sample = size - self._size_at_beat if beat == self.beat else 0
+            self.first_size = self.first_size or size
+        return self.size
 
     @property
     def beat(self) -> tuple[int, int]:
@@ -133,7 +181,9 @@ class Ward:
         processes.remove_openmp_file(self.pid)
         return self._child.poll()
 
-    def post_mortem(self, status: int | None) -> Death:
+    def post_mortem(
+        self, status: int | None, explain_sigkill: Callable[[Ward, float], tuple[str, str | None]]
+    ) -> Death:
         death = self.sentence
         if death is None:
             assert status is not None
@@ -141,6 +191,8 @@ class Ward:
                 death = self._death(f"exited with status {status}", "crash")
             elif -status in _CRASH_SIGNALS:
                 death = self._death(f"crashed with {signals.name_of(-status)}", "crash")
+            elif -status == signal.SIGKILL:
+                death = self._death(*explain_sigkill(self, time.monotonic()))
             else:
                 death = self._death(f"was killed by {signals.name_of(-status)}", None)
         stack = self.stack(crashed=death.reason == "crash") if death.reason else Stack()
@@ -150,7 +202,10 @@ class Ward:
         row = self.row
         phase = Phase(row[PHASE])
         passed = bool(row[PASSED]) and phase in (Phase.LOADING, Phase.SIFTING)
-        return Death(self.worker, self.pid, how, reason, phase, row[JOB], row[POSITION], passed, crowded)
+        note = bytes(self._note[: row[NOTE]]) if phase is Phase.LOADING else b""
+        return Death(
+            self.worker, self.pid, how, reason, phase, row[JOB], row[POSITION], passed, crowded, note, row[ITEMS]
+        )
 
 
 def process_state(pid: int) -> str:

@@ -110,3 +110,8 @@ def keep_freed_memory(limit: int) -> None:
     if hasattr(_libc, "mallopt") and not tuned:
         _libc.mallopt(_M_MMAP_THRESHOLD, min(limit, 32 << 20))  # the most that glibc accepts
         _libc.mallopt(_M_TRIM_THRESHOLD, limit)
+
+
+def return_freed_memory() -> None:
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)

@@ -19,7 +19,7 @@ from .._supervisor.main import supervise
 from .._system import libc, processes
 from .._system.processes import Descriptor
 from .._transport import cargo
-from .._transport.board import PULSE, SENT, Board, sent_stamp, size_for
+from .._transport.board import PASSED, PULSE, SENT, Board, sent_stamp, size_for
 from .._transport.channel import Channel, socket_pair, wait_for
 from .._transport.loans import Loans
 from .._transport.messages import Briefing
@@ -39,6 +39,8 @@ class Link:
         self.pid = pid
         self.dispatched = 0  # how many of its lane's pending tasks it has been sent
         self.resumed = False
+        self.waking_since: float | None = None  # a stream's replacement is finding its position
+        self.epoch = -1  # of the last job sent
         self.has_witnesses = False
         self._row = row
 
@@ -49,6 +51,10 @@ class Link:
     def flush(self) -> None:
         self.channel.flush()
         self._row[SENT] = sent_stamp(self.pid, self.channel.sent)
+
+    @property
+    def has_loaded(self) -> bool:
+        return bool(self._row[PASSED])
 
     def close(self) -> None:
         self.channel.hang_up()

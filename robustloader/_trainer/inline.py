@@ -8,11 +8,11 @@ from .._fetch.assembly import Packaging
 from .._fetch.attempts import Heart
 from .._fetch.fetchers import fetch_patiently, make_fetcher
 from .._fetch.jobs import Recipe
-from .._policy.backoff import Patience
-from .._policy.faults import Failure
+from .._fetch.stream import StreamFetcher
 from .._transport.board import private_row
 from .ledger import Ledger
 from .reporter import Reporter
+from .stream_judge import grudges_in
 from .tasks import Task
 
 
@@ -20,10 +20,11 @@ class InlineRunner:
     window = 0
 
     def __init__(self, recipe: Recipe, ledger: Ledger, reporter: Reporter) -> None:
-        self._fetcher = make_fetcher(recipe, Heart(private_row(), in_worker=False), Packaging())
+        self._heart = Heart(private_row(), False, reporter.report_notice)
+        self._fetcher = make_fetcher(recipe, self._heart, Packaging())
         self._limit = recipe.options.recovery_timeout
-        self._reporter = reporter
-        self._witnesses = ledger.witnesses
+        self._ledger = ledger
+        self._briefed = False
         self._ended = False
 
     def submit(self, task: Task) -> bool:
@@ -32,19 +33,22 @@ class InlineRunner:
     def wait(self, tasks: Sequence[Task], seconds: float) -> Task:
         task = tasks[0]
         if task.outcome is None:
-            job = task.job._replace(witnesses=self._witnesses) if self._witnesses else task.job
-            task.outcome = fetch_patiently(self._fetcher, job, task.given, self._limit, self._report_outage)
-            self._witnesses = []
+            job = task.job
+            if not self._briefed:
+                job = job._replace(witnesses=self._ledger.witnesses, grudges=grudges_in(self._ledger))
+            task.outcome = fetch_patiently(self._fetcher, self._heart, job, task.given, self._limit)
+            self._briefed = True
             self._ended = task.outcome.ended
         return task
 
-    def _report_outage(self, failure: Failure, patience: Patience) -> None:
-        self._reporter.report_outage(failure, patience, None, self._limit)
-
     def begin_epoch(self) -> None:
-        """There is no process to prepare, feed or stop."""
+        self._briefed = self._ended = False
 
-    def await_workers(self, seconds: float) -> None:
-        """There are none."""
+    def await_workers(self, seconds: float = 0) -> None:
+        """There is no process to wait for, feed or stop."""
 
-    dispatch = end_epoch = close = begin_epoch
+    dispatch = end_epoch = await_workers
+
+    def close(self) -> None:
+        if isinstance(self._fetcher, StreamFetcher):
+            self._fetcher.close()

@@ -25,6 +25,7 @@ from .pinning import Pinner, Pinning
 from .reporter import Reporter
 from .runners import make_runner
 from .sampling import EpochSize, is_unshuffled
+from .stream_judge import StreamJudge
 from .tasks import Fatal, Runner, Task
 
 _POLL = 0.25
@@ -84,7 +85,8 @@ class LoaderIterator(_torch.BaseIterator):
         source = self._dataset if recipe.is_stream else self._index_sampler
         self._size = EpochSize(source, recipe.batched and not recipe.is_stream)
         self._budget = Budget(recipe.options.max_bad, self._size)
-        self._judge = Judge(recipe, self._ledger, self._reporter, self._budget, is_unshuffled(self._index_sampler))
+        judge = StreamJudge if recipe.is_stream else Judge
+        self._judge = judge(recipe, self._ledger, self._reporter, self._budget, is_unshuffled(self._index_sampler))
         if self._runner is None:
             self._pinner = (
                 Pinner(self._pin_memory_device, recipe.options.recovery_timeout) if self._pin_memory else None
@@ -161,8 +163,7 @@ class LoaderIterator(_torch.BaseIterator):
                 return Ruling(error=StopIteration())
             task = self._wait(tasks if not self._in_order else (tasks[0],))
             if task.ruling is None:
-                assert task.outcome is not None
-                task.ruling = Ruling(dropped=True) if task.outcome.ended else self._judge.rule(task, self)
+                task.ruling = self._judge.rule(task, self)
             ruling: Ruling = task.ruling if self._pinner is None else self._pinned(task.ruling, self._pinner)
             if runner.window:
                 self._top_up(runner, runner.window + 1)
@@ -242,7 +243,9 @@ class LoaderIterator(_torch.BaseIterator):
             if type(given) is list or isinstance(given, Iterator):
                 given = keys.copy()  # a __getitems__ may sort it
         seed = getattr(self, "_shared_seed", None)
-        return Task(Job(next(self._serials), self._epoch, seed, **job), given, keys, self._budget)
+        return Task(
+            Job(next(self._serials), self._epoch, seed, proven=self._ledger.proven, **job), given, keys, self._budget
+        )
 
     def _run_aside(self, task: Task, number: int, keys: list[Any], **job: Any) -> Task:
         assert self._runner is not None
@@ -269,6 +272,7 @@ class LoaderIterator(_torch.BaseIterator):
             yield from self._drawn[-1].keys
 
     def _finish(self, runner: Runner) -> None:
+        self._judge.finish()
         self._finished = True
         if self._persistent_workers:
             runner.end_epoch()

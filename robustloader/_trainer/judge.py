@@ -17,10 +17,11 @@ from .._policy.keys import identify
 from .._policy.quarantine import Record
 from .._text import count, show_key
 from .ledger import Ledger, Substitutions
-from .raising import fit_to_raise, original_error, outage_error
+from .raising import final_error, fit_to_raise, original_error, outage_error
 from .reporter import NO_KEY, Reporter
 from .tasks import Fatal, Task
 
+_KNOWN = ", known"  # ends the kind of a failure that is recalled, not met
 _SPARE_BATCHES = 8
 _FURTHEST_LOOK_AHEAD = 4096  # keys; a sampler can be endless
 
@@ -41,6 +42,8 @@ class Errands(Protocol):
 
 
 class Judge:
+    NEIGHBOUR: Any = object()  # in place of the key of a substitute that has none
+
     def __init__(self, recipe: Recipe, ledger: Ledger, reporter: Reporter, budget: Budget, unshuffled: bool) -> None:
         self._options = recipe.options
         self._is_stream = recipe.is_stream
@@ -60,19 +63,24 @@ class Judge:
 
     def rule(self, task: Task, errands: Errands) -> Ruling:
         outcome = self._outcome_of(task)
-        if outcome.garbled and self._options.on_error != "raise" and not self._is_stream:
+        if outcome.garbled and self._options.on_error != "raise":
             outcome = self._outcome_of(errands._run_aside(task, -1, task.keys, avoid=task.job.avoid, round_trip=True))
         if outcome.error is not None:
             return Ruling(error=self._error_of(task, outcome))
         if outcome.failures or outcome.cured or task.job.avoid or task.job.once:
             return self._rule_on_faults(task, outcome, errands)
-        self._budget.seen += outcome.size or len(task.keys)
+        self._budget.seen += len(task.keys)
         return self._deliver(outcome.batch, task.keys)
+
+    def finish(self) -> None:
+        """The epoch has no more batches."""
 
     def _outcome_of(self, task: Task) -> Outcome:
         assert task.outcome is not None
         if task.fatal is not None:
             raise Fatal(task.fatal)
+        if task.outcome.broken is not None:
+            raise Fatal(final_error(task.outcome.broken, self._reporter.origin(task.worker)))
         if task.outcome.outage is not None:
             origin = self._reporter.origin(task.worker)
             raise Fatal(outage_error(task.outcome.outage, origin, self._options.recovery_timeout))
@@ -92,7 +100,7 @@ class Judge:
     def _deliver(self, batch: Any, good_keys: list[Any]) -> Ruling:
         ledger = self._ledger
         ledger.proven = True
-        if good_keys and not self._is_stream:
+        if good_keys:
             ledger.latest_good = good_keys[-1:]
             if not self._spares:
                 ledger.first_good = good_keys[:1]
@@ -107,7 +115,7 @@ class Judge:
             again = errands._run_aside(task, -2, task.keys, avoid=task.job.avoid, once=once, check_first=True)
             second = self._outcome_of(again)
             outcome = second if second.loaded and second.error is None else outcome
-        failures = {position: _recalled(record) for position, record in task.known.items()}
+        failures = {position: recalled(record) for position, record in task.known.items()}
         failures.update(task.convicted)
         failures.update(outcome.failures)
         failures = dict(sorted(failures.items()))
@@ -135,7 +143,7 @@ class Judge:
             budget.charge(identify(task.keys[position]), failure)
         if failures and (task.over_budget or budget.spent > budget.allowed):
             self._record(task, failures, None)
-            raise Fatal(self._too_many(budget.seen + len(task.keys)))
+            raise Fatal(self._too_many(budget.seen + len(task.keys) * (not self._is_stream)))
 
     def _too_many(self, seen: int) -> TooManyBadSamples:
         budget = self._budget
@@ -187,11 +195,18 @@ class Judge:
     def _record(self, task: Task, failures: dict[int, Failure], stand_ins: dict[int, Any] | None) -> None:
         """With no `stand_ins`, the batch isn't delivered."""
         ledger = self._ledger
+        details: dict[str, Any]
         for position, failure in failures.items():
             key = task.keys[position]
-            is_news = position not in task.known and ledger.quarantine.admit(key, failure, self.epoch, time.monotonic())
+            positional = self._is_stream and failure.after is None
+            is_news = not failure.kind.endswith(_KNOWN) and ledger.quarantine.admit(
+                key, failure, self.epoch, time.monotonic(), positional
+            )
             if stand_ins is None:
                 kind, action, details = "quarantine", "over the limit", {}
+            elif stand_ins.get(position) is self.NEIGHBOUR:
+                ledger.substituted += 1
+                kind, action, details = "substitute", "replaced by a neighbour", {}
             elif position in stand_ins:
                 ledger.substituted += 1
                 kind, action = "substitute", f"replaced by sample {show_key(stand_ins[position])}"
@@ -218,15 +233,21 @@ class Judge:
 
     def _record_cures(self, task: Task, outcome: Outcome, failures: dict[int, Failure]) -> None:
         for position, failure in outcome.cured:
-            self._ledger.retried += 1
-            key = task.keys[position] if position >= 0 else NO_KEY
-            self._reporter.report_failure("retry", failure, "A retry cured it.", task.worker, key)
+            self._record_cure(task, task.keys[position] if position >= 0 else NO_KEY, failure)
         for position in sorted(task.job.once):
-            if position not in failures and self._ledger.quarantine.release(task.keys[position]):
-                text = "it loads again. Released from quarantine."
-                self._reporter.report("release", text, task.worker, task.keys[position], level=logging.INFO)
+            if position not in failures:
+                self._record_healing(task, task.keys[position])
+
+    def _record_cure(self, task: Task, key: Any, failure: Failure) -> None:
+        self._ledger.retried += 1
+        self._reporter.report_failure("retry", failure, "A retry cured it.", task.worker, key)
+
+    def _record_healing(self, task: Task, key: Any) -> None:
+        if self._ledger.quarantine.release(key):
+            text = "it loads again. Released from quarantine."
+            self._reporter.report("release", text, task.worker, key, level=logging.INFO)
 
 
-def _recalled(record: Record) -> Failure:
+def recalled(record: Record) -> Failure:
     error = RemoteError(f"{record.error}\n{record.traceback}")
-    return Failure(record.reason, record.error, record.traceback, f"{record.reason}, known", Carrier(error))
+    return Failure(record.reason, record.error, record.traceback, record.reason + _KNOWN, Carrier(error))

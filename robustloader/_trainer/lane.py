@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
-from typing import Sequence
 
 from .._carrier import Carrier
-from .._fetch.jobs import Outcome
+from .._fetch.jobs import Job, Outcome
 from .._policy.backoff import Patience
+from .._policy.faults import Failure
+from .._policy.trail import Grudge, Step, Trail
 from .._rng import RngState
 from .._transport import parcel
 from .._transport.loans import may_borrow
-from .._transport.messages import Order, Result, Resume
+from .._transport.messages import Order, Result, Resume, Wake
+from .._transport.parcel import Sealed
 from .crew import Link
 from .ledger import Ledger
 from .pinning import Pinner
+from .stream_judge import grudges_in
 from .tasks import Task
 
 
@@ -26,10 +30,31 @@ class Lane:
         self.start_at: float | None = None  # when to ask for a process, if it has none
         self.fatal: BaseException | None = None
         self._rng: RngState | None = None  # as of the last result
+        # For a stream:
+        self.trail = Trail()
+        self.cause: Failure | None = None  # why its last process ended
+        self.deadly = 0  # items of the next batch that killed two workers
+        self.convicted: list[Grudge] = []  # keys of `guarded` that did so this epoch
+        self.parked = False  # it can't produce yet, so it gives up its turns
+
+    def wake(self, link: Link, ledger: Ledger, latest: tuple[Job, Sealed] | None) -> None:
+        """Have a replacement find its stream's position. It gets no job until it has."""
+        upcoming = (self.pending[0].job, self.pending[0].encoded) if self.pending else latest if self.parked else None
+        if link.waking_since is None and upcoming is not None and self.cause is not None:
+            job = upcoming[0]._replace(grudges=self._grudges(ledger))
+            link.send(Wake(job, upcoming[1], self._rng, self.trail, self.cause, self.deadly))
+            link.waking_since = time.monotonic()
+
+    def _grudges(self, ledger: Ledger) -> list[Grudge]:
+        return [*grudges_in(ledger), *self.convicted]
+
+    def pass_turns(self) -> None:
+        self.parked = True
+        while self.pending:
+            self.pending[0].outcome = Outcome(loaded=False)
+            self.pending.popleft()
 
     def dispatch(self, link: Link, ledger: Ledger) -> None:
-        if link.channel.backlog:
-            link.flush()
         while link.dispatched < len(self.pending):
             if not link.resumed and self._rng is not None:
                 link.send(Resume(self._rng))
@@ -38,14 +63,15 @@ class Lane:
             job, witnesses = task.job, None
             if task.case is not None:
                 job = job._replace(sift=task.case.sift, check_first=task.case.check_first)
+            if link.epoch != job.epoch:
+                link.epoch, job = job.epoch, job._replace(grudges=self._grudges(ledger))
             if not link.has_witnesses and ledger.latest_good:
                 witnesses, link.has_witnesses = parcel.encode(ledger.witnesses), True
             link.send(Order(job, task.encoded, witnesses, *link.loans.settle()).flatten())
             link.dispatched += 1
 
-    def accept(self, link: Link, result: Result, fds: Sequence[int], pinner: Pinner | None) -> Task | None:
+    def accept(self, link: Link, result: Result, pinner: Pinner | None) -> Task | None:
         """Give the result to its task, unless that has been settled without it."""
-        link.loans.update(result.changes, fds)
         outcome = result.outcome
         packed = outcome.batch and parcel.unseal(outcome.batch, link.loans, may_borrow())
         if not self.pending or self.pending[0].job.serial != result.job:
@@ -56,7 +82,7 @@ class Lane:
                 batch = parcel.unpack(packed)
                 outcome.batch = batch if pinner is None else pinner.pin_later(batch)
             except Exception as error:
-                outcome = Outcome(error=Carrier(error), garbled=True, rng=outcome.rng)
+                outcome.batch, outcome.error, outcome.garbled = None, Carrier(error), True
         task.outcome = outcome
         link.dispatched -= 1
         self.catch_up()
@@ -66,11 +92,17 @@ class Lane:
         """Move past the finished tasks. Safe to repeat, should a Ctrl-C cut it short."""
         while self.pending and (outcome := self.pending[0].outcome) is not None:
             self._rng = outcome.rng or self._rng
+            if outcome.step is not None:
+                step = Step(*outcome.step)
+                if step.facts.get("epoch", self.trail.epoch) != self.trail.epoch:
+                    self.trail = Trail()
+                self.trail.advance(step)
+                self.deadly = 0
             self.pending.popleft()
 
     def give_up(self, error: BaseException) -> None:
         """The error is raised when this lane's turn comes, after the batches that are ready."""
-        self.fatal, self.start_at = error, None
+        self.fatal, self.start_at, self.parked = error, None, False
         while self.pending:
             self.pending[0].fail(error)
             self.pending.popleft()

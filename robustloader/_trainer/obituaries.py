@@ -36,6 +36,11 @@ def failure_of(death: Death, again: bool = True) -> Failure:
     return Failure(death.reason or "crash", summary, traceback, f"{death.reason} {death.place}", Carrier(error))
 
 
+def interruption(summary: str) -> Failure:
+    """For the end of a process that no sample caused."""
+    return Failure("crash", summary, "", "interruption", Carrier(WorkerDied(summary)))
+
+
 def final_error(origin: str, death: Death, verdict: Verdict, forked: bool) -> WorkerDied:
     if verdict is Verdict.CANNOT_START:
         why = "It did so twice, before any sample: look at worker_init_fn and the dataset's __iter__."
@@ -49,8 +54,10 @@ def final_error(origin: str, death: Death, verdict: Verdict, forked: bool) -> Wo
     else:
         why = f"It has died {DEATHS_WITHOUT_PROGRESS} times running with no progress."
         if death.reason is None:
-            why += " The kernel does this when memory runs out: check dmesg, and what else kills processes here."
-    if forked and verdict in (Verdict.CANNOT_START, Verdict.NOTHING_LOADS):
+            why += " Check dmesg for a lack of memory, and what else kills processes here, such as earlyoom."
+    if death.reason == "memory":
+        why += " Raise the limit, or lower num_workers."
+    elif forked and verdict in (Verdict.CANNOT_START, Verdict.NOTHING_LOADS):
         why += " " + _SPAWN
     return WorkerDied(f"{origin}: {describe(death)}. {why}\n{death.stack}".rstrip())
 

@@ -16,7 +16,7 @@ from typing import Any, Sequence
 
 from .._carrier import Carrier
 from .._errors import WorkerDied
-from .._fetch.jobs import Outcome, Recipe
+from .._fetch.jobs import Job, Notice, Outcome, Recipe
 from .._policy.backoff import Patience
 from .._policy.blame import DEATHS_WITHOUT_PROGRESS
 from .._policy.faults import Death
@@ -24,7 +24,7 @@ from .._policy.hangs import FIRST_REPORT
 from .._text import duration
 from .._transport import parcel
 from .._transport.channel import wait_for
-from .._transport.messages import EnsureWorker, Left, Order, Refused, Result, Stalled, Started, Unstartable
+from .._transport.messages import EnsureWorker, Left, Order, Recycled, Refused, Result, Stalled, Started, Unstartable
 from . import obituaries
 from .crew import Crew, Link
 from .lane import Lane
@@ -34,6 +34,8 @@ from .recovery import Recovery
 from .reporter import Reporter
 from .rota import Rota
 from .tasks import Fatal, Task, first_finished
+
+_FIRST_ITEM_WAIT = 5.0
 
 
 class Pool:
@@ -58,6 +60,7 @@ class Pool:
         self._lanes = [Lane(worker, recipe.options.recovery_timeout) for worker in range(recipe.workers)]
         self._rota = Rota(recipe.workers)
         self._epoch = -1
+        self._latest: tuple[Job, parcel.Sealed] | None = None  # to wake a stream that has no task
         self._crew: Crew | None = None
         self._launch_patience = Patience(recipe.options.recovery_timeout)
         self._launch_at = 0.0
@@ -72,10 +75,14 @@ class Pool:
         """What the last epoch left pending is still done, as in torch: it moves the workers' generators."""
         self._rota = Rota(len(self._lanes))
         self._epoch += 1
+        for lane in self._lanes:
+            lane.convicted.clear()
 
     def submit(self, task: Task) -> bool:
         if task.worker is None:
-            task.worker = self._rota.take_turn(None if self._in_order else [len(lane.pending) for lane in self._lanes])
+            loads = None if self._in_order else [len(lane.pending) for lane in self._lanes]
+            parked = [lane.worker for lane in self._lanes if lane.parked] if self._recipe.is_stream else ()
+            task.worker = self._rota.take_turn(loads, parked)
             if task.worker is None:
                 return False
         lane = self._lanes[task.worker]
@@ -88,6 +95,7 @@ class Pool:
             task.outcome = Outcome(error=Carrier(error))
         else:
             lane.pending.append(task)
+            self._latest = task.job, task.encoded
         return True
 
     def dispatch(self) -> None:
@@ -97,14 +105,39 @@ class Pool:
         self._torn = True
         for lane in self._lanes:
             link = crew.links.get(lane.worker)
-            if link is not None:
-                if link.dispatched < len(lane.pending) or link.channel.backlog:
-                    lane.dispatch(link, self._ledger)
-            elif lane.start_at is not None and lane.start_at <= time.monotonic():
-                lane.start_at = None
-                crew.channel.send(EnsureWorker(lane.worker))
+            recovering = lane.cause is not None and (link is None or not link.resumed)
+            if recovering:
+                self._let_others_pass(lane, link)
+            if link is None:
+                if lane.start_at is not None and lane.start_at <= time.monotonic():
+                    lane.start_at = None
+                    crew.channel.send(EnsureWorker(lane.worker))
+                continue
+            if link.channel.backlog:
+                link.flush()
+            if recovering:
+                lane.wake(link, self._ledger, self._latest)
+            elif link.dispatched < len(lane.pending):
+                lane.dispatch(link, self._ledger)
         crew.channel.flush()
         self._torn = False
+
+    def _others_deliver(self, lane: Lane) -> bool:
+        others = (other for other in self._lanes if other is not lane)
+        return any(not other.parked and other.worker not in self._rota.excused for other in others)
+
+    def _let_others_pass(self, lane: Lane, link: Link | None) -> None:
+        """A stream that can't produce yet may be waiting for the trainer, which must then not wait for it."""
+        if not lane.pending or not self._others_deliver(lane):
+            return
+        if not lane.parked and link is not None and link.waking_since is not None and not link.has_loaded:
+            waited = time.monotonic() - link.waking_since
+            if waited > max(_FIRST_ITEM_WAIT, 3 * lane.trail.first_item_seconds):
+                lane.parked = True
+                text = f"the new worker has had no item for {duration(waited)}. The others carry on, out of turn."
+                self._reporter.report("stream", text, lane.worker)
+        if lane.parked:
+            lane.pass_turns()
 
     def await_workers(self, seconds: float) -> None:
         """So that loading starts at `iter()`. Whatever goes wrong is left for `next()` to raise."""
@@ -173,6 +206,8 @@ class Pool:
         for lane in self._lanes:
             lane.catch_up()
             lane.start_at = None
+            if self._recipe.is_stream:
+                lane.cause = obituaries.interruption("the worker was lost with its supervisor")
         self._torn = False
         return deaths
 
@@ -202,14 +237,26 @@ class Pool:
         for message, fds in iter(link.channel.receive, None):
             if isinstance(message, Unstartable):
                 self._recovery.after_failed_start(lane, message.error.open())
-            elif (result := Result.rebuild(message)).outcome.outage is not None:
-                link.loans.update(result.changes, fds)
-                self._recovery.after_outage(lane, result.outcome.outage)
+            elif isinstance(message, Notice):
+                self._reporter.report_notice(message, lane.worker)
+            elif isinstance(message, Recycled):
+                self._recovery.after_recycling(lane, message.why)
             else:
-                self._accept(lane, link, result, fds)
+                self._hear_result(lane, link, Result.rebuild(message), fds)
 
-    def _accept(self, lane: Lane, link: Link, result: Result, fds: Sequence[int]) -> None:
-        task = lane.accept(link, result, fds, self._pinner)
+    def _hear_result(self, lane: Lane, link: Link, result: Result, fds: Sequence[int]) -> None:
+        link.loans.update(result.changes, fds)
+        outcome = result.outcome
+        if link.waking_since is not None and not link.resumed:
+            link.resumed = outcome.dormant is None
+            self._recovery.after_waking(lane, outcome, self._others_deliver(lane))
+        elif outcome.outage is not None and not self._recipe.is_stream:  # a stream has waited in place
+            self._recovery.after_outage(lane, outcome.outage)
+        else:
+            self._accept(lane, link, result)
+
+    def _accept(self, lane: Lane, link: Link, result: Result) -> None:
+        task = lane.accept(link, result, self._pinner)
         self._lost_supervisors = 0
         self._recovery.blame.note_result(lane.worker, result.outcome.loaded)
         if lane.patience.tries:
@@ -220,6 +267,9 @@ class Pool:
             self._rota.excused.add(lane.worker)
 
     def _hear_supervisor(self, crew: Crew, message: Any, fds: Sequence[int]) -> None:
+        if isinstance(message, Notice):
+            self._reporter.report_notice(message)
+            return
         lane = self._lanes[message.worker]
         if isinstance(message, Started):
             crew.connect(lane.worker, message.pid, fds[0])
@@ -235,8 +285,9 @@ class Pool:
             crew.links.pop(lane.worker).close()
             if lane.fatal is not None:
                 return
+            waking = link.waking_since is not None and not link.resumed
             if not isinstance(message, Left):
-                self._recovery.after_death(lane, message, had_work=link.dispatched > 0)
+                self._recovery.after_death(lane, message, had_work=link.dispatched > 0 or waking)
             elif lane.start_at is None:
                 lane.start_at = 0.0
 

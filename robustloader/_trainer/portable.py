@@ -19,11 +19,13 @@ from .._errors import WorkerDied
 from .._fetch.assembly import Packaging
 from .._fetch.attempts import Heart
 from .._fetch.fetchers import fetch_patiently, make_fetcher
-from .._fetch.jobs import Outcome, Recipe
+from .._fetch.jobs import Notice, Outcome, Recipe
 from .._transport.board import private_row
 from .ledger import Ledger
 from .pinning import Pinner
+from .reporter import Reporter
 from .rota import Rota
+from .stream_judge import grudges_in
 from .tasks import Task, first_finished
 
 _GRACE = 1.0
@@ -40,7 +42,7 @@ class _QueuePackaging(Packaging):
 
 
 def _serve(recipe: Recipe, worker: int, jobs: Any, results: Any) -> None:
-    heart = Heart(private_row(), in_worker=False)
+    heart = Heart(private_row(), False, results.put)
     parent = multiprocessing.parent_process()
     fetcher, error = heart.attempt(recipe.set_up_worker, worker)
     if error is None:
@@ -58,7 +60,7 @@ def _serve(recipe: Recipe, worker: int, jobs: Any, results: Any) -> None:
             if error is not None:
                 results.put(Carrier(error))
             else:
-                results.put(fetch_patiently(fetcher, job, keys, limit, lambda *_: None))
+                results.put(fetch_patiently(fetcher, heart, job, keys, limit))
     results.cancel_join_thread()
 
 
@@ -80,9 +82,12 @@ def _dismiss(workers: list[Any], jobs: list[Any], results: list[Any], pinner: Pi
 
 
 class PortableRunner:
-    def __init__(self, recipe: Recipe, ledger: Ledger, context: Any, window: int, pinner: Pinner | None) -> None:
+    def __init__(
+        self, recipe: Recipe, ledger: Ledger, reporter: Reporter, context: Any, window: int, pinner: Pinner | None
+    ) -> None:
         self.window = window
         self._ledger = ledger
+        self._reporter = reporter
         self._pinner = pinner
         self._rota = Rota(recipe.workers)
         self._epoch = -1
@@ -106,7 +111,7 @@ class PortableRunner:
             task.worker = self._rota.take_turn()
         if task.worker is None:
             return False
-        job = task.job._replace(witnesses=self._ledger.witnesses)
+        job = task.job._replace(witnesses=self._ledger.witnesses, grudges=grudges_in(self._ledger))
         self._jobs[task.worker].put(bytes(ForkingPickler.dumps((job, task.given))))
         self._pending[task.worker].append(task)
         return True
@@ -122,7 +127,10 @@ class PortableRunner:
                     tasks[0].fail(WorkerDied(f"worker {worker} died, and without a supervisor it can't be replaced"))
         return first_finished(tasks)
 
-    def _accept(self, worker: int, result: Outcome | Carrier) -> None:
+    def _accept(self, worker: int, result: Outcome | Carrier | Notice) -> None:
+        if isinstance(result, Notice):
+            self._reporter.report_notice(result, worker)
+            return
         task = self._pending[worker][0]
         if isinstance(result, Carrier):
             task.fail(result.open())

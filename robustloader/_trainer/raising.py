@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._carrier import add_note, format_error
+from .._carrier import Carrier, add_note, format_error
 from .._errors import RemoteError
 from .._policy.faults import Failure
 from .._text import duration
@@ -30,3 +30,9 @@ def outage_error(failure: Failure, origin: str, limit: float) -> BaseException:
         "(recovery_timeout), so none is to blame: the storage is down, or a killed worker left a lock held."
     )
     return original_error(failure, note)
+
+
+def final_error(carrier: Carrier, origin: str) -> BaseException:
+    error = fit_to_raise(carrier.open())
+    add_note(error, f"Raised in {origin}.")
+    return error

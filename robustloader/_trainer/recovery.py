@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import pickle
 import time
 from typing import Any
 
 from .._carrier import add_note
+from .._errors import StreamDied
+from .._fetch.attempts import describe_outage
 from .._fetch.jobs import Outcome, Recipe
-from .._policy.blame import Blame, Case, Verdict
+from .._fetch.resumption import USE_GUARDED
+from .._policy.blame import DEATHS_WITHOUT_PROGRESS, Blame, Case, Verdict
 from .._policy.faults import Death, Failure, Phase
 from .._policy.keys import identify
-from .._text import count
+from .._policy.trail import Grudge
+from .._text import count, duration
 from .._transport.messages import Stalled
 from . import obituaries
 from .lane import Lane
-from .raising import fit_to_raise, outage_error
+from .raising import final_error, fit_to_raise, original_error, outage_error
 from .reporter import NO_KEY, Reporter
 from .tasks import Task
 
+_DORMANT_INTERVAL = 2.0
 _ON_A_SAMPLE = (Phase.LOADING, Phase.SIFTING)
 
 
@@ -34,14 +42,19 @@ class Recovery:
         if task is not None and task.case is None:
             task.case = Case()
         key = self._key_at(lane, death.job, death.position if death.phase in _ON_A_SAMPLE else None)
+        if death.note:
+            with contextlib.suppress(Exception):
+                key = pickle.loads(death.note)
         if task is not None and task.job.serial != death.job and death.phase is not Phase.STARTING:
             death = death.between_jobs()
         verdict = self.blame.judge(death, task.case if task else None, None if key is NO_KEY else identify(key))
         lane.start_at = 0.0
         if self._is_stream:
-            verdict = Verdict.NO_PROGRESS
+            lane.cause = obituaries.failure_of(death, again=False)
         if verdict is Verdict.OUTAGE:
             self.after_outage(lane, obituaries.failure_of(death, again=False))
+        elif verdict in (Verdict.REDO, Verdict.CONVICT) and self._is_stream:
+            self._after_stream_death(lane, death, key, verdict is Verdict.CONVICT, had_work)
         elif verdict in (Verdict.REDO, Verdict.CONVICT):
             if verdict is Verdict.CONVICT and task is not None:
                 self._convict(lane, task, death)
@@ -49,6 +62,60 @@ class Recovery:
             self.report_death(death, f"Restarted; {redone} redone, none lost.", key)
         else:
             lane.give_up(obituaries.final_error(self._reporter.origin(lane.worker, key), death, verdict, self._forked))
+
+    def _after_stream_death(self, lane: Lane, death: Death, key: Any, convicted: bool, had_work: bool) -> None:
+        if convicted and key is not NO_KEY and self._options.on_error != "raise":
+            lane.convicted.append(Grudge(key, dataclasses.replace(obituaries.failure_of(death), after=death.items)))
+        elif convicted:
+            lane.deadly += 1
+        if had_work and self._options.stream_recovery == "raise":
+            why = 'stream_recovery="raise" recovers nothing.'
+        elif lane.deadly >= DEATHS_WITHOUT_PROGRESS:
+            why = f"{lane.deadly} items of one batch have done that. {USE_GUARDED}"
+        else:
+            self.report_death(death, "Restarted; its stream is being recovered.", key)
+            return
+        text = f"{self._reporter.origin(lane.worker, key)}: {obituaries.describe(death)}. {why}\n{death.stack}"
+        lane.give_up(StreamDied(text.rstrip()))
+
+    def after_recycling(self, lane: Lane, why: str) -> None:
+        if self._is_stream:
+            lane.cause = obituaries.interruption(why)
+        self._reporter.report("recycle", f"{why}. Recycled.", lane.worker, cause="memory")
+
+    def after_waking(self, lane: Lane, outcome: Outcome, others_deliver: bool) -> None:
+        """A stream's replacement has answered."""
+        origin = self._reporter.origin(lane.worker)
+        if outcome.dormant is not None:
+            self._after_dormancy(lane, outcome.dormant, others_deliver)
+        elif outcome.broken is not None:
+            lane.give_up(final_error(outcome.broken, origin))
+        elif outcome.outage is not None:
+            lane.give_up(outage_error(outcome.outage, origin, self._options.recovery_timeout))
+        elif outcome.exhausted:
+            lane.give_up(original_error(outcome.incidents[0].failure, f"Raised in {origin}, as for the keys after it."))
+        elif lane.parked:
+            lane.parked = False
+            lane.patience.reset()
+            self._reporter.report("recovered", "its stream is producing again.", lane.worker)
+
+    def _after_dormancy(self, lane: Lane, failure: Failure, others_deliver: bool) -> None:
+        now, limit = time.monotonic(), self._options.recovery_timeout
+        if not lane.parked:
+            action = "The new worker can't produce yet. The others carry on, and it is tried again every few seconds."
+            self._reporter.report_failure("stream", failure, action, lane.worker)
+        lane.parked = True
+        if others_deliver:
+            lane.patience.reset()
+        wait = _DORMANT_INTERVAL if others_deliver else lane.patience.next_wait(now)
+        if wait is not None:
+            lane.start_at = now + wait
+            return
+        note = (
+            f"Raised in {self._reporter.origin(lane.worker)}, which has been unable to produce since it was restarted. "
+            f"No other worker has delivered for {duration(limit)} (recovery_timeout)."
+        )
+        lane.give_up(original_error(failure, note))
 
     def report_death(self, death: Death, action: str, key: Any = NO_KEY) -> None:
         self._reporter.report(
@@ -84,7 +151,8 @@ class Recovery:
             task = lane.pending[0]
             task.case = task.case or Case()
             task.case.check_first = True
-        self._reporter.report_outage(failure, lane.patience, lane.worker, limit)
+        if text := describe_outage(lane.patience, now):
+            self._reporter.report_failure("outage", failure, text, lane.worker)
 
     def after_failed_start(self, lane: Lane, error: BaseException) -> None:
         now = time.monotonic()

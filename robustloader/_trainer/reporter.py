@@ -8,9 +8,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Callable
 
-from .._policy.backoff import Patience
+from .._fetch.jobs import Notice
 from .._policy.faults import Failure
-from .._text import duration, lines, show_key
+from .._text import lines, show_key
 
 logger = logging.getLogger("robustloader")
 NO_KEY: Any = object()
@@ -62,7 +62,7 @@ class Reporter:
         **details: Any,
     ) -> None:
         """One line. Of the incidents with one `cause`, the first has its traceback and the rest a count."""
-        self.had_fault |= kind not in ("notice", "stall")
+        self.had_fault |= kind not in ("notice", "stall", "memory", "failure")
         message = logged = f"{self.origin(worker, key)}: {text}"
         number = self._tally(f"{kind} {cause}") if cause and level >= logging.WARNING else 1
         if number > 1:
@@ -99,11 +99,8 @@ class Reporter:
             **details,
         )
 
-    def report_outage(self, failure: Failure, patience: Patience, worker: int | None, limit: float) -> None:
-        if patience.tries == 1 or patience.tries % 8 == 0:
-            waited = time.monotonic() - (patience.since or 0)
-            action = (
-                "Samples that loaded before fail too, so the storage or the worker is at fault and nothing is "
-                f"quarantined. Trying again for up to {duration(max(limit - waited, 0))} (recovery_timeout)."
-            )
-            self.report_failure("outage", failure, action, worker, waited=waited)
+    def report_notice(self, notice: Notice, worker: int | None = None) -> None:
+        if notice.failure is not None:
+            self.report_failure(notice.kind, notice.failure, notice.text, worker)
+        else:
+            self.report(notice.kind, notice.text, worker, level=logging.INFO if notice.quiet else logging.WARNING)

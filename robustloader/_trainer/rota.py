@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Collection, Sequence
 
 
 class Rota:
@@ -13,12 +13,13 @@ class Rota:
         self._next = 0
         self.excused: set[int] = set()
 
-    def take_turn(self, loads: Sequence[int] | None = None) -> int | None:
+    def take_turn(self, loads: Sequence[int] | None = None, last_resort: Collection[int] = ()) -> int | None:
         """With `loads`, for unordered loading, the turn goes to the least loaded."""
         worker = self._next
-        if self.excused or loads:
+        if self.excused or loads or last_resort:
             turns = [(worker + step) % self._workers for step in range(self._workers)]
             turns = [worker for worker in turns if worker not in self.excused]
+            turns = [worker for worker in turns if worker not in last_resort] or turns
             if not turns:
                 return None
             worker = min(turns, key=loads.__getitem__) if loads else turns[0]

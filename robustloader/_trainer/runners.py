@@ -35,7 +35,7 @@ def make_runner(loader: Any, recipe: Recipe, ledger: Ledger, reporter: Reporter,
             f"{obstacle}, so workers are not supervised. Bad samples are handled, but a dead worker is not "
             "replaced, hangs and memory are not watched, and batches travel at torch's speed.",
         )
-    return PortableRunner(recipe, ledger, context, window, pinner)
+    return PortableRunner(recipe, ledger, reporter, context, window, pinner)
 
 
 def _obstacle_to_supervision(context: Any) -> str | None:

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, SequentialSampler
 
+from .._policy.budget import length_of
+
 
 def is_unshuffled(sampler: Any) -> bool:
     for _ in range(4):  # through batch samplers and frameworks' wrappers
@@ -24,11 +26,7 @@ class EpochSize:
         self.batches_drawn = self.keys_drawn = 0
 
     def __call__(self) -> int | None:
-        try:
-            if not self._batched:
-                return len(self._source)
-            if type(self._source) is BatchSampler:
-                return len(self._source.sampler)  # type: ignore[arg-type]
-            return len(self._source) * self.keys_drawn // self.batches_drawn
-        except Exception:  # a __len__ can raise anything, which means only that there is no length
-            return None
+        if self._batched and type(self._source) is BatchSampler:
+            return length_of(self._source.sampler)
+        length = length_of(self._source)
+        return length * self.keys_drawn // max(self.batches_drawn, 1) if length and self._batched else length

@@ -1,27 +1,38 @@
 """The shared page on which workers show their heartbeats.
 
 A heartbeat is a store into memory: it costs no system call, and it names the sample after a crash.
-Each cell has one writer at a time, so nothing is locked.
+A cell is one word, so nothing is locked.
 """
 
 from __future__ import annotations
 
 from typing import MutableSequence, cast
 
+from .._policy.memory import Load
+
 # A worker's row. The worker writes:
-PHASE, JOB, POSITION, BEAT, TAKEN, PASSED = range(6)
+PHASE, JOB, POSITION, BEAT, TAKEN, PASSED, BATCHES = range(7)
+# ... the length of its note, which is the key that `guarded` is loading, and that key's items so far:
+NOTE, ITEMS = range(7, 9)
 # The trainer writes how many messages it has sent, and the supervisor the rest:
-SENT, PID, STOP = range(8, 11)
+SENT, PID, STOP = range(16, 19)
+# Memory, in bytes. See `_policy.memory.Load` for the first four. The supervisor may write these too.
+SIZE, CLAIM, GROWTH, FRESH, INHERITED, RECYCLE = range(9, 15)
 # The supervisor's own row has STOP too, which the trainer writes, and:
 PULSE, RESTARTS = range(2)
 
-_CELLS = 16  # whole cache lines, so that workers don't slow each other down
+# Values of STOP and RECYCLE.
+CLOSING, FOR_MEMORY = 1, 2
+
+_CELLS = 24
+_ROW_BYTES = 2048  # whole cache lines, so that workers don't slow each other down
+LONGEST_NOTE = _ROW_BYTES - 8 * _CELLS
 _COUNT_BITS = 40
 Row = MutableSequence[int]
 
 
 def size_for(workers: int) -> int:
-    return (workers + 1) * _CELLS * 8
+    return (workers + 1) * _ROW_BYTES
 
 
 def sent_stamp(pid: int, messages: int) -> int:
@@ -41,11 +52,18 @@ def private_row() -> Row:
 
 class Board:
     def __init__(self, pages: memoryview) -> None:
-        cells = pages.cast("q")
-        rows = [cast(Row, cells[start : start + _CELLS]) for start in range(0, len(cells), _CELLS)]
+        starts = range(0, len(pages), _ROW_BYTES)
+        rows = [cast(Row, pages[start : start + 8 * _CELLS].cast("q")) for start in starts]
+        self.notes = [pages[start + 8 * _CELLS : start + _ROW_BYTES] for start in starts[1:]]
         self.supervisor = rows[0]
         self.workers = rows[1:]
 
+    def loads(self) -> list[Load]:
+        return [
+            Load(row[SIZE], row[CLAIM], row[GROWTH], row[FRESH], row[BATCHES], bool(row[RECYCLE]))
+            for row in self.workers
+        ]
+
     def order_stop(self) -> None:
         for row in (self.supervisor, *self.workers):
-            row[STOP] = 1
+            row[STOP] = CLOSING

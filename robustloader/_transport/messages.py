@@ -10,6 +10,8 @@ from .arena import Changes
 if TYPE_CHECKING:
     from .._carrier import Carrier
     from .._options import Options
+    from .._policy.faults import Failure
+    from .._policy.trail import Trail
     from .._rng import RngState
     from .parcel import Sealed
 
@@ -74,6 +76,17 @@ class Resume(NamedTuple):
     rng: RngState
 
 
+class Wake(NamedTuple):
+    """The same for a stream, which answers before it is sent any job."""
+
+    job: Job  # the next, for its epoch and batch size
+    keys: Sealed
+    rng: RngState | None
+    trail: Trail
+    cause: Failure
+    deadly: int
+
+
 class Order(NamedTuple):
     """A job, if there is one, and news of the worker's blocks."""
 
@@ -92,7 +105,7 @@ class Order(NamedTuple):
         return Order(flat[0] and Job(*flat[0]), *flat[1:])
 
 
-# Worker to trainer
+# Worker to trainer. It and the supervisor may also send a `Notice`.
 
 
 class Result(NamedTuple):
@@ -112,3 +125,7 @@ class Result(NamedTuple):
 
 class Unstartable(NamedTuple):
     error: Carrier
+
+
+class Recycled(NamedTuple):
+    why: str

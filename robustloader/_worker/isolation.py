@@ -14,7 +14,6 @@ from .._system import libc, signals
 
 OWNER_VARIABLE = "ROBUSTLOADER_WORKER_PID"  # marks the programs that it runs, wherever they go
 _F_SETSIG = 10
-_KEPT_FREE_MEMORY = 256 << 20
 
 
 def isolate(lifeline: int, stacks: int) -> None:
@@ -23,7 +22,6 @@ def isolate(lifeline: int, stacks: int) -> None:
     _die_with_supervisor(lifeline)
     _record_stacks(stacks)
     _set_signals()
-    libc.keep_freed_memory(_KEPT_FREE_MEMORY)
     with contextlib.suppress(OSError):
         if os.sched_getscheduler(0) == os.SCHED_OTHER:  # the same share, but waking it doesn't preempt the trainer
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import time
 from typing import Any, Sequence
 
 from .. import _rng
@@ -12,30 +13,34 @@ from .._carrier import Carrier, format_error
 from .._fetch.attempts import Heart, Stopped
 from .._fetch.fetchers import make_fetcher
 from .._fetch.jobs import Job, Outcome, Recipe
+from .._fetch.stream import StreamFetcher
 from .._policy.faults import Phase
 from .._system import libc, processes
+from .._text import duration, size
 from .._transport import parcel
 from .._transport.arena import Arena
-from .._transport.board import JOB, PHASE, TAKEN, Board
+from .._transport.board import BATCHES, CLOSING, JOB, PHASE, RECYCLE, SIZE, STOP, TAKEN, Board
 from .._transport.cargo import Cargo
 from .._transport.channel import Channel, close_all, wait_for
-from .._transport.messages import Order, Result, Resume, Unstartable
+from .._transport.messages import Order, Recycled, Result, Resume, Unstartable, Wake
 from .collation import ArenaPackaging
 from .inheritance import Inheritance
 from .isolation import isolate
+from .thrift import Thrift
 
 _IDLE_BEFORE_TRIM = 10.0
+_KEPT_FREE_MEMORY = 256 << 20
 
 
 def work(worker: int, source: Recipe | Cargo, board_file: int, channel_fd: int, lifeline: int, stacks: int) -> None:
     isolate(lifeline, stacks)
-    row = Board(memoryview(libc.map_shared(board_file))).workers[worker]
+    board = Board(memoryview(libc.map_shared(board_file)))
     close_all([board_file])
     channel = Channel(channel_fd)
-    heart = Heart(row, in_worker=True)
+    heart = Heart(board.workers[worker], True, channel.send, board.notes[worker])
     try:
         with contextlib.suppress(Stopped):
-            loop, error = heart.attempt(_Loop, worker, source, heart, channel)
+            loop, error = heart.attempt(_Loop, worker, source, board, heart, channel)
             if error is None:
                 loop.run()
             else:
@@ -44,52 +49,88 @@ def work(worker: int, source: Recipe | Cargo, board_file: int, channel_fd: int, 
         with open(stacks, "w", closefd=False, errors="backslashreplace") as file:
             file.write(format_error(error))
         raise SystemExit(1) from None
-    row[PHASE] = Phase.LEFT
+    heart.row[PHASE] = Phase.LEFT
 
 
 class _Loop:
-    def __init__(self, worker: int, source: Recipe | Cargo, heart: Heart, channel: Channel) -> None:
+    def __init__(self, worker: int, source: Recipe | Cargo, board: Board, heart: Heart, channel: Channel) -> None:
         recipe: Recipe = source.load() if isinstance(source, Cargo) else source
+        self._budget = budget = recipe.options.budget_bytes
+        libc.keep_freed_memory(min(_KEPT_FREE_MEMORY, budget // (8 * recipe.workers)) if budget else _KEPT_FREE_MEMORY)
         self._heart = heart
+        self._row = heart.row
         self._channel = channel
+        self._born = time.monotonic()
         self._inheritance = Inheritance(recipe.dataset, forked=recipe is source and recipe.workers > 1)
         recipe.set_up_worker(worker)
         processes.remove_openmp_file(os.getpid())
         self._arena = Arena()
         self._fetcher = make_fetcher(recipe, heart, ArenaPackaging(self._arena))
+        self._thrift = Thrift(board, heart, budget) if budget else None
         self._rng = _rng.capture()
 
     def run(self) -> None:
-        while (message := self._receive()) is not None:
-            if isinstance(message, Resume):
-                _rng.restore(message.rng)
-                self._rng = message.rng
-                continue
-            message = Order.rebuild(message)
-            self._arena.take_back(message.freed, message.kept)
-            if message.job is not None and message.keys is not None:
-                outcome = self._do(message.job, message.keys, message.witnesses)
-                changes, fds = self._arena.end_batch()
-                _send(self._channel, self._heart, Result(message.job.serial, outcome, changes).flatten(), fds)
-                if outcome.outage is not None:  # the fault may be this process's, so let another try
-                    self._inheritance.let_go_of_the_rest()
-                    return
+        try:
+            while (message := self._receive()) is not None and self._obey(message):
+                pass
+        except Stopped:
+            if self._row[STOP] == CLOSING:
+                return
+            self._make_room()
+        if not self._channel.ended:  # another is to take over
+            self._heart.row[PHASE] = Phase.LEFT
+            del self._fetcher
+            self._inheritance.let_go_of_the_rest()
 
     def _receive(self) -> Any:
-        while (received := self._channel.receive()) is None and not self._channel.ended:
+        idle = 0.0
+        while not self._row[RECYCLE]:
+            if (received := self._channel.receive()) is not None or self._channel.ended:
+                self._row[TAKEN] += 1
+                return received and received[0]
             self._heart.beat(Phase.IDLE)
-            if not wait_for([self._channel], _IDLE_BEFORE_TRIM):
+            seconds = 0.05 if self._budget else 0.5  # another worker may be waiting for this one's memory
+            idle += 0 if wait_for([self._channel], seconds) else seconds
+            if idle > _IDLE_BEFORE_TRIM:
                 self._arena.trim(0)
-        self._heart.row[TAKEN] += 1
-        return received and received[0]
+        raise Stopped
 
-    def _do(self, job: Job, keys: parcel.Sealed, witnesses: parcel.Sealed | None) -> Outcome:
+    def _obey(self, message: Any) -> bool:
+        """False if this process should make way for another."""
+        if isinstance(message, (Resume, Wake)) and message.rng is not None:
+            _rng.restore(message.rng)
+            self._rng = message.rng
+        if isinstance(message, Resume):
+            return True
+        if isinstance(message, Wake):
+            assert isinstance(self._fetcher, StreamFetcher)
+            job = self._begin(message.job)
+            keys = parcel.decode(message.keys)
+            outcome = self._fetcher.wake(job, keys, message.trail, message.cause, self._rng, message.deadly)
+        else:
+            order = Order.rebuild(message)
+            self._arena.take_back(order.freed, order.kept)
+            if order.job is None or order.keys is None:
+                return True
+            job = self._begin(order.job)
+            if order.witnesses is not None:
+                job = job._replace(witnesses=parcel.decode(order.witnesses))
+            outcome = self._make_batch(job, parcel.decode(order.keys))
+        changes, fds = self._arena.end_batch()
+        _send(self._channel, self._heart, Result(job.serial, outcome, changes).flatten(), fds)
+        # An outage may be this process's fault. A stream has waited one out in place, to keep its memory.
+        return outcome.dormant is None and (outcome.outage is None or isinstance(self._fetcher, StreamFetcher))
+
+    def _begin(self, job: Job) -> Job:
         self._heart.beat(Phase.WAITING)
-        self._heart.row[JOB] = job.serial
-        if witnesses is not None:
-            job = job._replace(witnesses=parcel.decode(witnesses))
-        outcome = self._fetcher.fetch(job, parcel.decode(keys), self._rng)
-        self._heart.beat(Phase.BATCH)
+        self._row[JOB] = job.serial
+        if self._thrift is not None:
+            self._thrift.before_batch()
+        return job
+
+    def _make_batch(self, job: Job, keys: Any) -> Outcome:
+        outcome = self._fetcher.fetch(job, keys, self._rng)
+        self._row[PHASE] = Phase.BATCH
         if outcome.batch is not None:
             outcome.batch = parcel.seal(outcome.batch, self._arena)
         if (outcome.failures or outcome.cured or outcome.outage) and (hint := self._inheritance.hint()):
@@ -97,7 +138,19 @@ class _Loop:
         state = _rng.capture()
         if state != self._rng:
             outcome.rng = self._rng = state
+        if self._thrift is not None and (error := self._thrift.after_batch()) is not None:
+            outcome.broken = Carrier(error)
+        self._row[BATCHES] += 1
         return outcome
+
+    def _make_room(self) -> None:
+        row = self._row
+        row[STOP] = 0
+        error = self._thrift.after_batch(finished=False) if self._thrift is not None else None
+        limit = "memory is nearly used up" if self._budget is None else f"memory_budget is {size(self._budget)}"
+        age = duration(time.monotonic() - self._born)
+        why = f"the worker (pid {os.getpid()}) had grown to {size(row[SIZE])} in {age}, and {limit}"
+        _send(self._channel, self._heart, Recycled(why) if error is None else Unstartable(Carrier(error)))
 
 
 def _add_hint(outcome: Outcome, hint: str) -> None:

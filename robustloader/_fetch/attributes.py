@@ -1,0 +1,71 @@
+"""A shallow record of a dataset's attributes, and of those of the datasets inside it."""
+
+from __future__ import annotations
+
+import io
+from typing import Any, Iterator
+
+_DEEPEST = 4
+_MOST_ITEMS = 64  # looking through a large container would copy its pages
+_ABSENT = object()
+
+
+class Attributes:
+    def __init__(self, dataset: Any) -> None:
+        self._contents = [(holder, holder.copy()) for holder in _holders(dataset, 0, set())]
+
+    def values(self) -> Iterator[Any]:
+        for _, content in self._contents:
+            yield from _values(content)
+
+    def put_back(self) -> None:
+        for holder, content in self._contents:
+            if isinstance(holder, dict):
+                holder.clear()
+                holder.update(content)
+            else:
+                holder[:] = content
+
+    def changes(self) -> Changes:
+        """The attributes that have been set since the record was made."""
+        return Changes(
+            (holder, name, content.get(name, _ABSENT), value)
+            for holder, content in self._contents
+            if isinstance(holder, dict)
+            for name, value in holder.items()
+            if content.get(name, _ABSENT) is not value
+        )
+
+
+class Changes:
+    def __init__(self, changes: Iterator[tuple[dict[Any, Any], Any, Any, Any]]) -> None:
+        self._changes = list(changes)
+
+    def undo_those_that_stand(self) -> None:
+        for holder, name, before, after in self._changes:
+            if holder.get(name, _ABSENT) is after:
+                if before is _ABSENT:
+                    del holder[name]
+                else:
+                    holder[name] = before
+
+
+def _values(holder: Any) -> list[Any]:
+    return list(holder.values() if isinstance(holder, dict) else holder)
+
+
+def _holders(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
+    """The attribute dicts and small containers through which the dataset can keep something."""
+    if depth > _DEEPEST or id(value) in seen:
+        return
+    seen.add(id(value))
+    kind = type(value)
+    holder = None
+    if kind in (dict, list):
+        holder = value if len(value) <= _MOST_ITEMS else None
+    elif (hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")) and not issubclass(kind, io.IOBase):
+        holder = getattr(value, "__dict__", None)
+    if type(holder) in (dict, list):
+        yield holder
+        for part in _values(holder):
+            yield from _holders(part, depth + 1, seen)

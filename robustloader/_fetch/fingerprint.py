@@ -1,0 +1,67 @@
+"""A cheap digest of an item, the same in any process, to tell whether a stream is repeating itself."""
+
+from __future__ import annotations
+
+import ctypes
+import pickle
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+_BYTES_READ = 2048  # of a large buffer, spread evenly over it
+_PARTS_READ = 64
+_DEEPEST = 6
+
+
+def fingerprint(item: Any, digest: int = 0, depth: int = 0) -> int:
+    try:
+        return _digest(item, digest, depth)
+    except Exception:  # nothing can be read from it, so its type has to do
+        return zlib.crc32(type(item).__name__.encode(), digest)
+
+
+def _digest(item: Any, digest: int, depth: int) -> int:
+    if item is None or isinstance(item, (int, float, np.generic)):
+        return zlib.crc32(repr(item).encode(), digest)
+    if isinstance(item, torch.Tensor):
+        dense = (item if item.layout is torch.strided else item.to_dense()).cpu().contiguous()
+        size = dense.numel() * dense.element_size()
+        content = (ctypes.c_char * size).from_address(dense.data_ptr()) if size else b""
+        return _sample(content, digest)
+    if isinstance(item, np.ndarray):
+        if item.dtype.hasobject:
+            return _parts(item.ravel(), digest, depth)
+        return _sample(np.ascontiguousarray(item).reshape(-1).view(np.uint8), digest)
+    if isinstance(item, (bytes, bytearray, str)):
+        return _sample(item.encode(errors="replace") if isinstance(item, str) else item, digest)
+    if isinstance(item, (list, tuple)):
+        return _parts(item, digest, depth)
+    if isinstance(item, Mapping):
+        # In any order: one that was built from a set differs between spawned processes.
+        total = sum(fingerprint(pair, 0, depth + 1) for pair in item.items()) if depth < _DEEPEST else 0
+        return zlib.crc32(str(total).encode(), digest)
+    if isinstance(item, (set, frozenset)):
+        return _parts(sorted(fingerprint(part, 0, depth + 1) for part in item), digest, depth)
+    if hasattr(item, "tobytes"):  # a PIL image, say
+        return _sample(item.tobytes(), digest)
+    if getattr(item, "__dict__", None):
+        return fingerprint(vars(item), digest, depth + 1)
+    return _sample(pickle.dumps(item), digest)
+
+
+def _parts(parts: Any, digest: int, depth: int) -> int:
+    digest = zlib.crc32(str(len(parts)).encode(), digest)
+    if depth < _DEEPEST:
+        for part in parts[:: len(parts) // _PARTS_READ + 1]:
+            digest = fingerprint(part, digest, depth + 1)
+    return digest
+
+
+def _sample(content: Any, digest: int) -> int:
+    size = len(content)
+    if size > _BYTES_READ:  # an odd step meets every byte of an element in turn
+        content = np.frombuffer(content, np.uint8)[:: size // _BYTES_READ | 1].tobytes()
+    return zlib.crc32(content, digest ^ (size & 0xFFFFFFFF))

@@ -1,0 +1,266 @@
+"""Getting a stream going again after its worker died or its generator raised.
+
+Neither is ever taken for the end of the data. In order of preference: restore a checkpoint, replay
+from the first seed, let a random sampler draw on, restart. docs/streams.md has the table.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import Any, Callable
+
+from .. import _rng
+from .._carrier import Carrier
+from .._errors import StreamBroken, StreamDied
+from .._policy.backoff import Patience, retry_pause
+from .._policy.faults import Failure
+from .._policy.trail import Checkpoint, Trail
+from .._rng import RngState
+from .._text import duration
+from .attempts import Heart, Signal
+from .cursor import Cursor, Slot
+from .jobs import Outcome, Recipe
+from .probe import Probe, can_draw, count_draws
+from .replay import Ending, Replay
+
+USE_GUARDED = "To lose only the bad record, load each one through robustloader.guarded(load, keys) in __iter__."
+
+
+class Halt(Signal):
+    """Ends the fetch with this outcome."""
+
+    def __init__(self, **fields: Any) -> None:
+        self.outcome = Outcome(**fields)
+
+
+def broken(text: str, cause: Failure | None = None, kind: type[StreamBroken] = StreamBroken) -> Halt:
+    error = kind(text)
+    if cause is not None:
+        error.__cause__ = cause.error.open()
+    return Halt(broken=Carrier(error))
+
+
+class Resumption:
+    """One worker's stream in one epoch."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        heart: Heart,
+        cursor: Cursor,
+        trail: Trail,
+        size: int,
+        collate: Callable[[list[Slot]], object],
+    ) -> None:
+        self._recipe = recipe
+        self._mode = recipe.options.stream_recovery
+        self._heart = heart
+        self._cursor = cursor
+        self._size = size
+        self._collate = collate
+        self._patience = Patience(recipe.options.recovery_timeout)
+        self._witnesses: list[RngState] = []
+        self._failed_at = (-1, 0)  # a position, and how often
+        self._restarted_at = -1
+        self.trail = trail
+        self.hand: list[Slot] = []  # pulled, and not yet delivered
+        self.facts: dict[str, Any] = {}  # of the trail, for the trainer's copy
+        self.restarts: list[Failure] = []  # the causes of those not yet reported
+        self.is_replacement = False
+        self.proven = False  # the loader has had an item, from any worker
+
+    @property
+    def position(self) -> int:
+        return self.trail.position + len(self.hand)
+
+    def note(self, **facts: Any) -> None:
+        vars(self.trail).update(facts)
+        self.facts.update(facts)
+
+    def note_progress(self) -> None:
+        if self._patience.tries:
+            waited = time.monotonic() - (self._patience.since or 0)
+            self._heart.notify("recovered", f"loading again after {duration(waited)}.")
+            self._patience.reset()
+
+    def after_end(self) -> None:
+        if self._restarted_at == self.position:
+            raise broken(f"the stream gave nothing when it was restarted, so it can be read only once. {USE_GUARDED}")
+
+    # After a death
+
+    def after_death(self, cause: Failure, rng: RngState, deadly: int) -> None:
+        """`rng` is as of the trail's end. `deadly` counts the items of the next batch that have killed two workers."""
+        if self._mode == "raise":
+            raise broken(f'{cause.summary}, and stream_recovery="raise" recovers nothing.', cause, StreamDied)
+        if self._mode == "restart":
+            self._restart(cause, [])
+            return
+        self._find_position(cause, rng)
+        if deadly:
+            _rng.seed(self._recipe.base_seed, self._recipe.worker, self.position, deadly)
+            if not self._is_random([]):
+                text = f"{cause.summary} at item {self.position} of its stream, twice. {USE_GUARDED}"
+                raise broken(text, cause, StreamDied)
+            self.hand.append(Slot.of_failure(cause))
+            self._cursor.reopen()
+
+    def _find_position(self, cause: Failure, rng: RngState) -> None:
+        spill: list[Slot] = []
+        ending, failure = self._go_back(spill)
+        if ending is Ending.FAILED:
+            assert failure is not None
+            probe = Probe(self._cursor, spill)
+            is_random = probe.finds_random_sampler()
+            if not probe.yielded and not self._cursor.has_yielded:
+                raise Halt(dormant=failure)
+            ending, failure = self._go_back(spill)
+            if ending is Ending.FAILED and not is_random:
+                raise broken(f"{cause.summary}, and an item that had loaded fails in the replay.", failure)
+        if ending is Ending.TOO_SLOW:
+            if not self._is_random([]):
+                raise self._too_slow(cause)
+            self._cursor.reopen()
+            self._heart.notify("stream", "its stream is a random sampler, and goes on from its saved RNG state.")
+        elif ending is not Ending.REACHED:
+            self._restart(cause, spill, go_on=ending is Ending.MISMATCH)
+            return
+        _rng.restore(rng)
+
+    def _go_back(self, spill: list[Slot]) -> tuple[Ending, Failure | None]:
+        """Restore, or else replay. `spill` gets what was read and can't be shown to have been delivered."""
+        trail, target = self.trail, self.position
+        undelivered = {trail.position + at: slot.fingerprint() for at, slot in enumerate(self.hand)}
+        limit = math.inf if self._mode == "replay" else self._recipe.options.recovery_timeout
+        checkpoint = trail.checkpoint_for(target) if self._mode == "auto" else None
+        starts = [] if checkpoint is None else [checkpoint]
+        if trail.origin is not None:
+            starts.append(Checkpoint(0, trail.origin))
+        ending, failure = Ending.RAN_OUT, None
+        for start in starts:
+            attributes = self._cursor.attributes()
+            replay = Replay(self._cursor, self._heart, trail, self._size, self._collate, limit)
+            ending, failure = replay.run(start, target, undelivered), replay.failure
+            if ending is Ending.REACHED:
+                way = "restored and checked" if start.state is not None else "replayed"
+                if target:
+                    self._heart.notify("stream", f"its stream was {way} to item {target}, exactly.", quiet=True)
+                break
+            spill.extend(replay.unmatched)
+            if start.state is None and start is not starts[-1] and ending is Ending.MISMATCH:
+                break  # a random sampler whose data has changed
+            if start.state is not None:
+                attributes.put_back()
+                ending = Ending.RAN_OUT if ending is Ending.MISMATCH else ending
+        return ending, failure
+
+    def _too_slow(self, cause: Failure) -> Halt:
+        limit = duration(self._recipe.options.recovery_timeout)
+        return broken(
+            f"{cause.summary}, and replaying its stream to item {self.position} would outlast recovery_timeout "
+            f'({limit}). Give the dataset state_dict and load_state_dict, or pass stream_recovery="replay" to '
+            'wait for it or "restart" to start it over.',
+            cause,
+        )
+
+    def _restart(self, cause: Failure, spill: list[Slot], go_on: bool = False) -> None:
+        """`go_on` keeps the iterator that the replay began: it may hold more that it took from a queue."""
+        if self._mode == "replay":
+            raise broken(
+                f'{cause.summary}, and the stream did not repeat itself, as stream_recovery="replay" needs.', cause
+            )
+        self.trail.forget_path()
+        self.note(restarts=self.trail.restarts + 1, origin=None)
+        self.restarts.append(cause)
+        _rng.seed(self._recipe.base_seed, self._recipe.worker, self.trail.epoch, self.position, self.trail.restarts)
+        self._restarted_at = -1 if spill else self.position
+        self.hand.extend(spill)
+        if not go_on:
+            self._cursor.reopen()
+
+    # After the generator raised
+
+    def after_error(self, failure: Failure, batch_start: Checkpoint) -> None:
+        if self._mode == "raise":
+            raise Halt(broken=failure.error)
+        if self._witnesses:
+            self._draw_on(failure, batch_start)
+            return
+        spill: list[Slot] = []
+        if not (self._cursor.is_stateful and self._cursor.has_yielded and self._mode == "auto"):
+            with _rng.preserved():
+                probe = Probe(self._cursor, spill)
+                is_random = probe.finds_random_sampler()
+            while not probe.yielded and not probe.ended:
+                self._wait_for_storage(failure)
+                probe = Probe(self._cursor, spill)
+                is_random = probe.finds_random_sampler()
+            if is_random and self._mode != "replay":
+                self._adopt(probe)
+                self._draw_on(failure, batch_start, was_down=self._patience.tries > 0)
+                return
+        if self._mode == "restart":
+            self._restart(failure, spill)
+        else:
+            self._retry(failure, spill, batch_start)
+
+    def _retry(self, failure: Failure, spill: list[Slot], batch_start: Checkpoint) -> None:
+        position, times = self._failed_at
+        times = times + 1 if position == self.position else 1
+        self._failed_at = (self.position, times)
+        if times > max(1, self._recipe.options.retries):
+            if self._cursor.is_stateful and self._mode == "auto" and self._is_random(spill):
+                self._draw_on(failure, batch_start)
+                return
+            reading = f" (reading {failure.file})" if failure.file else ""
+            text = f"the stream fails at item {self.position} each time: {failure.summary}{reading}. {USE_GUARDED}"
+            raise broken(text, failure)
+        self._heart.pause(retry_pause(times))
+        ending, again = self._go_back(spill)
+        while ending is Ending.FAILED:
+            assert again is not None
+            self._wait_for_storage(again)
+            ending, again = self._go_back(spill)
+        if ending is Ending.REACHED:
+            self._heart.notify("retry", "Its stream is back at that item, to try again.", failure)
+        elif ending is Ending.TOO_SLOW:
+            raise self._too_slow(failure)
+        else:
+            self._restart(failure, spill, go_on=ending is Ending.MISMATCH)
+
+    def _is_random(self, spill: list[Slot]) -> bool:
+        with _rng.preserved():
+            probe = Probe(self._cursor, spill)
+            is_random = probe.finds_random_sampler()
+        if is_random:
+            self._adopt(probe)
+        return is_random
+
+    def _adopt(self, probe: Probe) -> None:
+        self._witnesses = probe.witnesses
+        if not self.trail.is_random:
+            self.note(is_random=True, length=count_draws(self._cursor, self._witnesses[0]))
+
+    def _draw_on(self, failure: Failure, batch_start: Checkpoint, was_down: bool = False) -> None:
+        while not can_draw(self._cursor, self._witnesses):
+            was_down = True
+            self._wait_for_storage(failure)
+            self._is_random([])  # the buffer may have changed, and those draws with it
+        if was_down:  # no sample is to blame, so make the same draws again
+            del self.hand[batch_start.position - self.trail.position :]
+            _rng.restore(batch_start.rng)
+        else:
+            self.hand.append(Slot.of_failure(failure))
+        with _rng.preserved():
+            self._cursor.reopen()
+
+    def _wait_for_storage(self, failure: Failure) -> None:
+        """Nothing can be drawn."""
+        if self.is_replacement and not self._cursor.has_yielded:
+            raise Halt(dormant=failure)
+        if not self._cursor.has_yielded and not self.proven:
+            raise Halt(barren=failure)
+        if not self._heart.wait_out(failure, self._patience):
+            raise Halt(outage=failure)
+        self._failed_at = (-1, 0)

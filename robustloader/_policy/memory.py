@@ -1,0 +1,112 @@
+"""When to recycle a worker, kill one or warn, given how much memory each has."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import NamedTuple, Sequence
+
+_MIB = 1 << 20
+_OVERRUN = 1.02  # of the budget, past which a worker leaves its batch unfinished
+_BRINK_SHARE = 0.05
+_WIDEST_BRINK = 4096 * _MIB
+_SECONDS_TO_ACT = 2.0
+_TREND_SECONDS = 600.0
+_TREND_POINTS = 64
+
+
+class Load(NamedTuple):
+    """One worker's private memory."""
+
+    size: int
+    claim: int  # what it is expected to have when the batch in hand is done
+    growth: int  # expected of each further batch
+    fresh: int  # what it had by the end of its first batch, which recycling can't win back
+    batches: int  # done in this life
+    leaving: bool = False
+
+
+def next_claim(load: Load) -> int:
+    return load.size + load.growth if load.batches else max(load.size, load.fresh)
+
+
+def expected_growth(before: int, latest: int) -> int:
+    """Quick to rise and slow to fall, since a leak may come in steps."""
+    return max(latest, before * 7 // 8)
+
+
+def largest_recyclable(loads: Sequence[Load]) -> int | None:
+    """A new process does one batch at least, so that loading always goes on."""
+    candidates = [worker for worker, load in enumerate(loads) if load.batches and not load.leaving]
+    return max(candidates, key=lambda worker: loads[worker].size, default=None)
+
+
+def fits(loads: Sequence[Load], budget: int) -> bool:
+    return sum(load.claim for load in loads) <= budget
+
+
+def is_overrun(loads: Sequence[Load], budget: int) -> bool:
+    return sum(load.size for load in loads if not load.leaving) > _OVERRUN * budget
+
+
+def fresh_total(loads: Sequence[Load]) -> int:
+    return sum(load.fresh for load in loads)
+
+
+def is_runaway(loads: Sequence[Load], growth_in_sample: int, budget: int) -> bool:
+    """Whether one sample has taken more than there would be room for if every worker were new."""
+    return growth_in_sample > max(budget - fresh_total(loads), budget // 8)
+
+
+def brink(limit: int, rate: float) -> float:
+    """The free memory at which the kernel's killer is too near to wait for."""
+    return min(_BRINK_SHARE * limit, _WIDEST_BRINK) + _SECONDS_TO_ACT * max(rate, 0.0)
+
+
+def worth_recycling(loads: Sequence[Load], limit: int) -> int | None:
+    """The worker that has grown most, if that is enough to help."""
+    gains = {worker: load.size - load.fresh for worker, load in enumerate(loads) if load.batches}
+    worker = max(gains, key=gains.__getitem__, default=None)
+    if worker is None or any(load.leaving for load in loads):
+        return None
+    return worker if gains[worker] >= max(brink(limit, 0) / 16, loads[worker].size / 5, 16 * _MIB) else None
+
+
+class Trend:
+    """The growth of the workers' total, and when it calls for a warning."""
+
+    def __init__(self) -> None:
+        self._points: deque[tuple[float, int]] = deque(maxlen=_TREND_POINTS)
+        self._latest = (0.0, 0)
+        self._start: int | None = None
+        self._warned_at: float = float("inf")  # the room that was left then
+        self.burst = 0.0  # bytes a second, between the last two readings
+
+    @property
+    def has_begun(self) -> bool:
+        return self._start is not None
+
+    def note(self, now: float, total: int) -> None:
+        if self._start is None:
+            self._start = total
+        elif now > self._latest[0]:
+            self.burst = (total - self._latest[1]) / (now - self._latest[0])
+        self._latest = (now, total)
+        if not self._points or now - self._points[-1][0] >= min(now - self._points[0][0], _TREND_SECONDS) / 16:
+            self._points.append(self._latest)
+
+    @property
+    def rate(self) -> float:
+        """Bytes a second, if it has grown in both halves of the recent past; a cache that has filled hasn't."""
+        if len(self._points) < 3:
+            return 0.0
+        first, middle, last = self._points[0], self._points[len(self._points) // 2], self._latest
+        rates = [(b[1] - a[1]) / (b[0] - a[0]) if b[0] > a[0] else 0.0 for a, b in ((first, middle), (middle, last))]
+        return rates[1] if min(rates) > 0 and rates[1] > rates[0] / 8 else 0.0
+
+    def warning_is_due(self, room: int) -> bool:
+        """Once the growth has taken a quarter of the room there was, and again as each half of the rest goes."""
+        grown = self._latest[1] - (self._start or 0)
+        if 3 * grown < room or room >= self._warned_at / 2 or not self.rate:
+            return False
+        self._warned_at = max(room, 0) if room > grown / 16 else 0
+        return True

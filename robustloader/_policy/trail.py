@@ -1,0 +1,99 @@
+"""The record of what one worker's stream has delivered this epoch, from which its position is found again.
+
+The worker and the trainer each keep one, in step, so that it outlives the worker. Its size is bounded.
+"""
+
+from __future__ import annotations
+
+import bisect
+from array import array
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, Hashable, NamedTuple, Sequence
+
+from .faults import Failure
+
+RAISED = -1  # the fingerprint of a position at which the iterator raised
+ITEMS_TO_CHECK = 8  # a restored state is believed only once it has given this many items again
+_EARLY_PRINTS = 1 << 16
+_RECENT_PRINTS = 1024
+_CHECKPOINTS = 3
+
+
+class Checkpoint(NamedTuple):
+    position: int
+    rng: Any
+    state: bytes | None = None  # from `state_dict`; None if a new iterator is all that it takes
+
+
+class Grudge(NamedTuple):
+    """A key that `guarded` found to be bad."""
+
+    key: Any
+    failure: Failure
+    due: bool = False  # for one more try
+    known: bool = False  # from an earlier epoch
+
+
+class Step(NamedTuple):
+    """What one batch adds to the trail."""
+
+    position: int
+    prints: list[tuple[int, int]]
+    checkpoint: Checkpoint | None
+    facts: dict[str, Any]  # attributes of the trail that have changed
+    grudges: Sequence[tuple[Hashable, Grudge]]
+
+
+@dataclass
+class Trail:
+    epoch: int = -1
+    position: int = 0
+    origin: Any = None  # the generators before the first iterator; None once a restart has left that path
+    restarts: int = 0
+    is_random: bool = False  # each item is a fresh draw from the global generators
+    length: int | None = None  # of a random sampler that ends
+    collating_draws: bool = False  # so a replay must collate too
+    first_item_seconds: float = 0.0
+    ended: bool = False
+    checkpoints: deque[Checkpoint] = field(default_factory=lambda: deque(maxlen=_CHECKPOINTS))
+    grudges: dict[Hashable, Grudge] = field(default_factory=dict)
+    _early_positions: array[int] = field(default_factory=lambda: array("q"))
+    _early_prints: array[int] = field(default_factory=lambda: array("q"))
+    _recent: dict[int, int] = field(default_factory=dict)
+
+    def advance(self, step: Step) -> None:
+        """Taking the same step twice is harmless."""
+        if step.facts.get("restarts", self.restarts) != self.restarts:
+            self.forget_path()
+        vars(self).update(step.facts)
+        for position, fingerprint in step.prints:
+            if position < self.position:
+                continue
+            if len(self._early_positions) < _EARLY_PRINTS:
+                self._early_prints.append(fingerprint)
+                self._early_positions.append(position)
+            else:
+                self._recent[position] = fingerprint
+        if len(self._recent) > 2 * _RECENT_PRINTS:
+            self._recent = dict(list(self._recent.items())[-_RECENT_PRINTS:])
+        if step.checkpoint is not None and step.position > self.position:
+            self.checkpoints.append(step.checkpoint)
+        self.grudges.update(step.grudges)
+        self.position = step.position
+
+    def forget_path(self) -> None:
+        self.origin = None
+        self.checkpoints.clear()
+        del self._early_positions[:], self._early_prints[:]
+        self._recent.clear()
+
+    def print_at(self, position: int) -> int | None:
+        index = bisect.bisect_left(self._early_positions, position)
+        if index < len(self._early_positions) and self._early_positions[index] == position:
+            return self._early_prints[index]
+        return self._recent.get(position)
+
+    def checkpoint_for(self, position: int) -> Checkpoint | None:
+        """The latest that leaves enough items to check it against."""
+        return next((each for each in reversed(self.checkpoints) if each.position <= position - ITEMS_TO_CHECK), None)

@@ -1,0 +1,129 @@
+"""The memory limits that the kernel enforces on this process, and its count of OOM kills.
+
+The files are those of the kernel's admin guide: cgroup-v1/memory.rst, cgroup-v2.rst and proc.rst.
+"""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path, PurePosixPath
+from typing import Iterator, NamedTuple
+
+_NO_LIMIT = 1 << 60  # v1 writes the largest multiple of the page size
+
+
+class Limit(NamedTuple):
+    name: str
+    total: int
+    room: int  # what can still be had, counting the cache that the kernel would drop
+
+
+class OomKills(NamedTuple):
+    """None where the kernel doesn't say."""
+
+    in_cgroup: int | None
+    on_host: int | None
+
+
+class Limits:
+    def __init__(self, root: str = "/") -> None:
+        self._root = Path(root)
+        self._version = 0
+        self._levels: list[Path] = []  # this process's group, then those above it
+        self._find_cgroup()
+
+    def tightest(self) -> Limit | None:
+        """Of the host's and of every cgroup's above this process, the one with the least room."""
+        return min([*self._of_cgroups(), *self._of_host()], key=lambda limit: limit.room, default=None)
+
+    def oom_kills(self) -> OomKills:
+        file = "memory.oom_control" if self._version == 1 else "memory.events"
+        counts = (_table(level / file).get("oom_kill") for level in self._levels)
+        in_cgroup = next((count for count in counts if count is not None), None)
+        return OomKills(in_cgroup, _table(self._root / "proc/vmstat").get("oom_kill"))
+
+    def _of_host(self) -> Iterator[Limit]:
+        facts = _table(self._root / "proc/meminfo")
+        if "MemTotal" in facts:
+            guess = sum(facts.get(name, 0) for name in ("MemFree", "Active(file)", "Inactive(file)"))
+            yield Limit("the host's memory", facts["MemTotal"] << 10, facts.get("MemAvailable", guess) << 10)
+
+    def _of_cgroups(self) -> Iterator[Limit]:
+        for level in self._levels:
+            limit = self._of_v1(level) if self._version == 1 else self._of_v2(level)
+            if limit is not None:
+                yield limit
+
+    def _of_v2(self, level: Path) -> Limit | None:
+        total, used = _number(level / "memory.max"), _number(level / "memory.current")
+        if total is None or used is None:  # "max", or the controller is off here
+            return None
+        facts = _table(level / "memory.stat")
+        cache = sum(facts.get(name, 0) for name in ("active_file", "inactive_file", "slab_reclaimable"))
+        return self._limit(level, total, used - cache)
+
+    def _of_v1(self, level: Path) -> Limit | None:
+        if level != self._levels[0] and _number(level / "memory.use_hierarchy") == 0:
+            return None  # its children aren't charged to it
+        total = _number(level / "memory.limit_in_bytes")
+        if total is None or (total >= _NO_LIMIT and level != self._levels[-1]):
+            return None
+        facts = _table(level / "memory.stat")
+        total = min(total, facts.get("hierarchical_memory_limit", total))  # that of a parent out of sight
+        used = _number(level / "memory.usage_in_bytes")
+        if total >= _NO_LIMIT or used is None:
+            return None
+        return self._limit(level, total, used - facts.get("total_active_file", 0) - facts.get("total_inactive_file", 0))
+
+    def _limit(self, level: Path, total: int, used: int) -> Limit:
+        return Limit(f"the limit of cgroup /{level.relative_to(self._root)}", total, max(0, total - max(0, used)))
+
+    def _find_cgroup(self) -> None:
+        """Where v1 has the memory controller, v2 hasn't."""
+        paths = {}
+        for line in _text(self._root / "proc/self/cgroup").splitlines():
+            _, controllers, path = [*line.split(":", 2), "", ""][:3]
+            if "memory" in controllers.split(","):
+                paths[1] = path
+            elif line.startswith("0::"):
+                paths[2] = path
+        self._version = min(paths, default=0)
+        for top, mount in self._mounts():
+            own = PurePosixPath(paths[self._version])
+            # In a container the path may be the host's while the mount starts at the container's own group.
+            below = own.relative_to(top).parts if top in (own, *own.parents) else ()
+            if ".." in below or not mount.joinpath(*below).is_dir():
+                below = ()
+            levels = [mount.joinpath(*below[:depth]) for depth in range(len(below), -1, -1)]
+            self._levels = max(self._levels, levels, key=len)
+
+    def _mounts(self) -> Iterator[tuple[PurePosixPath, Path]]:
+        """Each mount of the memory hierarchy: the group at its top, and where it is."""
+        for line in _text(self._root / "proc/self/mountinfo").splitlines():
+            own, _, shared = (part.split() for part in line.partition(" - "))
+            if len(own) < 5 or len(shared) < 3:
+                continue
+            is_v1 = shared[0] == "cgroup" and "memory" in shared[2].split(",")
+            if (self._version == 1 and is_v1) or (self._version == 2 and shared[0] == "cgroup2"):
+                yield PurePosixPath(_unescape(own[3])), self._root / _unescape(own[4]).lstrip("/")
+
+
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="surrogateescape")
+    except OSError:
+        return ""
+
+
+def _number(path: Path) -> int | None:
+    text = _text(path).strip()
+    return int(text) if text.isdecimal() else None
+
+
+def _table(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _text(path).splitlines())
+    return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}

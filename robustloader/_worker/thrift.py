@@ -1,0 +1,76 @@
+"""Keeping to an explicit memory budget, from the worker's side: a look before and after each batch."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from .._errors import LoaderError
+from .._fetch.attempts import Heart, Stopped
+from .._policy import memory
+from .._system import libc
+from .._system.memory import Gauge
+from .._text import size
+from .._transport.board import BATCHES, CLAIM, FOR_MEMORY, FRESH, GROWTH, RECYCLE, SIZE, Board
+
+_LONGEST_WAIT = 10.0  # the worker that should make room may be waiting for the trainer, and that for us
+
+
+class Thrift:
+    def __init__(self, board: Board, heart: Heart, budget: int) -> None:
+        self._board = board
+        self._heart = heart
+        self._row = heart.row
+        self._budget = budget
+        self._gauge = Gauge(os.getpid(), heart.row, tolerance=budget // (50 * len(board.workers)), time_share=0.05)
+        self._before = self._measure()
+
+    def _measure(self) -> int:
+        now = self._row[SIZE] = self._row[CLAIM] = self._gauge.read()
+        return now
+
+    def before_batch(self) -> None:
+        """Wait until there is room for the batch's expected growth, or leave to make room."""
+        row, board = self._row, self._board
+        worker = next(index for index, other in enumerate(board.workers) if other is row)
+        deadline = time.monotonic() + _LONGEST_WAIT
+        trimmed = False
+        while True:
+            self._before = self._measure()
+            row[CLAIM] = memory.next_claim(board.loads()[worker])  # first, so that two can't take the same room
+            loads = board.loads()
+            if memory.fits(loads, self._budget) or time.monotonic() > deadline:
+                return
+            if not trimmed:
+                trimmed = True
+                libc.return_freed_memory()
+                continue
+            if not any(load.leaving for load in loads):
+                largest = memory.largest_recyclable(loads)
+                if largest is None:
+                    return
+                board.workers[largest][RECYCLE] = FOR_MEMORY
+            row[CLAIM] = row[SIZE]
+            if row[RECYCLE]:
+                raise Stopped
+            self._heart.pause(0.002)
+
+    def after_batch(self, finished: bool = True) -> LoaderError | None:
+        """The error to end the run with, if recycling can't help."""
+        row = self._row
+        now = self._measure()
+        if row[BATCHES]:
+            row[GROWTH] = memory.expected_growth(row[GROWTH], now - self._before)
+            return None
+        row[FRESH] = now if finished else max(now, row[FRESH])
+        if finished and memory.fresh_total(self._board.loads()) > self._budget:
+            libc.return_freed_memory()
+            row[FRESH] = self._measure()
+        total = memory.fresh_total(self._board.loads())
+        if total <= self._budget:
+            return None
+        return LoaderError(
+            f"memory_budget is {size(self._budget)}, but new workers need {size(total)} or more "
+            "between them by the end of their first batch, so recycling them can't help. Raise memory_budget, "
+            "or lower num_workers or batch_size."
+        )

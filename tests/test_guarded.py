@@ -1,0 +1,205 @@
+"""`guarded`, and real streaming libraries."""
+
+import io
+import itertools
+import os
+import random
+import tarfile
+
+import pytest
+import torch
+from support import (
+    Generated,
+    Samples,
+    assert_same,
+    clean_run,
+    fail,
+    give_none,
+    hang_holding_the_gil,
+    keys_of,
+    kill_self,
+    own_share,
+    reasons,
+    robust,
+    with_kills,
+)
+
+from robustloader import StreamBroken, TooManyBadSamples, guarded
+
+OPTIONS = {"batch_size": 4, "num_workers": 2}
+
+
+def records(samples):
+    def shuffled():
+        keys = own_share(range(len(samples)))
+        random.shuffle(keys)
+        return guarded(samples.__getitem__, keys)
+
+    return Generated(shuffled)
+
+
+def shards(samples):
+    return Generated(
+        lambda: guarded(
+            lambda shard: (samples[key] for key in range(10 * shard, 10 * shard + 10)),
+            own_share(range(len(samples) // 10)),
+            flatten=True,
+        )
+    )
+
+
+def delivered(batches):
+    return sorted(itertools.chain(*keys_of(batches)))
+
+
+def test_outside_a_robustloader_it_just_yields():
+    assert list(guarded(str, range(2))) == ["0", "1"]
+    assert list(guarded(range, [1, 2], flatten=True)) == [0, 0, 1]
+    with pytest.raises(ValueError, match="broken"):
+        clean_run(records(Samples(9, {4: fail})))
+
+
+@pytest.mark.parametrize("kind", [records, shards])
+@pytest.mark.parametrize("fault", [fail, kill_self, os.abort])
+def test_a_fault_that_passes_leaves_no_trace(kind, fault, counter):
+    loader = robust(kind(Samples(60, {35: counter().first(1, fault)})), **OPTIONS)
+    assert_same(list(loader), clean_run(kind(Samples(60)), **OPTIONS))
+    assert not loader.health.quarantine
+
+
+FAULTS = [(fail, "error"), (give_none, "none"), (os.abort, "crash"), (hang_holding_the_gil, "hang")]
+
+
+@pytest.mark.parametrize(("fault", "reason"), FAULTS)
+@pytest.mark.parametrize("on_error", ["replace", "skip"])
+def test_a_bad_record_costs_only_itself(fault, reason, on_error, counter):
+    tries = counter()
+    timeout = 1 if reason == "hang" else "auto"
+    loader = robust(
+        records(Samples(40, {17: tries.counting(fault)})), on_error=on_error, sample_timeout=timeout, **OPTIONS
+    )
+    for _ in range(2):
+        batches, before = list(loader), tries.value
+        keys = delivered(batches)
+        assert set(keys) == set(range(40)) - {17} and len(keys) == 40 - (on_error == "skip")
+        assert reasons(loader) == {17: reason}
+        marked = [batch[0][at] for index, batch in enumerate(batches) for at in loader.health.substituted(index)]
+        assert [keys.count(key) for key in marked] == [2] * (on_error == "replace")
+    list(loader)
+    assert tries.value - before == (reason in ("error", "none"))
+
+
+@pytest.mark.parametrize(("fault", "reason"), [(fail, "error"), (os.abort, "crash")])
+@pytest.mark.parametrize("key", [0, 36, 59])
+def test_a_bad_shard_costs_the_rest_of_it(fault, reason, key):
+    loader = robust(shards(Samples(60, {key: fault})), max_bad=1, **OPTIONS)
+    for moments in ((), (3, 10)):
+        assert delivered(with_kills(loader, moments)) == [k for k in range(60) if k // 10 != key // 10 or k < key]
+        assert reasons(loader) == {key // 10: reason}
+
+
+def test_a_record_heals(workers):
+    samples = Samples(12, {5: fail})
+    loader = robust(records(samples), batch_size=4, num_workers=workers)
+    list(loader)
+    samples.faults.clear()
+    assert delivered(loader) == list(range(12)) and not loader.health.quarantine
+
+
+@pytest.mark.parametrize("keys", [lambda: range(5), itertools.count, lambda: itertools.cycle(range(3))])
+def test_when_every_key_fails(keys, workers):
+    loader = robust(Generated(lambda: guarded(lambda _: fail(), keys())), num_workers=workers)
+    with pytest.raises(ValueError, match="broken"):
+        list(loader)
+    assert not loader.health.quarantine
+
+
+def test_an_endless_run_of_bad_keys(workers):
+    dataset = Generated(lambda: guarded(lambda key: key if key < 9 else fail(), itertools.count()))
+    with pytest.raises(TooManyBadSamples):
+        list(robust(dataset, num_workers=workers))
+
+
+def test_keys_that_cannot_be_pickled():
+    keys = [lambda key=key: os.abort() if key == 2 else key for key in range(4)]
+    loader = robust(
+        Generated(lambda: guarded(lambda key: key(), keys)), batch_size=None, num_workers=1, on_error="skip"
+    )
+    assert list(loader) == [0, 1, 3] and list(reasons(loader).values()) == ["crash"]
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("buffer_size", [0, 3, 50])
+def test_hugging_face(buffer_size, caplog):
+    import datasets
+
+    caplog.set_level("INFO", "robustloader")
+    stream = datasets.Dataset.from_dict({"row": range(400)}).to_iterable_dataset(num_shards=8)
+    stream = stream.shuffle(seed=1, buffer_size=buffer_size) if buffer_size else stream
+    expected = clean_run(stream, **OPTIONS)
+    assert sorted(torch.cat([batch["row"] for batch in expected]).tolist()) == list(range(400))
+    for first in range(0, 12, 3):
+        assert_same(with_kills(robust(stream, **OPTIONS), range(first, 100, 13)), expected)
+    assert ("replayed" if buffer_size else "restored and checked") in caplog.text
+
+
+@pytest.mark.extras
+def test_a_restored_hugging_face_stream_is_whole_in_the_next_epoch(counter):
+    import datasets
+
+    once = counter().first(1, fail)
+    stream = datasets.Dataset.from_dict({"row": range(100)}).to_iterable_dataset()
+    loader = robust(stream.map(lambda row: (row["row"] == 70 and once()) or row), batch_size=4)
+    for _ in range(2):
+        assert torch.cat([batch["row"] for batch in loader]).tolist() == list(range(100))
+
+
+@pytest.fixture
+def tars(tmp_path):
+    paths = [str(tmp_path / f"shard{shard}.tar") for shard in range(6)]
+    for shard, path in enumerate(paths):
+        with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as tar:
+            for row in range(20 * shard, 20 * shard + 20):
+                for suffix, content in (("cls", str(row).encode()), ("bin", bytes(2000))):
+                    member = tarfile.TarInfo(f"{row}.{suffix}")
+                    member.size = len(content)
+                    tar.addfile(member, io.BytesIO(content))
+    return paths
+
+
+def web_stream(paths, **options):
+    import webdataset
+
+    return webdataset.WebDataset(paths, **options).decode().to_tuple("cls")
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_webdataset(shuffled, tars):
+    import webdataset
+
+    stream = web_stream(tars, shardshuffle=6 * shuffled, detshuffle=True, seed=2)
+    if shuffled:
+        stream = stream.compose(webdataset.detshuffle(30, initial=30, seed=3))
+    expected = clean_run(stream, **OPTIONS)
+    for first in range(5):
+        assert_same(with_kills(robust(stream, **OPTIONS), range(first, 30, 5)), expected)
+
+
+@pytest.mark.extras
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_truncated_tar_shard(tars, workers):
+    import webdataset
+
+    os.truncate(tars[3], 12 * 3584 + 2000)  # inside the thirteenth record
+    stream = web_stream(tars, shardshuffle=6).shuffle(5)
+    with pytest.raises(StreamBroken, match="guarded"):
+        list(itertools.islice(robust(stream, batch_size=4, num_workers=workers), 1000))
+
+    def read(path):
+        pipeline = [webdataset.SimpleShardList([path]), webdataset.tarfile_to_samples(), webdataset.decode()]
+        return ((row["cls"],) for row in webdataset.DataPipeline(*pipeline))
+
+    loader = robust(Generated(lambda: guarded(read, own_share(tars), flatten=True)), batch_size=4, num_workers=workers)
+    assert delivered(loader) == [row for row in range(120) if not 72 <= row < 80]
+    assert reasons(loader) == {tars[3]: "error"}

@@ -1,0 +1,277 @@
+"""Budgets, leaks and OOM kills. Every worker here runs under a cap on its address space."""
+
+import gc
+import itertools
+import logging
+import os
+import resource
+import time
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from support import (
+    GIB,
+    MIB,
+    V2_MOUNT,
+    Samples,
+    assert_same,
+    clean_run,
+    fail,
+    keys_of,
+    kill_self,
+    lay_out,
+    reasons,
+    robust,
+)
+from test_streams import Sampler, Stateful
+
+from robustloader import DataLoader, LoaderError, WorkerDied
+from robustloader._options import read_options
+from robustloader._policy import quarantine
+from robustloader._policy.memory import Trend
+from robustloader._supervisor import memory as watch
+from robustloader._system.memory import private_bytes
+
+hoard = []
+
+
+def cap(_):
+    limit = psutil.Process().memory_info().vms + 2 * GIB
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+
+
+OPTIONS = {"batch_size": 4, "num_workers": 2, "worker_init_fn": cap}
+
+
+def leak(size=8 * MIB):
+    hoard.append(np.ones(size, np.uint8))
+
+
+def allocate_for_ever():
+    while True:
+        leak(MIB)
+        time.sleep(0.001)
+
+
+def kinds_of(events):
+    return [event.kind for event in events]
+
+
+@pytest.mark.parametrize(
+    ("budget", "expected"),
+    [
+        ("512MiB", 512 * MIB),
+        ("8G", 8 * GIB),
+        ("1.5 gb", 1_500_000_000),
+        (" 100 ", 100),
+        ("2Ki", 2048),
+        (4e9, 4 * 10**9),
+    ],
+)
+def test_sizes(budget, expected):
+    loader = DataLoader(Samples(), memory_budget=budget)
+    assert read_options(loader).budget_bytes == expected and loader.memory_budget is budget
+
+
+@pytest.mark.parametrize("kind", [Samples, lambda *args, **faults: Stateful(Samples(*args, **faults))])
+@pytest.mark.parametrize("batch_size", [4, 12])
+def test_a_leak_is_recycled_away_without_a_trace(kind, batch_size):
+    options, events = {**OPTIONS, "batch_size": batch_size}, []
+    size = 8 * MIB if kind is Samples else 4 * MIB  # a stream leaks again in the items that check its state
+    loader = robust(kind(240, always=lambda: leak(size)), memory_budget="400MiB", on_event=events.append, **options)
+    assert_same(list(loader), clean_run(kind(240), **options))
+    assert set(kinds_of(events)) - {"memory", "stream"} == {"recycle", "summary"}
+    assert loader.health.restarts >= 2 and not loader.health.quarantine
+
+
+def test_inherited_and_mapped_data_cause_no_recycling(tmp_path):
+    inherited = np.ones((100, 3 * MIB), np.uint8)
+    mapped = np.memmap(tmp_path / "data", np.uint8, "w+", shape=inherited.shape)
+    mapped[:] = 1
+
+    class Rows(Samples):
+        def __getitem__(self, key):
+            return int(inherited[key, ::4096].sum() + mapped[key, ::4096].sum())
+
+    loader = robust(Rows(100), memory_budget="100MiB", **OPTIONS)
+    assert len(list(loader)) == 25 and loader.health.restarts == 0
+
+
+def test_inherited_data_counts_once_it_is_copied():
+    inherited = np.ones((100, 3 * MIB), np.uint8)
+
+    class Rows(Samples):
+        def __getitem__(self, key):
+            inherited[key] = 2
+            time.sleep(0.02)
+            return key
+
+    loader = robust(Rows(100), memory_budget="120MiB", **OPTIONS)
+    assert len(list(loader)) == 25 and loader.health.restarts >= 1
+
+
+def test_a_sample_that_allocates_without_end():
+    loader = robust(Samples(24, {13: allocate_for_ever}), memory_budget="300MiB", **OPTIONS)
+    assert keys_of(loader)[3] == [12, 12, 14, 15]
+    (record,) = loader.health.quarantine
+    assert (record.key, record.reason) == (13, "memory") and "in allocate_for_ever" in record.traceback
+
+
+@pytest.mark.parametrize("when", ["starting", "first sample", "every sample"])
+def test_new_workers_that_alone_exceed_the_budget(when):
+    def load_table():
+        return None if hoard and when != "every sample" else leak(70 * MIB)
+
+    options = {**OPTIONS, "worker_init_fn": lambda _: (cap(_), when == "starting" and load_table())}
+    loader = robust(Samples(400, always=load_table), memory_budget="120MiB", **options)
+    with pytest.raises(LoaderError, match="memory_budget is 120 MiB"):
+        list(loader)
+    assert not loader.health.quarantine
+
+
+def test_when_no_sample_fits_the_budget_is_named():
+    loader = robust(Samples(always=allocate_for_ever), memory_budget="100MiB", **OPTIONS)
+    with pytest.raises(LoaderError, match="memory_budget") as caught:
+        list(loader)
+    assert "spawn" not in str(caught.value) and not loader.health.quarantine
+
+
+def test_workers_are_the_kernels_first_choice():
+    with robust(Samples(), persistent_workers=True, **OPTIONS) as loader:
+        list(loader)
+        pids = [*loader.health.worker_pids, loader.health.supervisor_pid, os.getpid()]
+        *workers, supervisor, trainer = (int(Path(f"/proc/{pid}/oom_score_adj").read_text()) for pid in pids)
+    assert workers == [1000, 1000] and supervisor == trainer
+
+
+class Container:
+    """A cgroup v2 tree with a 1 GiB limit, whose usage follows a worker's real memory."""
+
+    def __init__(self, root):
+        self.root, self.others = root, 0
+        self.write({"proc/self/cgroup": "0::/", "proc/self/mountinfo": V2_MOUNT, "sys/fs/cgroup/memory.max": GIB})
+        self.write({"sys/fs/cgroup/memory.events": "oom_kill 0"})
+        self.charge()
+
+    def write(self, files):
+        lay_out(self.root, files)
+
+    def charge(self, *_):
+        self.write({"sys/fs/cgroup/memory.current": self.others + sum(each.nbytes for each in hoard)})
+
+    def leak(self, size=4 * MIB, pause=0.04):
+        leak(size)
+        self.charge()
+        time.sleep(pause)
+
+    def oom_kill(self, file="sys/fs/cgroup/memory.events"):
+        self.write({file: f"oom_kill {int((self.root / file).read_text().split()[1]) + 1}"})
+        kill_self()
+
+    @property
+    def options(self):
+        return {"batch_size": 4, "num_workers": 1, "worker_init_fn": lambda _: (cap(_), self.charge())}
+
+
+@pytest.fixture
+def container(tmp_path, monkeypatch):
+    monkeypatch.setattr(watch, "SYSTEM_ROOT", str(tmp_path))
+    return Container(tmp_path)
+
+
+def test_auto_warns_early_and_recycles_at_the_brink(container):
+    container.others, events = 400 * MIB, []
+    loader = robust(Samples(160, always=container.leak), on_event=events.append, **container.options)
+    assert_same(list(loader), clean_run(Samples(160), batch_size=4, num_workers=1))
+    assert kinds_of(events)[0] == "memory" and "recycle" in kinds_of(events)
+    assert "MiB a second" in events[0].message and "(1 GiB) will be reached in" in events[0].message
+    assert loader.health.restarts <= 2
+
+
+@pytest.mark.parametrize("why", ["wouldn't help", "could lose its state", None])
+def test_auto_does_not_always_recycle_at_the_brink(why, container, caplog):
+    container.others = 1000 * MIB
+    container.charge()
+    samples = Samples(40, always=lambda: container.leak(1 if why == "wouldn't help" else 4 * MIB))
+    dataset = Stateful(samples) if why == "could lose its state" else samples
+    loader = robust(dataset, memory_budget=why and "auto", **container.options)
+    assert len(list(loader)) == 10 and loader.health.restarts == 0
+    assert why in caplog.text if why else not caplog.text
+
+
+def test_auto_stops_a_sample_that_is_running_away(container):
+    def run_away():
+        while True:
+            container.leak(pause=0.02)
+
+    container.others = 300 * MIB
+    loader = robust(Samples(12, {6: run_away}), **container.options)
+    assert len(list(loader)) == 3 and reasons(loader) == {6: "memory"}
+
+
+def test_an_oom_kill_is_explained_and_two_convict(container, caplog):
+    def grow_and_be_killed():
+        leak(100 * MIB)
+        time.sleep(0.6)  # two of the supervisor's looks
+        container.oom_kill()
+
+    loader = robust(Samples(12, {6: grow_and_be_killed}), **container.options)
+    assert len(list(loader)) == 3 and reasons(loader) == {6: "memory"}
+    message = caplog.records[0].getMessage()
+    assert "killed by the kernel's OOM killer" in message and "cgroup" in message and "(1 GiB)" in message
+    assert float(message.split(" to ")[1].split(" MiB")[0]) >= 100
+
+
+@pytest.mark.parametrize("evidence", ["none", "host", "nothing counted"])
+def test_a_sigkill_whose_cause_cannot_be_proved(evidence, container):
+    if evidence != "none":
+        (container.root / "sys/fs/cgroup/memory.events").unlink()
+    if evidence == "host":
+        container.write({"proc/vmstat": "oom_kill 5"})
+    die = (lambda: container.oom_kill("proc/vmstat")) if evidence == "host" else kill_self
+    loader = robust(Samples(12, {6: die}), **container.options)
+    with pytest.raises(WorkerDied, match="can't be proved") as caught:
+        list(loader)
+    assert ("probably" in str(caught.value)) == (evidence == "host") and not loader.health.quarantine
+
+
+def warnings_over(sizes, limit):
+    trend, warned = Trend(), []
+    for second, size in enumerate(sizes):
+        trend.note(second, size)
+        if trend.warning_is_due(limit - size):
+            warned.append((size, round(trend.rate)))
+    return warned
+
+
+def test_when_growth_calls_for_a_warning():
+    assert warnings_over(range(0, 16_000, 2), 16_000)[:3] == [(4000, 2), (10002, 2), (13002, 2)]
+    assert warnings_over([0, 9000, *[9000] * 500], 16_000) == []  # a cache that filled at once
+    assert warnings_over([min(10 * second, 3000) for second in range(5000)], 16_000) == []
+
+
+@pytest.mark.parametrize("kind", ["map", "stream"])
+def test_the_trainer_and_the_supervisor_keep_nothing_for_each_batch(kind, monkeypatch):
+    """One key in 50 is bad, so there are events too."""
+    monkeypatch.setattr(quarantine, "_MOST_POSITIONS", 20)
+    monkeypatch.setattr("robustloader._policy.trail._EARLY_PRINTS", 100)
+    monkeypatch.setattr("robustloader._policy.trail._RECENT_PRINTS", 10)
+    monkeypatch.setattr("robustloader._trainer.ledger._MOST_SUBSTITUTIONS", 20)
+    monkeypatch.setattr(logging.getLogger("robustloader"), "disabled", True)  # pytest keeps the records
+    samples = Samples(50, {7: fail})
+    options = {"sampler": itertools.cycle(range(50))} if kind == "map" else {}
+    with robust(samples if options else Sampler(samples), max_bad=None, **options, **OPTIONS) as loader:
+        batches, sizes = iter(loader), []
+        tracemalloc.start()
+        try:
+            for number in (500, 5000):
+                assert sum(1 for _ in itertools.islice(batches, number)) == number
+                gc.collect()
+                sizes.append((tracemalloc.get_traced_memory()[0], private_bytes(loader.health.supervisor_pid)))
+        finally:
+            tracemalloc.stop()
+    assert loader.health.as_dict()["substituted"] > 300
+    assert sizes[1][0] - sizes[0][0] < 80_000 and sizes[1][1] - sizes[0][1] < MIB

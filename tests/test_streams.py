@@ -1,0 +1,388 @@
+"""Streams whose workers die or whose generators raise."""
+
+import collections
+import itertools
+import multiprocessing
+import os
+import random
+import traceback
+
+import numpy as np
+import pytest
+import torch
+from support import (
+    Generated,
+    Samples,
+    assert_same,
+    clean_run,
+    draws,
+    fail,
+    give_none,
+    keys_of,
+    kill,
+    kill_self,
+    own_share,
+    reasons,
+    robust,
+    segfault,
+    wait_until,
+    with_kills,
+)
+from torch.utils import data
+
+from robustloader import StreamBroken, TooManyBadSamples, WorkerDied
+
+OPTIONS = {"batch_size": 4, "num_workers": 2}
+
+
+class Ordered(data.IterableDataset):
+    """Shuffled by the global generator, so a replay repeats it."""
+
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        keys = own_share(range(len(self.samples)))
+        random.shuffle(keys)
+        for key in keys:
+            yield self.samples[key]
+
+
+class Unseeded(Ordered):
+    def __iter__(self):
+        keys = own_share(range(len(self.samples)))
+        random.SystemRandom().shuffle(keys)
+        for key in keys:
+            yield self.samples[key]
+
+
+class Buffered(Ordered):
+    """A shuffle buffer, whose new iterators look much like a random sampler's."""
+
+    def __iter__(self):
+        buffer = []
+        for key in own_share(range(len(self.samples))):
+            buffer.append(key)
+            if len(buffer) > 100:
+                at = random.randrange(len(buffer))
+                buffer[at], buffer[-1] = buffer[-1], buffer[at]
+                yield self.samples[buffer.pop()]
+        for key in buffer:
+            yield self.samples[key]
+
+
+class Stateful(Ordered):
+    """Like Hugging Face's, it keeps a loaded state for every later iterator."""
+
+    start = at = 0
+
+    def __iter__(self):
+        self.at = self.start
+        for key in own_share(range(len(self.samples)))[self.start :]:
+            self.at += 1
+            yield self.samples[key]
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.start = state["at"]
+
+
+class Lying(Stateful):
+    def state_dict(self):
+        return {"at": self.at + 1}
+
+
+class Walker:
+    """An iterator that can go on after an error, and has the state."""
+
+    def __init__(self, samples):
+        self.samples, self.keys, self.at = samples, own_share(range(len(samples))), 0
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.at == len(self.keys):
+            raise StopIteration
+        self.at += 1
+        return self.samples[self.keys[self.at - 1]]
+
+    def state_dict(self):
+        return self.at
+
+    def load_state_dict(self, state):
+        self.at = state
+
+
+def walked(samples):
+    return Generated(lambda: Walker(samples))
+
+
+class Sampler(Ordered):
+    length = None
+
+    def __iter__(self):
+        for _ in itertools.repeat(None) if self.length is None else range(self.length):
+            yield self.samples[np.random.randint(len(self.samples))]
+
+
+def noisy_collate(samples):
+    return [*data.default_collate(samples), draws()]
+
+
+@pytest.mark.parametrize("kind", [Ordered, Stateful, Lying, walked])
+def test_killed_at_every_position(kind, counter):
+    options = {"batch_size": 5, "num_workers": 2, "collate_fn": noisy_collate}
+    expected = clean_run(kind(Samples(53)), **options)
+    for key in range(53):
+        loader = robust(kind(Samples(53, {key: counter().first(1, kill_self)})), **options)
+        assert_same(list(loader), expected)
+        assert loader.health.restarts == 1
+
+
+@pytest.mark.parametrize("kind", [Ordered, Stateful, walked])
+@pytest.mark.parametrize("options", [{"batch_size": None}, {"batch_size": 3, "drop_last": True}])
+def test_killed_again_and_again_over_persistent_epochs(kind, options):
+    options = {**options, "num_workers": 2, "persistent_workers": True}
+    expected = clean_run(kind(Samples(100)), epochs=3, **options)
+    with robust(kind(Samples(100)), **options) as loader:
+        assert_same([batch for _ in range(3) for batch in with_kills(loader, range(1, 100, 9))], expected)
+
+
+@pytest.mark.parametrize("kind", [Stateful, walked])
+def test_a_restore_does_not_start_from_the_beginning(kind, counter):
+    loads = counter()
+    loader = robust(
+        kind(Samples(2000, {1901: counter().first(1, kill_self)}, lambda: loads.bump() and None)), **OPTIONS
+    )
+    assert_same(list(loader), clean_run(kind(Samples(2000)), **OPTIONS))
+    assert 2000 < loads.value < 2500
+
+
+def test_a_lost_supervisor():
+    loader, batches = robust(Ordered(Samples(200)), **OPTIONS), []
+    for batch in loader:
+        batches.append(batch)
+        if len(batches) == 20:
+            kill(loader.health.supervisor_pid)
+    assert_same(batches, clean_run(Ordered(Samples(200)), **OPTIONS))
+
+
+@pytest.mark.parametrize("kind", [Ordered, Stateful, Buffered])
+@pytest.mark.parametrize("key", [0, 2, 151])
+def test_an_error_that_passes_leaves_no_trace(kind, key, workers, counter):
+    options = {"batch_size": 4, "num_workers": workers}
+    expected = clean_run(kind(Samples(300)), epochs=2, **options)
+    loader = robust(kind(Samples(300, {key: counter().first(1, fail)})), **options)
+    assert_same([*loader, *loader], expected)
+    assert not loader.health.quarantine
+
+
+def chained(samples):
+    return Generated(lambda: itertools.chain(Ordered(samples), [samples[0]]))
+
+
+def sliced(samples):
+    return Generated(lambda: itertools.islice(map(samples.__getitem__, own_share(range(len(samples)))), 10**6))
+
+
+@pytest.mark.parametrize("kind", [Ordered, Stateful, Buffered, Unseeded, chained, sliced])
+def test_a_bad_record_breaks_a_finite_stream(kind, workers):
+    batches = iter(robust(kind(Samples(600, {151: fail})), batch_size=4, num_workers=workers))
+    for _ in range(2):
+        with pytest.raises(StreamBroken, match="guarded") as caught:
+            collections.deque(itertools.islice(batches, 2000), 0)
+        assert type(caught.value.__cause__) is ValueError
+
+
+def test_a_record_that_crashes_breaks_a_finite_stream():
+    with pytest.raises(StreamBroken, match=r"SIGSEGV.*guarded"):
+        list(robust(Ordered(Samples(60, {31: segfault})), **OPTIONS))
+
+
+def test_a_stream_that_can_be_read_only_once(workers):
+    dataset = Generated(lambda: items)
+    items = (Samples(faults={9: fail})[key] for key in range(20))
+    with pytest.raises(StreamBroken):
+        list(robust(dataset, batch_size=2, num_workers=workers))
+
+
+@pytest.mark.parametrize("on_error", ["replace", "skip"])
+def test_bad_items_from_an_iterator_that_goes_on(on_error, workers):
+    samples = Samples(12, {0: fail, 5: give_none, 11: fail})
+    loader = robust(
+        walked(samples), batch_size=4, num_workers=min(workers, 1), on_error=on_error, validate=lambda s: s[0] != 6
+    )
+    if on_error == "skip":
+        assert keys_of(loader) == [[1, 2, 3], [4, 7], [8, 9, 10]]
+    else:
+        assert keys_of(loader) == [[1, 1, 2, 3], [4, 4, 7, 7], [8, 9, 10, 8]]
+        assert [loader.health.substituted(index) for index in range(3)] == [[0], [1, 2], [3]]
+    assert reasons(loader) == {(0, 0): "error", (0, 5): "none", (0, 6): "invalid", (0, 11): "error"}
+
+
+def test_bad_items_one_at_a_time(workers):
+    loader = robust(Generated(lambda: [None, 1, None, None, 4, None]), batch_size=None, num_workers=min(workers, 1))
+    assert list(loader) == [1, 1, 4, 4, 4, 4]
+    assert [index for index in range(6) if loader.health.substituted(index)] == [0, 2, 3, 5]
+
+
+@pytest.mark.parametrize("length", [5, 10**9])
+def test_a_stream_of_nothing_but_bad_items(length, workers):
+    loader = robust(Generated(lambda: itertools.repeat(None, length)), batch_size=2, num_workers=workers)
+    with pytest.raises(TypeError, match="None"):
+        list(loader)
+    assert not loader.health.quarantine
+
+
+def test_raise_does_not_take_an_error_for_the_end(workers):
+    batches = iter(robust(Stateful(Samples(40, {9: fail})), batch_size=2, num_workers=workers, on_error="raise"))
+    with pytest.raises(ValueError, match="broken"):
+        list(batches)
+    with pytest.raises(StreamBroken):
+        list(batches)
+
+
+def test_recovery_can_be_turned_off(counter):
+    with pytest.raises(ValueError, match="broken"):
+        list(robust(Sampler(Samples(9, {3: fail})), stream_recovery="raise"))
+    with pytest.raises(StreamBroken, match="SIGKILL") as caught:
+        list(robust(Ordered(Samples(40, {9: counter().first(1, kill_self)})), stream_recovery="raise", **OPTIONS))
+    assert isinstance(caught.value, WorkerDied)
+
+
+@pytest.mark.parametrize(("mode", "survives"), [("auto", 3), ("restart", 6), ("replay", 0)])
+def test_restarts_that_lose_state_are_limited(mode, survives, caplog):
+    loader = robust(Generated(lambda: iter(lambda: os.urandom(8), None)), num_workers=1, stream_recovery=mode)
+    batches = iter(loader)
+
+    def kill_and_go_on():
+        list(itertools.islice(batches, 5))
+        kill(loader.health.worker_pids[0])
+        list(itertools.islice(batches, 5))
+
+    for _ in range(survives):
+        kill_and_go_on()
+    assert caplog.text.count("state is lost, and items may repeat") == survives
+    if mode != "restart":
+        with pytest.raises(StreamBroken, match="stream_recovery="):
+            kill_and_go_on()
+
+
+@pytest.mark.parametrize("fault", [kill_self, fail])
+def test_nothing_that_is_read_from_a_queue_is_thrown_away(fault, counter):
+    taken, once = counter(), counter().first(1, fault)
+
+    def from_queue():
+        while True:
+            if taken.value == 100:
+                once()
+            if (item := taken.bump()) > 200:
+                return
+            yield item
+
+    assert torch.cat(list(robust(Generated(from_queue), batch_size=4, num_workers=1))).tolist() == list(range(1, 201))
+
+
+@pytest.mark.parametrize(("kind", "mode"), [(Ordered, "auto"), (Ordered, "replay"), (Sampler, "auto")])
+def test_a_replay_that_would_outlast_recovery_timeout(kind, mode, counter):
+    died = counter()
+
+    def slow_after_the_death():
+        if died.value:
+            wait_until(lambda: next(ticks) % 3 == 2)
+
+    ticks = itertools.count()
+    options = {"batch_size": 4, "num_workers": 1}
+    expected = list(itertools.islice(robust(kind(Samples(240)), on_error="raise", **options), 60))
+    loader = robust(
+        kind(Samples(240, always=slow_after_the_death)), recovery_timeout=0.4, stream_recovery=mode, **options
+    )
+    batches = iter(loader)
+    seen = list(itertools.islice(batches, 50))
+    died.bump()
+    kill(loader.health.worker_pids[0])
+    if (kind, mode) == (Ordered, "auto"):
+        with pytest.raises(StreamBroken, match="would outlast recovery_timeout"):
+            list(batches)
+    else:
+        assert_same([*seen, *itertools.islice(batches, 10)], expected)
+
+
+@pytest.mark.parametrize("failing_draw", [1, 2, 3, 50])
+def test_a_random_sampler_loses_one_draw(failing_draw, workers, counter):
+    made = counter()
+    dataset = Sampler(Samples(always=lambda: fail() if made.bump() == failing_draw else None))
+    loader = robust(dataset, batch_size=4, num_workers=min(workers, 1))
+    assert [len(keys) for keys in keys_of(itertools.islice(loader, 30))] == [4] * 30
+    assert reasons(loader) == {(0, failing_draw - 1): "error"}
+
+
+def test_a_random_sampler_with_bad_draws_survives_kills_exactly(caplog):
+    dataset = Sampler(Samples(100, {7: fail}))
+    dataset.length = 600
+    expected = list(robust(dataset, max_bad=None, **OPTIONS))
+    assert len(expected) == 300
+    assert_same(with_kills(robust(dataset, max_bad=None, **OPTIONS), range(5, 300, 31)), expected)
+    assert "state is lost" not in caplog.text
+
+
+def test_a_draw_that_crashes_costs_a_random_sampler_that_draw():
+    loader = robust(Sampler(Samples(300, {7: segfault})), max_bad=None, batch_size=4, num_workers=1)
+    batches = iter(loader)
+    wait_until(lambda: next(batches) and len(loader.health.quarantine) >= 2)
+    assert set(reasons(loader).values()) == {"crash"}
+
+
+def test_a_buffer_in_which_most_draws_fail(workers):
+    loader = robust(Sampler(Samples(50, dict.fromkeys(range(35), fail))), batch_size=4, num_workers=workers)
+    with pytest.raises(TooManyBadSamples) as caught:
+        list(itertools.islice(loader, 100))
+    assert type(caught.value.__cause__) is ValueError
+
+
+def test_an_empty_buffer(workers):
+    loader = robust(Sampler(Samples(0)), batch_size=4, num_workers=workers)
+    with pytest.raises(ValueError, match="high") as caught:
+        next(iter(loader))
+    assert "__iter__" in [frame.name for frame in traceback.extract_tb(caught.value.__traceback__)]
+    assert not loader.health.quarantine
+
+
+@pytest.mark.parametrize("unable", ["raises", "blocks"])
+def test_the_others_carry_on_while_a_new_worker_cannot_produce(unable, counter):
+    dry = multiprocessing.Value("b", 0, lock=False)
+
+    def produce():
+        worker = data.get_worker_info().id
+        if worker == 1 and dry.value:
+            fail() if unable == "raises" else wait_until(lambda: not dry.value)
+        while True:
+            yield worker, os.urandom(4)
+
+    loader = robust(Generated(produce), batch_size=None, num_workers=2)
+    batches = iter(loader)
+    list(itertools.islice(batches, 6))
+    dry.value = 1
+    kill(loader.health.worker_pids[1])
+    assert {worker for worker, _ in itertools.islice(batches, 6, 200)} == {0}
+    if unable == "raises":
+        wait_until(lambda: next(batches) and loader.health.restarts > 2)
+    dry.value = 0
+    wait_until(lambda: next(batches)[0] == 1)
+    assert sorted(worker for worker, _ in itertools.islice(batches, 10, 30)) == [0] * 10 + [1] * 10
+
+
+def test_a_worker_that_never_produces_again_is_not_a_short_epoch(counter):
+    died = counter()
+
+    def produce():
+        for key in range(30):
+            if data.get_worker_info().id == 1 and (died.value or key == 9):
+                fail() if died.bump() > 1 else kill_self()
+            yield key
+
+    with pytest.raises(ValueError, match="broken"):
+        list(robust(Generated(produce), recovery_timeout=0.5, **OPTIONS))
