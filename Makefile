@@ -9,18 +9,19 @@ CONDA ?= $(firstword $(shell command -v micromamba mamba conda))
 demo: .venv/ready
 	$(BIN)/python examples/digits.py
 
-test: .venv/ready
+test: .venv/ready-to-test
 	$(BIN)/python -m pytest
 
-lint: .venv/ready
+lint: .venv/ready-to-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/ready
+bench: .venv/ready-to-test
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/minerl_speed.py
 
 # The core tests on Python 3.8 with torch 1.13.1, from conda-forge. The package runs uninstalled.
 test-old: $(OLD)/ready
@@ -30,7 +31,14 @@ test-old: $(OLD)/ready
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet $(TORCH)
-	$(BIN)/python -m pip install --quiet --editable ".[test,test-streams,examples,lint]"
+	$(BIN)/python -m pip install --quiet --editable ".[examples]"
+	touch $@
+
+# minerl pins packages that no longer install, and READTHEDOCS stops it from building Minecraft.
+.venv/ready-to-test: .venv/ready tests/requirements.txt
+	$(BIN)/python -m pip install --quiet --editable ".[test,lint]" --requirement tests/requirements.txt
+	READTHEDOCS=1 $(BIN)/python -m pip install --quiet --no-deps gym==0.17.3 minerl==0.4.4
+	READTHEDOCS=1 $(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/minerl-0.3.7 minerl==0.3.7
 	touch $@
 
 $(OLD)/ready:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ._errors import LoaderError, RemoteError, StreamBroken, TooManyBadSamples, WorkerDied
 
 if TYPE_CHECKING:
+    from . import minerl as minerl
     from ._fetch.guard import guarded
     from ._finite import all_finite
     from ._loader import DataLoader
@@ -30,6 +31,8 @@ _HOMES = {"DataLoader": "._loader", "all_finite": "._finite", "guarded": "._fetc
 if not TYPE_CHECKING:
 
     def __getattr__(name):
+        if name == "minerl":
+            return importlib.import_module(".minerl", __name__)
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(_HOMES[name], __name__), name)

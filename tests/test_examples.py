@@ -64,3 +64,9 @@ def test_replay_buffers():
     assert "Raised TooManyBadSamples" in partly_empty
     story = ["will be reached in", "killed by SIGKILL", "come from {0}.", "state is lost", "come from {0, 1}."]
     assert sorted(story, key=killed.index) == story
+
+
+def test_minerl_cloning():
+    *quarantine, result = run(sys.executable, ROOT / "examples" / "minerl_cloning.py").splitlines()
+    first, last = map(float, re.search(r"loss from (\S+) to (\S+)", result).groups())
+    assert len(quarantine) == 5 and last < first / 10

@@ -213,8 +213,7 @@ class Resumption:
             if self._cursor.is_stateful and self._mode == "auto" and self._is_random(spill):
                 self._draw_on(failure, batch_start)
                 return
-            reading = f" (reading {failure.file})" if failure.file else ""
-            text = f"the stream fails at item {self.position} each time: {failure.summary}{reading}. {USE_GUARDED}"
+            text = f"the stream fails at item {self.position} each time: {failure.line}. {USE_GUARDED}"
             raise broken(text, failure)
         self._heart.pause(retry_pause(times))
         ending, again = self._go_back(spill)

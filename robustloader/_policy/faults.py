@@ -41,6 +41,10 @@ class Failure:
     hint: str = ""
     after: int | None = None  # for a key of `guarded`: how many of its items came first
 
+    @property
+    def line(self) -> str:
+        return self.summary if not self.file or self.file in self.summary else f"{self.summary} (reading {self.file})"
+
 
 @dataclass(frozen=True)
 class Death:

@@ -49,8 +49,7 @@ class Roll:
         """Record the failure, and say whether it is news. Of a stream's positions only the latest are kept."""
         identity = identify(key)
         known = self._entries.get(identity)
-        summary = f"{failure.summary} (reading {failure.file})" if failure.file else failure.summary
-        record = Record(key, failure.reason, summary, sys.intern(failure.traceback))
+        record = Record(key, failure.reason, failure.line, sys.intern(failure.traceback))
         self._entries[identity] = _Entry(record, failure.after, epoch, now)
         if positional and known is None:
             self._positions.append(identity)

@@ -85,10 +85,9 @@ class Reporter:
     def report_failure(
         self, kind: str, failure: Failure, action: str, worker: int | None, key: Any = NO_KEY, **details: Any
     ) -> None:
-        reading = f" (reading {failure.file})" if failure.file else ""
         self.report(
             kind,
-            f"{(failure.summary + reading).rstrip('.')}. {action} {failure.hint}".rstrip(),
+            f"{failure.line.rstrip('.')}. {action} {failure.hint}".rstrip(),
             worker,
             key,
             cause=failure.kind,

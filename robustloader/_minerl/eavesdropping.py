@@ -1,0 +1,81 @@
+"""Hearing the causes that minerl and FFmpeg only print."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import os
+import re
+import sys
+import tempfile
+from typing import Iterator
+
+_FFMPEG_LINE = re.compile(r"\[[\w,]+ @ (?:0x)?[0-9a-f]+\] ?(.*)")
+_OPENCV_LINE = re.compile(r"\[ ?(?:WARN|ERROR):|OpenCV|VIDEOIO|\s*Last message repeated|$")
+
+
+class Overheard(io.StringIO):
+    """It also stands in for `sys.stderr`, to which minerl prints a traceback while it handles the error."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.error: BaseException | None = None
+        self.decoder_errors: list[str] = []
+        self._outer = sys.exc_info()[1]
+
+    def write(self, text: str) -> int:
+        return len(text) if self._note_error() else super().write(text)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        self._note_error()
+        return False
+
+    def _note_error(self) -> bool:
+        error = sys.exc_info()[1]
+        if error is not None and error is not self._outer and self.error is None:
+            self.error = error
+        return error is not None and error is self.error
+
+
+@contextlib.contextmanager
+def eavesdrop() -> Iterator[Overheard]:
+    """Whatever else is written to standard error meanwhile is passed on afterwards."""
+    heard = Overheard()
+    logger = logging.getLogger("minerl.data.data_pipeline")
+    logger.addFilter(heard)
+    try:
+        with _divert_descriptor(heard), contextlib.redirect_stderr(heard):
+            yield heard
+    finally:
+        logger.removeFilter(heard)
+        if heard.getvalue():
+            sys.stderr.write(heard.getvalue())
+
+
+@contextlib.contextmanager
+def _divert_descriptor(heard: Overheard) -> Iterator[None]:
+    with _scratch_file() as file:
+        saved = os.dup(2)
+        try:
+            os.dup2(file.fileno(), 2)
+            yield
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)
+            file.seek(0)
+            # By default OpenCV lets FFmpeg print errors only.
+            verbose = "OPENCV_FFMPEG_DEBUG" in os.environ or "OPENCV_FFMPEG_LOGLEVEL" in os.environ
+            for line in file.read().decode(errors="replace").splitlines():
+                if (match := _FFMPEG_LINE.search(line)) and not verbose:
+                    heard.decoder_errors.append(match[1])
+                elif not _OPENCV_LINE.match(line):
+                    os.write(2, f"{line}\n".encode())
+
+
+def _scratch_file() -> io.BufferedRandom:
+    if not sys.platform.startswith("linux"):
+        return tempfile.TemporaryFile()
+    from .._system import libc
+
+    return open(libc.memory_file(), "r+b")

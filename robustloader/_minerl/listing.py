@@ -1,0 +1,52 @@
+"""Finding the trajectories, in minerl's order, and the damaged ones that minerl passes over or trips on."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Callable
+
+
+class Listing:
+    def __init__(self, root: str, objection: Callable[[str], object], shuffle: Callable[[Any], None]) -> None:
+        """`objection` says why minerl wouldn't list a folder. Names are relative to `root`."""
+        self._root = root
+        self._objection = objection
+        self._shuffle = shuffle
+        self.unlisted: list[str] = []
+        self.listed = self._walk(root)
+        shuffle(self.listed)
+
+    @property
+    def names(self) -> list[str]:
+        """The unlisted come last, so that they don't change the order of the rest."""
+        return [*self.listed, *self.unlisted]
+
+    def _walk(self, folder: str) -> list[str]:
+        """minerl shuffles once in each folder, and then once more."""
+        name = os.path.relpath(folder, self._root)
+        try:
+            entries = os.listdir(folder)
+        except OSError:
+            if folder == self._root:
+                raise
+            self.unlisted.append(name)
+            return []
+        suffixes = {os.path.splitext(entry)[1] for entry in entries}
+        found = []
+        if suffixes >= {".mp4", ".npz"} and self._objection(folder) is None:
+            found.append(name)
+        elif folder != self._root and (
+            suffixes & {".mp4", ".npz"} or "metadata.json" in entries or _is_husk(name, entries)
+        ):
+            self.unlisted.append(name)
+        for entry in entries:
+            if os.path.isdir(path := os.path.join(folder, entry)):
+                found += self._walk(path)
+        self._shuffle(found)
+        return found
+
+
+def _is_husk(name: str, entries: list[str]) -> bool:
+    """A trajectory's folder with nothing left in it."""
+    version, underscore, _ = os.path.basename(name).partition("_")
+    return not entries and bool(underscore) and version[:1] == "v" and version[1:].isdecimal()
