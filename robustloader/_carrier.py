@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Tuple, cast
 import tblib
 
 from ._errors import RemoteError
+from ._text import show_error
 
 _Frame = Tuple[str, str, int]  # file, function, line
 _FRAMES_AT_EACH_END = 100  # tblib recurses once per frame
@@ -35,11 +36,15 @@ class Carrier:
 
 
 def format_error(error: BaseException) -> str:
-    return "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    try:
+        return "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    except Exception:  # its class has a __getattr__ that raises something else than AttributeError
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        return f"Traceback (most recent call last):\n{frames}{show_error(error)}\n"
 
 
 def add_note(error: BaseException, note: str) -> None:
-    notes = getattr(error, "__notes__", [])
+    notes = vars(error).get("__notes__", [])
     if note in notes:
         return
     with contextlib.suppress(AttributeError):  # a frozen dataclass

@@ -136,6 +136,12 @@ def storage_address(tensor: torch.Tensor) -> int:
     return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()
 
 
+def tie_to_storage(tensor: torch.Tensor, owner: object) -> None:
+    """`share_memory_` moves a storage's bytes and lets go of the old ones, which an array may still view."""
+    if _HAS_UNTYPED:  # from torch 2.2 a storage keeps its attributes
+        vars(tensor.untyped_storage())["_robustloader_loan"] = owner
+
+
 def untyped(storage: Any) -> Any:
     if isinstance(storage, TypedStorage):
         return storage._untyped_storage if hasattr(storage, "_untyped_storage") else storage._storage

@@ -380,3 +380,96 @@ def test_a_length_that_raises_means_no_length(workers):
     loader = robust(Unsized(faults={1: fail}), batch_size=2, num_workers=workers)
     object.__setattr__(loader, "batch_sampler", data.BatchSampler((key for key in range(4)), 2, False))
     assert keys_of(loader) == [[0, 0], [2, 3]]
+
+
+@pytest.mark.skipif(not HAS_GETITEMS, reason="this torch doesn't call __getitems__")
+@pytest.mark.parametrize("fault", [fail, give_none])
+def test_getitems_that_sorts_its_keys_in_place(fault, workers):
+    class Sorted(Samples):
+        def __getitems__(self, keys):
+            keys.sort()
+            return [self[key] for key in keys]
+
+    loader = robust(Sorted(8, {1: fault}), batch_sampler=[[3, 2, 1, 0], [7, 4, 6, 5]], num_workers=workers)
+    assert keys_of(loader) == [[3, 2, 3, 0], [4, 5, 6, 7]]
+    assert list(reasons(loader)) == [1] and loader.health.substituted(0) == [2]
+
+
+@pytest.mark.skipif(not HAS_GETITEMS, reason="this torch doesn't call __getitems__")
+@pytest.mark.parametrize("container", [tuple, torch.stack, lambda rows: {"rows": rows}])
+def test_validate_reaches_the_samples_of_getitems_or_says_that_it_cannot(container, workers):
+    class Rows(Samples):
+        def __getitems__(self, keys):
+            return container([torch.tensor(float("nan") if key == 2 else float(key)) for key in keys])
+
+    options = {"validate": robustloader.all_finite, "collate_fn": lambda rows: torch.stack(list(rows))}
+    loader = robust(Rows(4), batch_size=4, num_workers=workers, **options)
+    if isinstance(container([torch.ones(1)]), dict):
+        with pytest.raises(TypeError, match="one sample for each key"):
+            list(loader)
+    else:
+        assert [batch.tolist() for batch in loader] == [[0, 1, 0, 3]] and reasons(loader) == {2: "invalid"}
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_a_bad_first_sample_in_a_dataset_whose_keys_have_changed(batch_size, workers):
+    table, keys = {"a": 1, "b": 2, "c": 3}, list("abc")
+    dataset = type("Table", (), {"__getitem__": lambda _, key: 6 // table[key]})()
+    loader = robust(dataset, sampler=keys, batch_size=batch_size, num_workers=workers, recovery_timeout=1)
+    list(loader)
+    table.clear(), table.update(x=0, y=2, z=3)
+    keys[:] = "xyz"
+    assert torch.cat(list(loader)).tolist() == [3, 3, 2] and reasons(loader) == {"x": "error"}
+
+
+def test_substitutes_for_a_whole_batch_come_from_one_bucket(workers):
+    dataset = Samples(9, {key: fail if key >= 6 else lambda key=key: torch.ones(1 + key // 2) for key in range(9)})
+    loader = robust(dataset, batch_sampler=[[0, 1], [2, 3], [4, 5], [6, 7, 8]], num_workers=workers)
+    assert [len(batch) for batch in loader] == [2, 2, 2, 3]
+
+
+def test_persistent_workers_follow_a_changed_option():
+    with robust(Samples(8, {5: fail}), batch_size=4, num_workers=2, persistent_workers=True, max_bad=0) as loader:
+        with pytest.raises(TooManyBadSamples):
+            list(loader)
+        loader.max_bad = None
+        assert keys_of(loader)[1] == [4, 4, 6, 7]
+        loader.on_error = "skip"
+        assert keys_of(loader)[1] == [4, 6, 7]
+
+
+def test_a_peek_does_not_hide_the_running_epochs_substitutes():
+    loader = robust(Samples(8, {5: fail}), batch_size=4)
+    for index, _ in enumerate(loader):
+        assert loader.health.substituted(index) == [1] * index
+        next(iter(loader))
+
+
+class Flaky:
+    failures = iter(())
+
+    def __reduce__(self):
+        return Flaky.rebuild, ()
+
+    @staticmethod
+    def rebuild():
+        return next(Flaky.failures, str)()
+
+
+def test_unpickling_that_fails_once_leaves_no_trace(monkeypatch):
+    monkeypatch.setattr(Flaky, "failures", iter([fail]))
+    loader = robust(Samples(8), batch_size=4, num_workers=1, collate_fn=lambda s: (data.default_collate(s), Flaky()))
+    assert_same([batch for batch, _ in loader], clean_run(Samples(8), batch_size=4, num_workers=1))
+    assert loader.health.as_dict()["retried"] == 1
+
+
+def test_an_error_whose_getattr_raises(workers):
+    class Odd(Exception):
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    def throw():
+        raise Odd
+
+    loader = robust(Samples(8, {5: throw}), batch_size=4, num_workers=workers)
+    assert len(list(loader)) == 2 and reasons(loader) == {5: "error"}

@@ -234,7 +234,7 @@ def test_one_kill_while_starting_is_survived(counter):
 
 @pytest.mark.parametrize("fault", [segfault, hang_holding_the_gil])
 def test_when_no_sample_survives_spawn_is_suggested(fault):
-    loader = robust(Samples(always=fault), sample_timeout=0.5, **OPTIONS)
+    loader = robust(Samples(always=fault), sample_timeout=0.5, max_bad=0, **OPTIONS)
     with pytest.raises(WorkerDied, match=rf'(?s)none has loaded.*"spawn".*in {fault.__name__}'):
         next(iter(loader))
     assert not loader.health.quarantine

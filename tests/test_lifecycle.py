@@ -1,13 +1,10 @@
 """How a trainer ends, and living beside other processes, threads and signals."""
 
-import collections
-import contextlib
 import gc
 import multiprocessing
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -85,6 +82,12 @@ def test_close_from_another_thread_ends_a_wait(counter):
     closer.join()
 
 
+def left_in_shared_memory(before, crew):
+    """OpenMP's file for a killed trainer isn't ours."""
+    names = set(os.listdir("/dev/shm")) - before
+    return [name for name in names if not name.startswith("__KMP") or set(crew) & set(name.split("_"))]
+
+
 TRAINER = """
     import multiprocessing, os, subprocess, sys, time
     from support import *
@@ -144,8 +147,7 @@ def test_nothing_outlives_the_trainer(ending, method, program, tmp_path):
     for pid in spared:
         kill(pid)
     crew = trainer.out.split("crew")[1].split()[:3]
-    for name in set(os.listdir("/dev/shm")) - shared_memory:  # OpenMP's file for a killed trainer isn't ours
-        assert name.startswith("__KMP") and not set(crew) & set(name.split("_"))
+    wait_until(lambda: not left_in_shared_memory(shared_memory, crew))  # other tests' files come and go
     assert (status == 0) == (ending == "exit")
     if ending in ("exception", "Ctrl-C"):
         assert trainer.err.count("Traceback") == 1
@@ -187,41 +189,51 @@ def test_a_signal_to_every_process_is_the_trainers_to_handle(name, persistent, c
     assert loader.health.restarts == 0 and not loader.health.quarantine
 
 
-def test_an_interruption_at_any_line_gives_no_wrong_batch():
-    """The iterator goes on with the right batch, or says that it can't."""
+def test_an_interruption_at_any_line_gives_no_wrong_batch(program):
+    """The iterator goes on with the right batch, or says that it can't.
 
-    def next_with_interrupt(batches, lines):
-        def trace(frame, event, _):
-            nonlocal lines
-            if "/robustloader/" not in frame.f_code.co_filename or os.getpid() != trainer:
-                return None
-            lines -= event == "line"
-            if lines == 0 and event == "line":
-                raise KeyboardInterrupt
-            return trace
+    In a process of its own: raising from a trace function leaves the interpreter holding stale exceptions.
+    """
+    source = """
+        import collections
+        from support import *
+        from robustloader import LoaderError
+        OPTIONS = {"batch_size": 4, "num_workers": 2}
 
-        sys.settrace(trace)
-        try:
-            return next(batches)
-        finally:
-            sys.settrace(None)
+        def next_with_interrupt(batches, lines):
+            def trace(frame, event, _):
+                nonlocal lines
+                if "/robustloader/" not in frame.f_code.co_filename or os.getpid() != trainer:
+                    return None
+                lines -= event == "line"
+                if lines == 0 and event == "line":
+                    raise KeyboardInterrupt
+                return trace
 
-    trainer, endings = os.getpid(), collections.Counter()
-    expected = clean_run(Samples(32), **OPTIONS)
-    for lines in range(1, 330, 2):
-        with robust(Samples(32), **OPTIONS) as loader:
-            batches = iter(loader)
-            seen = [next(batches)]
-            with contextlib.suppress(KeyboardInterrupt):
-                seen.append(next_with_interrupt(batches, lines))
+            sys.settrace(trace)
             try:
-                seen.extend(batches)
-            except LoaderError as error:
-                assert "interrupted" in str(error)
-            assert_same(seen, expected[: len(seen)])
-            endings[len(seen) == len(expected)] += 1
-            assert loader.health.restarts == 0
-    assert endings[True] > endings[False]
+                return next(batches)
+            finally:
+                sys.settrace(None)
+
+        trainer, endings = os.getpid(), collections.Counter()
+        expected = clean_run(Samples(32), **OPTIONS)
+        for lines in range(1, 330, 2):
+            with robust(Samples(32), **OPTIONS) as loader:
+                batches = iter(loader)
+                seen = [next(batches)]
+                with contextlib.suppress(KeyboardInterrupt):
+                    seen.append(next_with_interrupt(batches, lines))
+                try:
+                    seen.extend(batches)
+                except LoaderError as error:
+                    assert "interrupted" in str(error)
+                assert_same(seen, expected[: len(seen)])
+                endings[len(seen) == len(expected)] += 1
+                assert loader.health.restarts == 0
+        assert endings[True] > endings[False]
+    """
+    program(source).succeed()
 
 
 def test_time_spent_suspended_is_not_a_hang(program, tmp_path):

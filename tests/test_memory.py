@@ -33,7 +33,7 @@ from robustloader._options import read_options
 from robustloader._policy import quarantine
 from robustloader._policy.memory import Trend
 from robustloader._supervisor import memory as watch
-from robustloader._system.memory import private_bytes
+from robustloader._system.memory import anonymous_bytes
 
 hoard = []
 
@@ -270,7 +270,7 @@ def test_the_trainer_and_the_supervisor_keep_nothing_for_each_batch(kind, monkey
             for number in (500, 5000):
                 assert sum(1 for _ in itertools.islice(batches, number)) == number
                 gc.collect()
-                sizes.append((tracemalloc.get_traced_memory()[0], private_bytes(loader.health.supervisor_pid)))
+                sizes.append((tracemalloc.get_traced_memory()[0], anonymous_bytes(loader.health.supervisor_pid)))
         finally:
             tracemalloc.stop()
     assert loader.health.as_dict()["substituted"] > 300

@@ -1,9 +1,14 @@
 """Storage that fails for every sample."""
 
+import contextlib
 import itertools
+import os
+import resource
+import threading
 import time
 
 import pytest
+import torch
 from support import (
     HAS_GETITEMS,
     NONE,
@@ -20,8 +25,9 @@ from support import (
     robust,
 )
 from test_streams import Sampler
+from torch.utils.data import default_collate
 
-from robustloader import guarded
+from robustloader import LoaderError, guarded
 
 
 class Together(Samples):
@@ -108,3 +114,66 @@ def test_a_bad_sample_is_still_found_after_an_outage(workers, tmp_path):
     flag = tmp_path / "down"
     loader = robust(Samples(120, {41: fail}, always=down_while(flag)), batch_size=4, num_workers=workers)
     assert len(through_an_outage(loader, flag, 0.5)) == 30 and reasons(loader) == {41: "error"}
+
+
+@pytest.mark.parametrize("where", ["collate_fn", "validate", "another thread", "the first batch"])
+def test_a_stall_anywhere_blames_no_sample(where, tmp_path):
+    flag, begun = tmp_path / "down", tmp_path / "begun"
+
+    def stall(*_):
+        while flag.exists():
+            threading.Event().wait(100) if where == "another thread" else time.sleep(0.01)
+
+    def go_down():
+        if not begun.exists():
+            begun.touch(), flag.touch()
+
+    options = {"batch_size": 4, "num_workers": 2}
+    extra = {"collate_fn": lambda samples: stall() or default_collate(samples)} if where == "collate_fn" else {}
+    extra.update({"validate": stall} if where == "validate" else {})
+    faults = {2 if where == "the first batch" else 22: lambda: go_down() or (None if extra else stall())}
+    loader = robust(Samples(40, faults, None if extra else stall), sample_timeout=0.5, **options, **extra)
+    with outage_ending_after(flag, 4):
+        assert_same(list(loader), clean_run(Samples(40), **options))
+    assert not loader.health.quarantine
+
+
+def test_an_outage_that_ends_while_the_trainer_is_away(tmp_path):
+    flag, events = tmp_path / "down", []
+    options = {"batch_size": 4, "num_workers": 1}
+    loader = robust(Samples(120, always=down_while(flag)), recovery_timeout=1, timeout=0.3, **options)
+    loader.on_event = events.append
+    batches = iter(loader)
+    seen = [next(batches)]
+    flag.touch()
+    while not events:
+        with contextlib.suppress(LoaderError):  # the timeout
+            seen.append(next(batches))
+    time.sleep(1.5)  # validation, say
+    flag.unlink()
+    while len(seen) < 30:
+        with contextlib.suppress(LoaderError):
+            seen.append(next(batches))
+    assert_same(seen, clean_run(Samples(120), **options))
+
+
+def test_a_worker_that_a_thread_keeps_from_leaving(tmp_path):
+    flag, options = tmp_path / "down", {"batch_size": 4, "num_workers": 1}
+    dataset = Samples(120, always=down_while(flag))
+    loader = robust(dataset, worker_init_fn=lambda _: threading.Thread(target=time.sleep, args=[99]).start(), **options)
+    assert_same(through_an_outage(loader, flag, 0.5), clean_run(Samples(120), **options))
+
+
+@pytest.mark.parametrize("spare", range(20, 28))
+def test_a_dataset_that_leaks_descriptors(spare):
+    def limit(_):
+        highest = max(map(int, os.listdir("/proc/self/fd")))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (highest + spare, highest + spare))
+
+    class Leaky(Samples):
+        def __getitem__(self, key):
+            os.open(os.devnull, os.O_RDONLY)
+            return torch.ones(10_000 + 300 * key)[: 10_000 + 1200 * (key // 4)]
+
+    loader = robust(Leaky(160), batch_size=4, num_workers=1, worker_init_fn=limit, retries=0)
+    assert len(list(loader)) == 40 and not loader.health.quarantine

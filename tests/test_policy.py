@@ -17,7 +17,7 @@ from robustloader._policy.quarantine import Roll
 
 
 def death(reason="crash", phase=Phase.LOADING, position=1, **facts):
-    return Death(0, 1, "died", reason, phase, 0, position, **{"passed": True, "place": "here", **facts})
+    return Death(0, 1, "died", reason, phase, 0, position, **{"passed": 1, "place": "here", **facts})
 
 
 def verdicts(*deaths):
@@ -40,7 +40,7 @@ def test_blame():
     assert verdicts(death("hang"), death("hang", Phase.WITNESS), death("hang")) == ["REDO", "OUTAGE", "REDO"]
     assert verdicts(*[death(phase=Phase.BATCH)] * 2, death(phase=Phase.SIFTING)) == ["REDO", "REDO", "CONVICT"]
     assert verdicts(*[death(phase=Phase.STARTING)] * 2) == ["REDO", "CANNOT_START"]
-    unproven = [death(position=position, passed=False) for position in (0, 0, 1, 1, 2, 2)]
+    unproven = [death(position=position, passed=0) for position in (0, 0, 1, 1, 2, 2)]
     assert verdicts(*unproven)[1::2] == ["CONVICT", "CONVICT", "NOTHING_LOADS"]
 
 

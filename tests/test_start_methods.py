@@ -10,7 +10,21 @@ import threading
 import multiprocess
 import pytest
 import torch
-from support import Large, Samples, assert_same, clean_run, fail, keys_of, kill, kill_self, reasons, robust, segfault
+from support import (
+    Large,
+    Samples,
+    assert_same,
+    clean_run,
+    fail,
+    is_gone,
+    keys_of,
+    kill,
+    kill_self,
+    reasons,
+    robust,
+    segfault,
+    wait_until,
+)
 
 from robustloader import WorkerDied
 
@@ -181,3 +195,18 @@ def test_a_context_of_threads_is_never_signalled():
     loader = robust(Large(size=4), multiprocessing_context=ThreadContext(), **OPTIONS)
     assert [keys.tolist() for _, keys in loader] == [list(range(first, first + 4)) for first in range(0, 40, 4)]
     assert loader.health.worker_pids == []
+
+
+def test_a_supervisor_that_is_still_importing_dies_with_the_trainer(program):
+    trainer = program("""
+        import time
+        if __name__ == "__main__":
+            import robustloader
+            iter(robustloader.DataLoader(range(4), num_workers=1, multiprocessing_context="spawn"))
+        print("importing")
+        time.sleep(100)
+    """)
+    trainer.wait_for("importing")
+    family = trainer.family()
+    kill(trainer.pid)
+    wait_until(lambda: all(map(is_gone, family)), 2)

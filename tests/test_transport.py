@@ -257,3 +257,12 @@ def test_a_batch_can_be_changed_in_place_and_dropped_on_any_thread():
         thread = threading.Thread(target=lambda: (held.clear(), gc.collect()))
         thread.start()
         thread.join()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.2", reason="this torch's storages keep no attributes")
+def test_an_array_outlasts_its_tensors_move_to_shared_memory():
+    batches = iter(robust(Large(400), **OPTIONS))
+    images, _ = next(batches)
+    array = images.numpy()
+    images.share_memory_()
+    assert sum(1 for _ in batches) == 99 and array[:, 0].tolist() == [0, 1, 2, 3]

@@ -82,7 +82,7 @@ class Assembler:
             return None if self.own_collate or self._on_error == "raise" else failures.of_none()
         if self._validate is None:
             return None
-        self._heart.beat(Phase.LOADING, position)
+        self._heart.beat(Phase.CHECKING, position)
         verdict, error = self._heart.attempt(self._validate, sample)
         if error is not None:
             return failures.from_error("invalid", error)
@@ -119,7 +119,7 @@ class Assembler:
         if irreplaceable and self.own_collate and any(sample is None for sample in samples):
             samples = [duplicate(sample) for sample in samples]
         if not draft.bad:
-            return samples
+            return [samples[position] for position in draft.order] if draft.order else samples
         if not substitutes:
             return [samples[position] for position in draft.good()]
         for position, source in substitutes.items():
@@ -130,7 +130,7 @@ class Assembler:
         """Mark the samples that can't leave this process."""
         before = len(draft.bad)
         for position, sample in draft.good().items():
-            self._heart.beat(Phase.LOADING, position)
+            self._heart.beat(Phase.CHECKING, position)
             _, error = self._heart.attempt(self._packaging.check, sample)
             if error is not None and self._fails(position, sample, sent=True):
                 summary = f"the sample can't be pickled: {show_error(error)}"
@@ -187,7 +187,7 @@ class Assembler:
             if sent:
                 self._packaging.check(batch)
 
-        self._heart.beat(Phase.LOADING, position)
+        self._heart.beat(Phase.CHECKING, position)
         return self._heart.attempt(trial)[1] is not None
 
 

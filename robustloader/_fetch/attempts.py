@@ -97,6 +97,7 @@ class Witnesses:
         self.given: Sequence[Any] = ()
         self.first: Sequence[Any] = ()
         self.latest: Sequence[Any] = ()
+        self.nearby: Sequence[Any] = ()  # the batch's keys: if any of them loads, the storage is up
 
     def __bool__(self) -> bool:
         return bool(self.given or self.latest)
@@ -106,8 +107,14 @@ class Witnesses:
         if not self.first:
             self.first = self.latest
 
-    def objection(self, load: Callable[[Any], Any], accused: Sequence[Any] = ()) -> Failure | None:
-        """How the witnesses fail, or None if one loads or there is none."""
+    def objection(
+        self, load: Callable[[Any], Any], accused: Sequence[Any] = (), like: Failure | None = None
+    ) -> Failure | None:
+        """How the witnesses fail, or None if one loads or there is none.
+
+        Keys that only the trainer has seen load may be from a dataset that has since changed, so they
+        count only if they fail in the way given.
+        """
         failure = None
         with _rng.preserved():
             for key in self._called(accused):
@@ -116,13 +123,17 @@ class Witnesses:
                 if error is None and (sample is not None or not self._none_is_fault):
                     return None
                 failure = failures.of_none() if error is None else failures.from_error("error", error)
+                if like is not None and not self.latest and type(failure.error.open()) is not type(like.error.open()):
+                    return None
         return failure
 
     def _called(self, accused: Sequence[Any]) -> Iterator[Any]:
         keys = {identify(key): key for key in (*self.latest, *self.first, *self.given)}
+        nearby = {identify(key): key for key in self.nearby[-2:]} if keys and accused and not self.latest else {}
         for key in accused:
             keys.pop(identify(key), None)
-        return iter(list(keys.values())[:_WITNESSES_CALLED])
+            nearby.pop(identify(key), None)
+        return iter([*list(keys.values())[:_WITNESSES_CALLED], *nearby.values()] if keys else [])
 
 
 class Attempts:
@@ -153,7 +164,8 @@ class Attempts:
             if made and self._failing < _FAILURES_WORTH_A_PAUSE:
                 self._heart.pause(retry_pause(made))
             if made and made == tries - 1:  # or an outage could end between the last try and the check
-                doubt = self._witnesses.objection(load_witness, [key])
+                assert error is not None
+                doubt = self._witnesses.objection(load_witness, [key], failures.from_error("error", error))
             self._heart.beat(Phase.LOADING, position)
             sample, failed = self._heart.attempt(load, key)
             if failed is None:
@@ -164,6 +176,6 @@ class Attempts:
         assert error is not None
         self._failing += 1
         failure = failures.from_error("error", error)
-        if not known_bad and (doubt or self._witnesses.objection(load_witness, [key])):
+        if not known_bad and (doubt or self._witnesses.objection(load_witness, [key], failure)):
             raise Outage(failure)
         return False, None, failure

@@ -7,11 +7,14 @@ failed try did.
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Mapping
 from typing import Any
 
 from .. import _rng, _torch
 from .._carrier import Carrier
 from .._policy.backoff import retry_pause
+from .._policy.budget import length_of
 from .._policy.faults import HOPELESS_KEYS, Phase
 from .._policy.keys import identify
 from .._rng import RngState
@@ -47,9 +50,10 @@ class KeyFetcher:
     def _fetch(self, job: Job, given: Any, start: RngState) -> Outcome:
         keys = [given] if not self._recipe.batched else given if type(given) is list else list(given)
         unchecked = not self._witnesses
+        self._witnesses.nearby = keys
         try:
             if job.check_first:
-                self._check_storage()
+                self._check_storage(job)
             if job.sift:
                 self._sift(job, keys)
             draft: Draft | Outcome
@@ -102,7 +106,7 @@ class KeyFetcher:
             if row[STOP]:
                 raise Stopped
             append(dataset[key])
-            row[PASSED] = 1
+            row[PASSED] = position + 1
 
     def _load_one(self, key: Any) -> Any:
         if self._load_many is None:
@@ -132,7 +136,7 @@ class KeyFetcher:
             loaded, sample, failure = self._attempts.load(self._load_one, key, position, position in job.once, error)
             if loaded:
                 draft.samples[position] = sample
-                self._heart.row[PASSED] = 1
+                self._heart.row[PASSED] = position + 1
                 if sample is not None:
                     self._witnesses.note(key)
                 if failure is not None:
@@ -147,10 +151,23 @@ class KeyFetcher:
 
     def _reload(self, keys: list[Any], draft: Draft, start: RngState) -> None:
         _rng.restore(start)
+        if self._load_many is not None and not draft.bad:
+            samples, error = self._call_getitems(keys, draft)
+            if error is None:
+                draft.take(samples)
+                return
         fresh = self._load_carefully(Job(0), keys, Draft([], draft.bad))
         draft.samples = fresh.samples
         for position, failure in fresh.failures.items():
             draft.blame(position, failure)
+
+    def _call_getitems(self, given: Any, draft: Draft) -> tuple[Any, BaseException | None]:
+        """On a copy of the keys, and noting their new order: h5py's users sort them in place."""
+        passed = given.copy() if type(given) is list else given
+        self._heart.beat(Phase.BATCH)
+        result = self._heart.attempt(self._load_many, passed)
+        draft.order = _order_of(passed, given) if passed is not given else None
+        return result
 
     def _load_together(self, job: Job, keys: list[Any], given: Any, start: RngState) -> Draft | Outcome:
         """Through `__getitems__`. Its samples are loaded one by one only to find the bad ones."""
@@ -160,12 +177,11 @@ class KeyFetcher:
             for made in range(1 if self._raises or job.once else 1 + self._recipe.options.retries):
                 if error is not None:
                     self._heart.pause(retry_pause(made))
-                self._heart.beat(Phase.BATCH)
-                samples, failed = self._heart.attempt(self._load_many, given)
+                samples, failed = self._call_getitems(given, draft)
                 if failed is None:
                     if error is not None:
                         draft.cured.append((-1, failures.from_error("error", error)))
-                    return self._adopt(samples, keys, draft)
+                    return self._adopt(samples, keys, draft, start)
                 if self._raises:
                     raise Misuse(failed)
                 error = failed
@@ -175,31 +191,44 @@ class KeyFetcher:
             return draft
         if draft.bad and not any(isinstance(sample, _Batched) for sample in draft.samples):
             return draft
+        if draft.bad and self._recipe.validate is not None:
+            draft.samples = [each.content[0] if isinstance(each, _Batched) else each for each in draft.samples]
+            self._assembler.screen(draft)
         return self._load_together_again(keys, given, draft, start)
 
     def _load_together_again(self, keys: list[Any], given: Any, draft: Draft, start: RngState) -> Draft | Outcome:
         """When each sample loads alone, or `__getitems__` makes the batch itself."""
+        if draft.bad and not draft.good():
+            return draft
         substitutes = draft.substitutes() if self._recipe.options.on_error == "replace" else {}
         if draft.bad:
             positions = range(len(keys)) if substitutes else draft.good()
             given = [keys[substitutes.get(position, position)] for position in positions]
         _rng.restore(start)
-        self._heart.beat(Phase.BATCH)
-        samples, error = self._heart.attempt(self._load_many, given)
+        samples, error = self._call_getitems(given, draft)
         if error is not None:
             if self._witnesses.objection(self._load_one):
                 raise Outage(failures.from_error("error", error))
             raise Misuse(error)
-        return self._collate_whole(samples, draft, substitutes) if draft.bad else self._adopt(samples, keys, draft)
+        if draft.bad:
+            return self._collate_whole(samples, draft, substitutes)
+        return self._adopt(samples, keys, draft, start)
 
-    def _adopt(self, samples: Any, keys: list[Any], draft: Draft) -> Draft | Outcome:
+    def _adopt(self, result: Any, keys: list[Any], draft: Draft, start: RngState) -> Draft | Outcome:
         self._heart.row[PASSED] = 1
-        if _are_samples(samples, len(keys)):
-            draft.samples = samples
+        if _are_samples(result, len(keys)):
+            draft.take(result)
             return draft
+        if self._recipe.validate is not None:
+            if isinstance(result, Mapping) or length_of(result) != len(keys):
+                raise Misuse(TypeError("validate needs __getitems__ to return one sample for each key"))
+            draft.take(list(result))
+            self._assembler.screen(draft)
+            if draft.bad:
+                return self._load_together_again(keys, keys, draft, start)
         if keys:
             self._witnesses.note(keys[0])
-        return self._collate_whole(samples, draft, {})
+        return self._collate_whole(result, draft, {})
 
     def _collate_whole(self, content: Any, draft: Draft, substitutes: dict[int, int]) -> Outcome:
         batch, error = self._heart.attempt(self._assembler.collate, content)
@@ -210,31 +239,39 @@ class KeyFetcher:
     def _confirm_nones(self, job: Job, keys: list[Any], draft: Draft) -> None:
         """A dataset that hides its errors returns None for every sample while the storage is down."""
         nones = [at for at, failure in draft.failures.items() if failure.reason == "none" and at not in job.once]
-        if nones and self._witnesses.objection(self._load_one, [keys[position] for position in nones]):
+        accused = [keys[position] for position in nones]
+        if nones and self._witnesses.objection(self._load_one, accused, draft.failures[nones[0]]):
             raise Outage(draft.failures[nones[0]])
 
-    def _check_storage(self) -> None:
+    def _check_storage(self, job: Job) -> None:
+        """Take a good sample through every step. If that hangs or crashes too, the heartbeat shows it."""
+
+        def whole_way(key: Any) -> Any:
+            sample = self._load_one(key)
+            self._heart.attempt(self._finish_alone, sample)
+            return sample
+
         for _ in range(1 + self._recipe.options.retries):
-            objection = self._witnesses.objection(self._load_one)
-            if objection is None:
+            objection = self._witnesses.objection(whole_way)
+            if objection is None or not job.after_outage:
                 return
         assert objection is not None
         raise Outage(objection)
 
+    def _finish_alone(self, sample: Any) -> None:
+        if self._recipe.validate is not None and sample is not None:
+            self._recipe.validate(sample.content[0] if isinstance(sample, _Batched) else sample)
+        self._assembler.collate_alone(sample.content if isinstance(sample, _Batched) else [sample])
+
     def _sift(self, job: Job, keys: list[Any]) -> None:
         """Let a sample that kills the worker do so while the heartbeat names it."""
-
-        def alone(position: int) -> None:
-            sample = self._load_one(keys[position])
-            self._assembler.collate_alone(sample.content if isinstance(sample, _Batched) else [sample])
-
         self._heart.row[PASSED] = 0
         with _rng.preserved():
-            for position in range(len(keys)):
+            for position, key in enumerate(keys):
                 if position not in job.avoid:
                     self._heart.beat(Phase.SIFTING, position)
-                    self._heart.attempt(alone, position)
-                    self._heart.row[PASSED] = 1
+                    self._heart.attempt(lambda key: self._finish_alone(self._load_one(key)), key)
+                    self._heart.row[PASSED] = position + 1
 
 
 class _Batched:
@@ -246,3 +283,13 @@ class _Batched:
 
 def _are_samples(result: Any, count: int) -> bool:
     return type(result) is list and len(result) == count
+
+
+def _order_of(passed: list[Any], original: list[Any]) -> list[int] | None:
+    """Where each of the passed keys first stood, if they have been rearranged."""
+    if all(map(operator.is_, passed, original)) or sorted(map(id, passed)) != sorted(map(id, original)):
+        return None
+    places: dict[int, list[int]] = {}
+    for position, key in enumerate(original):
+        places.setdefault(id(key), []).append(position)
+    return [places[id(key)].pop() for key in passed]

@@ -13,12 +13,20 @@ from .jobs import Outcome
 
 
 class Draft:
+    order: list[int] | None = None  # the positions in which `__getitems__` gave them, if not the sampler's
+
     def __init__(self, samples: list[Any], avoid: Collection[int] = (), suspects: Collection[int] = ()) -> None:
         self.samples = samples  # anything at a bad position
         self.suspects = suspects  # known to have been bad before
         self.bad = set(avoid)
         self.failures: dict[int, Failure] = {}
         self.cured: list[tuple[int, Failure]] = []
+
+    def take(self, samples: list[Any]) -> None:
+        """What `__getitems__` gave, kept in the sampler's order so that a position names its key."""
+        self.samples = list(samples)
+        for position, sample in zip(self.order or (), samples):
+            self.samples[position] = sample
 
     def blame(self, position: int, failure: Failure) -> None:
         self.bad.add(position)

@@ -26,5 +26,5 @@ def fetch_patiently(fetcher: Fetcher, heart: Heart, job: Job, keys: Any, limit: 
         return outcome
     patience = Patience(limit)
     while outcome.outage is not None and heart.wait_out(outcome.outage, patience):
-        outcome = fetcher.fetch(job._replace(check_first=True), keys, _rng.capture())
+        outcome = fetcher.fetch(job._replace(check_first=True, after_outage=True), keys, _rng.capture())
     return outcome

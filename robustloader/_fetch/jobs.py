@@ -49,6 +49,7 @@ class Job(NamedTuple):
     once: Collection[int] = ()  # known to be bad: one try, and no inquiry
     witnesses: Sequence[Any] = ()  # keys that have loaded, if the fetcher may know of none
     check_first: bool = False  # load a witness before anything else
+    after_outage: bool = False  # and wait if it raises
     sift: bool = False  # first take each sample through every step alone
     round_trip: bool = False  # first check that each sample can be unpickled
     unproven: bool = False  # nothing came before: give up if the first keys all fail

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Hashable
 
-from .faults import Death, Phase
+from .faults import ON_A_SAMPLE, Death, Phase
 
 DEATHS_WITHOUT_PROGRESS = 5
 _CRASHES_WHILE_STARTING = 2
@@ -43,6 +43,7 @@ class Case:
     furthest: int = -1
     sift: bool = False
     check_first: bool = False  # load a good sample before the next try
+    after_outage: bool = False
 
 
 class Blame:
@@ -50,22 +51,22 @@ class Blame:
         self._streaks: Counter[int] = Counter()
         self._start_crashes: Counter[int] = Counter()
         self._deaths = 0
-        self._anything_loaded = False
+        self.anything_loaded = False
         self._samples_at: defaultdict[str, set[Hashable]] = defaultdict(set)
 
     def note_result(self, worker: int, loaded: bool) -> None:
-        self._anything_loaded |= loaded
+        self.anything_loaded |= loaded
         if self._deaths:
             self._streaks[worker] = self._start_crashes[worker] = 0
 
     def judge(self, death: Death, case: Case | None, sample: Hashable) -> Verdict:
         """`case` is for the batch that the worker was on, and `sample` for the death's position."""
         self._deaths += 1
-        self._anything_loaded |= death.passed
+        self.anything_loaded |= bool(death.passed)
         worker = death.worker
         if death.phase in (Phase.IDLE, Phase.WAITING) and case is None:
             return Verdict.REDO  # it owed nothing
-        if case is not None and death.phase is Phase.WITNESS and death.reason == "hang":
+        if case is not None and death.reason == "hang" and _had_loaded(death, case):
             case.strikes.clear()
             return Verdict.LOCK_HELD if _waits_for_lock(death) else Verdict.OUTAGE
         if death.phase is Phase.STARTING and death.reason is not None:
@@ -84,7 +85,7 @@ class Blame:
         return Verdict.NO_PROGRESS if self._streaks[worker] >= DEATHS_WITHOUT_PROGRESS else Verdict.REDO
 
     def _strike(self, death: Death, case: Case, sample: Hashable) -> Verdict:
-        if death.phase not in (Phase.LOADING, Phase.BATCH, Phase.SIFTING):
+        if death.phase not in (*ON_A_SAMPLE, Phase.BATCH):
             return Verdict.REDO
         case.check_first = True
         suspect = _WHOLE_BATCH if death.phase is Phase.BATCH else death.position
@@ -94,14 +95,20 @@ class Blame:
         if suspect == _WHOLE_BATCH:
             case.sift |= proven
             return Verdict.REDO
-        if not self._anything_loaded:
+        if not self.anything_loaded:
             self._samples_at[death.place].add(sample)
             if proven and len(self._samples_at[death.place]) >= _SAMPLES_AT_ONE_LINE:
                 return Verdict.NOTHING_LOADS
         return Verdict.CONVICT if proven else Verdict.REDO
 
 
+def _had_loaded(death: Death, case: Case) -> bool:
+    return death.phase is Phase.WITNESS or (death.phase is Phase.LOADING and 0 <= death.position < case.furthest)
+
+
 def _waits_for_lock(death: Death) -> bool:
     """A lock whose holder was killed is never released, so waiting would be of no use."""
+    if "threading.py" in death.place:  # a wait for another thread, whose locks are no older than this process
+        return False
     words = "".join(char if char.isalnum() or char == "." else " " for char in death.place.lower()).split()
     return any(word == sign or word.endswith("." + sign) for word in words for sign in _LOCK_SIGNS)

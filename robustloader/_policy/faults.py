@@ -25,7 +25,11 @@ class Phase(IntEnum):
     SIFTING = 4  # taking the sample at that position through those steps alone
     WITNESS = 5  # loading a sample that is known to be good
     WAITING = 6  # for the trainer, or before a retry
-    LEFT = 7  # ending by choice
+    CHECKING = 7  # validating that sample, or trying it in a batch
+    LEFT = 8  # ending by choice
+
+
+ON_A_SAMPLE = (Phase.LOADING, Phase.SIFTING, Phase.CHECKING)
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ class Death:
     phase: Phase
     job: int
     position: int
-    passed: bool = False  # a sample had loaded in this worker
+    passed: int = 0  # if a sample had loaded in this worker, one more than its position
     crowded: bool = False  # other workers were stalled too
     note: bytes = b""  # the pickled key that `guarded` was loading
     items: int = 0  # how many that key had given

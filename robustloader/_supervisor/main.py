@@ -15,9 +15,9 @@ from typing import Any
 import psutil
 
 from .._fetch.jobs import Notice
-from .._policy.faults import Phase
+from .._policy.faults import ON_A_SAMPLE, Phase
 from .._policy.hangs import Pace, Stall
-from .._system import forks, libc, processes, signals
+from .._system import forks, libc, lifelines, processes, signals
 from .._text import duration
 from .._transport.board import JOB, PASSED, PHASE, PID, POSITION, PULSE, RESTARTS, STOP, Board
 from .._transport.cargo import Cargo
@@ -74,6 +74,7 @@ class _Supervisor:
         self._channel = Channel(channel_fd)
         can_fork = not isinstance(source, Cargo) or can_fork_after_importing(source.modules)
         self._method = "fork" if can_fork else "spawn"
+        lifelines.cut(channel_fd)  # from here on it can see for itself whether the trainer lives
         processes.remove_openmp_file(os.getpid())
         self._alarm = _Alarm()
         self._wards: dict[int, Ward] = {}
@@ -190,10 +191,14 @@ class _Supervisor:
             ward.forget_usage()
             self._reporting.discard(ward)
             return
+        if ward.row[PHASE] == Phase.LEFT:  # a thread of the dataset's may keep it from ending
+            if stall.seconds > _GRACE:
+                ward.kill()
+            return
         if (stall.seconds - elapsed) // _USAGE_INTERVAL < stall.seconds // _USAGE_INTERVAL and ward.has_been_busy(now):
             stall.note_busy()
         stopped = ward.is_stopped
-        limit = stall.limit(starting=ward.row[PHASE] in (Phase.STARTING, Phase.LEFT) and not stopped)
+        limit = stall.limit(starting=ward.row[PHASE] == Phase.STARTING and not stopped)
         if stall.seconds >= limit:
             others = (other for other in self._wards.values() if other is not ward)
             crowded = any(other.stall.seconds >= stall.seconds / 2 for other in others)
@@ -201,7 +206,7 @@ class _Supervisor:
             ward.condemn("hang", f"{state} for {duration(stall.seconds)}, and was killed", crowded)
         elif ward in self._reporting:  # it has had a tick to write its stack
             self._reporting.remove(ward)
-            position = ward.row[POSITION] if ward.row[PHASE] in (Phase.LOADING, Phase.SIFTING) else None
+            position = ward.row[POSITION] if ward.row[PHASE] in ON_A_SAMPLE else None
             facts = (stall.seconds, limit, stopped, not ward.row[PASSED], ward.stack().text)
             self._channel.send(Stalled(ward.worker, ward.row[JOB], position, *facts))
         elif stall.report_is_due():

@@ -6,7 +6,7 @@ import math
 from typing import Callable, Collection
 
 from .._policy import memory
-from .._policy.faults import Phase
+from .._policy.faults import ON_A_SAMPLE, Phase
 from .._system.limits import Limit, Limits
 from .._text import duration, size
 from .._transport.board import BATCHES, CLAIM, FOR_MEMORY, FRESH, PHASE, RECYCLE, SIZE, STOP, Board
@@ -17,7 +17,7 @@ SYSTEM_ROOT = "/"
 _BUSY_INTERVAL, _IDLE_INTERVAL = 0.008, 0.06  # between looks, under an explicit budget
 _LIMITS_INTERVAL = 2.0
 _KILL_LASTS = 60.0  # a large process takes a while to die after the kernel has counted it
-_IN_USER_CODE = (Phase.LOADING, Phase.BATCH, Phase.SIFTING, Phase.WITNESS, Phase.STARTING)
+_IN_USER_CODE = (*ON_A_SAMPLE, Phase.BATCH, Phase.WITNESS, Phase.STARTING)
 
 
 class _Tally:

@@ -13,7 +13,7 @@ import psutil
 
 from .._policy.faults import Death, Phase
 from .._policy.hangs import Stall
-from .._system import forks, libc, processes, signals
+from .._system import forks, libc, lifelines, processes, signals
 from .._system.memory import Gauge, anonymous_bytes
 from .._system.processes import Descriptor
 from .._transport.board import (
@@ -78,6 +78,7 @@ class Ward:
             lifeline, held_end = os.pipe()
             always.callback(os.close, lifeline)
             self._fds.append(held_end)
+            lifelines.arm(lifeline)
             self._stacks = libc.memory_file()
             self._fds.append(self._stacks)
             workers_stacks = os.dup(self._stacks)
@@ -85,6 +86,8 @@ class Ward:
             forks.keep_from_children(self)
             fds = map(Descriptor, (board_file, workers_end, lifeline, workers_stacks))
             self._child = processes.start(method, f"robustloader-worker-{self.worker}", work, self.worker, source, *fds)
+            if method != "fork":  # until it has imported enough to do that itself
+                lifelines.aim(lifeline, self._child.pid)
             on_failure.pop_all()
         self.pid = row[PID] = self._child.pid
         tolerance = (self._budget or 4 << 30) // 100
@@ -201,7 +204,7 @@ class Ward:
     def _death(self, how: str, reason: str | None, crowded: bool = False) -> Death:
         row = self.row
         phase = Phase(row[PHASE])
-        passed = bool(row[PASSED]) and phase in (Phase.LOADING, Phase.SIFTING)
+        passed = row[PASSED] if phase in (Phase.LOADING, Phase.SIFTING) else 0
         note = bytes(self._note[: row[NOTE]]) if phase is Phase.LOADING else b""
         return Death(
             self.worker, self.pid, how, reason, phase, row[JOB], row[POSITION], passed, crowded, note, row[ITEMS]

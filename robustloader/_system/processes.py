@@ -15,9 +15,12 @@ import multiprocessing.util
 import os
 import signal
 import sys
+import time
 from typing import Any, Callable, Iterator
 
 from . import signals
+
+_TIME_TO_DIE = 2.0
 
 
 class Descriptor(int):
@@ -63,6 +66,12 @@ class Child:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, number)
 
+    def end(self) -> None:
+        self.send(signal.SIGKILL)
+        deadline = time.monotonic() + _TIME_TO_DIE
+        while self.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.0005)
+
 
 def start(method: str, name: str, target: Callable[..., None], *arguments: Any) -> Child:
     """The new process begins with our signals held back."""
@@ -83,6 +92,7 @@ def _fork(process: Any) -> Child:
     """multiprocessing's own way leaks four descriptors each time the system refuses."""
     multiprocessing.util._flush_std_streams()  # type: ignore[attr-defined]
     collecting = gc.isenabled()
+    pid = 0
     gc.disable()
     try:
         with signals.held_back():
@@ -96,6 +106,10 @@ def _fork(process: Any) -> Child:
                     status = process._bootstrap()
                 finally:
                     os._exit(status)
+    except BaseException:  # a Ctrl-C that was held back
+        if pid:
+            Child(pid).end()
+        raise
     finally:
         if collecting:
             gc.enable()

@@ -16,7 +16,7 @@ import psutil
 from .._fetch.jobs import Recipe
 from .._policy.faults import Death
 from .._supervisor.main import supervise
-from .._system import libc, processes
+from .._system import libc, lifelines, processes
 from .._system.processes import Descriptor
 from .._transport import cargo
 from .._transport.board import PASSED, PULSE, SENT, Board, sent_stamp, size_for
@@ -82,8 +82,11 @@ class Crew:
             always.callback(os.close, theirs)
             self.channel = Channel(ours)
             on_failure.callback(self.channel.hang_up)
+            lifelines.arm(theirs)
             fds = Descriptor(board_file), Descriptor(theirs)
             self.supervisor = processes.start(method, "robustloader-supervisor", supervise, briefing, source, *fds)
+            on_failure.callback(self.supervisor.end)
+            lifelines.aim(theirs, self.supervisor.pid)
             vitals.enrol(self.supervisor.pid, self.board)
             on_failure.pop_all()
 
@@ -126,12 +129,9 @@ class Crew:
             if not by_force and self.has_run:  # otherwise it is still importing
                 deaths = self._hear_out()
         finally:
-            self.supervisor.send(signal.SIGKILL)  # the kernel then ends any worker that is left
             self.channel.hang_up()
             self._vitals.retire(self.supervisor.pid)
-            deadline = time.monotonic() + _TIME_TO_LEAVE
-            while self.supervisor.poll() is None and time.monotonic() < deadline:
-                time.sleep(0.0005)
+            self.supervisor.end()  # the kernel then ends any worker that is left
         return deaths
 
     def _hear_out(self) -> list[Death]:

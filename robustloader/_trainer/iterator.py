@@ -9,6 +9,7 @@ import os
 import threading
 import time
 from collections import deque
+from dataclasses import replace
 from typing import Any, Iterator, Sequence
 
 from .. import _torch
@@ -71,8 +72,17 @@ class LoaderIterator(_torch.BaseIterator):
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         if not first_iter:
             self._summarise()
+            self._follow_options(loader)
         super()._reset(loader, first_iter)
         self._begin_epoch(loader)
+
+    def _follow_options(self, loader: Any) -> None:
+        """Persistent workers are replaced only if an option that they use has changed."""
+        recipe, options = self._recipe, read_options(loader)
+        if loader.validate != recipe.validate or replace(options, max_bad=recipe.options.max_bad) != recipe.options:
+            self._stop()
+        self._recipe = replace(recipe, options=options, validate=loader.validate)
+        self._reporter.on_event = loader.on_event
 
     def _begin_epoch(self, loader: Any) -> None:
         recipe = self._recipe
@@ -241,7 +251,7 @@ class LoaderIterator(_torch.BaseIterator):
         else:
             keys = list(given)
             if type(given) is list or isinstance(given, Iterator):
-                given = keys.copy()  # a __getitems__ may sort it
+                given = keys
         seed = getattr(self, "_shared_seed", None)
         return Task(
             Job(next(self._serials), self._epoch, seed, proven=self._ledger.proven, **job), given, keys, self._budget
@@ -259,17 +269,17 @@ class LoaderIterator(_torch.BaseIterator):
             self._runner.dispatch()
         return self._wait((aside,))
 
-    def _upcoming_keys(self, task: Task) -> Iterator[Any]:
+    def _upcoming_batches(self, task: Task) -> Iterator[list[Any]]:
         for other in (*self._tasks, *self._drawn):
             if other is not task:
-                yield from other.keys
+                yield other.keys
         while True:
             self._drawing = True
             drew = self._draw()
             self._drawing = False
             if not drew or self._drawn[-1].outcome is not None:
                 return
-            yield from self._drawn[-1].keys
+            yield self._drawn[-1].keys
 
     def _finish(self, runner: Runner) -> None:
         self._judge.finish()

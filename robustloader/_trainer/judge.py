@@ -6,10 +6,11 @@ import itertools
 import logging
 import time
 from collections import deque
-from typing import Any, Callable, Hashable, Iterator, NamedTuple, Protocol
+from typing import Any, Hashable, Iterator, NamedTuple, Protocol
 
 from .._carrier import Carrier, add_note
 from .._errors import RemoteError, TooManyBadSamples
+from .._fetch.failures import from_error
 from .._fetch.jobs import Outcome, Recipe
 from .._policy.budget import Budget
 from .._policy.faults import HOPELESS_KEYS, Failure
@@ -22,6 +23,7 @@ from .reporter import NO_KEY, Reporter
 from .tasks import Fatal, Task
 
 _KNOWN = ", known"  # ends the kind of a failure that is recalled, not met
+_CHECK = {"check_first": True, "after_outage": True}
 _SPARE_BATCHES = 8
 _FURTHEST_LOOK_AHEAD = 4096  # keys; a sampler can be endless
 
@@ -38,7 +40,7 @@ class Errands(Protocol):
     def _run_aside(self, task: Task, number: int, keys: list[Any], **job: Any) -> Task:
         """Make a batch of these keys out of turn, and wait for it."""
 
-    def _upcoming_keys(self, task: Task) -> Iterator[Any]: ...
+    def _upcoming_batches(self, task: Task) -> Iterator[list[Any]]: ...
 
 
 class Judge:
@@ -64,7 +66,11 @@ class Judge:
     def rule(self, task: Task, errands: Errands) -> Ruling:
         outcome = self._outcome_of(task)
         if outcome.garbled and self._options.on_error != "raise":
+            assert outcome.error is not None
+            failure = from_error("error", outcome.error.open())
             outcome = self._outcome_of(errands._run_aside(task, -1, task.keys, avoid=task.job.avoid, round_trip=True))
+            if not outcome.failures:
+                outcome.cured = [(-1, failure)]
         if outcome.error is not None:
             return Ruling(error=self._error_of(task, outcome))
         if outcome.failures or outcome.cured or task.job.avoid or task.job.once:
@@ -99,7 +105,7 @@ class Judge:
 
     def _deliver(self, batch: Any, good_keys: list[Any]) -> Ruling:
         ledger = self._ledger
-        ledger.proven = True
+        ledger.proven, ledger.substitutions = True, self._substitutions  # another iterator may have been made
         if good_keys:
             ledger.latest_good = good_keys[-1:]
             if not self._spares:
@@ -112,7 +118,7 @@ class Judge:
     def _rule_on_faults(self, task: Task, outcome: Outcome, errands: Errands) -> Ruling:
         if outcome.unchecked and self._ledger.witnesses:  # an outage, perhaps, before its worker had a witness
             once = set(range(len(task.keys)))
-            again = errands._run_aside(task, -2, task.keys, avoid=task.job.avoid, once=once, check_first=True)
+            again = errands._run_aside(task, -2, task.keys, avoid=task.job.avoid, once=once, **_CHECK)
             second = self._outcome_of(again)
             outcome = second if second.loaded and second.error is None else outcome
         failures = {position: recalled(record) for position, record in task.known.items()}
@@ -160,20 +166,21 @@ class Judge:
     def _make_from_spares(self, task: Task, failures: dict[int, Failure], errands: Errands) -> tuple[Any, list[Any]]:
         """A batch of other keys, and those keys, for a batch that has no good sample."""
         failed = {identify(task.keys[position]) for position in failures}
-        candidates = self._candidates(task, errands, failed.__contains__)
-        for number in itertools.count():
+        error = None
+        for number, batch in enumerate(self._other_batches(task, errands, failed)):
             if not self._ledger.proven and len(failed) >= HOPELESS_KEYS:
                 break
-            chosen = list(itertools.islice(candidates, len(task.keys)))
-            if not chosen:
-                break
-            keys = list(itertools.islice(itertools.cycle(chosen), len(task.keys)))
+            usable = (key for key in batch if identify(key) not in failed and not self._ledger.quarantine.holds(key))
+            keys = list(itertools.islice(itertools.cycle(usable), len(task.keys)))
+            if not keys:
+                continue
             outcome = self._outcome_of(errands._run_aside(task, number, keys))
-            if outcome.error is not None:
-                raise Fatal(self._error_of(task, Outcome(error=outcome.error)))
-            if outcome.loaded:
+            if outcome.loaded and outcome.error is None:
                 return outcome.batch, [keys[outcome.substitutes.get(at, at)] for at in range(len(keys))]
-            failed.update(map(identify, chosen))
+            error = error or outcome.error
+            failed.update(map(identify, keys))
+        if error is not None:
+            raise Fatal(self._error_of(task, Outcome(error=error)))
         position, failure = next(iter(failures.items()))
         raise Fatal(
             original_error(
@@ -183,14 +190,19 @@ class Judge:
             )
         )
 
-    def _candidates(self, task: Task, errands: Errands, has_failed: Callable[[Hashable], bool]) -> Iterator[Any]:
-        """Only keys that this sampler gave: others might be validation data, or another rank's."""
-        recent = deque(key for keys in self._spares for key in keys)
-        recent.rotate(-self._delivered * len(task.keys))
-        upcoming = itertools.islice(errands._upcoming_keys(task), _FURTHEST_LOOK_AHEAD)
-        for key in itertools.chain(recent, upcoming, self._ledger.witnesses):
-            if not has_failed(identify(key)) and not self._ledger.quarantine.holds(key):
-                yield key
+    def _other_batches(self, task: Task, errands: Errands, failed: set[Hashable]) -> Iterator[list[Any]]:
+        """Only keys that this sampler gave, since others might be validation data or another rank's.
+
+        They stay in their batches, since samples of different buckets may not collate together.
+        """
+        recent = deque(self._spares)
+        recent.rotate(-self._delivered)
+        yield from recent
+        for batch in itertools.islice(errands._upcoming_batches(task), _FURTHEST_LOOK_AHEAD // len(task.keys) + 1):
+            yield batch
+            if len(failed) >= HOPELESS_KEYS + len(task.keys):
+                break
+        yield from ([key] for key in self._ledger.witnesses)
 
     def _record(self, task: Task, failures: dict[int, Failure], stand_ins: dict[int, Any] | None) -> None:
         """With no `stand_ins`, the batch isn't delivered."""

@@ -6,6 +6,7 @@ import time
 from collections import deque
 
 from .._carrier import Carrier
+from .._fetch import failures
 from .._fetch.jobs import Job, Outcome
 from .._policy.backoff import Patience
 from .._policy.faults import Failure
@@ -63,6 +64,7 @@ class Lane:
             job, witnesses = task.job, None
             if task.case is not None:
                 job = job._replace(sift=task.case.sift, check_first=task.case.check_first)
+                job = job._replace(after_outage=job.after_outage or task.case.after_outage)
             if link.epoch != job.epoch:
                 link.epoch, job = job.epoch, job._replace(grudges=self._grudges(ledger))
             if not link.has_witnesses and ledger.latest_good:
@@ -78,11 +80,9 @@ class Lane:
             return None
         task = self.pending[0]
         if packed is not None:
-            try:
-                batch = parcel.unpack(packed)
-                outcome.batch = batch if pinner is None else pinner.pin_later(batch)
-            except Exception as error:
-                outcome.batch, outcome.error, outcome.garbled = None, Carrier(error), True
+            _unpack(packed, outcome)
+            if pinner is not None and not outcome.garbled:
+                outcome.batch = pinner.pin_later(outcome.batch)
         task.outcome = outcome
         link.dispatched -= 1
         self.catch_up()
@@ -106,3 +106,16 @@ class Lane:
         while self.pending:
             self.pending[0].fail(error)
             self.pending.popleft()
+
+
+def _unpack(packed: parcel.Packed, outcome: Outcome) -> None:
+    """This runs the user's unpickling code, which gets a second try as loading does."""
+    try:
+        outcome.batch = parcel.unpack(packed)
+    except Exception as error:
+        try:
+            outcome.batch = parcel.unpack(packed)
+        except Exception:
+            outcome.batch, outcome.error, outcome.garbled = None, Carrier(error), True
+        else:
+            outcome.cured = [*outcome.cured, (-1, failures.from_error("error", error))]

@@ -56,7 +56,7 @@ class Pool:
         self._method = method
         self._in_order = in_order
         self._pinner = pinner
-        self._recovery = Recovery(recipe, reporter, forked=method == "fork")
+        self._recovery = Recovery(recipe, ledger, reporter, forked=method == "fork")
         self._lanes = [Lane(worker, recipe.options.recovery_timeout) for worker in range(recipe.workers)]
         self._rota = Rota(recipe.workers)
         self._epoch = -1
@@ -219,6 +219,8 @@ class Pool:
         channels.append(crew.channel)
         began = time.monotonic()
         readable = wait_for(channels, seconds)
+        waited = max(0.0, min(seconds, time.monotonic() - began))  # any more was spent suspended
+        self._recovery.waited += waited
         self._torn = True
         for worker, link in list(crew.links.items()):
             if link.channel.fd in readable:
@@ -226,9 +228,7 @@ class Pool:
         if crew.channel.fd in readable:
             for message, fds in iter(crew.channel.receive, None):
                 self._hear_supervisor(crew, message, fds)
-        if crew.channel.ended or (
-            seconds > 0 and not readable and crew.has_failed(min(seconds, time.monotonic() - began))
-        ):
+        if crew.channel.ended or (seconds > 0 and not readable and crew.has_failed(waited)):
             self._replace_supervisor(crew)
         self._torn = False
         self.dispatch()
@@ -259,8 +259,11 @@ class Pool:
         task = lane.accept(link, result, self._pinner)
         self._lost_supervisors = 0
         self._recovery.blame.note_result(lane.worker, result.outcome.loaded)
+        outcome = result.outcome
+        if task is not None and not (outcome.failures or outcome.error or task.job.avoid):
+            self._recovery.note_good_key(task, 0)
         if lane.patience.tries:
-            waited = time.monotonic() - (lane.patience.since or 0)
+            waited = self._recovery.waited - (lane.patience.since or 0)
             lane.patience.reset()
             self._reporter.report("recovered", f"loading again after {duration(waited)}.", lane.worker, waited=waited)
         if task is not None and result.outcome.ended and task.job.epoch == self._epoch:

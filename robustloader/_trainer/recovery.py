@@ -14,24 +14,26 @@ from .._fetch.attempts import describe_outage
 from .._fetch.jobs import Outcome, Recipe
 from .._fetch.resumption import USE_GUARDED
 from .._policy.blame import DEATHS_WITHOUT_PROGRESS, Blame, Case, Verdict
-from .._policy.faults import Death, Failure, Phase
+from .._policy.faults import ON_A_SAMPLE, Death, Failure, Phase
 from .._policy.keys import identify
 from .._policy.trail import Grudge
 from .._text import count, duration
 from .._transport.messages import Stalled
 from . import obituaries
 from .lane import Lane
+from .ledger import Ledger
 from .raising import final_error, fit_to_raise, original_error, outage_error
 from .reporter import NO_KEY, Reporter
 from .tasks import Task
 
 _DORMANT_INTERVAL = 2.0
-_ON_A_SAMPLE = (Phase.LOADING, Phase.SIFTING)
 
 
 class Recovery:
-    def __init__(self, recipe: Recipe, reporter: Reporter, forked: bool) -> None:
+    def __init__(self, recipe: Recipe, ledger: Ledger, reporter: Reporter, forked: bool) -> None:
         self.blame = Blame()
+        self.waited = 0.0  # the clock of recoveries: they are tried only while the trainer waits
+        self._ledger = ledger
         self._options = recipe.options
         self._is_stream = recipe.is_stream
         self._reporter = reporter
@@ -41,12 +43,14 @@ class Recovery:
         task = lane.pending[0] if lane.pending and had_work else None
         if task is not None and task.case is None:
             task.case = Case()
-        key = self._key_at(lane, death.job, death.position if death.phase in _ON_A_SAMPLE else None)
+        key = self._key_at(lane, death.job, death.position if death.phase in ON_A_SAMPLE else None)
         if death.note:
             with contextlib.suppress(Exception):
                 key = pickle.loads(death.note)
         if task is not None and task.job.serial != death.job and death.phase is not Phase.STARTING:
             death = death.between_jobs()
+        if task is not None and death.phase is Phase.LOADING and death.passed:
+            self.note_good_key(task, death.passed - 1)
         verdict = self.blame.judge(death, task.case if task else None, None if key is NO_KEY else identify(key))
         lane.start_at = 0.0
         if self._is_stream:
@@ -62,6 +66,11 @@ class Recovery:
             self.report_death(death, f"Restarted; {redone} redone, none lost.", key)
         else:
             lane.give_up(obituaries.final_error(self._reporter.origin(lane.worker, key), death, verdict, self._forked))
+
+    def note_good_key(self, task: Task, position: int) -> None:
+        """So that there is a witness before the first batch is delivered."""
+        if not self._ledger.latest_good and not self._is_stream:
+            self._ledger.latest_good = task.keys[position : position + 1]
 
     def _after_stream_death(self, lane: Lane, death: Death, key: Any, convicted: bool, had_work: bool) -> None:
         if convicted and key is not NO_KEY and self._options.on_error != "raise":
@@ -107,7 +116,7 @@ class Recovery:
         lane.parked = True
         if others_deliver:
             lane.patience.reset()
-        wait = _DORMANT_INTERVAL if others_deliver else lane.patience.next_wait(now)
+        wait = _DORMANT_INTERVAL if others_deliver else lane.patience.next_wait(self.waited)
         if wait is not None:
             lane.start_at = now + wait
             return
@@ -136,13 +145,14 @@ class Recovery:
         else:
             task.convicted = {**task.convicted, death.position: failure}
             task.avoid([death.position])
-            if len(task.convicted) > task.budget.allowed:  # each further one would cost two workers
+            has_loaded = self._ledger.proven or self.blame.anything_loaded
+            if has_loaded and len(task.convicted) > task.budget.allowed:  # each further one would cost two workers
                 task.over_budget, task.outcome = True, Outcome(loaded=False)
         lane.catch_up()
 
     def after_outage(self, lane: Lane, failure: Failure) -> None:
         limit, now = self._options.recovery_timeout, time.monotonic()
-        wait = lane.patience.next_wait(now)
+        wait = lane.patience.next_wait(self.waited)
         if wait is None:
             lane.give_up(outage_error(failure, self._reporter.origin(lane.worker), limit))
             return
@@ -150,13 +160,13 @@ class Recovery:
         if lane.pending:
             task = lane.pending[0]
             task.case = task.case or Case()
-            task.case.check_first = True
-        if text := describe_outage(lane.patience, now):
+            task.case.check_first = task.case.after_outage = True
+        if text := describe_outage(lane.patience, self.waited):
             self._reporter.report_failure("outage", failure, text, lane.worker)
 
     def after_failed_start(self, lane: Lane, error: BaseException) -> None:
         now = time.monotonic()
-        if lane.patience.since is not None and (wait := lane.patience.next_wait(now)) is not None:
+        if lane.patience.since is not None and (wait := lane.patience.next_wait(self.waited)) is not None:
             lane.start_at = now + wait  # worker_init_fn may need the storage that is down
             return
         error = fit_to_raise(error)
@@ -165,7 +175,7 @@ class Recovery:
 
     def after_refusal(self, lane: Lane, refusal: OSError) -> None:
         now = time.monotonic()
-        wait = lane.patience.next_wait(now) if obituaries.is_passing(refusal) else None
+        wait = lane.patience.next_wait(self.waited) if obituaries.is_passing(refusal) else None
         if wait is None:
             origin = self._reporter.origin(lane.worker)
             lane.give_up(obituaries.refusal_error(origin, refusal, self._options.recovery_timeout))

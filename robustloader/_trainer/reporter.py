@@ -31,7 +31,7 @@ class Event:
 class Reporter:
     def __init__(self, rank: int, on_event: Callable[[Event], object] | None, reported: Counter[str]) -> None:
         self._rank = rank
-        self._on_event = on_event
+        self.on_event = on_event
         self._reported = reported
         self.had_fault = False
 
@@ -70,12 +70,12 @@ class Reporter:
         elif traceback and level >= logging.WARNING:
             logged += "\n" + lines(traceback)
         logger.log(level, "%s", logged)
-        if self._on_event is None:
+        if self.on_event is None:
             return
         if traceback:
             details["traceback"] = traceback
         try:
-            self._on_event(
+            self.on_event(
                 Event(time.time(), kind, self._rank, worker, None if key is NO_KEY else key, message, details)
             )
         except Exception:

@@ -82,12 +82,17 @@ class Arena:
         self._usual_bytes = 0.0
 
     def take(self, size: int, must: bool = False) -> Block | None:
-        """A block of at least that size, or None if there are too many blocks already."""
+        """A block of at least that size, or None if no more can be had."""
         block = self._reuse(size)
         if block is None:
             if not must and (len(self._blocks) >= _MOST_BLOCKS or len(self._added) >= _MOST_NEW_BLOCKS):
                 return None
-            block = self._make(size)
+            try:
+                block = self._make(size)
+            except OSError:  # out of descriptors, say, which must not pass for an error of the collate_fn
+                if must:
+                    raise
+                return None
         block.used_in = self._batch
         self._batch_bytes += block.size
         self._taken.append(block)

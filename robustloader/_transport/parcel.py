@@ -180,8 +180,12 @@ def _memory_at(place: bytes | tuple[int, int, int], loans: Loans | None, borrow:
         return place
     assert loans is not None
     number, offset, size = place
-    memory = torch.frombuffer(loans.borrow(number), dtype=torch.uint8, count=size, offset=offset)
-    return memory if borrow else memory.clone()
+    handle = loans.borrow(number)
+    memory = torch.frombuffer(handle, dtype=torch.uint8, count=size, offset=offset)
+    if not borrow:
+        return memory.clone()
+    _torch.tie_to_storage(memory, handle)
+    return memory
 
 
 def unpack(packed: Packed) -> Any:

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
-import fcntl
 import os
 import signal
 import threading
 from typing import Any, NoReturn
 
-from .._system import libc, signals
+from .._system import libc, lifelines, signals
 
 OWNER_VARIABLE = "ROBUSTLOADER_WORKER_PID"  # marks the programs that it runs, wherever they go
-_F_SETSIG = 10
 
 
 def isolate(lifeline: int, stacks: int) -> None:
@@ -30,16 +28,10 @@ def isolate(lifeline: int, stacks: int) -> None:
 
 
 def _die_with_supervisor(lifeline: int) -> None:
-    """When the lifeline's other end closes, the kernel itself kills this process group.
-
-    That needs no code of ours to run, so it works on a hung worker and reaches its children.
-    """
+    """With the whole process group, so that its children go too."""
     os.setpgid(0, 0)
-    libc.signal_on_parent_death(signal.SIGKILL)  # for sandboxes that lack the rest
-    with contextlib.suppress(OSError):
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline, _F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    libc.signal_on_parent_death(signal.SIGKILL)
+    lifelines.aim(lifeline, -os.getpid())
     os.set_blocking(lifeline, False)
     with contextlib.suppress(BlockingIOError):
         os.read(lifeline, 1)
