@@ -275,3 +275,12 @@ def test_the_trainer_and_the_supervisor_keep_nothing_for_each_batch(kind, monkey
             tracemalloc.stop()
     assert loader.health.as_dict()["substituted"] > 300
     assert sizes[1][0] - sizes[0][0] < 80_000 and sizes[1][1] - sizes[0][1] < MIB
+
+
+def test_what_a_new_worker_needs_is_not_taken_for_a_runaway():
+    def load_table_and_leak():
+        leak(2 * MIB if hoard else 150 * MIB)
+
+    events = []
+    loader = robust(Samples(200, always=load_table_and_leak), memory_budget="400MiB", on_event=events.append, **OPTIONS)
+    assert len(list(loader)) == 50 and set(kinds_of(events)) == {"recycle", "summary"}

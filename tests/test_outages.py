@@ -24,6 +24,7 @@ from support import (
     reasons,
     robust,
 )
+from test_guarded import shards
 from test_streams import Sampler
 from torch.utils.data import default_collate
 
@@ -40,6 +41,11 @@ KINDS = {
     "getitems": lambda read: Together(120, always=read),
     "ordered stream": lambda read: Generated(lambda: (Samples(always=read)[key] for key in own_share(range(120)))),
     "guarded": lambda read: Generated(lambda: guarded(Samples(always=read).__getitem__, own_share(range(120)))),
+    "shards": lambda read: shards(Samples(120, always=read)),
+    "iterator": lambda read: Generated(lambda: map(Samples(always=read).__getitem__, own_share(range(120)))),
+    "slow sampler": lambda read: Sampler(
+        Samples(120, always=lambda: (time.sleep(0.02 * bool(read)), read and read())[1])
+    ),
     "random sampler": lambda read: Sampler(Samples(120, always=read)),
 }
 
@@ -55,15 +61,16 @@ def through_an_outage(loader, flag, seconds):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_short_outage_changes_no_batch(kind, workers, tmp_path, caplog):
+def test_a_short_outage_changes_no_batch(kind, workers, tmp_path):
     if kind == "getitems" and not HAS_GETITEMS:
         pytest.skip("this torch doesn't call __getitems__")
     flag, options = tmp_path / "down", {"batch_size": 4, "num_workers": workers}
     expected = list(itertools.islice(robust(KINDS[kind](None), on_error="raise", **options), 30))
-    loader = robust(KINDS[kind](down_while(flag)), max_bad=0, **options)
+    events = []
+    loader = robust(KINDS[kind](down_while(flag)), max_bad=0, on_event=events.append, **options)
     assert_same(through_an_outage(loader, flag, 1.5), expected)
     assert not loader.health.quarantine
-    assert "the storage or the worker is at fault" in caplog.text
+    assert events[0].kind == "outage" and "Input/output error" in events[0].message
 
 
 @pytest.mark.parametrize("kind", ["map", "ordered stream", "guarded", "random sampler"])
@@ -91,11 +98,11 @@ def test_an_outage_that_does_not_raise(symptom, tmp_path):
     assert not loader.health.quarantine
 
 
-def test_an_outage_at_the_start_of_a_later_epoch(workers, tmp_path):
-    flag, options = tmp_path / "down", {"batch_size": 4, "num_workers": workers, "shuffle": True}
-    read = down_while(flag)
-    expected = clean_run(Samples(), epochs=2, **options)
-    loader = robust(Samples(always=read), retries=0, **options)
+@pytest.mark.parametrize("kind", ["map", "ordered stream", "guarded", "shards", "iterator"])
+def test_an_outage_at_the_start_of_a_later_epoch(kind, workers, tmp_path):
+    flag, options = tmp_path / "down", {"batch_size": 4, "num_workers": workers}
+    expected = clean_run(KINDS[kind](None), epochs=2, **options)
+    loader = robust(KINDS[kind](down_while(flag)), retries=0, **options)
     batches = list(loader)
     flag.touch()
     with outage_ending_after(flag, 1):

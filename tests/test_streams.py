@@ -5,6 +5,7 @@ import itertools
 import multiprocessing
 import os
 import random
+import time
 import traceback
 
 import numpy as np
@@ -330,9 +331,8 @@ def test_a_random_sampler_with_bad_draws_survives_kills_exactly(caplog):
 
 
 def test_a_draw_that_crashes_costs_a_random_sampler_that_draw():
-    loader = robust(Sampler(Samples(300, {7: segfault})), max_bad=None, batch_size=4, num_workers=1)
-    batches = iter(loader)
-    wait_until(lambda: next(batches) and len(loader.health.quarantine) >= 2)
+    loader = robust(Sampler(Samples(300, {7: segfault})), max_bad=None, batch_size=64, num_workers=1)
+    assert len(list(itertools.islice(loader, 60))) == 60
     assert set(reasons(loader).values()) == {"crash"}
 
 
@@ -386,3 +386,94 @@ def test_a_worker_that_never_produces_again_is_not_a_short_epoch(counter):
 
     with pytest.raises(ValueError, match="broken"):
         list(robust(Generated(produce), recovery_timeout=0.5, **OPTIONS))
+
+
+@pytest.mark.parametrize("kind", [Ordered, Stateful])
+@pytest.mark.parametrize("key", [0, 30])
+def test_recovery_in_the_trainers_process_leaves_its_draws_alone(kind, key, counter):
+    def train(loader):
+        return [(batch, draws()) for batch in loader]
+
+    expected = train(robust(kind(Samples(60)), batch_size=4))
+    assert_same(train(robust(kind(Samples(60, {key: counter().first(1, fail)})), batch_size=4)), expected)
+
+
+def test_ctrl_c_during_a_recovery_is_not_the_end(counter):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    loads = counter()
+    dataset = Ordered(Samples(60, always=lambda: {30: fail, 40: interrupt}.get(loads.bump(), lambda: None)()))
+    batches, seen = iter(robust(dataset, batch_size=4)), []
+    with pytest.raises(KeyboardInterrupt):
+        seen.extend(batches)
+    assert sorted(itertools.chain(*keys_of([*seen, *batches]))) == list(range(60))
+
+
+class Counting(Ordered):
+    """Shuffles by an epoch that it counts itself, and then takes its share."""
+
+    def __init__(self, samples):
+        self.samples, self.epoch = samples, 0
+
+    def __iter__(self):
+        self.epoch += 1
+        for key in own_share(random.Random(self.epoch).sample(range(len(self.samples)), len(self.samples))):
+            yield self.samples[key]
+
+
+@pytest.mark.parametrize("fault", ["error", "kill", "kill between epochs"])
+def test_a_dataset_that_counts_its_epochs_stays_in_step(fault, counter):
+    options, met = {**OPTIONS, "persistent_workers": True}, counter()
+    strike = {"error": fail, "kill": kill_self}.get(fault, lambda: None)
+    expected = clean_run(Counting(Samples(60)), epochs=3, **options)
+    batches = []
+    with robust(Counting(Samples(60, {7: lambda: strike() if met.bump() == 2 else None})), **options) as loader:
+        for _ in range(3):
+            batches += loader
+            if fault == "kill between epochs":
+                kill(loader.health.worker_pids[0])
+    assert_same(batches, expected)
+
+
+@pytest.mark.parametrize("passes", [True, False])
+def test_an_early_error_in_a_dataset_that_resumes_from_its_own_position(passes, workers, counter):
+    class Resuming(Stateful):
+        def __iter__(self):
+            while self.at < 60:
+                yield self.samples[self.at]
+                self.at += 1
+
+        def __init__(self, samples):
+            self.samples, self.at = samples, 0
+
+    options = {"batch_size": 32, "num_workers": min(workers, 1)}
+    loader = robust(Resuming(Samples(60, {20: counter().first(1 if passes else 99, fail)})), **options)
+    if passes:
+        assert_same(list(loader), clean_run(Resuming(Samples(60)), **options))
+    else:
+        with pytest.raises(StreamBroken, match="item 20"):
+            list(loader)
+
+
+def test_a_queue_whose_first_record_is_bad(counter):
+    taken = counter()
+
+    def from_queue():
+        while (item := taken.bump()) <= 20:
+            yield fail() if item == 1 else item
+
+    assert list(robust(Generated(from_queue), batch_size=None, num_workers=1)) == list(range(2, 21))
+
+
+def test_a_slow_finite_random_sampler_keeps_its_length():
+    dataset = Sampler(Samples(100, {7: fail}, always=lambda: time.sleep(0.001)))
+    dataset.length = 1200
+    assert len(list(robust(dataset, batch_size=4, max_bad=None))) == 300
+
+
+def test_a_long_run_of_bad_records_is_not_an_outage(workers):
+    samples = Samples(40, dict.fromkeys(range(10, 30), fail))
+    loader = robust(walked(samples), batch_size=4, num_workers=min(workers, 1), on_error="skip", max_bad=20)
+    assert list(itertools.chain(*keys_of(loader))) == [*range(10), *range(30, 40)]
+    assert len(loader.health.quarantine) == 20

@@ -48,6 +48,7 @@ class Heart:
         self.row = row
         self.note = note  # shared bytes, for the key that `guarded` is loading
         self._post = post
+        self.born = time.monotonic()
         # In the trainer's process, a signal handler's sys.exit() surfaces inside the dataset.
         self.caught: type[BaseException] = BaseException if in_worker else Exception
 
@@ -151,21 +152,24 @@ class Attempts:
         known_bad: bool = False,
         error: BaseException | None = None,
         load_witness: Callable[[Any], Any] | None = None,
+        has_begun: bool = False,
     ) -> tuple[bool, Any, Failure | None]:
         """Whether it loaded, the sample, and the failure that a retry cured or didn't.
 
         `error` is that of a try already made. A failed try leaves the generators as it found them.
+        A key that `has_begun` to give items can be its own witness.
         """
         start = _rng.capture()
         load_witness = load_witness or load
         tries = 1 if known_bad else 1 + self._retries
+        accused = [] if has_begun else [key]
         doubt = None
         for made in range(error is not None, tries):
             if made and self._failing < _FAILURES_WORTH_A_PAUSE:
                 self._heart.pause(retry_pause(made))
             if made and made == tries - 1:  # or an outage could end between the last try and the check
                 assert error is not None
-                doubt = self._witnesses.objection(load_witness, [key], failures.from_error("error", error))
+                doubt = self._witnesses.objection(load_witness, accused, failures.from_error("error", error))
             self._heart.beat(Phase.LOADING, position)
             sample, failed = self._heart.attempt(load, key)
             if failed is None:
@@ -176,6 +180,6 @@ class Attempts:
         assert error is not None
         self._failing += 1
         failure = failures.from_error("error", error)
-        if not known_bad and (doubt or self._witnesses.objection(load_witness, [key], failure)):
+        if not known_bad and (doubt or self._witnesses.objection(load_witness, accused, failure)):
             raise Outage(failure)
         return False, None, failure

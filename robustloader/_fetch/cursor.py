@@ -14,6 +14,7 @@ from .._transport.board import PASSED
 from . import failures
 from .attempts import Heart, Signal
 from .attributes import Attributes, Changes
+from .counters import Counts, read_counts, write_counts
 from .fingerprint import fingerprint
 
 _END = object()
@@ -88,6 +89,12 @@ class Cursor:
 
     def attributes(self) -> Attributes:
         return Attributes(self._dataset)
+
+    def counts(self) -> Counts:
+        return read_counts(self._dataset)
+
+    def set_counts(self, counts: Counts) -> None:
+        write_counts(self._dataset, counts)
 
     def state(self) -> bytes | None:
         """None if it can't be had."""

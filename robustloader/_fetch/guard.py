@@ -48,7 +48,13 @@ def guarded(load: Callable[[Any], Any], keys: Iterable[Any], flatten: bool = Fal
 class Guard:
     """One worker's state for `guarded`, in one epoch."""
 
-    def __init__(self, recipe: Recipe, heart: Heart, none_is_fault: bool, grudges: Sequence[Grudge]) -> None:
+    def __init__(
+        self, recipe: Recipe, heart: Heart, none_is_fault: bool, grudges: Sequence[Grudge], known: list[tuple[str, Any]]
+    ) -> None:
+        """`known` has keys that have loaded, each with the name of its `load`. It outlives the epoch."""
+        self._known = known
+        self._remembered: dict[str, set[Hashable]] = {}
+        self.new_witnesses: list[tuple[str, Any]] = []  # for the trainer to keep
         self._recipe = recipe
         self._on_error = recipe.options.on_error
         self._heart = heart
@@ -63,7 +69,7 @@ class Guard:
         self.substituted = False  # since the fetcher last cleared it
 
     def loaded(self, load: Callable[[Any], Any], keys: Iterable[Any]) -> Iterator[Any]:
-        witnesses = Witnesses(self._heart, self._none_is_fault)
+        witnesses = self._witnesses_for(load, self._none_is_fault)
         attempts = Attempts(self._heart, witnesses, self._recipe.options.retries)
         owed = 0
         for key in keys:
@@ -71,6 +77,7 @@ class Guard:
             if sample is _BAD:
                 owed += self._on_error == "replace"
                 continue
+            self._remember(load, key)
             for _ in range(owed):  # the next good sample stands in, so that the stream keeps its length
                 self.substituted = True
                 yield duplicate(sample)
@@ -82,7 +89,7 @@ class Guard:
                 yield sample
 
     def flattened(self, load: Callable[[Any], Any], keys: Iterable[Any]) -> Iterator[Any]:
-        witnesses = Witnesses(self._heart, none_is_fault=False)
+        witnesses = self._witnesses_for(load, none_is_fault=False)
         attempts = Attempts(self._heart, witnesses, self._recipe.options.retries)
 
         def first_item(key: Any) -> Any:
@@ -93,7 +100,21 @@ class Guard:
             while (item := self._try(attempts, witnesses, shard.advance, key, shard.given, first_item)) is not _END:
                 if item is _BAD:
                     break
+                self._remember(load, key)
                 yield item
+
+    def _witnesses_for(self, load: Callable[[Any], Any], none_is_fault: bool) -> Witnesses:
+        witnesses = Witnesses(self._heart, none_is_fault)
+        witnesses.given = [key for name, key in self._known if name == _name_of(load)]
+        return witnesses
+
+    def _remember(self, load: Callable[[Any], Any], key: Any) -> None:
+        name = _name_of(load)
+        remembered = self._remembered.setdefault(name, set())
+        if len(remembered) < 2 and identify(key) not in remembered:  # two, since one may be the accused
+            remembered.add(identify(key))
+            self._known[:] = [*self._known[-7:], (name, key)]
+            self.new_witnesses += [(name, key)] * (_portable(key)[0] is key)
 
     def _try(
         self,
@@ -115,7 +136,9 @@ class Guard:
         phase, position = self._heart.row[PHASE], self._heart.row[POSITION]
         self._show(note, given)
         try:
-            loaded, sample, failure = self._load(attempts, witnesses, load, key, note, grudge is not None, first_item)
+            loaded, sample, failure = self._load(
+                attempts, witnesses, load, key, note, grudge is not None, given, first_item
+            )
         finally:
             self._heart.row[NOTE] = 0
             self._heart.row[PHASE], self._heart.row[POSITION] = phase, position
@@ -144,6 +167,7 @@ class Guard:
         key: Any,
         note: bytes,
         known_bad: bool,
+        given: int,
         first_item: Callable[[Any], Any] | None,
     ) -> tuple[bool, Any, Failure | None]:
         position = -2 - zlib.crc32(note)  # blame goes by position, so each key needs its own
@@ -153,9 +177,9 @@ class Guard:
         patience = None
         while True:
             try:
-                result = attempts.load(load, key, position, known_bad, load_witness=first_item)
+                result = attempts.load(load, key, position, known_bad, load_witness=first_item, has_begun=given > 0)
                 if result[0] and result[1] is None and first_item is None and self._none_is_fault:
-                    if not known_bad and witnesses.objection(load, [key]):
+                    if not known_bad and witnesses.objection(load, [key], failures.of_none()):
                         raise Outage(failures.of_none())
                     return False, None, failures.of_none()
                 return result
@@ -220,6 +244,10 @@ class _Shard:
                 if next(items, _END) is _END:
                     raise LoaderError("it gave fewer items when it was opened again")
         return items
+
+
+def _name_of(load: Callable[[Any], Any]) -> str:
+    return getattr(load, "__qualname__", type(load).__qualname__)
 
 
 def _portable(key: Any) -> tuple[Any, bytes]:

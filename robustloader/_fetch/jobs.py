@@ -96,6 +96,7 @@ class Outcome:
     step: tuple[Any, ...] | None = None  # a `Step` of the trail
     stand_ins: Sequence[int] = ()  # positions filled from outside the batch
     incidents: Sequence[Incident] = ()
+    witnesses: Sequence[tuple[str, Any]] = ()  # keys that `guarded` has loaded, each with the name of its `load`
     restarts: Sequence[Failure] = ()  # the causes of those that lost state
     broken: Carrier | None = None  # to raise, ending the epoch
     barren: Failure | None = None  # it has never yielded

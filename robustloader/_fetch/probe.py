@@ -8,6 +8,7 @@ shuffle buffer, which is finite and must not be started over, can pass the first
 from __future__ import annotations
 
 import contextlib
+import itertools
 import time
 from typing import Sequence
 
@@ -20,8 +21,6 @@ _ITEMS_OF_EVIDENCE = 3
 _MOST_DRAWS = 2000  # enough when nine draws in ten fail
 _MOST_FAILURES_AT_FIRST = 8 * HOPELESS_KEYS
 _SECONDS = 4.0
-_SECONDS_TO_FIND_AN_END = 1.0
-_DRAWS_TO_FIND_AN_END = 100_000
 
 
 class Probe:
@@ -32,7 +31,9 @@ class Probe:
         self._spill = spill  # what it reads: the source may be a queue
         self._evidence: dict[int, RngState] = {}
         self.yielded = False
-        self.ended = False
+        self.ended = False  # with no failure
+        self.stumbled = False  # it failed before it yielded
+        self.iterators = 0
 
     @property
     def witnesses(self) -> list[RngState]:
@@ -51,20 +52,27 @@ class Probe:
                 break
             try:
                 if since_opening is None:
+                    self.iterators += 1
                     self._cursor.reopen()
                     since_opening = 0
                 before = _rng.capture()
                 slot = self._pull()
             except Finished:
                 since_opening, failed = None, failed + 1
+                self.stumbled |= not self.yielded
                 if not self.yielded and failed >= _MOST_FAILURES_AT_FIRST:
                     break
                 continue
-            if slot is None and since_opening > 1:  # a short epoch of draws, perhaps
+            if slot is not None and slot.failure is not None:
+                failed += 1
+                self.stumbled |= not self.yielded
+                if not self.yielded and failed >= HOPELESS_KEYS:
+                    break
+            if slot is None and since_opening > 1 and self.yielded:  # a short epoch of draws, perhaps
                 since_opening = None
                 continue
             if slot is None:
-                self.ended = True
+                self.ended = not self.stumbled
                 break
             if slot.failure is None:
                 if _rng.capture() == before:
@@ -78,6 +86,7 @@ class Probe:
 
     def _repeats(self, fingerprint: int, state: RngState) -> bool:
         with contextlib.suppress(Finished):
+            self.iterators += 1
             self._cursor.reopen()
             for _ in range(2):
                 _rng.restore(state)
@@ -95,31 +104,45 @@ class Probe:
         return slot
 
 
-def can_draw(cursor: Cursor, witnesses: Sequence[RngState]) -> bool:
-    """Whether a random sampler's storage is up."""
+def count_failing(cursor: Cursor, witnesses: Sequence[RngState]) -> int:
+    """How many of a random sampler's good draws fail before one succeeds. If all do, its storage is down."""
     with _rng.preserved():
-        for state in witnesses:
+        for failing, state in enumerate(witnesses):
             with contextlib.suppress(Finished):
                 cursor.reopen()
                 _rng.restore(state)
                 slot = cursor.pull(Phase.WITNESS)
                 if slot is not None and slot.failure is None:
-                    return True
-    return False
+                    return failing
+    return len(witnesses)
 
 
-def count_draws(cursor: Cursor, witness: RngState) -> int | None:
-    """The length of a random sampler that soon ends, found by making one good draw over and over.
+class LengthSearch:
+    """Finding where a random sampler ends, if it does, by making one good draw over and over.
 
-    Each new iterator counts from zero, so without this a bad sample would lengthen the epoch.
+    Each new iterator counts from zero, so without this every bad sample would lengthen the epoch.
+    Most samplers are endless, so the search only keeps ahead of the stream, and has a time limit.
     """
-    deadline = time.monotonic() + _SECONDS_TO_FIND_AN_END
-    with _rng.preserved(), contextlib.suppress(Finished):
-        cursor.reopen()
-        for drawn in range(_DRAWS_TO_FIND_AN_END):
-            _rng.restore(witness)
-            if cursor.pull(Phase.WITNESS) is None:
-                return drawn
-            if time.monotonic() > deadline:
-                break
-    return None
+
+    def __init__(self) -> None:
+        self._counted = 0
+        self._seconds_left = 30.0
+
+    def look_ahead(self, cursor: Cursor, witness: RngState, position: int) -> int | None:
+        if self._counted > 2 * position or self._seconds_left <= 0:
+            return None
+        began = time.monotonic()
+        try:
+            with _rng.preserved(), contextlib.suppress(Finished):
+                cursor.reopen()
+                for drawn in itertools.count():
+                    _rng.restore(witness)
+                    if cursor.pull(Phase.WITNESS) is None:
+                        return drawn
+                    self._counted = max(self._counted, drawn)
+                    spent = time.monotonic() - began
+                    if spent > self._seconds_left or (drawn > 4 * position and spent > 0.5):
+                        break
+            return None
+        finally:
+            self._seconds_left -= time.monotonic() - began

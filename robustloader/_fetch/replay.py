@@ -12,6 +12,7 @@ from .. import _rng
 from .._policy.faults import Failure, Phase
 from .._policy.hangs import FIRST_REPORT
 from .._policy.trail import RAISED, Checkpoint, Trail
+from .._rng import RngState
 from .._text import duration
 from .attempts import Heart
 from .cursor import Cursor, Finished, Slot
@@ -48,25 +49,37 @@ class Replay:
         self.unmatched: deque[Slot] = deque(maxlen=max(2 * batch_size, 1024))
         self.failure: Failure | None = None
 
-    def run(self, start: Checkpoint, target: int, undelivered: Mapping[int, int]) -> Ending:
-        """`undelivered` has the fingerprints of the positions from the trail's end to the target."""
+    def run(
+        self, start: Checkpoint, target: int, undelivered: Mapping[int, int], rng_at: Mapping[int, RngState]
+    ) -> Ending:
+        """`undelivered` has the fingerprints of the positions from the trail's end to the target.
+
+        `rng_at` has the generators' state before the positions at which the trainer had moved them.
+        """
         try:
             _rng.restore(start.rng)
             self._cursor.reopen(start.state, from_the_start=start.position == 0)
             if start.position:
                 _rng.restore(start.rng)
-            return self._follow(start.position, target, undelivered)
+            ending = self._follow(start.position, target, undelivered, rng_at)
+            if ending is Ending.REACHED and target in rng_at:
+                _rng.restore(rng_at[target])
+            return ending
         except Finished as finished:
             self.failure = finished.failure
             return Ending.FAILED
 
-    def _follow(self, first: int, target: int, undelivered: Mapping[int, int]) -> Ending:
+    def _follow(
+        self, first: int, target: int, undelivered: Mapping[int, int], rng_at: Mapping[int, RngState]
+    ) -> Ending:
         trail = self._trail
         batch: list[Slot] = []
         began = paced_from = time.monotonic()
         next_report = FIRST_REPORT
         for position in range(first, target):
             expected = undelivered.get(position) if position >= trail.position else trail.print_at(position)
+            if position in rng_at:
+                _rng.restore(rng_at[position])
             slot = self._pull(expected)
             if slot is None:
                 return Ending.RAN_OUT

@@ -6,7 +6,9 @@ from the first seed, let a random sampler draw on, restart. docs/streams.md has 
 
 from __future__ import annotations
 
+import contextlib
 import math
+import os
 import time
 from typing import Any, Callable
 
@@ -14,14 +16,15 @@ from .. import _rng
 from .._carrier import Carrier
 from .._errors import StreamBroken, StreamDied
 from .._policy.backoff import Patience, retry_pause
-from .._policy.faults import Failure
+from .._policy.faults import Failure, Phase
 from .._policy.trail import Checkpoint, Trail
 from .._rng import RngState
 from .._text import duration
 from .attempts import Heart, Signal
-from .cursor import Cursor, Slot
+from .counters import epochs_among
+from .cursor import Cursor, Finished, Slot
 from .jobs import Outcome, Recipe
-from .probe import Probe, can_draw, count_draws
+from .probe import LengthSearch, Probe, count_failing
 from .replay import Ending, Replay
 
 USE_GUARDED = "To lose only the bad record, load each one through robustloader.guarded(load, keys) in __iter__."
@@ -63,6 +66,12 @@ class Resumption:
         self._witnesses: list[RngState] = []
         self._failed_at = (-1, 0)  # a position, and how often
         self._restarted_at = -1
+        self._redone_from = -1
+        self._length_search = LengthSearch()
+        self._rng_at_failure = _rng.capture()
+        self._batch_start: dict[int, RngState] = {}
+        self.first_counts = cursor.counts()  # before the epoch's first iterator
+        self.rng_at: dict[int, RngState] = {}  # where the trainer, in the same process, moved the generators
         self.trail = trail
         self.hand: list[Slot] = []  # pulled, and not yet delivered
         self.facts: dict[str, Any] = {}  # of the trail, for the trainer's copy
@@ -97,12 +106,18 @@ class Resumption:
         if self._mode == "restart":
             self._restart(cause, [])
             return
-        self._find_position(cause, rng)
+        if self.trail.is_random and (deadly or self.trail.has_crashed):
+            self._cursor.reopen()
+            _rng.restore(rng)
+        else:
+            self._find_position(cause, rng)
         if deadly:
-            _rng.seed(self._recipe.base_seed, self._recipe.worker, self.position, deadly)
-            if not self._is_random([]):
+            _rng.seed(os.getpid())  # should the test itself meet the deadly item, the next worker's won't
+            if not self.trail.is_random and not self._is_random([]):
                 text = f"{cause.summary} at item {self.position} of its stream, twice. {USE_GUARDED}"
                 raise broken(text, cause, StreamDied)
+            _rng.seed(self._recipe.base_seed, self._recipe.worker, self.position, deadly)
+            self.note(has_crashed=True)
             self.hand.append(Slot.of_failure(cause))
             self._cursor.reopen()
 
@@ -139,15 +154,22 @@ class Resumption:
             starts.append(Checkpoint(0, trail.origin))
         ending, failure = Ending.RAN_OUT, None
         for start in starts:
-            attributes = self._cursor.attributes()
+            attributes, counts = self._cursor.attributes(), self._cursor.counts()
+            if start.position == 0:
+                self._cursor.set_counts(self.first_counts)
             replay = Replay(self._cursor, self._heart, trail, self._size, self._collate, limit)
-            ending, failure = replay.run(start, target, undelivered), replay.failure
+            ending, failure = (
+                replay.run(start, target, undelivered, {**self.rng_at, **self._batch_start}),
+                replay.failure,
+            )
             if ending is Ending.REACHED:
                 way = "restored and checked" if start.state is not None else "replayed"
                 if target:
                     self._heart.notify("stream", f"its stream was {way} to item {target}, exactly.", quiet=True)
                 break
             spill.extend(replay.unmatched)
+            if self._batch_start and start.position == 0:  # this process had got further, and may go on from there
+                self._cursor.set_counts(counts)
             if start.state is None and start is not starts[-1] and ending is Ending.MISMATCH:
                 break  # a random sampler whose data has changed
             if start.state is not None:
@@ -173,60 +195,110 @@ class Resumption:
         self.trail.forget_path()
         self.note(restarts=self.trail.restarts + 1, origin=None)
         self.restarts.append(cause)
-        _rng.seed(self._recipe.base_seed, self._recipe.worker, self.trail.epoch, self.position, self.trail.restarts)
+        if self._recipe.workers:
+            _rng.seed(self._recipe.base_seed, self._recipe.worker, self.trail.epoch, self.position, self.trail.restarts)
+        else:  # they are the trainer's, and have moved on since the first seed
+            _rng.restore(self._rng_at_failure)
         self._restarted_at = -1 if spill else self.position
         self.hand.extend(spill)
         if not go_on:
             self._cursor.reopen()
 
-    # After the generator raised
+    # After an error
 
-    def after_error(self, failure: Failure, batch_start: Checkpoint) -> None:
+    def after_error(self, failure: Failure, batch_start: Checkpoint, interrupted: bool = False) -> None:
+        """The generator has finished. If that was Ctrl-C's doing, no sample is to blame."""
         if self._mode == "raise":
             raise Halt(broken=failure.error)
+        self._prepare(batch_start)
         if self._witnesses:
-            self._draw_on(failure, batch_start)
+            self._draw_on(failure, batch_start, doubtful=interrupted)
             return
         spill: list[Slot] = []
         if not (self._cursor.is_stateful and self._cursor.has_yielded and self._mode == "auto"):
+            probe, is_random = self._probe_patiently(failure, spill)
+            if is_random and self._mode != "replay":
+                self._adopt(probe)
+                self._draw_on(failure, batch_start, doubtful=interrupted or probe.stumbled or self._patience.tries > 0)
+                return
+            if self._mode == "restart":
+                self._restart(failure, spill, go_on=probe.iterators == 1 and probe.yielded)
+                return
+        self._retry(failure, spill, batch_start)
+
+    def after_bad_run(self, run: list[Slot], batch_start: Checkpoint) -> bool:
+        """An iterator that can go on has raised many times running. True if that was an outage."""
+        failure = run[0].failure
+        assert failure is not None
+        self._prepare(batch_start)
+        del self.hand[-len(run) :]
+        spill: list[Slot] = []
+        probe, _ = self._probe_patiently(failure, spill)
+        was_down = probe.stumbled or self._patience.tries > 0
+        ending = self._go_back_patiently(spill)
+        if ending is not Ending.REACHED:
+            self.hand.extend([] if was_down else run)
+            self._give_up_position(failure, spill, ending)
+        return was_down
+
+    def _prepare(self, batch_start: Checkpoint) -> None:
+        self._rng_at_failure = _rng.capture()
+        self._batch_start = {batch_start.position: batch_start.rng}
+
+    def _probe_patiently(self, failure: Failure, spill: list[Slot]) -> tuple[Probe, bool]:
+        counts = self._cursor.counts()
+        while True:
             with _rng.preserved():
                 probe = Probe(self._cursor, spill)
                 is_random = probe.finds_random_sampler()
-            while not probe.yielded and not probe.ended:
-                self._wait_for_storage(failure)
-                probe = Probe(self._cursor, spill)
-                is_random = probe.finds_random_sampler()
-            if is_random and self._mode != "replay":
-                self._adopt(probe)
-                self._draw_on(failure, batch_start, was_down=self._patience.tries > 0)
-                return
-        if self._mode == "restart":
-            self._restart(failure, spill)
-        else:
-            self._retry(failure, spill, batch_start)
+            if probe.yielded or probe.ended:
+                self._cursor.set_counts(epochs_among(counts))
+                return probe, is_random
+            self._wait_for_storage(failure)
+
+    def _go_back_patiently(self, spill: list[Slot]) -> Ending:
+        while True:
+            ending, failure = self._go_back(spill)
+            if ending is not Ending.FAILED:
+                return ending
+            assert failure is not None
+            self._wait_for_storage(failure)
+
+    def _give_up_position(self, failure: Failure, spill: list[Slot], ending: Ending) -> None:
+        if ending is Ending.TOO_SLOW:
+            raise self._too_slow(failure)
+        self._restart(failure, spill, go_on=ending is Ending.MISMATCH)
 
     def _retry(self, failure: Failure, spill: list[Slot], batch_start: Checkpoint) -> None:
         position, times = self._failed_at
         times = times + 1 if position == self.position else 1
         self._failed_at = (self.position, times)
         if times > max(1, self._recipe.options.retries):
+            _rng.restore(self._rng_at_failure)
             if self._cursor.is_stateful and self._mode == "auto" and self._is_random(spill):
-                self._draw_on(failure, batch_start)
+                self._draw_on(failure, batch_start, doubtful=False)
                 return
-            text = f"the stream fails at item {self.position} each time: {failure.line}. {USE_GUARDED}"
-            raise broken(text, failure)
+            raise broken(f"the stream fails at item {self.position} each time: {failure.line}. {USE_GUARDED}", failure)
         self._heart.pause(retry_pause(times))
-        ending, again = self._go_back(spill)
-        while ending is Ending.FAILED:
-            assert again is not None
-            self._wait_for_storage(again)
-            ending, again = self._go_back(spill)
-        if ending is Ending.REACHED:
+        if self.position == 0 and spill and not self._repeats_first_item(spill):
+            self._restart(failure, spill)
+        elif (ending := self._go_back_patiently(spill)) is Ending.REACHED:
             self._heart.notify("retry", "Its stream is back at that item, to try again.", failure)
-        elif ending is Ending.TOO_SLOW:
-            raise self._too_slow(failure)
         else:
-            self._restart(failure, spill, go_on=ending is Ending.MISMATCH)
+            self._give_up_position(failure, spill, ending)
+
+    def _repeats_first_item(self, spill: list[Slot]) -> bool:
+        """At position 0 a replay has nothing to check, and would pass a queue as well."""
+        firsts = []
+        with contextlib.suppress(Finished):
+            for _ in range(2):
+                self._go_back([])
+                firsts.append(self._cursor.pull(Phase.WITNESS))
+        read = [slot for slot in firsts if slot is not None and slot.failure is None]
+        if len(firsts) < 2 or len({slot and slot.fingerprint() for slot in firsts}) == 1:
+            return True
+        spill.extend(read)
+        return False
 
     def _is_random(self, spill: list[Slot]) -> bool:
         with _rng.preserved():
@@ -238,15 +310,21 @@ class Resumption:
 
     def _adopt(self, probe: Probe) -> None:
         self._witnesses = probe.witnesses
-        if not self.trail.is_random:
-            self.note(is_random=True, length=count_draws(self._cursor, self._witnesses[0]))
+        self.note(is_random=True)
 
-    def _draw_on(self, failure: Failure, batch_start: Checkpoint, was_down: bool = False) -> None:
-        while not can_draw(self._cursor, self._witnesses):
+    def _draw_on(self, failure: Failure, batch_start: Checkpoint, doubtful: bool) -> None:
+        """If the failure may not be the sample's, the batch's draws are made again, once."""
+        was_down = False
+        while (failing := count_failing(self._cursor, self._witnesses)) == len(self._witnesses):
             was_down = True
             self._wait_for_storage(failure)
             self._is_random([])  # the buffer may have changed, and those draws with it
-        if was_down:  # no sample is to blame, so make the same draws again
+        if self.trail.length is None:
+            self.note(length=self._length_search.look_ahead(self._cursor, self._witnesses[failing], self.position))
+        if was_down or ((doubtful or failing) and self._redone_from != batch_start.position):
+            if not was_down:
+                self._heart.notify("outage", "Other draws failed too, so these are being made again.", failure)
+            self._redone_from = batch_start.position
             del self.hand[batch_start.position - self.trail.position :]
             _rng.restore(batch_start.rng)
         else:

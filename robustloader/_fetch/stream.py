@@ -11,6 +11,7 @@ from .._policy.trail import ITEMS_TO_CHECK, Checkpoint, Step, Trail
 from .._rng import RngState
 from .assembly import Assembler, Misuse, Packaging
 from .attempts import Heart
+from .counters import epochs_among
 from .cursor import Cursor, Finished, Slot
 from .draft import Draft, duplicate
 from .guard import Guard, current
@@ -19,6 +20,8 @@ from .resumption import USE_GUARDED, Halt, Resumption, broken
 
 _EVERY_PRINT_BEFORE = 64  # a queue shows itself at once; after that, each batch's first and last items do
 _CHECKPOINT_SHARE = 0.02  # of the time may go to `state_dict`
+_SUSPICIOUS_RUN = 8
+_TRAINERS_STATES = 256  # of 10 KB each
 _NEGLIGIBLE = 0.0002  # seconds
 
 
@@ -36,15 +39,21 @@ class StreamFetcher:
         self._origin: RngState | None = None
         self._last_good: list[Any] = []
         self._interrupted = False
+        self._first_item_seconds = 0.0
+        self._witnesses: list[tuple[str, Any]] = []
         if recipe.workers == 0:  # torch does this inside iter(loader)
-            self._origin = _rng.capture()
+            self._origin, self._first_counts = _rng.capture(), self._cursor.counts()
             self._cursor.open()
+        self._rng_after = _rng.capture()
 
     def fetch(self, job: Job, keys: Any, start: RngState) -> Outcome:
         return self._guarding(job, keys, None, lambda: self._next_batch(start))
 
     def wake(self, job: Job, keys: Any, trail: Trail, cause: Failure, rng: RngState, deadly: int) -> Outcome:
         """In a replacement, before any job: find the position again, and see that an item can be had."""
+
+        if trail.epoch >= 0:
+            self._cursor.set_counts((trail.epoch_counts if trail.epoch == job.epoch else trail.later_counts) or {})
 
         def resume() -> Outcome:
             stream = self._stream
@@ -68,6 +77,7 @@ class StreamFetcher:
     def _guarding(self, job: Job, keys: Any, trail: Trail | None, action: Callable[[], Outcome]) -> Outcome:
         if job.epoch != self._epoch:
             self._begin_epoch(job, len(keys) if self._recipe.batched else 1, trail)
+        self._witnesses[:0] = [] if self._witnesses else job.witnesses
         self._stream.proven |= job.proven
         self._guard.proven |= job.proven
         outer, current.guard = getattr(current, "guard", None), self._guard
@@ -84,68 +94,103 @@ class StreamFetcher:
         self._cursor.shared_seed = job.shared_seed if job.epoch else self._recipe.shared_seed
         self._epoch, self._size = job.epoch, size
         self._is_open, self._at_end = self._origin is not None, trail is not None and trail.ended
+        self._bad_run, self._run_is_bad = 0, False
         self._dead: Failure | None = None
         self._checkpoint_at, self._checkpoint_after = 0.0, 0
         self._stream = Resumption(self._recipe, self._heart, self._cursor, trail or Trail(), size, self._collate_again)
         if trail is None:
-            self._stream.note(epoch=job.epoch, origin=self._origin or _rng.capture())
+            if self._origin is not None:
+                self._stream.first_counts = self._first_counts
+            counts = epochs_among(self._stream.first_counts)
+            self._stream.note(epoch=job.epoch, origin=self._origin or _rng.capture(), epoch_counts=counts)
         self._origin = None
         grudges = [*job.grudges, *self._stream.trail.grudges.values()]
-        self._guard = Guard(self._recipe, self._heart, not self._assembler.own_collate, grudges)
+        self._guard = Guard(self._recipe, self._heart, not self._assembler.own_collate, grudges, self._witnesses)
 
     def _fill(self, wanted: int, batch_start: Checkpoint) -> None:
         """Pull until that many positions are in hand, or the data ends."""
-        stream, cursor, guard = self._stream, self._cursor, self._guard
-        hand, trail = stream.hand, stream.trail
-        while len(hand) < wanted and not self._at_end:
-            try:
-                if not self._is_open:
-                    self._is_open = True
-                    cursor.reopen(from_the_start=self._epoch > 0)
-                if self._interrupted:
-                    self._interrupted = False
-                    raise Finished(KeyboardInterrupt("the stream was interrupted"))
-                if trail.length is not None and stream.position >= trail.length:
-                    slot = None
-                elif stream.position:
-                    slot = cursor.pull(Phase.LOADING, len(hand))
+        hand = self._stream.hand
+        try:
+            while (len(hand) < wanted or self._bad_run) and not self._at_end:
+                try:
+                    slot, failure = self._pull(), None
+                except Finished as finished:
+                    slot, failure = None, finished.failure
+                if failure is not None:  # not in the handler, where it would be the context of later errors
+                    self._mend(failure, batch_start)
+                    continue
+                if slot is None:
+                    self._stream.after_end()
+                    self._at_end = True
                 else:
-                    slot = self._pull_first()
-            except Finished as finished:
-                self._mend(finished.failure, batch_start)
-                continue
-            except (KeyboardInterrupt, SystemExit):  # it has finished the generator as any error would
-                self._interrupted = True
-                raise
-            if slot is None:
-                stream.after_end()
-                self._at_end = True
-                break
-            if guard.substituted:
-                slot.stand_in, guard.substituted = True, False
-            hand.append(slot)
-            if self._raises and slot.failure is not None:
-                return
+                    hand.append(slot)
+                if slot is not None and slot.failure is None:
+                    self._bad_run, self._run_is_bad = 0, False
+                elif self._raises:
+                    return
+                else:
+                    self._follow_bad_run(batch_start)
+        except (KeyboardInterrupt, SystemExit):  # it has finished the generator, or left a recovery halfway
+            self._interrupted = True
+            raise
 
-    def _pull_first(self) -> Slot | None:
-        began = time.monotonic()
-        slot = self._cursor.pull(Phase.LOADING)
-        self._stream.note(first_item_seconds=time.monotonic() - began)
+    def _pull(self) -> Slot | None:
+        stream, guard = self._stream, self._guard
+        if not self._is_open:
+            self._is_open = True
+            self._cursor.reopen(from_the_start=self._epoch > 0)
+        if self._interrupted:
+            raise Finished(KeyboardInterrupt("the stream was interrupted"))
+        if stream.trail.length is not None and stream.position >= stream.trail.length:
+            return None
+        slot = self._cursor.pull(Phase.LOADING, len(stream.hand))
+        if not stream.trail.first_item_seconds:
+            self._first_item_seconds = self._first_item_seconds or time.monotonic() - self._heart.born
+            stream.note(first_item_seconds=self._first_item_seconds)
+        if guard.substituted and slot is not None:
+            slot.stand_in, guard.substituted = True, False
         return slot
+
+    def _follow_bad_run(self, batch_start: Checkpoint) -> None:
+        """An iterator that goes on after errors would burn through its data in an outage, so look ahead."""
+        stream = self._stream
+        can_check = self._recipe.options.stream_recovery in ("auto", "replay") and not self._run_is_bad
+        if not can_check or not (self._cursor.has_yielded or stream.proven):
+            return
+        self._bad_run += not self._at_end
+        run = stream.hand[len(stream.hand) - self._bad_run :]
+        if len(run) >= (2 if self._at_end else _SUSPICIOUS_RUN):
+            self._bad_run, self._at_end = 0, False
+            self._run_is_bad = not stream.after_bad_run(run, batch_start)
+        elif self._at_end:
+            self._bad_run = 0
 
     def _mend(self, failure: Failure, batch_start: Checkpoint) -> None:
         if self._raises:
             self._dead = failure
             raise Halt(error=failure.error)
-        before = list(self._guard.incidents)
+        before, rng = list(self._guard.incidents), _rng.capture()
+        interrupted, self._interrupted, self._bad_run = self._interrupted, False, 0
         while True:
             try:
-                self._stream.after_error(failure, batch_start)
+                self._stream.after_error(failure, batch_start, interrupted)
                 break
             except Finished as finished:  # opening the new iterator raised
                 failure = finished.failure
+            except BaseException:
+                _rng.restore(rng)  # with no workers, they are the trainer's
+                raise
         self._guard.incidents[:] = before  # the rest were met on the way back, and are not news
         self._guard.substituted = False
+
+    def _note_trainers_draws(self, position: int, start: RngState) -> None:
+        """A replay needs the state before each batch that drew from a generator that the trainer had moved."""
+        before, self._rng_after = self._rng_after, _rng.capture()
+        if any(earlier != then != now for earlier, then, now in zip(before, start, self._rng_after)):
+            rng_at = self._stream.rng_at
+            rng_at[position] = start
+            if len(rng_at) > _TRAINERS_STATES:
+                del rng_at[next(iter(rng_at))]
 
     def _next_batch(self, start: RngState) -> Outcome:
         stream = self._stream
@@ -163,6 +208,8 @@ class StreamFetcher:
         except Misuse as misuse:
             outcome = misuse.outcome
         stream.note_progress()
+        if self._recipe.workers == 0:
+            self._note_trainers_draws(stream.trail.position, start)
         return self._with_news(outcome, slots, prints)
 
     def _fingerprints(self, slots: list[Slot]) -> list[tuple[int, int]]:
@@ -223,12 +270,16 @@ class StreamFetcher:
         stream, guard = self._stream, self._guard
         del stream.hand[: len(slots)]
         position = stream.trail.position + len(slots)
+        if stream.trail.position == 0 or outcome.ended:  # a dataset counts its epochs at one end or the other
+            stream.note(later_counts=epochs_among(self._cursor.counts()))
         step = Step(position, prints, self._checkpoint(position), stream.facts, guard.new_grudges)
         stream.trail.advance(step)
         stream.facts, guard.new_grudges = {}, []
         outcome.size, outcome.step = len(slots), tuple(step)
         if guard.incidents:
             outcome.incidents, guard.incidents = guard.incidents, []
+        if guard.new_witnesses:
+            outcome.witnesses, guard.new_witnesses = guard.new_witnesses, []
         if stream.restarts:
             outcome.restarts, stream.restarts = stream.restarts, []
         return outcome

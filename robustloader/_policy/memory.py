@@ -34,9 +34,13 @@ def expected_growth(before: int, latest: int) -> int:
     return max(latest, before * 7 // 8)
 
 
-def largest_recyclable(loads: Sequence[Load]) -> int | None:
-    """A new process does one batch at least, so that loading always goes on."""
-    candidates = [worker for worker, load in enumerate(loads) if load.batches and not load.leaving]
+def largest_recyclable(loads: Sequence[Load], budget: int) -> int | None:
+    """Of those for which it would help. A new process does one batch at least, so loading always goes on."""
+    candidates = [
+        worker
+        for worker, load in enumerate(loads)
+        if load.batches and not load.leaving and load.size + load.growth - load.fresh > budget / (32 * len(loads))
+    ]
     return max(candidates, key=lambda worker: loads[worker].size, default=None)
 
 
@@ -52,9 +56,15 @@ def fresh_total(loads: Sequence[Load]) -> int:
     return sum(load.fresh for load in loads)
 
 
-def is_runaway(loads: Sequence[Load], growth_in_sample: int, budget: int) -> bool:
+def is_runaway(loads: Sequence[Load], worker: int, growth_in_sample: int, budget: int) -> bool:
     """Whether one sample has taken more than there would be room for if every worker were new."""
-    return growth_in_sample > max(budget - fresh_total(loads), budget // 8)
+    own = loads[worker]
+    needed = fresh_total(loads)
+    if not own.batches:  # it may be taking what a new worker needs, which must not count twice
+        if own.size <= _OVERRUN * own.fresh:
+            return False
+        needed += own.size - growth_in_sample - own.fresh
+    return growth_in_sample > max(budget - needed, budget // 8)
 
 
 def brink(limit: int, rate: float) -> float:

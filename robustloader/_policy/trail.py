@@ -55,6 +55,9 @@ class Trail:
     length: int | None = None  # of a random sampler that ends
     collating_draws: bool = False  # so a replay must collate too
     first_item_seconds: float = 0.0
+    has_crashed: bool = False  # on a draw, which a replay would make again
+    epoch_counts: Any = None  # the dataset's own counts of epochs, before this one
+    later_counts: Any = None  # and as the next would find them
     ended: bool = False
     checkpoints: deque[Checkpoint] = field(default_factory=lambda: deque(maxlen=_CHECKPOINTS))
     grudges: dict[Hashable, Grudge] = field(default_factory=dict)

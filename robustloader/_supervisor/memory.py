@@ -86,11 +86,13 @@ class MemoryWatch:
             return
         loads = self._board.loads()
         for ward in busy:
-            if ward.row[PHASE] in _IN_USER_CODE and memory.is_runaway(loads, ward.growth_in_sample, budget):
+            if ward.row[PHASE] in _IN_USER_CODE and memory.is_runaway(
+                loads, ward.worker, ward.growth_in_sample, budget
+            ):
                 self._stop_runaway(ward, f"memory_budget is {size(budget)}")
         if not memory.is_overrun(loads, budget):
             return
-        largest = memory.largest_recyclable(loads)
+        largest = memory.largest_recyclable(loads, budget)
         if largest is not None:
             self._board.workers[largest][RECYCLE] = FOR_MEMORY
             if not self._is_stream:  # whose items in hand may be the only copies

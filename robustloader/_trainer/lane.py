@@ -42,7 +42,7 @@ class Lane:
         """Have a replacement find its stream's position. It gets no job until it has."""
         upcoming = (self.pending[0].job, self.pending[0].encoded) if self.pending else latest if self.parked else None
         if link.waking_since is None and upcoming is not None and self.cause is not None:
-            job = upcoming[0]._replace(grudges=self._grudges(ledger))
+            job = upcoming[0]._replace(grudges=self._grudges(ledger), witnesses=ledger.witnesses)
             link.send(Wake(job, upcoming[1], self._rng, self.trail, self.cause, self.deadly))
             link.waking_since = time.monotonic()
 

@@ -56,7 +56,7 @@ def final_error(origin: str, death: Death, verdict: Verdict, forked: bool) -> Wo
         if death.reason is None:
             why += " Check dmesg for a lack of memory, and what else kills processes here, such as earlyoom."
     if death.reason == "memory":
-        why += " Raise the limit, or lower num_workers."
+        why += " New workers need more memory than there is: raise the limit, or lower num_workers."
     elif forked and verdict in (Verdict.CANNOT_START, Verdict.NOTHING_LOADS):
         why += " " + _SPAWN
     return WorkerDied(f"{origin}: {describe(death)}. {why}\n{death.stack}".rstrip())

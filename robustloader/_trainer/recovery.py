@@ -82,7 +82,9 @@ class Recovery:
         elif lane.deadly >= DEATHS_WITHOUT_PROGRESS:
             why = f"{lane.deadly} items of one batch have done that. {USE_GUARDED}"
         else:
-            self.report_death(death, "Restarted; its stream is being recovered.", key)
+            self.report_death(
+                death, "Restarted; what it had read and not sent is lost unless it can be read again.", key
+            )
             return
         text = f"{self._reporter.origin(lane.worker, key)}: {obituaries.describe(death)}. {why}\n{death.stack}"
         lane.give_up(StreamDied(text.rstrip()))

@@ -39,6 +39,8 @@ class StreamJudge(Judge):
             raise Fatal(self._barren_error(task, outcome.barren))
         if outcome.error is not None:
             return Ruling(error=self._error_of(task, Outcome(error=outcome.error)))
+        if outcome.witnesses:
+            self._ledger.latest_good = [*outcome.witnesses, *self._ledger.latest_good][:8]
         has_batch = outcome.loaded and not outcome.ended
         if has_batch:
             self._ledger.proven = True
@@ -61,7 +63,7 @@ class StreamJudge(Judge):
             )
             error.__cause__ = cause.error.open()
             raise Fatal(error)
-        action = "Its stream was restarted with a new seed: its state is lost, and items may repeat."
+        action = "Its stream was restarted with a new seed: its state is lost, and items may repeat or be missed."
         self._reporter.report_failure("stream", cause, action, task.worker)
 
     def _barren_error(self, task: Task, failure: Failure) -> BaseException:

@@ -46,7 +46,7 @@ class Thrift:
                 libc.return_freed_memory()
                 continue
             if not any(load.leaving for load in loads):
-                largest = memory.largest_recyclable(loads)
+                largest = memory.largest_recyclable(loads, self._budget)
                 if largest is None:
                     return
                 board.workers[largest][RECYCLE] = FOR_MEMORY
@@ -72,5 +72,6 @@ class Thrift:
         return LoaderError(
             f"memory_budget is {size(self._budget)}, but new workers need {size(total)} or more "
             "between them by the end of their first batch, so recycling them can't help. Raise memory_budget, "
-            "or lower num_workers or batch_size."
+            "or lower num_workers or batch_size. A stream's first batch includes its replay, which leaks again "
+            'what the first pass did, unless the dataset has state_dict or stream_recovery is "restart".'
         )
