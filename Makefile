@@ -10,7 +10,7 @@ demo: .venv/ready
 	$(BIN)/python examples/digits.py
 
 test: .venv/ready-to-test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 3
 
 lint: .venv/ready-to-test
 	$(BIN)/ruff check .
