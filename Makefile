@@ -22,6 +22,7 @@ bench: .venv/ready-to-test
 	$(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/minerl_speed.py
+	$(BIN)/python benchmarks/lockstep.py
 
 # The core tests on Python 3.8 with torch 1.13.1, from conda-forge. The package runs uninstalled.
 test-old: $(OLD)/ready
@@ -34,11 +35,13 @@ test-old: $(OLD)/ready
 	$(BIN)/python -m pip install --quiet --editable ".[examples]"
 	touch $@
 
+# torchvision would break transformers beside a CPU torch, so timm is kept apart.
 # minerl pins packages that no longer install, and READTHEDOCS stops it from building Minecraft.
 .venv/ready-to-test: .venv/ready tests/requirements.txt
 	$(BIN)/python -m pip install --quiet --editable ".[test,lint]" --requirement tests/requirements.txt
 	READTHEDOCS=1 $(BIN)/python -m pip install --quiet --no-deps gym==0.17.3 minerl==0.4.4
 	READTHEDOCS=1 $(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/minerl-0.3.7 minerl==0.3.7
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/timm timm torchvision==0.28.0
 	touch $@
 
 $(OLD)/ready:

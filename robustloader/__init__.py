@@ -5,28 +5,42 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from ._errors import LoaderError, RemoteError, StreamBroken, TooManyBadSamples, WorkerDied
+from ._errors import LoaderError, RankFailed, RemoteError, StreamBroken, TooManyBadSamples, WorkerDied
 
 if TYPE_CHECKING:
     from . import minerl as minerl
     from ._fetch.guard import guarded
     from ._finite import all_finite
+    from ._integrations.patching import patch
+    from ._integrations.wrapping import wrap
     from ._loader import DataLoader
+    from ._resume.loader import StatefulDataLoader
 
 __version__ = "0.1.0"
 __all__ = [
     "DataLoader",
     "LoaderError",
+    "RankFailed",
     "RemoteError",
+    "StatefulDataLoader",
     "StreamBroken",
     "TooManyBadSamples",
     "WorkerDied",
     "all_finite",
     "guarded",
+    "patch",
+    "wrap",
 ]
 
 # These need torch, which takes seconds to import.
-_HOMES = {"DataLoader": "._loader", "all_finite": "._finite", "guarded": "._fetch.guard"}
+_HOMES = {
+    "DataLoader": "._loader",
+    "all_finite": "._finite",
+    "guarded": "._fetch.guard",
+    "StatefulDataLoader": "._resume.loader",
+    "patch": "._integrations.patching",
+    "wrap": "._integrations.wrapping",
+}
 
 if not TYPE_CHECKING:
 

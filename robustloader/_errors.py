@@ -29,6 +29,12 @@ class StreamDied(StreamBroken, WorkerDied):
     """A stream that broke because its worker died, which a handler for either may catch."""
 
 
+class RankFailed(LoaderError):
+    """With `lockstep`, another rank's loader failed on this step."""
+
+    __module__ = "robustloader"
+
+
 class RemoteError(LoaderError):
     """Stands in for an error that can't be raised as itself, and holds its whole text."""
 

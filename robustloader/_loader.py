@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Callable, Literal, TypeVar
 import torch.utils.data
 
 from ._health import Health
-from ._options import read_options
+from ._integrations.accelerate import hook_if_imported
+from ._protection import OPTION_NAMES, Protection, check_options, inherited_health, tag_loader, tagged
 from ._trainer.iterator import LoaderIterator
 from ._trainer.ledger import Ledger
 
@@ -34,19 +35,26 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         recovery_timeout: Seconds that one recovery may go without progress before its cause is raised.
         memory_budget: Private memory for all the workers together: bytes, text such as "8G", "auto" or None.
         stream_recovery: For an IterableDataset: "auto", "replay", "restart" or "raise".
+        lockstep: True or a process group: all its ranks end each epoch, or fail, on the same step.
         on_event: Called in the trainer with each event.
     """
 
-    # The defaults also serve a subclass that calls torch's __init__ and not this one.
-    on_error: str = "replace"
-    max_bad: float | None = 0.01
-    retries: int = 2
-    validate: Callable[[Any], Any] | None = None
-    sample_timeout: float | str | None = "auto"
-    recovery_timeout: float = 120
-    memory_budget: float | str | None = "auto"
-    stream_recovery: str = "auto"
-    on_event: Callable[[Event], object] | None = None
+    _is_stateful = False
+    # `wrap` sets these on the class that it makes: the options, and their names that the subclass uses itself.
+    _wrapped_with: Protection | None = None
+    _foreign_names: frozenset[str] = frozenset()
+    _wrapped_tag: Any = None  # and its health, for an `__init__` that doesn't pass `timeout` on
+
+    on_error: str
+    max_bad: float | None
+    retries: int
+    validate: Callable[[Any], Any] | None
+    sample_timeout: float | str | None
+    recovery_timeout: float
+    memory_budget: float | str | None
+    stream_recovery: str
+    lockstep: Any
+    on_event: Callable[[Event], object] | None
 
     def __init__(
         self,
@@ -60,27 +68,53 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         recovery_timeout: float = 120,
         memory_budget: float | str | None = "auto",
         stream_recovery: Literal["auto", "replay", "restart", "raise"] = "auto",
+        lockstep: Any = False,
         on_event: Callable[[Event], object] | None = None,
         **kwargs: Any,
     ) -> None:
-        # Frameworks rebuild a loader from the attributes that are named as its arguments are.
-        self.on_error = on_error
-        self.max_bad = max_bad
-        self.retries = retries
-        self.validate = validate
-        self.sample_timeout = sample_timeout
-        self.recovery_timeout = recovery_timeout
-        self.memory_budget = memory_budget
-        self.stream_recovery = stream_recovery
-        self.on_event = on_event
-        read_options(self)
-        self.health = Health(Ledger())
+        options = {
+            "on_error": on_error,
+            "max_bad": max_bad,
+            "retries": retries,
+            "validate": validate,
+            "sample_timeout": sample_timeout,
+            "recovery_timeout": recovery_timeout,
+            "memory_budget": memory_budget,
+            "stream_recovery": stream_recovery,
+            "lockstep": lockstep,
+            "on_event": on_event,
+        }
+        check_options("DataLoader", options)
+        wrapped = self._wrapped_with
+        if wrapped is not None:  # a framework is rebuilding it
+            options = {name: value for name, value in wrapped.options().items() if name not in self._foreign_names}
+        vars(self).update(options)  # frameworks rebuild a loader from the attributes named as its arguments are
         super().__init__(dataset, *args, **kwargs)
+        inherited = inherited_health(vars(self)["timeout"], self.dataset)
+        tag_loader(self, inherited or inherited_health(self._wrapped_tag, self.dataset) or self.health)
+
+    def _protection(self) -> Protection:
+        """The defaults serve a subclass that calls torch's `__init__` and not this one."""
+        own = {
+            name: vars(self)[name] for name in OPTION_NAMES if name in vars(self) and name not in self._foreign_names
+        }
+        options = self._wrapped_with.options() if self._wrapped_with is not None else {}
+        return Protection(**{**options, **own}, health=self.health)
 
     @functools.cached_property
     def health(self) -> Health:
         """What has happened so far. It is live during and after iteration."""
         return Health(Ledger())
+
+    @property
+    def timeout(self) -> Any:
+        hook_if_imported()
+        facts = {"options": self._protection().options(), "is_stateful": self._is_stateful}
+        return tagged(vars(self)["timeout"], self.health, self.dataset, **facts)
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        vars(self)["timeout"] = seconds
 
     @functools.cached_property
     def _live_iterators(self) -> weakref.WeakSet[LoaderIterator]:
@@ -100,9 +134,12 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     def _get_iterator(self) -> LoaderIterator:
         if self.num_workers > 0:
             self.check_worker_number_rationality()
-        iterator = LoaderIterator(self, self.health._ledger)
+        iterator = self._make_iterator()
         self._live_iterators.add(iterator)
         return iterator
+
+    def _make_iterator(self) -> LoaderIterator:
+        return LoaderIterator(self, self._protection())
 
     def close(self) -> None:
         """Stop the workers. The loader can be iterated again, which starts new ones."""

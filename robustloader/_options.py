@@ -103,5 +103,9 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
         lambda value: _is_word(value, "auto", "replay", "restart", "raise"),
         '"auto", "replay", "restart" or "raise"',
     ),
+    "lockstep": (
+        lambda value: isinstance(value, bool) or any(kind.__name__ == "ProcessGroup" for kind in type(value).__mro__),
+        "True, False, or a torch.distributed process group that this rank is in",
+    ),
     "on_event": _CALLBACK,
 }

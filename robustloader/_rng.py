@@ -37,6 +37,16 @@ def restore(state: RngState) -> None:
     torch.default_generator.set_state(torch.frombuffer(bytearray(torch_bytes), dtype=torch.uint8))
 
 
+def spell_out(state: RngState) -> tuple[Any, Any, torch.Tensor]:
+    """In the three libraries' own forms, which don't depend on this machine."""
+    numpy_state = _numpy_state(state[1])
+    if isinstance(numpy_state, tuple):
+        name, words, position, cached, gaussian = numpy_state
+        inner = {"key": words, "pos": position}
+        numpy_state = {"bit_generator": name, "state": inner, "has_gauss": cached, "gauss": gaussian}
+    return _python_state(state[0]), numpy_state, torch.frombuffer(bytearray(state[2]), dtype=torch.uint8).clone()
+
+
 def seed(*entropy: int) -> None:
     """Seed all three. Unlike `torch.manual_seed`, this leaves a trainer's GPU generators alone."""
     words = np.random.SeedSequence([part % 2**64 for part in entropy]).generate_state(3).tolist()

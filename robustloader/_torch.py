@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import os
@@ -35,6 +36,25 @@ def rank() -> int:
         return torch.distributed.get_rank()
     from_launcher = os.environ.get("RANK", "")
     return int(from_launcher) if from_launcher.isdecimal() else 0
+
+
+def ranks_of(group: Any) -> tuple[int, ...]:
+    """The global ranks of a process group, or of the default one."""
+    distributed: Any = torch.distributed
+    if group is None:
+        return tuple(range(distributed.get_world_size()))
+    to_global = getattr(distributed, "get_global_rank", None) or distributed.distributed_c10d._get_global_rank
+    return tuple(sorted(to_global(group, place) for place in range(distributed.get_world_size(group))))
+
+
+def job_store(purpose: str, own_connection: bool = False) -> Any:
+    """A corner of the job's store. torchrun keeps one store over restarts, so each attempt has its own."""
+    distributed: Any = torch.distributed
+    store = distributed.distributed_c10d._get_default_store()
+    if own_connection:  # a shared one is locked while another thread waits for a key
+        with contextlib.suppress(AttributeError, RuntimeError):
+            store = store.clone()
+    return distributed.PrefixStore(f"robustloader/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{purpose}", store)
 
 
 profiler_is_on: Callable[[], bool] = torch._C._autograd._profiler_enabled

@@ -18,6 +18,7 @@ from support import Counter, Program, mapped_blocks
 
 from robustloader._system import libc
 
+os.environ.update(GLOO_SOCKET_IFNAME="lo", DO_NOT_TRACK="1", OMP_NUM_THREADS="1")
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -219,7 +219,7 @@ def assert_same(ours, theirs, path="batch"):
 class Program:
     """A script in a session of its own, with its output in files."""
 
-    def __init__(self, folder, source, *arguments, from_stdin=False):
+    def __init__(self, folder, source, *arguments, from_stdin=False, launcher=(), env=None):
         folder.mkdir()
         script = folder / "script.py"
         script.write_text(textwrap.dedent(source))
@@ -227,12 +227,17 @@ class Program:
         path = os.pathsep.join([str(Path(__file__).parent), str(Path(robustloader.__file__).parents[1])])
         with open(script) as stdin, open(self._out, "w") as out, open(self._err, "w") as err:
             self.process = subprocess.Popen(
-                [sys.executable, "-u", "-" if from_stdin else str(script), *map(str, arguments)],
+                [sys.executable, "-u", *launcher, "-" if from_stdin else str(script), *map(str, arguments)],
                 stdin=stdin,
                 stdout=out,
                 stderr=err,
                 cwd=folder,
-                env={**os.environ, "PYTHONPATH": path, "PYTHONWARNINGS": "ignore:This DataLoader will create"},
+                env={
+                    **os.environ,
+                    "PYTHONPATH": path,
+                    "PYTHONWARNINGS": "ignore:This DataLoader will create",
+                    **(env or {}),
+                },
                 start_new_session=True,
             )
         self.pid = self.process.pid
@@ -260,6 +265,9 @@ class Program:
         return self.out
 
     def close(self):
+        if self.process.poll() is None:
+            for pid in self.family():
+                kill(pid)
         self.process.kill()
         self.process.wait()
 

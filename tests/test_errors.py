@@ -135,6 +135,7 @@ def test_worker_init_fn_raises():
         ("recovery_timeout", [-1, "long", None], "seconds"),
         ("memory_budget", [0, -1, "lots", "8X", "G", True, float("inf")], "512MiB"),
         ("stream_recovery", ["restore", None], '"replay"'),
+        ("lockstep", [None, 1, "yes"], "process group"),
         ("on_event", [[]], "a function"),
     ],
 )
@@ -146,7 +147,8 @@ def test_a_wrong_option(name, values, form):
 
 def test_the_errors_share_a_base():
     errors = [
-        getattr(robustloader, name) for name in ("WorkerDied", "TooManyBadSamples", "RemoteError", "StreamBroken")
+        getattr(robustloader, name)
+        for name in ("WorkerDied", "TooManyBadSamples", "RemoteError", "StreamBroken", "RankFailed")
     ]
     assert all(issubclass(error, LoaderError) for error in errors) and issubclass(LoaderError, RuntimeError)
 

@@ -30,6 +30,7 @@ class Recipe:
     workers: int
     base_seed: int
     shared_seed: int | None
+    resumable: bool = False  # a bookmark is kept
     worker: int = 0
 
     def set_up_worker(self, worker: int) -> None:

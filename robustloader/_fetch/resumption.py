@@ -14,7 +14,7 @@ from typing import Any, Callable
 
 from .. import _rng
 from .._carrier import Carrier
-from .._errors import StreamBroken, StreamDied
+from .._errors import LoaderError, StreamBroken, StreamDied
 from .._policy.backoff import Patience, retry_pause
 from .._policy.faults import Failure, Phase
 from .._policy.trail import Checkpoint, Trail
@@ -28,6 +28,8 @@ from .probe import LengthSearch, Probe, count_failing
 from .replay import Ending, Replay
 
 USE_GUARDED = "To lose only the bad record, load each one through robustloader.guarded(load, keys) in __iter__."
+_RESUMED = "the loader was resumed from a saved state"
+RESUMED = Failure("error", _RESUMED, "", "resumed", Carrier(LoaderError(_RESUMED)))
 
 
 class Halt(Signal):
@@ -97,6 +99,14 @@ class Resumption:
         if self._restarted_at == self.position:
             raise broken(f"the stream gave nothing when it was restarted, so it can be read only once. {USE_GUARDED}")
 
+    def after_saving(self, rng: RngState) -> None:
+        """Go to a saved position. `stream_recovery` is for faults, and has no say in this."""
+        mode, self._mode, self._rng_at_failure = self._mode, "replay" if self._mode == "replay" else "auto", rng
+        try:
+            self._find_position(RESUMED, rng)
+        finally:
+            self._mode = mode
+
     # After a death
 
     def after_death(self, cause: Failure, rng: RngState, deadly: int) -> None:
@@ -133,7 +143,9 @@ class Resumption:
             ending, failure = self._go_back(spill)
             if ending is Ending.FAILED and not is_random:
                 raise broken(f"{cause.summary}, and an item that had loaded fails in the replay.", failure)
-        if ending is Ending.TOO_SLOW:
+        if cause is RESUMED and ending is not Ending.REACHED and self._is_random(spill):
+            self._cursor.reopen()
+        elif ending is Ending.TOO_SLOW:
             if not self._is_random([]):
                 raise self._too_slow(cause)
             self._cursor.reopen()
@@ -141,6 +153,9 @@ class Resumption:
         elif ending is not Ending.REACHED:
             self._restart(cause, spill, go_on=ending is Ending.MISMATCH)
             return
+        else:
+            ahead = (self._cursor.pull(Phase.WITNESS) for _ in range(self.trail.ahead))
+            self.hand.extend(slot for slot in ahead if slot is not None)
         _rng.restore(rng)
 
     def _go_back(self, spill: list[Slot]) -> tuple[Ending, Failure | None]:

@@ -40,6 +40,7 @@ class StreamFetcher:
         self._last_good: list[Any] = []
         self._interrupted = False
         self._first_item_seconds = 0.0
+        self.trainers_draws: dict[int, RngState] = {}
         self._witnesses: list[tuple[str, Any]] = []
         if recipe.workers == 0:  # torch does this inside iter(loader)
             self._origin, self._first_counts = _rng.capture(), self._cursor.counts()
@@ -49,23 +50,28 @@ class StreamFetcher:
     def fetch(self, job: Job, keys: Any, start: RngState) -> Outcome:
         return self._guarding(job, keys, None, lambda: self._next_batch(start))
 
-    def wake(self, job: Job, keys: Any, trail: Trail, cause: Failure, rng: RngState, deadly: int) -> Outcome:
+    def wake(
+        self, job: Job, keys: Any, trail: Trail, cause: Failure, rng: RngState, deadly: int, resuming: bool
+    ) -> Outcome:
         """In a replacement, before any job: find the position again, and see that an item can be had."""
 
-        if trail.epoch >= 0:
-            self._cursor.set_counts((trail.epoch_counts if trail.epoch == job.epoch else trail.later_counts) or {})
+        self._cursor.set_counts((trail.epoch_counts if trail.epoch == job.epoch else trail.later_counts) or {})
 
         def resume() -> Outcome:
             stream = self._stream
             stream.is_replacement = True
             if deadly or (trail.epoch == job.epoch and not trail.ended):
                 try:
-                    stream.after_death(cause, rng, deadly)
+                    if resuming and not deadly:
+                        stream.after_saving(rng)
+                    else:
+                        stream.after_death(cause, rng, deadly)
                 except Finished as finished:
                     raise Halt(dormant=finished.failure) from None
                 self._guard.incidents.clear()
                 self._is_open = True
-            self._fill(1, Checkpoint(stream.position, _rng.capture()))
+            if self._recipe.workers:
+                self._fill(1, Checkpoint(stream.position, _rng.capture()))
             return Outcome(awake=True)
 
         return self._guarding(job, keys, trail if trail.epoch == job.epoch else None, resume)
@@ -98,6 +104,7 @@ class StreamFetcher:
         self._dead: Failure | None = None
         self._checkpoint_at, self._checkpoint_after = 0.0, 0
         self._stream = Resumption(self._recipe, self._heart, self._cursor, trail or Trail(), size, self._collate_again)
+        self._stream.rng_at = self.trainers_draws
         if trail is None:
             if self._origin is not None:
                 self._stream.first_counts = self._first_counts
@@ -187,7 +194,7 @@ class StreamFetcher:
         """A replay needs the state before each batch that drew from a generator that the trainer had moved."""
         before, self._rng_after = self._rng_after, _rng.capture()
         if any(earlier != then != now for earlier, then, now in zip(before, start, self._rng_after)):
-            rng_at = self._stream.rng_at
+            rng_at = self.trainers_draws
             rng_at[position] = start
             if len(rng_at) > _TRAINERS_STATES:
                 del rng_at[next(iter(rng_at))]
@@ -196,7 +203,8 @@ class StreamFetcher:
         stream = self._stream
         if self._dead is not None:
             raise broken(f"the stream's generator has raised, so it has no more to give. {USE_GUARDED}", self._dead)
-        self._fill(self._size, Checkpoint(stream.position, start if not stream.hand else _rng.capture()))
+        batch_start = Checkpoint(stream.position, start if not stream.hand else _rng.capture())
+        self._fill(self._size, batch_start)
         if not stream.hand or (self._recipe.drop_last and len(stream.hand) < self._size and self._at_end):
             stream.note(ended=True)
             self._cursor.unload_state()
@@ -209,11 +217,11 @@ class StreamFetcher:
             outcome = misuse.outcome
         stream.note_progress()
         if self._recipe.workers == 0:
-            self._note_trainers_draws(stream.trail.position, start)
+            self._note_trainers_draws(batch_start.position, start)
         return self._with_news(outcome, slots, prints)
 
     def _fingerprints(self, slots: list[Slot]) -> list[tuple[int, int]]:
-        if self._recipe.options.stream_recovery in ("restart", "raise"):
+        if self._recipe.options.stream_recovery in ("restart", "raise") and not self._recipe.resumable:
             return []
         first, last = self._stream.trail.position, len(slots) - 1
         every = first < _EVERY_PRINT_BEFORE or self._cursor.is_stateful
@@ -270,6 +278,8 @@ class StreamFetcher:
         stream, guard = self._stream, self._guard
         del stream.hand[: len(slots)]
         position = stream.trail.position + len(slots)
+        if len(stream.hand) != stream.trail.ahead:
+            stream.note(ahead=len(stream.hand))
         if stream.trail.position == 0 or outcome.ended:  # a dataset counts its epochs at one end or the other
             stream.note(later_counts=epochs_among(self._cursor.counts()))
         step = Step(position, prints, self._checkpoint(position), stream.facts, guard.new_grudges)
@@ -288,7 +298,7 @@ class StreamFetcher:
         stream = self._stream
         if stream.hand or self._at_end or position < self._checkpoint_after:
             return None
-        if self._recipe.options.stream_recovery != "auto":
+        if self._recipe.options.stream_recovery != "auto" and not self._recipe.resumable:
             return None
         if stream.trail.is_random:
             self._checkpoint_after = position + ITEMS_TO_CHECK

@@ -59,6 +59,13 @@ class Budget:
                 self._met_at.popitem(last=False)
         return len(self._met_at)
 
+    def charges(self) -> list[tuple[Hashable, int]]:
+        return list(self._met_at.items())
+
+    def resume(self, seen: int, charges: dict[Hashable, int]) -> None:
+        self.seen = seen
+        self._met_at.update(charges)
+
     def causes(self) -> list[tuple[Failure, int]]:
         """An example of each kind of failure with its count, commonest first."""
         return [(self._examples[kind], count) for kind, count in self._counts.most_common()]

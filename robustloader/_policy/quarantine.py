@@ -57,9 +57,16 @@ class Roll:
                 self._entries.pop(self._positions.popleft(), None)
         return known is None or known.record.reason != record.reason
 
-    def guarded_keys(self) -> list[tuple[Record, int]]:
-        """Each with the number of items that it gives before it fails."""
-        return [(entry.record, entry.after) for entry in list(self._entries.values()) if entry.after is not None]
+    def entries(self) -> list[tuple[Record, int | None, int]]:
+        """Each record with what `reinstate` needs."""
+        return [(entry.record, entry.after, entry.tried_in) for entry in list(self._entries.values())]
+
+    def reinstate(self, record: Record, after: int | None, tried_in: int, now: float) -> None:
+        self._entries[identify(record.key)] = _Entry(record, after, tried_in, now)
+
+    def record_of(self, key: Any) -> Record | None:
+        entry = self._entries.get(identify(key))
+        return None if entry is None else entry.record
 
     def holds(self, key: Any) -> bool:
         return identify(key) in self._entries

@@ -49,6 +49,7 @@ class Step(NamedTuple):
 class Trail:
     epoch: int = -1
     position: int = 0
+    ahead: int = 0  # positions beyond it that had been read, and so had moved the generators
     origin: Any = None  # the generators before the first iterator; None once a restart has left that path
     restarts: int = 0
     is_random: bool = False  # each item is a fresh draw from the global generators
@@ -96,6 +97,13 @@ class Trail:
         if index < len(self._early_positions) and self._early_positions[index] == position:
             return self._early_prints[index]
         return self._recent.get(position)
+
+    def outer_prints(self) -> list[tuple[int, int]]:
+        """The first and the latest, which are enough for a saved state."""
+        positions, prints = self._early_positions, self._early_prints
+        kept = dict(zip(positions[:64], prints[:64]))
+        kept.update(zip(positions[-_RECENT_PRINTS:], prints[-_RECENT_PRINTS:]))
+        return sorted({**kept, **self._recent}.items())
 
     def checkpoint_for(self, position: int) -> Checkpoint | None:
         """The latest that leaves enough items to check it against."""

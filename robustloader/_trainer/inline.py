@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Any, Sequence
 
+from .. import _rng
 from .._fetch.assembly import Packaging
 from .._fetch.attempts import Heart
 from .._fetch.fetchers import fetch_patiently, make_fetcher
-from .._fetch.jobs import Recipe
+from .._fetch.jobs import Job, Outcome, Recipe
+from .._fetch.resumption import RESUMED
 from .._fetch.stream import StreamFetcher
+from .._policy.trail import Trail
+from .._rng import RngState
 from .._transport.board import private_row
 from .ledger import Ledger
 from .reporter import Reporter
@@ -25,6 +29,7 @@ class InlineRunner:
         self._limit = recipe.options.recovery_timeout
         self._ledger = ledger
         self._briefed = False
+        self._saved_trail: Trail | None = None
         self._ended = False
 
     def submit(self, task: Task) -> bool:
@@ -36,10 +41,31 @@ class InlineRunner:
             job = task.job
             if not self._briefed:
                 job = job._replace(witnesses=self._ledger.witnesses, grudges=grudges_in(self._ledger))
-            task.outcome = fetch_patiently(self._fetcher, self._heart, job, task.given, self._limit)
+            outcome = self._find_position(job, task.given) if self._saved_trail is not None else None
+            task.outcome = outcome or fetch_patiently(self._fetcher, self._heart, job, task.given, self._limit)
             self._briefed = True
             self._ended = task.outcome.ended
         return task
+
+    def _find_position(self, job: Job, keys: Any) -> Outcome | None:
+        """The outcome, if it can't be found."""
+        assert isinstance(self._fetcher, StreamFetcher) and self._saved_trail is not None
+        outcome = self._fetcher.wake(job, keys, self._saved_trail, RESUMED, _rng.capture(), 0, resuming=True)
+        self._saved_trail = None
+        if outcome.dormant is not None:
+            return Outcome(broken=outcome.dormant.error)
+        return None if outcome.awake else outcome
+
+    def settled_states(self) -> list[Any]:
+        return []
+
+    def resume(self, rngs: object, trails: list[Trail], next_worker: int) -> None:
+        self._saved_trail = trails[0] if trails[0].epoch >= 0 else None
+
+    def trainers_draws(self, saved: dict[int, RngState]) -> dict[int, RngState]:
+        if isinstance(self._fetcher, StreamFetcher):
+            self._fetcher.trainers_draws = saved
+        return saved
 
     def begin_epoch(self) -> None:
         self._briefed = self._ended = False

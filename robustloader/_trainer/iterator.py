@@ -19,9 +19,10 @@ from .._fetch.jobs import Job, Outcome, Recipe
 from .._health import Health
 from .._options import read_options
 from .._policy.budget import Budget
+from .._protection import Protection
+from .._ranks.peers import Apart, InStep, peers_for
 from .._text import show_error
 from .judge import Judge, Ruling
-from .ledger import Ledger
 from .pinning import Pinner, Pinning
 from .reporter import Reporter
 from .runners import make_runner
@@ -30,25 +31,29 @@ from .stream_judge import StreamJudge
 from .tasks import Fatal, Runner, Task
 
 _POLL = 0.25
-_END: Any = object()
+END: Any = object()
 
 
 class LoaderIterator(_torch.BaseIterator):
     """torch's base class draws the seeds and starts the sampler, so the trainer's RNG state is torch's."""
 
-    def __init__(self, loader: Any, ledger: Ledger) -> None:
-        options = read_options(loader)
+    _keeps_bookmark = False
+
+    def __init__(self, loader: Any, protection: Protection) -> None:
+        options, ledger = read_options(protection), protection.health._ledger
+        self._protection = protection
         super().__init__(loader)
+        self._timeout += 0  # the number alone, without what it carries for frameworks
         if self._num_workers == 0 and self._timeout != 0:
             raise AssertionError("timeout needs num_workers > 0, as in torch")
         self._ledger = ledger
-        self._reporter = Reporter(_torch.rank(), loader.on_event, ledger.reported)
+        self._reporter = Reporter(_torch.rank(), protection.on_event, ledger.reported)
         self._in_order = getattr(loader, "in_order", True)
         self._recipe = Recipe(
             dataset=self._dataset,
             collate_fn=self._collate_fn,
             worker_init_fn=_torch.sharding_init_fn(self, loader.worker_init_fn),
-            validate=loader.validate,
+            validate=protection.validate,
             options=options,
             is_stream=self._dataset_kind == _torch.STREAM,
             batched=self._auto_collation,
@@ -56,8 +61,10 @@ class LoaderIterator(_torch.BaseIterator):
             workers=self._num_workers,
             base_seed=int(self._base_seed),
             shared_seed=getattr(self, "_shared_seed", None),
+            resumable=self._keeps_bookmark,
         )
         self._runner: Runner | None = None
+        self._peers: InStep | Apart | None = None
         self._owner = os.getpid()
         self._serials = itertools.count()
         self._inside = threading.RLock()  # held during next()
@@ -78,13 +85,15 @@ class LoaderIterator(_torch.BaseIterator):
 
     def _follow_options(self, loader: Any) -> None:
         """Persistent workers are replaced only if an option that they use has changed."""
-        recipe, options = self._recipe, read_options(loader)
-        if loader.validate != recipe.validate or replace(options, max_bad=recipe.options.max_bad) != recipe.options:
+        if hasattr(loader, "_protection"):  # a patched loader's are those of its patch
+            self._protection = loader._protection()
+        recipe, protection, options = self._recipe, self._protection, read_options(self._protection)
+        if protection.validate != recipe.validate or replace(options, max_bad=recipe.options.max_bad) != recipe.options:
             self._stop()
-        self._recipe = replace(recipe, options=options, validate=loader.validate)
-        self._reporter.on_event = loader.on_event
+        self._recipe = replace(recipe, options=options, validate=protection.validate)
+        self._reporter.on_event = protection.on_event
 
-    def _begin_epoch(self, loader: Any) -> None:
+    def _prepare_epoch(self, loader: Any) -> None:
         recipe = self._recipe
         self._tasks: deque[Task] = deque()  # submitted, in order
         self._drawn: deque[Task] = deque()  # drawn early, in a search for substitutes
@@ -97,6 +106,10 @@ class LoaderIterator(_torch.BaseIterator):
         self._budget = Budget(recipe.options.max_bad, self._size)
         judge = StreamJudge if recipe.is_stream else Judge
         self._judge = judge(recipe, self._ledger, self._reporter, self._budget, is_unshuffled(self._index_sampler))
+
+    def _begin_epoch(self, loader: Any) -> None:
+        self._prepare_epoch(loader)
+        recipe = self._recipe
         if self._runner is None:
             self._pinner = (
                 Pinner(self._pin_memory_device, recipe.options.recovery_timeout) if self._pin_memory else None
@@ -108,11 +121,15 @@ class LoaderIterator(_torch.BaseIterator):
         runner = self._runner
         try:
             runner.begin_epoch()
-            self._top_up(runner, runner.window)
-            runner.await_workers(self._timeout or math.inf)
+            self._set_going(runner)
+            self._peers = peers_for(self._protection.lockstep, recipe.options.on_error, self._reporter)
         except BaseException:
             self._stop()
             raise
+
+    def _set_going(self, runner: Runner) -> None:
+        self._top_up(runner, runner.window)
+        runner.await_workers(self._timeout or math.inf)
 
     def __next__(self) -> Any:
         if self._IterableDataset_len_called is not None or _torch.profiler_is_on():  # need the base class's extras
@@ -131,11 +148,11 @@ class LoaderIterator(_torch.BaseIterator):
         with self._inside:
             try:
                 self._busy = True
-                ruling = self._next_ruling()
-            except Fatal as fatal:
-                self._failure = fatal.error
-                ruling = Ruling(error=fatal.error)
-                self._reporter.report("failure", f"giving up: {show_error(fatal.error)}", level=logging.INFO)
+                ruling = self._own_ruling()
+                if self._peers is not None:
+                    ruling = self._peers.settle(ruling, self._check_time)
+                    if self._box and isinstance(ruling.error, StopIteration):
+                        self._finish()
             finally:
                 self._busy = False
                 self._ledger.wait_seconds += time.monotonic() - began
@@ -147,6 +164,16 @@ class LoaderIterator(_torch.BaseIterator):
             raise ruling.error
         finally:
             del ruling  # or the traceback's cycle would keep a dropped iterator's workers alive
+
+    def _own_ruling(self) -> Ruling:
+        try:
+            return self._next_ruling()
+        except Fatal as fatal:
+            self._failure = fatal.error
+            self._reporter.report("failure", f"giving up: {show_error(fatal.error)}", level=logging.INFO)
+            return Ruling(error=fatal.error)
+        except Exception as error:  # the other ranks must hear of a timeout too
+            return Ruling(error=error)
 
     def _next_ruling(self) -> Ruling:
         runner = self._runner
@@ -169,7 +196,8 @@ class LoaderIterator(_torch.BaseIterator):
             if not tasks:
                 self._top_up(runner, 1)
             if not tasks:
-                self._finish(runner)
+                self._judge.finish()
+                self._finish()
                 return Ruling(error=StopIteration())
             task = self._wait(tasks if not self._in_order else (tasks[0],))
             if task.ruling is None:
@@ -177,6 +205,8 @@ class LoaderIterator(_torch.BaseIterator):
             ruling: Ruling = task.ruling if self._pinner is None else self._pinned(task.ruling, self._pinner)
             if runner.window:
                 self._top_up(runner, runner.window + 1)
+            assert task.outcome is not None
+            self._note_handled(task, task.outcome, ruling)
             if ruling.error is not None or ruling.dropped:
                 tasks.remove(task)
             else:
@@ -184,6 +214,9 @@ class LoaderIterator(_torch.BaseIterator):
                 task.outcome, task.ruling, task.asides = None, None, None
             if not ruling.dropped:
                 return ruling
+
+    def _note_handled(self, task: Task, outcome: Outcome, ruling: Ruling) -> None:
+        """For an iterator that keeps a bookmark."""
 
     def _wait(self, tasks: Sequence[Task]) -> Task:
         assert self._runner is not None
@@ -227,8 +260,8 @@ class LoaderIterator(_torch.BaseIterator):
         if self._sampler_ended:
             return False
         try:
-            given = next(self._sampler_iter, _END)
-            if given is _END:
+            given = next(self._sampler_iter, END)
+            if given is END:
                 self._sampler_ended = True
                 return False
             task = self._make_task(given, unproven=not self._ledger.proven and not self._size.batches_drawn)
@@ -281,11 +314,10 @@ class LoaderIterator(_torch.BaseIterator):
                 return
             yield self._drawn[-1].keys
 
-    def _finish(self, runner: Runner) -> None:
-        self._judge.finish()
-        self._finished = True
-        if self._persistent_workers:
-            runner.end_epoch()
+    def _finish(self) -> None:
+        self._finished, self._box = True, []
+        if self._persistent_workers and self._runner is not None:
+            self._runner.end_epoch()
             self._summarise()
         else:
             self._stop()
@@ -305,6 +337,8 @@ class LoaderIterator(_torch.BaseIterator):
     def _shutdown_workers(self) -> None:
         """Frameworks know it by torch's name. Any thread may call it, and so may a signal handler."""
         self._closing = True
+        if self._peers is not None:
+            self._peers.leave()
         if self._inside.acquire(timeout=4 * _POLL + 2):
             try:
                 if not self._busy:  # otherwise next() is below us on the stack, and stops on its way out

@@ -63,6 +63,12 @@ class Judge:
     def seed_for_aside(self) -> int:
         return self.epoch << 32 | self._delivered
 
+    def resume(self, delivered: int, spares: list[list[Any]]) -> None:
+        self._delivered = delivered
+        self._spares.extend(spares)
+        if spares:
+            self._ledger.first_good, self._ledger.latest_good = spares[0][:1], spares[-1][-1:]
+
     def rule(self, task: Task, errands: Errands) -> Ruling:
         outcome = self._outcome_of(task)
         if outcome.garbled and self._options.on_error != "raise":
@@ -160,7 +166,7 @@ class Judge:
             f"and max_bad={self._options.max_bad!r} allows {budget.allowed}. Repair them (loader.health.quarantine "
             f"lists them), or raise max_bad; None is no limit. The commonest causes:{listed}"
         )
-        error.__cause__ = causes[0][0].error.open()
+        error.__cause__ = causes[0][0].error.open() if causes else None
         return error
 
     def _make_from_spares(self, task: Task, failures: dict[int, Failure], errands: Errands) -> tuple[Any, list[Any]]:

@@ -30,10 +30,11 @@ class Lane:
         self.patience = Patience(recovery_timeout)
         self.start_at: float | None = None  # when to ask for a process, if it has none
         self.fatal: BaseException | None = None
-        self._rng: RngState | None = None  # as of the last result
+        self.rng: RngState | None = None  # as of the last result
         # For a stream:
         self.trail = Trail()
         self.cause: Failure | None = None  # why its last process ended
+        self.resuming = False  # from a saved state, and not after a death
         self.deadly = 0  # items of the next batch that killed two workers
         self.convicted: list[Grudge] = []  # keys of `guarded` that did so this epoch
         self.parked = False  # it can't produce yet, so it gives up its turns
@@ -43,7 +44,7 @@ class Lane:
         upcoming = (self.pending[0].job, self.pending[0].encoded) if self.pending else latest if self.parked else None
         if link.waking_since is None and upcoming is not None and self.cause is not None:
             job = upcoming[0]._replace(grudges=self._grudges(ledger), witnesses=ledger.witnesses)
-            link.send(Wake(job, upcoming[1], self._rng, self.trail, self.cause, self.deadly))
+            link.send(Wake(job, upcoming[1], self.rng, self.trail, self.cause, self.deadly, self.resuming))
             link.waking_since = time.monotonic()
 
     def _grudges(self, ledger: Ledger) -> list[Grudge]:
@@ -57,8 +58,8 @@ class Lane:
 
     def dispatch(self, link: Link, ledger: Ledger) -> None:
         while link.dispatched < len(self.pending):
-            if not link.resumed and self._rng is not None:
-                link.send(Resume(self._rng))
+            if not link.resumed and self.rng is not None:
+                link.send(Resume(self.rng))
             link.resumed = True
             task = self.pending[link.dispatched]
             job, witnesses = task.job, None
@@ -91,13 +92,13 @@ class Lane:
     def catch_up(self) -> None:
         """Move past the finished tasks. Safe to repeat, should a Ctrl-C cut it short."""
         while self.pending and (outcome := self.pending[0].outcome) is not None:
-            self._rng = outcome.rng or self._rng
+            self.rng = outcome.rng or self.rng
             if outcome.step is not None:
                 step = Step(*outcome.step)
                 if step.facts.get("epoch", self.trail.epoch) != self.trail.epoch:
                     self.trail = Trail()
                 self.trail.advance(step)
-                self.deadly = 0
+                self.deadly, self.resuming = 0, False
             self.pending.popleft()
 
     def give_up(self, error: BaseException) -> None:

@@ -10,6 +10,7 @@ that is needed to go on, so any process, or all of them, can be replaced at any 
 
 from __future__ import annotations
 
+import contextlib
 import time
 import weakref
 from typing import Any, Sequence
@@ -17,10 +18,13 @@ from typing import Any, Sequence
 from .._carrier import Carrier
 from .._errors import WorkerDied
 from .._fetch.jobs import Job, Notice, Outcome, Recipe
+from .._fetch.resumption import RESUMED
 from .._policy.backoff import Patience
 from .._policy.blame import DEATHS_WITHOUT_PROGRESS
 from .._policy.faults import Death
 from .._policy.hangs import FIRST_REPORT
+from .._policy.trail import Trail
+from .._rng import RngState
 from .._text import duration
 from .._transport import parcel
 from .._transport.channel import wait_for
@@ -173,6 +177,22 @@ class Pool:
             for link in self._crew.links.values():
                 link.send(Order(None, None, None, *link.loans.settle(keep_all=True)).flatten())
             self._torn = False
+
+    def settled_states(self) -> list[tuple[RngState | None, Any]]:
+        while any(lane.pending for lane in self._lanes) and self._fatal is None:
+            with contextlib.suppress(Fatal):  # next() raises it
+                self.wait((), 0.25)
+        return [(lane.rng, lane.trail.later_counts) for lane in self._lanes]
+
+    def resume(self, rngs: list[RngState | None], trails: list[Trail], next_worker: int) -> None:
+        self._rota = Rota(len(self._lanes), next_worker)
+        for lane, rng, trail in zip(self._lanes, rngs, trails):
+            lane.rng, lane.trail = rng, trail
+            if trail.epoch >= 0 or trail.later_counts:
+                lane.cause, lane.resuming = RESUMED, True
+
+    def trainers_draws(self, saved: dict[int, RngState]) -> dict[int, RngState]:
+        return {}
 
     def close(self) -> None:
         for death in self._dismiss():

@@ -15,7 +15,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any, Sequence
 
 from .._carrier import Carrier
-from .._errors import WorkerDied
+from .._errors import LoaderError, WorkerDied
 from .._fetch.assembly import Packaging
 from .._fetch.attempts import Heart
 from .._fetch.fetchers import fetch_patiently, make_fetcher
@@ -150,6 +150,15 @@ class PortableRunner:
 
     def await_workers(self, seconds: float) -> None:
         """Their queues hold the jobs until they are up."""
+
+    def settled_states(self) -> list[Any]:
+        return []
+
+    def resume(self, *_: object) -> None:
+        raise LoaderError("resuming in mid-epoch needs supervised workers, or num_workers=0")
+
+    def trainers_draws(self, saved: dict[int, Any]) -> dict[int, Any]:
+        return {}
 
     def close(self) -> None:
         self._finalizer()

@@ -8,9 +8,9 @@ from typing import Collection, Sequence
 class Rota:
     """In strict turns, as in torch, since a batch depends on its worker's generators."""
 
-    def __init__(self, workers: int) -> None:
+    def __init__(self, workers: int, first: int = 0) -> None:
         self._workers = workers
-        self._next = 0
+        self._next = first
         self.excused: set[int] = set()
 
     def take_turn(self, loads: Sequence[int] | None = None, last_resort: Collection[int] = ()) -> int | None:

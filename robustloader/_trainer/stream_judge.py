@@ -23,7 +23,8 @@ def grudges_in(ledger: Ledger) -> list[Grudge]:
     """The quarantine, as `guarded` needs it."""
     return [
         Grudge(record.key, dataclasses.replace(recalled(record), after=after), due=True, known=True)
-        for record, after in ledger.quarantine.guarded_keys()
+        for record, after, _ in ledger.quarantine.entries()
+        if after is not None
     ]
 
 

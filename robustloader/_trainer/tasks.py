@@ -11,9 +11,12 @@ if TYPE_CHECKING:
     from .._policy.budget import Budget
     from .._policy.faults import Failure
     from .._policy.quarantine import Record
+    from .._policy.trail import Trail
+    from .._rng import RngState
 
 
 class Task:
+    index = -1  # in the order of drawing, if a bookmark is kept
     worker: int | None = None
     outcome: Outcome | None = None
     fatal: BaseException | None = None  # with an outcome, in place of its batch
@@ -63,6 +66,15 @@ class Runner(Protocol):
         """One of these that has its outcome. It may return None before the time is up."""
 
     def end_epoch(self) -> None: ...
+
+    def settled_states(self) -> list[tuple[RngState | None, Any]]:
+        """The workers' generators, and their datasets' counts of epochs, once they have finished the last epoch's tasks."""
+
+    def resume(self, rngs: list[RngState | None], trails: list[Trail], next_worker: int) -> None:
+        """Before any task: go on from a saved state."""
+
+    def trainers_draws(self, saved: dict[int, RngState]) -> dict[int, RngState]:
+        """The live record that a stream with no workers needs for a replay, starting from a saved one."""
 
     def close(self) -> None: ...
 

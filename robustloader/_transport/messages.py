@@ -85,6 +85,7 @@ class Wake(NamedTuple):
     trail: Trail
     cause: Failure
     deadly: int
+    resuming: bool
 
 
 class Order(NamedTuple):

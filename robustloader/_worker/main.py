@@ -106,7 +106,9 @@ class _Loop:
             assert isinstance(self._fetcher, StreamFetcher)
             job = self._begin(message.job)
             keys = parcel.decode(message.keys)
-            outcome = self._fetcher.wake(job, keys, message.trail, message.cause, self._rng, message.deadly)
+            outcome = self._fetcher.wake(
+                job, keys, message.trail, message.cause, self._rng, message.deadly, message.resuming
+            )
         else:
             order = Order.rebuild(message)
             self._arena.take_back(order.freed, order.kept)

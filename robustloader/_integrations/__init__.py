@@ -1,0 +1,1 @@
+"""Protecting loaders that other code builds."""

@@ -1,0 +1,81 @@
+"""`robustloader.patch`."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch.utils.data
+
+from .._health import Health
+from .._loader import DataLoader
+from .._protection import Protection, check_options, inherited_health, tag_loader
+from .._trainer.iterator import LoaderIterator
+from .._trainer.ledger import Ledger
+from .subclasses import can_protect
+
+_TorchLoader: Any = torch.utils.data.DataLoader
+_in_force: list[Patch] = []
+_originals: dict[str, Any] = {}
+
+
+def patch(**options: Any) -> Patch:
+    """From now on every torch DataLoader in this process is protected, and has `health`.
+
+    The result is a context manager, and has `undo()`. An inner patch adds to the options of the outer ones.
+    """
+    check_options("patch", options)
+    if not _in_force:
+        _install()
+    _in_force.append(Patch(options))
+    return _in_force[-1]
+
+
+class Patch:
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = options
+
+    def undo(self) -> None:
+        """An iterator that is already running stays protected."""
+        if self in _in_force:
+            _in_force.remove(self)
+            if not _in_force:
+                _uninstall()
+
+    def __enter__(self) -> Patch:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+
+def _install() -> None:
+    build, iterate = _TorchLoader.__init__, _TorchLoader._get_iterator
+    _originals.update(__init__=build, _get_iterator=iterate)
+
+    @functools.wraps(build)
+    def build_with_health(self: Any, *args: Any, **kwargs: Any) -> None:
+        build(self, *args, **kwargs)
+        if _in_force and not isinstance(self, DataLoader) and can_protect(type(self)):
+            tag_loader(self, inherited_health(self.timeout, self.dataset) or self.health)
+
+    @functools.wraps(iterate)
+    def iterate_protected(self: Any) -> Any:
+        if not _in_force:  # someone kept this function
+            return iterate(self)
+        options = {name: value for each in _in_force for name, value in each._options.items()}
+        return LoaderIterator(self, Protection(**options, health=self.health))
+
+    health = functools.cached_property(lambda _: Health(Ledger()))  # for loaders that were built earlier
+    health.__set_name__(_TorchLoader, "health")
+    _TorchLoader.__init__, _TorchLoader._get_iterator, _TorchLoader.health = (
+        build_with_health,
+        iterate_protected,
+        health,
+    )
+
+
+def _uninstall() -> None:
+    del _TorchLoader.health
+    for name, original in _originals.items():
+        setattr(_TorchLoader, name, original)

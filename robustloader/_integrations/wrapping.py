@@ -1,0 +1,70 @@
+"""`robustloader.wrap`."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch.utils.data
+
+from .. import _torch
+from .._loader import DataLoader
+from .._protection import OPTION_NAMES, Protection, check_options, tag_loader
+from .subclasses import can_protect
+
+_TorchLoader: Any = torch.utils.data.DataLoader
+
+
+def wrap(loader: Any, **options: Any) -> Any:
+    """A protected equivalent of a torch loader, or of an instance of a subclass. The original is left as it was.
+
+    The two share the dataset, sampler and generator. One that can't be protected is named in a warning.
+    """
+    check_options("wrap", options)
+    if not issubclass(type(loader), _TorchLoader):
+        return _wrap_inside(loader, options)
+    if isinstance(loader, DataLoader):
+        options = {**loader._protection().options(), **options}
+    protection = Protection(**options)
+    kind = vars(type(loader)).get("_wraps", type(loader))
+    if not can_protect(kind):
+        return loader
+    state = {**vars(loader), "_iterator": None}
+    for name in ("_live_iterators", "_bookmark", "__pl_saved_args", "__pl_saved_kwargs"):  # these are the original's
+        state.pop(name, None)
+    own = () if isinstance(loader, DataLoader) else [name for name in OPTION_NAMES if hasattr(loader, name)]
+    twin = _blank(kind, protection, frozenset(own) | getattr(loader, "_foreign_names", frozenset()))
+    vars(twin).update(state)
+    vars(twin).update({name: value for name, value in protection.options().items() if name not in twin._foreign_names})
+    tag_loader(twin, protection.health)
+    if twin._wrapped_with is not None:
+        type(twin)._wrapped_tag = vars(twin)["timeout"]
+    for name, value in state.items():
+        if isinstance(value, _torch.BaseIterator):  # it keeps one iterator for all its epochs
+            vars(twin)[name] = _TorchLoader.__iter__(twin)
+    return twin
+
+
+def _blank(kind: type, protection: Protection, foreign_names: frozenset[str]) -> Any:
+    """A subclass gets a class of its own that holds the options, since its `__init__` may not take them."""
+    if kind is _TorchLoader or (issubclass(kind, DataLoader) and kind.__module__.startswith("robustloader.")):
+        return object.__new__(DataLoader if kind is _TorchLoader else kind)
+
+    def reduce(self: Any) -> tuple[Any, ...]:
+        return _blank, (kind, protection, foreign_names), self.__getstate__()
+
+    members = {"_wraps": kind, "_wrapped_with": protection, "_foreign_names": foreign_names, "__reduce__": reduce}
+    bases = (kind,) if issubclass(kind, DataLoader) else (kind, DataLoader)
+    return object.__new__(type(kind.__name__, bases, {**members, "__module__": kind.__module__}))
+
+
+def _wrap_inside(holder: Any, options: dict[str, Any]) -> Any:
+    """For an object around one loader, such as timm's PrefetchLoader or what Fabric or Accelerate returns."""
+    inner = [name for name, value in getattr(holder, "__dict__", {}).items() if isinstance(value, _TorchLoader)]
+    if len(inner) != 1:
+        raise TypeError(f"wrap needs a torch DataLoader, or an object that holds one, not {type(holder).__name__}")
+    twin = copy.copy(holder)
+    protected = vars(twin)[inner[0]] = wrap(vars(holder)[inner[0]], **options)
+    if hasattr(protected, "health"):
+        vars(twin)["health"] = protected.health
+    return twin

@@ -1,0 +1,1 @@
+"""Being one rank of a distributed job."""

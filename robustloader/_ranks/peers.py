@@ -1,0 +1,81 @@
+"""What an iterator does about the other ranks."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any, Callable
+
+import torch.distributed as dist
+
+from .._errors import RankFailed
+from .._text import show_error
+from .._trainer.judge import Ruling
+from .._trainer.reporter import Reporter
+from .lockstep import Lockstep, Vote
+from .lookout import lookout
+
+
+def peers_for(lockstep: Any, on_error: str, reporter: Reporter) -> InStep | Apart | None:
+    if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() == 1:
+        return None
+    if lockstep is not False:
+        return InStep(lockstep, reporter)
+    if on_error == "skip" and reporter.is_first("skip"):
+        reporter.report(
+            "notice",
+            'with on_error="skip", a rank that drops a batch takes fewer steps than the others, which then hang '
+            'in a collective. Pass lockstep=True, or on_error="replace".',
+        )
+    return Apart()
+
+
+def _cause_of(error: BaseException) -> str:
+    return " ".join([show_error(error), *vars(error).get("__notes__", [])])
+
+
+class Apart:
+    """No collective is started, since the loader may be in use on this rank alone."""
+
+    def __init__(self) -> None:
+        self._lookout = lookout()
+        self._lookout.note_start(self)
+
+    def settle(self, ruling: Ruling, check_time: Callable[[], None]) -> Ruling:
+        if ruling.error is None:
+            self._lookout.note_batch()
+        elif isinstance(ruling.error, StopIteration):
+            self.leave()
+        else:
+            self._lookout.note_failure(_cause_of(ruling.error))
+        return ruling
+
+    def leave(self) -> None:
+        self._lookout.note_end(self)
+
+
+class InStep:
+    def __init__(self, group: Any, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self._lockstep = Lockstep(group, lambda text: reporter.report("stall", text))
+        self._has_ended = False
+
+    def settle(self, ruling: Ruling, check_time: Callable[[], None]) -> Ruling:
+        """A batch that another rank's failure holds up stays due."""
+        if self._has_ended:
+            return Ruling(error=StopIteration())
+        error = ruling.error
+        vote = Vote.BATCH if error is None else Vote.END if isinstance(error, StopIteration) else Vote.FAILURE
+        try:
+            result = self._lockstep.agree(vote, "" if error is None else _cause_of(error), check_time)
+        except RankFailed as failure:
+            return ruling if vote is Vote.FAILURE else Ruling(error=failure)
+        if result is not Vote.END:
+            return ruling
+        self._has_ended = True
+        if vote is Vote.BATCH:
+            text = "lockstep: another rank has no more batches, so the epoch ends here for this one too."
+            self._reporter.report("notice", text, level=logging.INFO)
+        return Ruling(error=StopIteration())
+
+    def leave(self) -> None:
+        """The other ranks hear of it only by a vote."""

@@ -1,0 +1,1 @@
+"""`StatefulDataLoader`: saving a position in an epoch, and going on from it."""

@@ -1,0 +1,132 @@
+"""`robustloader.StatefulDataLoader`."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import Any, TypeVar
+
+from .. import _torch
+from .._loader import DataLoader
+from .._policy.budget import length_of
+from .._policy.quarantine import Record
+from .._text import count, show_key
+from .._trainer.reporter import logger
+from .bookmark import Bookmark
+from .iterator import ResumableIterator
+from .plain import NotPlain, plain_key
+from .samplers import generator_states, set_generator_states
+
+FORMAT, VERSION = "robustloader.StatefulDataLoader", 1
+_T_co = TypeVar("_T_co", covariant=True)
+
+
+class StatefulDataLoader(DataLoader[_T_co]):
+    """A DataLoader that can be saved in mid-epoch and resumed, bit for bit, in another process."""
+
+    _is_stateful = True
+    _bookmark: Bookmark | None = None
+    _loaded: dict[str, Any] | None = None  # a state whose epoch the next `iter()` goes on with
+
+    def state_dict(self) -> dict[str, Any]:
+        """As of the last delivered batch."""
+        if self._loaded is not None:
+            return dict(self._loaded)
+        mark = self._bookmark
+        epoch = None if mark is None or mark.finished else {**mark.save(), "rank": _torch.rank()}
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "rank": _torch.rank(),
+            "loader": self._shape(),
+            "generators": generator_states(self),
+            "quarantine": self._save_quarantine(),
+            "has_loaded": self.health._ledger.proven,
+            "epoch": epoch,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The next iteration gives the rest of the saved epoch. Raises ValueError if the state doesn't fit."""
+        if not state_dict:  # torchdata's way of saying "from the start"
+            return
+        self._check(state_dict)
+        self.close()
+        ledger, epoch = self.health._ledger, state_dict["epoch"]
+        if epoch is not None and _is_over(state_dict, sys._getframe(1).f_globals.get("__name__", "")):
+            epoch = None
+        if state_dict["rank"] == _torch.rank():
+            ledger.proven |= state_dict["has_loaded"]
+            for *fields, after, was_tried in state_dict["quarantine"]:
+                tried_in = epoch["number"] if epoch is not None and was_tried else -1
+                ledger.quarantine.reinstate(Record(*fields), after, tried_in, time.monotonic())
+        if epoch is None:
+            set_generator_states(self, state_dict["generators"])
+        self._bookmark, self._loaded = None, None if epoch is None else state_dict
+
+    def _check(self, state: Any) -> None:
+        if not isinstance(state, dict) or state.get("format") != FORMAT:
+            raise ValueError(f"this is not the state of a {FORMAT}: {show_key(state)}")
+        if state["version"] > VERSION:
+            raise ValueError(
+                f"the state has format version {state['version']}, and this robustloader reads only up to {VERSION}"
+            )
+        own, saved = self._shape(), state["loader"]
+        differences = [f"{name} was {saved[name]} and is {own[name]}" for name in own if saved[name] != own[name]]
+        if differences:
+            raise ValueError(f"the state doesn't fit this loader: {'; '.join(differences)}")
+        if state["rank"] != _torch.rank() and state["epoch"] is not None:
+            origin = f"rank {_torch.rank()} was given the state of rank {state['rank']}"
+            if own["dataset kind"] == "stream":
+                raise ValueError(f"{origin}, and a stream's position holds for one rank only. Save each rank's state.")
+            logger.warning(
+                "%s. It goes on from the same step, but without its own augmentation and quarantine.", origin
+            )
+
+    def _shape(self) -> dict[str, Any]:
+        is_stream = self._dataset_kind == _torch.STREAM
+        return {
+            "dataset kind": "stream" if is_stream else "map-style",
+            "dataset length": None if is_stream else length_of(self.dataset),  # a replay buffer grows
+            "batch_size": getattr(self.batch_sampler, "batch_size", self.batch_size),
+            "drop_last": getattr(self.batch_sampler, "drop_last", self.drop_last),
+            "num_workers": self.num_workers,
+            "number of batches": None if is_stream else length_of(self._index_sampler),
+        }
+
+    def _save_quarantine(self) -> list[list[Any]]:
+        ledger, saved = self.health._ledger, []
+        entries = ledger.quarantine.entries()
+        for record, after, tried_in in entries:
+            try:
+                key = plain_key(record.key)
+            except NotPlain:
+                continue
+            saved.append([key, record.reason, record.error, record.traceback, after, tried_in == ledger.epochs])
+        if len(saved) < len(entries) and not ledger.reported["unsaved keys"]:
+            ledger.reported["unsaved keys"] = 1
+            left_out = count(len(entries) - len(saved), "quarantined sample")
+            logger.warning("The state leaves out %s: only keys made of numbers and text can be saved.", left_out)
+        return saved
+
+    def _make_iterator(self) -> ResumableIterator:
+        loaded = self._loaded
+        try:
+            iterator = ResumableIterator(self, self._protection(), loaded and loaded["epoch"])
+        except BaseException:
+            self._bookmark = None
+            raise
+        self._loaded = None
+        return iterator
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_bookmark": None}
+
+
+def _is_over(state: dict[str, Any], caller: str) -> bool:
+    """Whether a framework means the next `iter()` for a new epoch, though it never saw StopIteration.
+
+    Accelerate says so. Lightning stops at the loader's length, and never asks for an empty rest.
+    """
+    epoch = state["epoch"]
+    is_used_up = not epoch["outstanding"] and epoch["drawn"] == state["loader"]["number of batches"]
+    return bool(state.get("_iterator_finished")) or (is_used_up and "lightning" in caller.partition(".")[0])

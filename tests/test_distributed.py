@@ -1,0 +1,244 @@
+"""Real jobs on gloo, over loopback."""
+
+import os
+import re
+import socket
+import textwrap
+
+import pytest
+from support import is_gone, wait_until
+
+pytestmark = pytest.mark.timeout(240)
+
+COMMON = """
+    import itertools, multiprocessing, threading
+    import torch.distributed as dist
+    from support import *
+    from robustloader import DataLoader, RankFailed
+
+    def train(loader, epochs=1):
+        torch.manual_seed(0)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1).double())
+        optimizer, steps = torch.optim.SGD(model.parameters(), 0.1), 0
+        for _ in range(epochs):
+            for _, inputs in loader:
+                optimizer.zero_grad()
+                model(inputs).square().mean().backward()
+                optimizer.step()
+                steps += 1
+        return steps, [each.detach() for each in model.parameters()]
+
+    def share(dataset, kind=DataLoader, shuffle=True, **options):
+        return kind(dataset, sampler=torch.utils.data.DistributedSampler(dataset, shuffle=shuffle), **options)
+"""
+
+
+def source_of(body):
+    return textwrap.dedent(COMMON) + textwrap.dedent(body)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def by_hand(program, source, ranks, *arguments):
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
+    envs = [{**job, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+    return [program(source, *arguments, env=env) for env in envs]
+
+
+def torchrun(ranks, *options):
+    place = ["--master_addr=127.0.0.1", f"--master_port={free_port()}", f"--nproc_per_node={ranks}"]
+    return ["-m", "torch.distributed.run", *place, *options]
+
+
+FAULTS = """
+    def main(rank=None, port=None, ranks=None):
+        if rank is None:
+            dist.init_process_group("gloo")
+        else:
+            dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=ranks)
+        rank, ranks, options = dist.get_rank(), dist.get_world_size(), dict(batch_size=4, num_workers=2)
+        multiprocessing.set_start_method("fork", force=True)
+        expected = train(share(Samples(64), TorchLoader, **options), 2)
+        met = Counter(f"met{rank}")
+        mortal = Samples(64, always=lambda: kill_self() if rank % 2 and met.bump() % 13 == 0 else None)
+        loader = share(mortal, **options)
+        assert_same(train(loader, 2), expected)
+        assert (loader.health.restarts > 0) == (rank % 2 == 1)
+        for batch_size in (1, 4):
+            bad = {1: fail, 1 + ranks: give_none, 1 + 3 * ranks: segfault}
+            loader = share(Samples(32, bad), shuffle=False, batch_size=batch_size, num_workers=1)
+            assert train(loader)[0] == 32 // ranks // batch_size and len(loader.health.quarantine) == 3 * (rank == 1)
+        dist.barrier()
+        dist.destroy_process_group()
+
+    if __name__ == "__main__":
+        if len(sys.argv) == 1:
+            main()
+        else:
+            torch.multiprocessing.spawn(main, (sys.argv[1], int(sys.argv[2])), int(sys.argv[2]))
+"""
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("launcher", ["torchrun", "spawn", "by hand"])
+def test_kills_change_no_weight_and_bad_samples_no_step(launcher, ranks, program):
+    source = source_of(FAULTS)
+    if launcher == "by hand":
+        jobs = by_hand(program, source, ranks)
+    elif launcher == "spawn":
+        jobs = [program(source, free_port(), ranks)]
+    else:
+        jobs = [program(source, launcher=torchrun(ranks))]
+    for job in jobs:
+        assert job.finish() == 0, job.err
+
+
+def test_lockstep(program):
+    source = """
+        dist.init_process_group("gloo")
+        rank = dist.get_rank()
+        pair = dist.new_group([0, 2])
+        for workers, persistent in ((0, False), (2, False), (2, True)):
+            options = dict(num_workers=workers, persistent_workers=persistent, lockstep=True)
+            loader = DataLoader(Samples(8 + 4 * rank), 2, **options)
+            assert train(loader, 3)[0] == 12
+        skipping = DataLoader(Samples(8, {3: fail} if rank == 1 else {}), on_error="skip", lockstep=True)
+        assert train(skipping, 2)[0] == 14
+
+        for options, own in (({"on_error": "raise"}, ValueError), ({"max_bad": 0}, robustloader.TooManyBadSamples)):
+            seen = []
+            try:
+                seen.extend(DataLoader(skipping.dataset, num_workers=1, lockstep=True, **options))
+            except own if rank == 1 else RankFailed as error:
+                assert rank == 1 or ("rank 1 failed" in str(error) and "this sample is broken" in str(error)), error
+                seen.append("failed")
+            assert seen[3:] == ["failed"]
+
+        # A collective of the model's that is still under way doesn't get in its way.
+        early = dist.all_reduce(torch.ones(1), async_op=True) if rank == 0 else None
+        assert len(list(DataLoader(Samples(3 + rank), lockstep=True))) == 3
+        early.wait() if rank == 0 else dist.all_reduce(torch.ones(1))
+
+        if rank != 1:
+            assert len(list(DataLoader(Samples(9 - rank), lockstep=pair))) == 7
+        apart = DataLoader(Samples(2), on_error="skip")
+        list(apart), list(apart)
+
+        batches = iter(DataLoader(Samples(), lockstep=True))
+        next(batches)
+        dist.barrier()
+        if rank == 2:
+            os._exit(0)
+        try:
+            next(batches)
+        except RankFailed as error:
+            print(error)
+        os._exit(0)
+    """
+    for rank, job in enumerate(by_hand(program, source_of(source), 3)):
+        assert job.finish() == 0, job.err
+        assert job.err.count("Pass lockstep=True") == 1
+        assert ("another rank has gone" in job.out) == (rank != 2)
+
+
+def names_the_cause(text, rank):
+    return re.search(rf"exiting, since rank {rank} is leaving.*this sample is broken.*sample {rank + 4}", text)
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_rank_that_fails_and_sticks_at_exit_ends_the_others(failing, program):
+    source = f"""
+        dist.init_process_group("gloo")
+        if dist.get_rank() == {failing}:
+            threading.Thread(target=time.sleep, args=[999]).start()
+        train(share(Samples(40, {{{failing + 4}: fail}}), shuffle=False, num_workers=1, on_error="raise"))
+    """
+    jobs = by_hand(program, source_of(source), 2)
+    wait_until(lambda: "Traceback" in jobs[failing].err, 120)
+    other = jobs[1 - failing]
+    assert other.process.wait(30) == 1 and names_the_cause(other.err, failing), other.err
+
+
+@pytest.mark.extras
+def test_a_hydra_application_under_fabric(program):
+    source = """
+        import atexit, hydra, lightning
+
+        @hydra.main(version_base=None)
+        def main(config):
+            fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+            fabric.launch()
+            print("pid", fabric.global_rank, os.getpid())
+            if fabric.global_rank == 1:
+                atexit.register(time.sleep, 999)
+            loader = DataLoader(Samples(40, {5: fail}), num_workers=1, on_error="raise")
+            model = fabric.setup(torch.nn.Linear(3, 1).double())
+            for _, inputs in fabric.setup_dataloaders(loader):
+                fabric.backward(model(inputs).sum())
+
+        main()
+    """
+    job = program(source_of(source), env={"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())})
+    wait_until(lambda: "this sample is broken" in job.err or job.process.poll() is not None, 120)
+    stuck = int(re.search(r"pid 1 (\d+)", job.out)[1])
+    try:
+        assert job.process.wait(30) == 1 and names_the_cause(job.out + job.err, 1), job.err
+    finally:
+        os.kill(stuck, 9)
+        wait_until(lambda: is_gone(stuck))
+
+
+SPARED = """
+    from robustloader._ranks import lookout
+    lookout._STUCK_FOR = 2.0  # the rule is the same on a shorter clock
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+"""
+
+
+@pytest.mark.parametrize("why", ["it went on", "no loader", "a checkpoint", "it is exiting"])
+def test_who_is_ended_and_who_is_not(why, program):
+    source = f"""
+        why = {why!r}
+        batches = iter(DataLoader(Samples(9, {{0: fail}} if rank else {{}}), on_error="raise"))
+        if why == "no loader" and rank == 0:
+            del batches
+        dist.barrier()
+        if rank == 1:
+            with contextlib.suppress(ValueError):
+                next(batches)
+            if why == "it went on":
+                next(batches)
+        else:
+            with open("checkpoint", "wb", buffering=0) as file:
+                for _ in range(14):
+                    time.sleep(0.5); why == "a checkpoint" and file.write(b".")
+    """
+    first, second = by_hand(program, source_of(SPARED) + textwrap.dedent(source), 2)
+    assert (first.finish(), second.finish()) == (why == "it is exiting", 0), first.err
+    assert ("rank 1" in first.err) == (why != "no loader")
+
+
+def test_an_earlier_attempt_ends_no_one(program):
+    source = """
+        is_first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+        batches = iter(DataLoader(Samples(9, {0: fail} if rank and is_first else {}), on_error="raise"))
+        next(batches)
+        time.sleep(6)
+        print("survived")
+    """
+    # torchrun's store keeps gloo's addresses of the first attempt too, so each attempt meets at a key of its own.
+    start = """
+        attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+        store, rank, ranks = next(dist.rendezvous("env://"))
+        make = dist.distributed_c10d.ProcessGroupGloo
+        dist.distributed_c10d.ProcessGroupGloo = type("Gloo", (make,), {"__init__": lambda self, store, *rest, **more:
+            make.__init__(self, dist.PrefixStore(attempt, store), *rest, **more)})
+    """
+    script = source_of(start) + textwrap.dedent(SPARED) + textwrap.dedent(source)
+    job = program(script, launcher=torchrun(2, "--max_restarts=1", "--monitor_interval=0.1"))
+    assert job.finish() == 0 and job.out.count("survived") == 2, job.err

@@ -1,0 +1,234 @@
+"""The real frameworks, each training through a bad sample and a killed worker, in processes of their own."""
+
+import sys
+import textwrap
+
+import pytest
+from test_distributed import by_hand, free_port
+
+pytestmark = [pytest.mark.extras, pytest.mark.timeout(240)]
+
+COMMON = """
+    import logging, warnings
+    from support import *
+    warnings.simplefilter("ignore")
+
+    class Rows(torch.utils.data.Dataset):
+        def __init__(self, name, form=lambda key: torch.tensor([float(key)])):
+            self.form = form
+            self.once = Counter(f"{name}-{os.environ.get('RANK')}").first(1, kill_self)
+        def __len__(self):
+            return 32
+        def __getitem__(self, key):
+            if key in (12, 13, 16, 17):
+                self.once()
+            return fail() if key == 5 else self.form(key)
+
+    class RowStream(torch.utils.data.IterableDataset):
+        def __init__(self, name):
+            self.rows = Rows(name)
+        def __iter__(self):
+            return robustloader.guarded(self.rows.__getitem__, own_share(range(32)))
+
+    def make(dataset, kind=robustloader.DataLoader, **options):
+        return kind(dataset, batch_size=4, num_workers=2, validate=lambda row: bool(row != 7), **options)
+
+    def check(health):
+        found = {record.key: record.reason for record in health.quarantine}
+        assert found == {5: "error", 7: "invalid"} and health.restarts == 1, (found, health)
+"""
+
+
+def source_of(body):
+    return textwrap.dedent(COMMON) + textwrap.dedent(body)
+
+
+def run(program, body, *arguments, **options):
+    job = program(source_of(body), *arguments, **options)
+    assert job.finish() == 0, job.err
+
+
+def test_lightning_and_fabric(program):
+    run(
+        program,
+        """
+        import lightning
+        QUIET = dict(accelerator="cpu", logger=False, enable_progress_bar=False, enable_model_summary=False)
+
+        class Model(lightning.LightningModule):
+            def __init__(self, build=None):
+                super().__init__()
+                self.layer, self.build, self.seen = torch.nn.Linear(1, 1), build, []
+            def train_dataloader(self):
+                self.built = self.build()
+                return self.built
+            def training_step(self, batch, index):
+                self.seen.append(batch)
+                return self.layer(batch[1].float()[:, :1] if isinstance(batch, list) else batch).sum()
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 1e-4)
+
+        def stateful():
+            return robustloader.StatefulDataLoader(Samples(24, {5: fail}), 4, True, num_workers=2,
+                                                   generator=torch.Generator().manual_seed(1))
+
+        whole = Model(stateful)
+        saver = lightning.pytorch.callbacks.ModelCheckpoint("steps", "{step}", every_n_train_steps=1, save_top_k=-1)
+        by_epoch = lightning.pytorch.callbacks.ModelCheckpoint("epochs", "{epoch}", save_top_k=-1)
+        lightning.Trainer(max_epochs=2, callbacks=[saver, by_epoch], **QUIET).fit(whole)
+        for path, step in [(f"steps/step={step}.ckpt", step) for step in (2, 5, 6, 9)] + [("epochs/epoch=0.ckpt", 6)]:
+            resumed = Model(stateful)
+            lightning.Trainer(max_epochs=2, enable_checkpointing=False, **QUIET).fit(resumed, ckpt_path=path)
+            assert_same(resumed.seen, whole.seen[step:], path)
+
+        # A distributed strategy makes them rebuild the loader around their own sampler.
+        for name, in_hook in (("given", False), ("hook", True)):
+            loader = make(Rows(name))
+            model = Model(lambda: make(Rows(name)))
+            trainer = lightning.Trainer(max_epochs=1, strategy="ddp", devices=1, enable_checkpointing=False, **QUIET)
+            trainer.fit(model, None if in_hook else loader)
+            original = model.built if in_hook else loader
+            assert trainer.train_dataloader is not original and trainer.train_dataloader.health is original.health
+            check(original.health)
+            assert len(model.seen) == 8
+
+        fabric = lightning.Fabric(accelerator="cpu", strategy="ddp", devices=1)
+        fabric.launch()
+        with robustloader.patch(validate=lambda row: bool(row != 7)):
+            for loader in (make(Rows("fabric")), TorchLoader(Rows("patched"), batch_size=4, num_workers=2)):
+                ready, layer = fabric.setup_dataloaders(loader), fabric.setup(torch.nn.Linear(1, 1))
+                for batch in ready:
+                    fabric.backward(layer(batch).sum())
+                assert ready._dataloader is not loader and ready.health is loader.health
+                check(ready.health)
+        """,
+        env={"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())},
+    )
+
+
+ACCELERATE = """
+    loader = make(Rows("sharded"))
+    import accelerate
+
+    accelerator = accelerate.Accelerator(cpu=True)
+    ranks, layer = accelerator.num_processes, accelerator.prepare(torch.nn.Linear(1, 1))
+
+    def train(batches):
+        return len([accelerator.backward(layer(batch).sum()) for batch in batches])
+
+    ready = accelerator.prepare(loader)
+    assert train(ready) == 8 // ranks and ready.health is loader.health and loader.health.restarts == 1
+    if accelerator.process_index == ranks - 1:
+        check(loader.health)
+
+    for name, prepare in (("prepared", accelerator.prepare), ("bare", lambda loader: loader)):
+        loader = make(Rows(name))
+        rest = accelerate.skip_first_batches(prepare(loader), 1)
+        assert train(rest) == (8 // ranks if name == "prepared" else 8) - 1 and rest.health is loader.health
+        assert loader.health.restarts == 1
+
+    loader = make(RowStream("dispatched"))
+    ready = accelerator.prepare(loader)
+    assert type(ready).__name__ == "DataLoaderDispatcher" and train(ready) == 8 // ranks
+    if accelerator.is_main_process:
+        assert len(ready.health.quarantine) == 2 and ready.health.restarts == 1
+
+    ready = accelerator.prepare(make(Rows("stateful"), robustloader.StatefulDataLoader))
+    assert train(ready) == 8 // ranks and ready.state_dict()["version"] == 1
+    assert type(accelerator.prepare(TorchLoader([1])).base_dataloader) is TorchLoader
+    accelerator.end_training()
+"""
+
+
+def test_accelerate_imported_first(program):
+    job = program("import accelerate\n" + source_of(ACCELERATE))
+    assert job.finish() == 0, job.err
+
+
+def test_accelerate_imported_last_on_two_ranks(program):
+    for job in by_hand(program, source_of(ACCELERATE), 2):
+        assert job.finish() == 0, job.err
+
+
+def test_the_hugging_face_trainer(program):
+    run(
+        program,
+        """
+        import transformers
+
+        class Model(torch.nn.Linear):
+            def forward(self, x):
+                return {"loss": super().forward(x).sum()}
+
+        class Own(transformers.Trainer):
+            def get_train_dataloader(self):
+                return self.accelerator.prepare(make(Rows("own"), collate_fn=lambda rows: {"x": torch.stack(rows)}))
+
+        arguments = transformers.TrainingArguments(
+            "out-dir", use_cpu=True, report_to=[], save_strategy="no", num_train_epochs=1,
+            per_device_train_batch_size=4, dataloader_num_workers=2, disable_tqdm=True)
+
+        def fit(kind, dataset):
+            trainer = kind(Model(1, 1), arguments, train_dataset=dataset)
+            assert trainer.train().global_step == 8
+            check(trainer.callback_handler.train_dataloader.health)
+
+        fit(Own, Rows("unused"))
+        with robustloader.patch(validate=lambda row: bool(row["x"] != 7)):
+            fit(transformers.Trainer, Rows("theirs", lambda key: {"x": torch.tensor([float(key)])}))
+        """,
+    )
+
+
+def test_pytorch_geometric_and_timm(program):
+    run(
+        program,
+        f"""
+        from torch_geometric.data import Data
+        from torch_geometric.loader import DataLoader as GraphLoader, NodeLoader
+        from torch_geometric.sampler import BaseSampler, SamplerOutput
+
+        # This torchvision is built for another torch, and timm needs none of its operators.
+        torch.library.define("torchvision::nms", "(Tensor a, Tensor b, float c) -> Tensor")
+        torch.library.define("torchvision::qnms", "(Tensor a, Tensor b, float c) -> Tensor")
+        sys.path.append({sys.prefix!r} + "/timm")
+        import timm.data
+        from PIL import Image
+
+        class Itself(BaseSampler):
+            def sample_from_nodes(self, index):
+                none = torch.empty(0, dtype=torch.long)
+                return SamplerOutput(index.node, none, none, None, metadata=(index.input_id, None))
+
+        def graphs(name):
+            rows = Rows(name, lambda key: Data(x=torch.full((3, 1), float(key))))
+            return GraphLoader(rows, batch_size=4, num_workers=2), lambda graph: bool(graph.x[0] != 7)
+
+        def images(name, **options):
+            rows = Rows(name)
+            rows.form = lambda key: (rows.transform(Image.new("RGB", (8, 8))), key)
+            loader = timm.data.create_loader(rows, (3, 8, 8), 4, num_workers=2, device=torch.device("cpu"), **options)
+            return loader, lambda sample: sample[1] != 7
+
+        def endless(name):
+            return images(name, use_multi_epochs_loader=True, use_prefetcher=False)
+
+        for build in (graphs, images, endless):
+            loader, validate = build(build.__name__)
+            wrapped = robustloader.wrap(loader, validate=validate)
+            assert isinstance(wrapped, type(loader)) and len(list(wrapped)) == 8
+            check(wrapped.health)
+            with robustloader.patch(validate=validate):
+                loader, _ = build("patched " + build.__name__)
+                assert len(list(loader)) == 8
+                check(getattr(loader, "loader", loader).health)
+
+        graph = Data(x=torch.arange(8.0)[:, None], edge_index=torch.zeros(2, 0, dtype=torch.long))
+        nodes = NodeLoader(graph, Itself(), batch_size=4, num_workers=2, persistent_workers=True,
+                           filter_per_worker=False)
+        with robustloader.wrap(nodes) as wrapped:
+            for _ in range(2):
+                assert [batch.x.flatten().tolist() for batch in wrapped] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+            assert len(wrapped.health.worker_pids) == 2
+        """,
+    )
