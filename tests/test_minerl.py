@@ -278,3 +278,43 @@ def test_version_0_3_7(program, tmp_path):
     """
     trainer = program(source)
     assert (trainer.finish(), trainer.out) == (0, "[0, 4, 5] 3\n"), trainer.err
+
+
+def test_a_video_with_one_frame_fewer_than_its_header_and_metadata_claim(tmp_path, monkeypatch):
+    """Damage to an mp4's index does this, with no complaint from the decoder."""
+    import cv2
+
+    folders = synthetic(tmp_path, n=2, steps=(50, 50), damage={0: "count_plus1"})
+    capture = cv2.VideoCapture
+
+    class Overstating:
+        def __init__(self, path):
+            self.video, self.extra = capture(path), folders[0].name in path
+
+        def get(self, name):
+            return self.video.get(name) + self.extra
+
+        def __getattr__(self, name):
+            return getattr(self.video, name)
+
+    monkeypatch.setattr(cv2, "VideoCapture", Overstating)
+    batches = batch_iter(pipeline(tmp_path), 1, 10, 1, retries=0)
+    assert {trajectory for trajectory, _ in steps_in(batches)} == {1}
+    assert "has 56 frames" in next(iter(batches.health.quarantine)).error
+
+
+def test_other_folders_names_and_stray_files_blame_no_trajectory(tmp_path):
+    root = tmp_path / "conv1_experiment"
+    previews = synthetic(root, n=3)[0].parent / "previews"
+    previews.mkdir()
+    (previews / "a.mp4").touch()
+    batches = batch_iter(pipeline(root), 1, 10, 1, on_error="raise", num_workers=None)
+    assert {trajectory for trajectory, _ in steps_in(batches)} == {0, 1, 2}
+
+
+def test_an_observation_that_most_trajectories_lack_is_still_missing(tmp_path):
+    for folder in synthetic(tmp_path, n=3)[:2]:
+        arrays = dict(np.load(folder / "rendered.npz"))
+        del arrays["observation$inventory$dirt"]
+        np.savez(folder / "rendered.npz", **arrays)
+    assert {trajectory for trajectory, _ in steps_in(batch_iter(pipeline(tmp_path), 1, 10, 1, retries=0))} == {2}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import zipfile
 from collections import Counter
-from typing import Any, Collection, Dict, NamedTuple, Sequence, Tuple
+from typing import Any, Dict, Mapping, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
@@ -42,8 +42,19 @@ def layout_of(headers: dict[str, Header]) -> Layout:
     }
 
 
-def usual_layout(paths: Sequence[str], actions: Collection[str]) -> Layout | None:
-    """The commonest among a spread of the files, preferring those that have all of the environment's actions.
+def shapes_in(space: Any, name: str) -> dict[str, tuple[int, ...]]:
+    """The arrays that a gym space calls for, under the names that they have in the files."""
+    if not isinstance(getattr(space, "spaces", None), Mapping):
+        return {name: tuple(space.shape or ())}
+    return {
+        path: shape
+        for part, inner in space.spaces.items()
+        for path, shape in shapes_in(inner, f"{name}${part}").items()
+    }
+
+
+def usual_layout(paths: Sequence[str], expected: dict[str, tuple[int, ...]]) -> Layout | None:
+    """Of the layouts in a spread of the files, the nearest to the environment's, and then the commonest.
 
     The environment's spaces alone won't do: the names in the files differ between versions of the data.
     """
@@ -56,9 +67,8 @@ def usual_layout(paths: Sequence[str], actions: Collection[str]) -> Layout | Non
         if votes:
             break
 
-    def merit(layout: Any) -> tuple[bool, int, int]:
-        recorded = {name.split("$")[1] for name, _ in layout if name.startswith("action$")}
-        return recorded >= set(actions), votes[layout], len(layout)
+    def merit(layout: Any) -> tuple[int, int, int]:
+        return sum(expected.get(name) == form[0] for name, form in layout), votes[layout], len(layout)
 
     return dict(max(votes, key=merit)) if votes else None
 

@@ -18,7 +18,7 @@ from .._health import Health
 from .._loader import DataLoader
 from .._text import count, one_line, show_key
 from .._trainer.reporter import logger
-from .arrays import usual_layout
+from .arrays import shapes_in, usual_layout
 from .listing import Listing
 from .recordings import Recordings
 from .windows import Windows, compact
@@ -51,7 +51,9 @@ def batch_iter(
     _check_arguments(data, {"batch_size": batch_size, "seq_len": seq_len}, num_epochs, preload_buffer_size, options)
     shuffle = np.random.shuffle if seed is None else np.random.RandomState(seed).shuffle
     recordings = _survey(data, batch_size)
-    workers = options.setdefault("num_workers", min(data.number_of_workers, _usable_cores()))
+    if options.get("num_workers") is None:
+        options["num_workers"] = min(data.number_of_workers, _usable_cores())
+    workers = options["num_workers"]
     if workers > 0:
         options.setdefault("prefetch_factor", 1 + -(-preload_buffer_size // workers))
     loader: DataLoader[Any] = DataLoader(
@@ -177,16 +179,17 @@ def _survey(data: Any, batch_size: int) -> Recordings:
     recordings = Recordings(type(data), root)
     listing = Listing(root, recordings.objection, list.sort)
     if len(listing.listed) < batch_size:
-        damaged = f" (and {len(listing.unlisted)} with a missing file or a bad name)" * bool(listing.unlisted)
+        names = show_key(listing.unlisted)
+        damaged = f" (and {len(listing.unlisted)} with a missing file or a bad name: {names})" * bool(listing.unlisted)
         found = count(len(listing.listed), "trajectory", "trajectories") if listing.listed else "no trajectories"
         raise ValueError(
             f"{one_line(root)} has {found}{damaged}, but batch_size is {batch_size}, and each row of a batch "
             "needs a trajectory of its own."
         )
     paths = [os.path.join(root, name, "rendered.npz") for name in listing.listed]
-    recordings.layout = usual_layout(paths, getattr(data.action_space, "spaces", ()))
-    frames = getattr(data.observation_space, "spaces", {}).get("pov")
-    recordings.frame_shape = None if frames is None else tuple(frames.shape)
+    expected = {**shapes_in(data.action_space, "action"), **shapes_in(data.observation_space, "observation")}
+    recordings.layout = usual_layout(paths, expected)
+    recordings.frame_shape = expected.get("observation$pov")
     return recordings
 
 

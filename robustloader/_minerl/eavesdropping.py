@@ -9,10 +9,12 @@ import os
 import re
 import sys
 import tempfile
+import threading
 from typing import Iterator
 
 _FFMPEG_LINE = re.compile(r"\[[\w,]+ @ (?:0x)?[0-9a-f]+\] ?(.*)")
 _OPENCV_LINE = re.compile(r"\[ ?(?:WARN|ERROR):|OpenCV|VIDEOIO|\s*Last message repeated|$")
+_turns: dict[int, threading.Lock] = {}  # by pid, since a lock that is held at a fork stays held
 
 
 class Overheard(io.StringIO):
@@ -22,6 +24,7 @@ class Overheard(io.StringIO):
         super().__init__()
         self.error: BaseException | None = None
         self.decoder_errors: list[str] = []
+        self._thread = threading.current_thread()
         self._outer = sys.exc_info()[1]
 
     def write(self, text: str) -> int:
@@ -29,10 +32,10 @@ class Overheard(io.StringIO):
 
     def filter(self, record: logging.LogRecord) -> bool:
         self._note_error()
-        return False
+        return threading.current_thread() is not self._thread
 
     def _note_error(self) -> bool:
-        error = sys.exc_info()[1]
+        error = sys.exc_info()[1] if threading.current_thread() is self._thread else None
         if error is not None and error is not self._outer and self.error is None:
             self.error = error
         return error is not None and error is self.error
@@ -45,7 +48,9 @@ def eavesdrop() -> Iterator[Overheard]:
     logger = logging.getLogger("minerl.data.data_pipeline")
     logger.addFilter(heard)
     try:
-        with _divert_descriptor(heard), contextlib.redirect_stderr(heard):
+        with _turns.setdefault(os.getpid(), threading.Lock()), _divert_descriptor(heard), contextlib.redirect_stderr(
+            heard
+        ):
             yield heard
     finally:
         logger.removeFilter(heard)

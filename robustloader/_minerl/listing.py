@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 from typing import Any, Callable
 
+from .recordings import FILES
+
 
 class Listing:
     def __init__(self, root: str, objection: Callable[[str], object], shuffle: Callable[[Any], None]) -> None:
-        """`objection` says why minerl wouldn't list a folder. Names are relative to `root`."""
+        """`objection` says why minerl wouldn't list a trajectory. Names are relative to `root`."""
         self._root = root
         self._objection = objection
         self._shuffle = shuffle
@@ -33,11 +35,9 @@ class Listing:
             return []
         suffixes = {os.path.splitext(entry)[1] for entry in entries}
         found = []
-        if suffixes >= {".mp4", ".npz"} and self._objection(folder) is None:
+        if suffixes >= {".mp4", ".npz"} and self._objection(name) is None:
             found.append(name)
-        elif folder != self._root and (
-            suffixes & {".mp4", ".npz"} or "metadata.json" in entries or _is_husk(name, entries)
-        ):
+        elif folder != self._root and (set(entries) & set(FILES) or _is_husk(name, entries)):
             self.unlisted.append(name)
         for entry in entries:
             if os.path.isdir(path := os.path.join(folder, entry)):

@@ -6,12 +6,13 @@ import errno
 import importlib
 import json
 import os
+import re
 from typing import Any
 
 from .arrays import Layout, count_steps, read_headers
 from .eavesdropping import eavesdrop
 
-_FILES = ("recording.mp4", "rendered.npz", "metadata.json")
+FILES = ("recording.mp4", "rendered.npz", "metadata.json")
 
 
 class Recordings:
@@ -23,38 +24,65 @@ class Recordings:
         self.layout: Layout | None = None
         self.frame_shape: tuple[int, ...] | None = None
 
-    def objection(self, folder: str) -> str | None:
-        """Why minerl would refuse a folder for its name."""
-        if self._pipeline._is_blacklisted(folder):
+    def objection(self, name: str) -> str | None:
+        """Why minerl would refuse a trajectory for its name. It reads the whole path, where "conv1_" is version 1."""
+        if self._pipeline._is_blacklisted(name):
             return "minerl's blacklist names this trajectory as corrupt"
-        try:
-            importlib.import_module("minerl.data.version").assert_prefix(folder)
-        except Exception:
-            return "the folder's name lacks a version prefix that this minerl accepts, such as v4_"
+        version = importlib.import_module("minerl.data.version")
+        prefix = re.match(r"v(\d+)_", os.path.basename(name))
+        if prefix is None or int(prefix[1]) not in getattr(version, "ALLOWED_VERSIONS", [version.DATA_VERSION]):
+            try:
+                version.assert_prefix(os.path.join(self.root, name))
+            except Exception:
+                return (
+                    f"the folder's name lacks a version prefix that this minerl accepts, such as {version.FILE_PREFIX}"
+                )
         return None
 
     def __getitem__(self, name: str) -> Any:
         folder = os.path.normpath(os.path.join(self.root, name))
-        video, arrays, metadata = paths = [os.path.join(folder, file) for file in _FILES]
+        video, arrays, metadata = paths = [os.path.join(folder, file) for file in FILES]
         for path in paths:
             if os.stat(path).st_size == 0:
                 raise OSError(errno.ENODATA, "The file is empty", path)
-        if (objection := self.objection(folder)) is not None:
+        if (objection := self.objection(name)) is not None:
             raise ValueError(objection)
         steps = count_steps(_read_arrays(arrays), self.layout)
         claimed = _claimed_frames(metadata)
-        with eavesdrop() as heard:
-            problem = _misalignment(video, claimed, steps)
-            trajectory = None if problem else self._pipeline._load_data_pyfunc(folder, -1, None)
-            if trajectory is None and problem is None:
-                problem = _misalignment(video, claimed, steps, trust_header=False)
-        if problem or heard.decoder_errors:
-            said = f" (the decoder says: {heard.decoder_errors[0]})" if heard.decoder_errors else ""
-            raise ValueError((problem or "recording.mp4 is corrupt") + said)
+        try:
+            with eavesdrop() as heard:
+                _check_alignment(video, claimed, steps)
+                trajectory, read_it_all = self._load(folder)
+                if trajectory is None or not read_it_all:
+                    _check_alignment(video, claimed, steps, trust_header=False)
+        except ValueError as error:
+            if heard.decoder_errors:
+                error.args = (f"{error} (the decoder says: {heard.decoder_errors[0]})",)
+            raise
+        if heard.decoder_errors:
+            raise ValueError(f"recording.mp4 is corrupt (the decoder says: {heard.decoder_errors[0]})")
         if trajectory is None:
             raise heard.error or ValueError("minerl returned None for this trajectory, and gave no cause")
         self._check_frames(trajectory[0]["pov"], steps)
         return list(trajectory)
+
+    def _load(self, folder: str) -> tuple[Any, bool]:
+        """Also says whether minerl's reads ended just where the video does. It hides a last read that fails."""
+        owner = next(kind for kind in self._pipeline.__mro__ if "read_frame" in vars(kind))
+        original, read_frame = vars(owner)["read_frame"], owner.read_frame
+        last: list[Any] = []
+
+        def watched(video: Any) -> Any:
+            result = read_frame(video)
+            last[:] = video, result[0]
+            return result
+
+        owner.read_frame = staticmethod(watched)
+        try:
+            trajectory = self._pipeline._load_data_pyfunc(folder, -1, None)
+        finally:
+            owner.read_frame = original
+        return trajectory, bool(last) and last[1] and not last[0].grab()
 
     def _check_frames(self, frames: Any, steps: int) -> None:
         if len(frames) != steps or frames.dtype.kind == "O":
@@ -86,23 +114,22 @@ def _claimed_frames(path: str) -> int:
     return claimed
 
 
-def _misalignment(path: str, claimed: int, steps: int, trust_header: bool = True) -> str | None:
+def _check_alignment(path: str, claimed: int, steps: int, trust_header: bool = True) -> None:
     """minerl lines the frames up from the claimed end of the video, so any error in that shifts them all."""
     cv2 = importlib.import_module("cv2")
     video = cv2.VideoCapture(path)
     try:
         if not video.isOpened():
-            return "recording.mp4 is truncated or corrupt, and can't be opened"
+            raise ValueError("recording.mp4 is truncated or corrupt, and can't be opened")
         frames = int(video.get(cv2.CAP_PROP_FRAME_COUNT))
         if frames != claimed or not trust_header:  # the header's count can be an estimate
             frames = sum(1 for _ in iter(video.grab, False))
     finally:
         video.release()
     if frames != claimed:
-        return (
+        raise ValueError(
             f"recording.mp4 has {frames} frames and metadata.json claims {claimed} (true_video_frame_count), "
             "so the frames would be out of step with the actions"
         )
     if frames <= steps:
-        return f"recording.mp4 is too short: it has {frames} frames, and {steps} steps need {steps + 1}"
-    return None
+        raise ValueError(f"recording.mp4 is too short: it has {frames} frames, and {steps} steps need {steps + 1}")
