@@ -131,7 +131,7 @@ ACCELERATE = """
     ready = accelerator.prepare(loader)
     assert type(ready).__name__ == "DataLoaderDispatcher" and train(ready) == 8 // ranks
     if accelerator.is_main_process:
-        assert len(ready.health.quarantine) == 2 and ready.health.restarts == 1
+        assert set(reasons(ready).values()) == {"error", "invalid"} and ready.health.restarts == 1
 
     ready = accelerator.prepare(make(Rows("stateful"), robustloader.StatefulDataLoader))
     assert train(ready) == 8 // ranks and ready.state_dict()["version"] == 1
@@ -196,6 +196,7 @@ def test_pytorch_geometric_and_timm(program):
         from PIL import Image
 
         class Itself(BaseSampler):
+            sample_from_edges = None
             def sample_from_nodes(self, index):
                 none = torch.empty(0, dtype=torch.long)
                 return SamplerOutput(index.node, none, none, None, metadata=(index.input_id, None))

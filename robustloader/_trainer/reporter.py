@@ -62,7 +62,8 @@ class Reporter:
         **details: Any,
     ) -> None:
         """One line. Of the incidents with one `cause`, the first has its traceback and the rest a count."""
-        self.had_fault |= kind not in ("notice", "stall", "memory", "failure")
+        is_quiet_resumption = kind == "stream" and level < logging.WARNING
+        self.had_fault |= kind not in ("notice", "stall", "memory", "failure") and not is_quiet_resumption
         message = logged = f"{self.origin(worker, key)}: {text}"
         number = self._tally(f"{kind} {cause}") if cause and level >= logging.WARNING else 1
         if number > 1:
