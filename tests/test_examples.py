@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from test_distributed import torchrun
 
 pytestmark = pytest.mark.extras
 ROOT = Path(__file__).parents[1]
@@ -70,3 +71,9 @@ def test_minerl_cloning():
     *quarantine, result = run(sys.executable, ROOT / "examples" / "minerl_cloning.py").splitlines()
     first, last = map(float, re.search(r"loss from (\S+) to (\S+)", result).groups())
     assert len(quarantine) == 5 and last < first / 10
+
+
+def test_ddp():
+    output = run(sys.executable, *torchrun(2), ROOT / "examples" / "ddp.py")
+    assert output.count("48 steps, weights [2.0, -3.0, 0.5]") == 2
+    assert "2 samples in quarantine (1 error, 1 crash)" in output and "SIGKILL" in output

@@ -76,10 +76,17 @@ def test_lightning_and_fabric(program):
         saver = lightning.pytorch.callbacks.ModelCheckpoint("steps", "{step}", every_n_train_steps=1, save_top_k=-1)
         by_epoch = lightning.pytorch.callbacks.ModelCheckpoint("epochs", "{epoch}", save_top_k=-1)
         lightning.Trainer(max_epochs=2, callbacks=[saver, by_epoch], **QUIET).fit(whole)
-        for path, step in [(f"steps/step={step}.ckpt", step) for step in (2, 5, 6, 9)] + [("epochs/epoch=0.ckpt", 6)]:
-            resumed = Model(stateful)
-            lightning.Trainer(max_epochs=2, enable_checkpointing=False, **QUIET).fit(resumed, ckpt_path=path)
-            assert_same(resumed.seen, whole.seen[step:], path)
+
+        def resumed_from(path):
+            model = Model(stateful)
+            lightning.Trainer(max_epochs=2, enable_checkpointing=False, **QUIET).fit(model, ckpt_path=path)
+            return model.seen
+
+        for step in (2, 5, 6, 9):
+            assert_same(resumed_from(f"steps/step={step}.ckpt"), whole.seen[step:], step)
+        # From the end of an epoch Lightning doesn't load the loader's state, and starts a whole epoch.
+        keys = sum(keys_of(resumed_from("epochs/epoch=0.ckpt")), [])
+        assert len(keys) == 24 and set(keys) == set(range(24)) - {5}
 
         # A distributed strategy makes them rebuild the loader around their own sampler.
         for name, in_hook in (("given", False), ("hook", True)):

@@ -68,7 +68,7 @@ class Runner(Protocol):
     def end_epoch(self) -> None: ...
 
     def settled_states(self) -> list[tuple[RngState | None, Any]]:
-        """The workers' generators, and their datasets' counts of epochs, once they have finished the last epoch's tasks."""
+        """Each worker's generators and its dataset's counts of epochs, once the last epoch's tasks are done."""
 
     def resume(self, rngs: list[RngState | None], trails: list[Trail], next_worker: int) -> None:
         """Before any task: go on from a saved state."""
