@@ -10,7 +10,7 @@ demo: .venv/ready
 	$(BIN)/python examples/digits.py
 
 test: .venv/ready-to-test
-	$(BIN)/python -m pytest --numprocesses 3
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal
 
 lint: .venv/ready-to-test
 	$(BIN)/ruff check .
@@ -39,9 +39,10 @@ test-old: $(OLD)/ready
 # minerl pins packages that no longer install, and READTHEDOCS stops it from building Minecraft.
 .venv/ready-to-test: .venv/ready tests/requirements.txt
 	$(BIN)/python -m pip install --quiet --editable ".[test,lint]" --requirement tests/requirements.txt
+	rm -rf .venv/minerl-0.3.7 .venv/timm
 	READTHEDOCS=1 $(BIN)/python -m pip install --quiet --no-deps gym==0.17.3 minerl==0.4.4
-	READTHEDOCS=1 $(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/minerl-0.3.7 minerl==0.3.7
-	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/timm timm torchvision==0.28.0
+	READTHEDOCS=1 $(BIN)/python -m pip install --quiet --no-deps --target .venv/minerl-0.3.7 minerl==0.3.7
+	$(BIN)/python -m pip install --quiet --no-deps --target .venv/timm timm torchvision==0.28.0
 	touch $@
 
 $(OLD)/ready:

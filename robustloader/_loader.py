@@ -108,6 +108,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     @property
     def timeout(self) -> Any:
+        if not sys._getframe(1).f_globals.get("__name__", "").startswith("accelerate."):
+            return vars(self)["timeout"] + 0  # the number alone, which a user may put in a checkpoint
         hook_if_imported()
         facts = {"options": self._protection().options(), "is_stateful": self._is_stateful}
         return tagged(vars(self)["timeout"], self.health, self.dataset, **facts)

@@ -16,6 +16,7 @@ from torch.multiprocessing import reductions
 from torch.utils.data import IterDataPipe, MapDataPipe, Subset, _utils, dataloader, graph_settings
 
 BaseIterator = dataloader._BaseDataLoaderIter
+WorkerIterator = dataloader._MultiProcessingDataLoaderIter
 STREAM = dataloader._DatasetKind.Iterable
 _private: Any = _utils
 _reductions: Any = reductions
@@ -45,6 +46,14 @@ def ranks_of(group: Any) -> tuple[int, ...]:
         return tuple(range(distributed.get_world_size()))
     to_global = getattr(distributed, "get_global_rank", None) or distributed.distributed_c10d._get_global_rank
     return tuple(sorted(to_global(group, place) for place in range(distributed.get_world_size(group))))
+
+
+def collectives_started() -> int:
+    """On the default group, or 0 if its backend doesn't count them."""
+    with contextlib.suppress(AttributeError, RuntimeError):
+        world: Any = torch.distributed.group.WORLD
+        return int(world._get_sequence_number_for_group())
+    return 0
 
 
 def job_store(purpose: str, own_connection: bool = False) -> Any:

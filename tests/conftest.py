@@ -80,6 +80,7 @@ def _nothing_left_behind(request, _session):
             process.kill()
     assert not left
     assert not mapped_blocks().keys() - blocks.keys()
+    gc.freeze()  # again, for the libraries that this test imported
 
 
 @pytest.fixture

@@ -118,6 +118,24 @@ def test_lockstep(program):
                 seen.append("failed")
             assert seen[3:] == ["failed"]
 
+        def error_of(action):
+            try:
+                action()
+            except Exception as error:
+                return error
+
+        unstartable = DataLoader(Generated(fail if rank == 1 else list), lockstep=True)
+        assert type(error_of(lambda: list(unstartable))) is (ValueError if rank == 1 else RankFailed)
+
+        stateful = robustloader.StatefulDataLoader(skipping.dataset, max_bad=0, lockstep=True)
+        assert error_of(lambda: list(stateful)) and stateful.state_dict()["epoch"]["delivered"] == 3
+
+        loader = DataLoader(Samples(4), lockstep=True)
+        batches = iter(loader)
+        next(batches)
+        assert "out of step" in str(error_of(lambda: next(iter(loader) if rank == 1 else batches)))
+        assert len(list(loader)) == 4
+
         # A collective of the model's that is still under way doesn't get in its way.
         early = dist.all_reduce(torch.ones(1), async_op=True) if rank == 0 else None
         assert len(list(DataLoader(Samples(3 + rank), lockstep=True))) == 3
@@ -200,7 +218,7 @@ SPARED = """
 """
 
 
-@pytest.mark.parametrize("why", ["it went on", "no loader", "a checkpoint", "it is exiting"])
+@pytest.mark.parametrize("why", ["it went on", "collectives", "no loader", "a checkpoint", "it is exiting"])
 def test_who_is_ended_and_who_is_not(why, program):
     source = f"""
         why = {why!r}
@@ -213,7 +231,9 @@ def test_who_is_ended_and_who_is_not(why, program):
                 next(batches)
             if why == "it went on":
                 next(batches)
-        else:
+        if why == "collectives":
+            dist.all_reduce(torch.ones(1)), dist.barrier()
+        if rank == 0:
             with open("checkpoint", "wb", buffering=0) as file:
                 for _ in range(14):
                     time.sleep(0.5); why == "a checkpoint" and file.write(b".")

@@ -88,6 +88,13 @@ def test_lightning_and_fabric(program):
         keys = sum(keys_of(resumed_from("epochs/epoch=0.ckpt")), [])
         assert len(keys) == 24 and set(keys) == set(range(24)) - {5}
 
+        limited = dict(max_epochs=2, limit_train_batches=4, **QUIET)
+        saver = lightning.pytorch.callbacks.ModelCheckpoint("limited", "{step}", every_n_train_steps=4, save_top_k=-1)
+        lightning.Trainer(callbacks=[saver], **limited).fit(Model(stateful))
+        model = Model(stateful)
+        lightning.Trainer(enable_checkpointing=False, **limited).fit(model, ckpt_path="limited/step=4.ckpt")
+        assert len(model.seen) == 4
+
         # A distributed strategy makes them rebuild the loader around their own sampler.
         for name, in_hook in (("given", False), ("hook", True)):
             loader = make(Rows(name))

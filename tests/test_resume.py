@@ -235,3 +235,23 @@ def test_in_a_new_process(program, tmp_path):
             assert_same(train(loader), rest)
     """
     program(source).succeed()
+
+
+def test_a_state_from_just_after_iter(workers):
+    def make(seed):
+        return StatefulDataLoader(
+            range(12), 4, True, num_workers=workers, generator=torch.Generator().manual_seed(seed)
+        )
+
+    loader, resumed = make(1), make(2)
+    batches = iter(loader)
+    resumed.load_state_dict(through_a_file(loader.state_dict()))
+    assert_same(list(resumed), list(batches))
+
+
+def test_a_peek_does_not_take_over_the_state():
+    loader, resumed = StatefulDataLoader(range(6)), StatefulDataLoader(range(6))
+    batches = iter(loader)
+    next(batches), next(iter(loader)), next(batches), next(batches)
+    resumed.load_state_dict(loader.state_dict())
+    assert torch.cat(list(resumed)).tolist() == [3, 4, 5]

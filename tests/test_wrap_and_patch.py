@@ -23,7 +23,7 @@ class Library(TorchLoader):
 
 class OwnIterator(TorchLoader):
     def __iter__(self):
-        return iter("own")
+        return "own".__iter__()
 
 
 def test_wrap_gives_the_same_batches_and_leaves_the_original(workers):
@@ -89,5 +89,13 @@ def test_wrong_options(protect):
 
 def test_a_timeout_passed_on_shares_no_quarantine_with_another_dataset():
     first = robustloader.DataLoader(Samples(), num_workers=1, timeout=2.5)
-    second = robustloader.DataLoader(torch.ones(3), num_workers=1, timeout=first.timeout)
+    second = robustloader.DataLoader(torch.ones(3), num_workers=1, timeout=vars(first)["timeout"])
+    assert type(first.timeout) is float
     assert second.timeout == 2.5 and second.health is not first.health
+
+
+def test_patch_replaces_persistent_workers_from_before_it():
+    loader = TorchLoader(Samples(4), num_workers=1, persistent_workers=True)
+    list(loader)
+    with patch():
+        assert len(list(loader)) == 4 and len(loader.health.worker_pids) == 1

@@ -37,12 +37,10 @@ class _Builder(type):
 
 
 def hook_if_imported() -> None:
-    """Called whenever a loader's `timeout` is read, as Accelerate does just before it builds."""
+    """Called when Accelerate reads a loader's `timeout`, which it does just before it builds."""
     module: Any = sys.modules.get("accelerate.data_loader")
     if module is None or isinstance(getattr(module, "DataLoader", None), _Builder):
         return
-    if not hasattr(module, "skip_first_batches") and not hasattr(module, "prepare_data_loader"):
-        return  # it is still being imported
     module.DataLoader = _Builder("DataLoader", (), {})
     if not hasattr(module, "DataLoaderAdapter"):
         logger.warning("This Accelerate's prepare() drops robustloader's protection. Upgrade it, or call patch().")

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch.utils.data
 
+from .. import _torch
 from .._health import Health
 from .._loader import DataLoader
 from .._protection import Protection, check_options, inherited_health, tag_loader
@@ -51,12 +52,19 @@ class Patch:
 
 def _install() -> None:
     build, iterate = _TorchLoader.__init__, _TorchLoader._get_iterator
-    _originals.update(__init__=build, _get_iterator=iterate)
+    begin = _TorchLoader.__iter__
+    _originals.update(__init__=build, _get_iterator=iterate, __iter__=begin)
+
+    @functools.wraps(begin)
+    def begin_protected(self: Any) -> Any:
+        if _in_force and type(getattr(self, "_iterator", None)) is _torch.WorkerIterator:
+            self._iterator = None  # persistent workers from before the patch
+        return begin(self)
 
     @functools.wraps(build)
     def build_with_health(self: Any, *args: Any, **kwargs: Any) -> None:
         build(self, *args, **kwargs)
-        if _in_force and not isinstance(self, DataLoader) and can_protect(type(self)):
+        if _in_force and not isinstance(self, DataLoader) and can_protect(self, by_patch=True):
             tag_loader(self, inherited_health(self.timeout, self.dataset) or self.health)
 
     @functools.wraps(iterate)
@@ -68,6 +76,7 @@ def _install() -> None:
 
     health = functools.cached_property(lambda _: Health(Ledger()))  # for loaders that were built earlier
     health.__set_name__(_TorchLoader, "health")
+    _TorchLoader.__iter__ = begin_protected
     _TorchLoader.__init__, _TorchLoader._get_iterator, _TorchLoader.health = (
         build_with_health,
         iterate_protected,

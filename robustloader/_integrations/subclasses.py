@@ -11,10 +11,14 @@ from .._trainer.reporter import logger
 _named: weakref.WeakSet[type] = weakref.WeakSet()
 
 
-def can_protect(kind: type) -> bool:
+def can_protect(loader: Any, by_patch: bool) -> bool:
     """If not, a warning names the class, once."""
+    kind = type(loader)
     theirs = [each for each in kind.__mro__ if not each.__module__.startswith(("torch.", "robustloader.", "builtins"))]
-    if all(map(_defers_to_torch, theirs)):
+    # A call that names torch's class skips the one that `wrap` puts in between.
+    ways_up = {"super", "DataLoader"} if by_patch else {"super"}
+    is_bound = not by_patch and any(map(inspect.isgenerator, vars(loader).values()))
+    if not is_bound and all(_defers_to_torch(each, ways_up) for each in theirs):
         return True
     if kind not in _named:
         _named.add(kind)
@@ -26,13 +30,13 @@ def can_protect(kind: type) -> bool:
     return False
 
 
-def _defers_to_torch(kind: type) -> bool:
+def _defers_to_torch(kind: type, ways_up: set[str]) -> bool:
     """Going by the names that its code uses. timm, for one, has called `__iter__` from `__init__`."""
-    methods = vars(kind)
-    if "_get_iterator" in methods and "_get_iterator" not in _names_in(methods["_get_iterator"]):
+    uses = {name: _names_in(method) for name, method in vars(kind).items()}
+    if "_get_iterator" in uses and not ("_get_iterator" in uses["_get_iterator"] and uses["_get_iterator"] & ways_up):
         return False
-    return "__iter__" not in methods or any(
-        {"__iter__", "_get_iterator"} & _names_in(each) for each in methods.values()
+    return "__iter__" not in uses or any(
+        "_get_iterator" in names or ("__iter__" in names and names & {"super", "DataLoader"}) for names in uses.values()
     )
 
 

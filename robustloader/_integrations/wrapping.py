@@ -27,7 +27,7 @@ def wrap(loader: Any, **options: Any) -> Any:
         options = {**loader._protection().options(), **options}
     protection = Protection(**options)
     kind = vars(type(loader)).get("_wraps", type(loader))
-    if not can_protect(kind):
+    if not can_protect(loader, by_patch=False):
         return loader
     state = {**vars(loader), "_iterator": None}
     for name in ("_live_iterators", "_bookmark", "__pl_saved_args", "__pl_saved_kwargs"):  # these are the original's

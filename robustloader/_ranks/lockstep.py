@@ -6,20 +6,18 @@ import datetime
 import time
 import weakref
 from enum import IntEnum
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from .. import _torch
 from .._errors import RankFailed
-from .._policy.hangs import FIRST_REPORT
-from .._text import duration
 
 _LONGEST_CAUSE = 2000
 _PATIENCE = datetime.timedelta(days=1)  # a rank may be evaluating or saving; a dead one is noticed at once
 _SLICE = datetime.timedelta(seconds=0.25)  # a wait inside gloo is deaf to Ctrl-C
-_groups: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = weakref.WeakKeyDictionary()
+_assemblies: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Assembly]] = weakref.WeakKeyDictionary()
 
 
 class Vote(IntEnum):
@@ -30,62 +28,103 @@ class Vote(IntEnum):
     FAILURE = 2
 
 
-class Lockstep:
-    def __init__(self, group: Any, report_wait: Callable[[str], None]) -> None:
-        self._ranks = _torch.ranks_of(None if group is True else group)
-        self._report_wait = report_wait
-        self._tally = torch.zeros(1, dtype=torch.int32, device="cpu")
-        self._work: Any = None
+class Ballot(NamedTuple):
+    voter: object
+    step: int
+    vote: Vote
+    cause: str
 
-    def _group(self) -> Any:
-        """A gloo group of its own, so that its messages can't come between the model's.
 
-        Unlike `new_group`, this needs no call from the ranks outside it.
-        """
-        groups = _groups.setdefault(dist.group.WORLD, {})
-        if self._ranks not in groups:
-            store = _torch.job_store(f"lockstep/{hash(self._ranks)}")
-            place = self._ranks.index(dist.get_rank())
-            groups[self._ranks] = dist.ProcessGroupGloo(store, place, len(self._ranks), _PATIENCE)
-        return groups[self._ranks]
+def assembly_of(group: Any) -> Assembly:
+    ranks = _torch.ranks_of(None if group is True else group)
+    assemblies = _assemblies.setdefault(dist.group.WORLD, {})
+    if ranks not in assemblies:
+        assemblies[ranks] = Assembly(ranks)
+    return assemblies[ranks]
 
-    def agree(self, vote: Vote, cause: str, check_time: Callable[[], None]) -> Vote:
-        """Raises RankFailed for another rank's failure. If `check_time` raises, the vote stays open."""
-        group = self._group()
-        if self._work is None:
-            self._tally[0] = int(vote)
-            self._work = group.allreduce(self._tally, dist.ReduceOp.MAX)
-        self._finish(check_time)
-        result = Vote(int(self._tally))
-        if result is Vote.FAILURE:
-            causes = self._exchange(group, cause if vote is Vote.FAILURE else "")
-            if vote is not Vote.FAILURE:
-                raise RankFailed("; ".join(f"rank {rank} failed: {text}" for rank, text in causes if text))
+
+class Assembly:
+    """A gloo group of the loaders' own, so that its messages can't come between the model's.
+
+    Every wait calls `meanwhile` now and then. If that raises, the vote stays open for the next call.
+    """
+
+    def __init__(self, ranks: tuple[int, ...]) -> None:
+        self._ranks = ranks
+        self._has_arrived = False
+        self._group: Any = None
+        self._open: tuple[Ballot, torch.Tensor, Any] | None = None
+
+    def agree(self, ballot: Ballot, meanwhile: Callable[[], None]) -> Vote:
+        """Raises RankFailed for another rank's failure."""
+        try:
+            if self._group is None:
+                self._meet(meanwhile)
+            if self._open is not None and self._open[0].voter is not ballot.voter:
+                self._count(meanwhile)  # an abandoned epoch's, in which the other ranks are still voting
+            if self._open is None:
+                tally = torch.tensor([int(ballot.vote), ballot.step, -ballot.step], device="cpu")
+                self._open = (ballot, tally, self._group.allreduce(tally, dist.ReduceOp.MAX))
+            result, objection = self._count(meanwhile)
+        except _Gone as gone:
+            self._open = None
+            raise RankFailed(f"another rank has gone, so the ranks can't stay in step: {gone.__cause__}") from None
+        if objection:
+            raise RankFailed(objection)
         return result
 
-    def _exchange(self, group: Any, cause: str) -> list[tuple[int, str]]:
+    def _meet(self, meanwhile: Callable[[], None]) -> None:
+        """Unlike `new_group`, this needs no call from the ranks outside the group, and can be interrupted."""
+        store = _torch.job_store(f"lockstep/{hash(self._ranks)}")
+        pause = 0.005
+        while True:
+            try:
+                arrived, self._has_arrived = store.add("arrived", int(not self._has_arrived)), True
+                if arrived >= len(self._ranks):
+                    place = self._ranks.index(dist.get_rank())
+                    self._group = dist.ProcessGroupGloo(store, place, len(self._ranks), _PATIENCE)
+                    return
+            except RuntimeError as error:
+                raise _Gone from error
+            meanwhile()
+            time.sleep(pause := min(2 * pause, 1.0))
+
+    def _count(self, meanwhile: Callable[[], None]) -> tuple[Vote, str]:
+        assert self._open is not None
+        ballot, tally, work = self._open
+        _await(work, meanwhile)
+        self._open = None
+        result, latest, earliest = tally.tolist()
+        if result == Vote.FAILURE:
+            causes = self._exchange(ballot.cause if ballot.vote is Vote.FAILURE else "")
+            return Vote.FAILURE, "; ".join(f"rank {rank} failed: {text}" for rank, text in causes if text)
+        if latest != -earliest:
+            return Vote.FAILURE, (
+                f"the ranks are out of step: one is asking for batch {-earliest} of its epoch and another for batch "
+                f"{latest}. One has left an epoch early, or uses another loader; all must start a new epoch."
+            )
+        return Vote(result), ""
+
+    def _exchange(self, cause: str) -> list[tuple[int, str]]:
         text = cause.encode(errors="replace")[:_LONGEST_CAUSE].ljust(_LONGEST_CAUSE)
         own = torch.frombuffer(bytearray(text), dtype=torch.uint8)
         everyones = [torch.empty_like(own) for _ in self._ranks]
-        self._work = group.allgather([everyones], [own])
-        self._finish(lambda: None)
-        return [
-            (rank, each.numpy().tobytes().decode(errors="ignore").strip()) for rank, each in zip(self._ranks, everyones)
-        ]
+        _await(self._group.allgather([everyones], [own]), lambda: None)
+        texts = (each.numpy().tobytes().decode(errors="ignore").strip() for each in everyones)
+        return list(zip(self._ranks, texts))
 
-    def _finish(self, check_time: Callable[[], None]) -> None:
-        began, next_report = time.monotonic(), FIRST_REPORT
-        while True:
-            was_over = self._work.is_completed()
-            try:
-                self._work.wait(_SLICE)
-                break
-            except RuntimeError as error:
-                if was_over:
-                    self._work = None
-                    raise RankFailed(f"another rank has gone, so the ranks can't stay in step: {error}") from error
-            check_time()
-            if (waited := time.monotonic() - began) > next_report:
-                next_report *= 2
-                self._report_wait(f"lockstep: waiting {duration(waited)} for the other ranks to ask for this batch.")
-        self._work = None
+
+class _Gone(Exception):
+    pass
+
+
+def _await(work: Any, meanwhile: Callable[[], None]) -> None:
+    while True:
+        was_over = work.is_completed()
+        try:
+            work.wait(_SLICE)
+            return
+        except RuntimeError as error:  # for the end of the slice too
+            if was_over:
+                raise _Gone from error
+        meanwhile()

@@ -20,6 +20,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from .. import _torch
 from .._text import duration, lines, one_line
 from .._trainer.reporter import logger
 from .bulletin import Bulletin, Post
@@ -52,7 +53,7 @@ class Lookout:
         self._failure: tuple[str, float] | None = None  # this rank's, until it has another batch
         self._lingered_at = -_SURVIVED_AFTER
         self._posts: dict[int, Post] = {}
-        self._hooks = 0
+        self._hooks = self._collectives = 0
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="robustloader-lookout", daemon=True)
         self._thread.start()
@@ -69,13 +70,13 @@ class Lookout:
     def note_end(self, iterator: object) -> None:
         self._in_mid_epoch.discard(iterator)
 
-    def note_batch(self) -> None:
+    def note_progress(self) -> None:
         self._batches += 1
         self._failure = None
 
     def note_failure(self, cause: str) -> None:
         now = time.monotonic()
-        self._failure = (cause, now)
+        self._failure, self._collectives = (cause, now), _torch.collectives_started()
         self._hear_of_exit()  # again, so as to come before the hooks that have been added since
         self._post(Post(self._rank, cause, exiting=False), linger=now - self._lingered_at > 60)
 
@@ -91,12 +92,18 @@ class Lookout:
     def _at_exit(self) -> None:
         if os.getpid() != self._pid:
             return
+        self._forget_survived_failure()
         failure, self._failure = self._failure, None
         if failure is not None and time.monotonic() - failure[1] < _SURVIVED_AFTER:
             self._post(Post(self._rank, failure[0], exiting=True), linger=True)
         self._done.set()
         if threading.current_thread() is not self._thread:
             self._thread.join(2)  # a daemon thread that is inside torch when Python ends aborts the process
+
+    def _forget_survived_failure(self) -> None:
+        """A rank that has gone through collectives since is still part of the job. One may be its clean-up's."""
+        if self._failure is not None and self.is_current and _torch.collectives_started() > self._collectives + 1:
+            self._failure = None
 
     def _post(self, post: Post, linger: bool) -> None:
         bulletin = self._bulletin
@@ -110,6 +117,7 @@ class Lookout:
     def _watch(self) -> None:
         clock = StuckClock()
         while not self._done.wait(_INTERVAL):
+            self._forget_survived_failure()
             if not threading.main_thread().is_alive():  # how Python 3.8 shows that it is exiting
                 self._at_exit()
             elif not self.is_current:

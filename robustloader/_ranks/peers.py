@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import logging
+import time
 from typing import Any, Callable
 
 import torch.distributed as dist
 
 from .._errors import RankFailed
-from .._text import show_error
+from .._policy.hangs import FIRST_REPORT
+from .._text import duration, show_error
 from .._trainer.judge import Ruling
 from .._trainer.reporter import Reporter
-from .lockstep import Lockstep, Vote
+from .lockstep import Ballot, Vote, assembly_of
 from .lookout import lookout
 
 
@@ -41,10 +43,10 @@ class Apart:
         self._lookout.note_start(self)
 
     def settle(self, ruling: Ruling, check_time: Callable[[], None]) -> Ruling:
-        if ruling.error is None:
-            self._lookout.note_batch()
-        elif isinstance(ruling.error, StopIteration):
-            self.leave()
+        if ruling.error is None or isinstance(ruling.error, StopIteration):
+            self._lookout.note_progress()
+            if ruling.error is not None:
+                self.leave()
         else:
             self._lookout.note_failure(_cause_of(ruling.error))
         return ruling
@@ -56,7 +58,9 @@ class Apart:
 class InStep:
     def __init__(self, group: Any, reporter: Reporter) -> None:
         self._reporter = reporter
-        self._lockstep = Lockstep(group, lambda text: reporter.report("stall", text))
+        self._assembly = assembly_of(group)
+        self._name = object()
+        self._step = 0
         self._has_ended = False
 
     def settle(self, ruling: Ruling, check_time: Callable[[], None]) -> Ruling:
@@ -65,10 +69,22 @@ class InStep:
             return Ruling(error=StopIteration())
         error = ruling.error
         vote = Vote.BATCH if error is None else Vote.END if isinstance(error, StopIteration) else Vote.FAILURE
+        began, next_report = time.monotonic(), FIRST_REPORT
+
+        def meanwhile() -> None:
+            nonlocal next_report
+            if vote is not Vote.FAILURE:  # the others must hear of it, even if it is a timeout
+                check_time()
+            if (waited := time.monotonic() - began) > next_report:
+                next_report *= 2
+                self._reporter.report("stall", f"lockstep: waiting {duration(waited)} for the other ranks.")
+
+        ballot = Ballot(self._name, self._step, vote, "" if error is None else _cause_of(error))
         try:
-            result = self._lockstep.agree(vote, "" if error is None else _cause_of(error), check_time)
+            result = self._assembly.agree(ballot, meanwhile)
         except RankFailed as failure:
             return ruling if vote is Vote.FAILURE else Ruling(error=failure)
+        self._step += 1
         if result is not Vote.END:
             return ruling
         self._has_ended = True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import types
+import weakref
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,6 @@ from .._fetch.fingerprint import fingerprint
 from .._fetch.jobs import Outcome
 from .._protection import Protection
 from .._trainer.iterator import END, LoaderIterator
-from .._trainer.judge import Ruling
 from .._trainer.tasks import Runner, Task
 from .bookmark import Bookmark, load_trails
 from .plain import plain_rng, rng_from
@@ -23,6 +23,7 @@ class ResumableIterator(LoaderIterator):
 
     def __init__(self, loader: Any, protection: Protection, saved: dict[str, Any] | None) -> None:
         self._saved = saved
+        self._loader = weakref.ref(loader)
         self._rng_at_entry = _rng.capture()
         self._note_sampler(loader)
         super().__init__(loader, protection)
@@ -46,6 +47,7 @@ class ResumableIterator(LoaderIterator):
         seeds = {"number": self._judge.epoch, "base_seed": recipe.base_seed, "shared_seed": shared_seed}
         self._mark = loader._bookmark = Bookmark(recipe.workers, {**self._before_iter, **seeds}, self._budget)
         self._sampling = types.SimpleNamespace(_index_sampler=self._index_sampler, generator=loader.generator)
+        self._mark.generators_before_first = generator_states(self._sampling)
 
     def _set_going(self, runner: Runner) -> None:
         saved, mark = self._saved, self._mark
@@ -74,8 +76,7 @@ class ResumableIterator(LoaderIterator):
         set_sampler_state(self._sampling, saved["sampler"])
         _rng.restore(rng_from(saved["rng_before_iter"]))
         self._sampler_iter = iter(self._index_sampler)
-        if mark.drawn:
-            set_generator_states(self._sampling, mark.generators_before_first)
+        set_generator_states(self._sampling, mark.generators_before_first)
         found = {}
         for index in range(mark.drawn):
             if index in mark.rng_before_draw:
@@ -123,8 +124,10 @@ class ResumableIterator(LoaderIterator):
         mark.note_drawn(self._drawn[-1])
         return True
 
-    def _note_handled(self, task: Task, outcome: Outcome, ruling: Ruling) -> None:
-        self._mark.note_handled(task, outcome, delivered=ruling.error is None and not ruling.dropped)
+    def _note_handled(self, task: Task, outcome: Outcome, delivered: bool) -> None:
+        self._mark.note_handled(task, outcome, delivered)
+        if (loader := self._loader()) is not None:  # another iterator may have been made, for a peek
+            vars(loader)["_bookmark"] = self._mark
 
     def _finish(self) -> None:
         super()._finish()

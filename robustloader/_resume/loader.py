@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import sys
 import time
+import traceback
 from typing import Any, TypeVar
 
 from .. import _torch
@@ -52,7 +55,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
         self._check(state_dict)
         self.close()
         ledger, epoch = self.health._ledger, state_dict["epoch"]
-        if epoch is not None and _is_over(state_dict, sys._getframe(1).f_globals.get("__name__", "")):
+        if epoch is not None and _is_over(state_dict):
             epoch = None
         if state_dict["rank"] == _torch.rank():
             ledger.proven |= state_dict["has_loaded"]
@@ -122,11 +125,14 @@ class StatefulDataLoader(DataLoader[_T_co]):
         return {**super().__getstate__(), "_bookmark": None}
 
 
-def _is_over(state: dict[str, Any], caller: str) -> bool:
+def _is_over(state: dict[str, Any]) -> bool:
     """Whether a framework means the next `iter()` for a new epoch, though it never saw StopIteration.
 
-    Accelerate says so. Lightning stops at the loader's length, and never asks for an empty rest.
+    Accelerate says so in the state. Lightning stops at a length or a limit of its own, and only its
+    loop, which is the caller, knows that it has.
     """
-    epoch = state["epoch"]
-    is_used_up = not epoch["outstanding"] and epoch["drawn"] == state["loader"]["number of batches"]
-    return bool(state.get("_iterator_finished")) or (is_used_up and "lightning" in caller.partition(".")[0])
+    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), 5):
+        if "lightning" in frame.f_globals.get("__name__", "").partition(".")[0]:
+            with contextlib.suppress(KeyError, AttributeError):
+                return bool(frame.f_locals["self"].epoch_loop.batch_progress.is_last_batch)
+    return bool(state.get("_iterator_finished"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
 import math
@@ -20,7 +21,7 @@ from .._health import Health
 from .._options import read_options
 from .._policy.budget import Budget
 from .._protection import Protection
-from .._ranks.peers import Apart, InStep, peers_for
+from .._ranks.peers import peers_for
 from .._text import show_error
 from .judge import Judge, Ruling
 from .pinning import Pinner, Pinning
@@ -40,14 +41,28 @@ class LoaderIterator(_torch.BaseIterator):
     _keeps_bookmark = False
 
     def __init__(self, loader: Any, protection: Protection) -> None:
-        options, ledger = read_options(protection), protection.health._ledger
         self._protection = protection
+        self._ledger = protection.health._ledger
+        self._reporter = Reporter(_torch.rank(), protection.on_event, self._ledger.reported)
+        with self._among_peers():
+            self._set_up(loader, protection)
+
+    @contextlib.contextmanager
+    def _among_peers(self) -> Iterator[None]:
+        """For starting an epoch, since the other ranks must hear of an error from `iter()` too."""
+        self._peers = peers_for(self._protection.lockstep, self._protection.on_error, self._reporter)
+        try:
+            yield
+        except Exception as error:
+            if self._peers is not None:
+                self._peers.settle(Ruling(error=error), lambda: None)
+            raise
+
+    def _set_up(self, loader: Any, protection: Protection) -> None:
+        options = read_options(protection)
         super().__init__(loader)
-        self._timeout += 0  # the number alone, without what it carries for frameworks
         if self._num_workers == 0 and self._timeout != 0:
             raise AssertionError("timeout needs num_workers > 0, as in torch")
-        self._ledger = ledger
-        self._reporter = Reporter(_torch.rank(), protection.on_event, ledger.reported)
         self._in_order = getattr(loader, "in_order", True)
         self._recipe = Recipe(
             dataset=self._dataset,
@@ -64,7 +79,6 @@ class LoaderIterator(_torch.BaseIterator):
             resumable=self._keeps_bookmark,
         )
         self._runner: Runner | None = None
-        self._peers: InStep | Apart | None = None
         self._owner = os.getpid()
         self._serials = itertools.count()
         self._inside = threading.RLock()  # held during next()
@@ -80,8 +94,9 @@ class LoaderIterator(_torch.BaseIterator):
         if not first_iter:
             self._summarise()
             self._follow_options(loader)
-        super()._reset(loader, first_iter)
-        self._begin_epoch(loader)
+        with contextlib.nullcontext() if first_iter else self._among_peers():
+            super()._reset(loader, first_iter)
+            self._begin_epoch(loader)
 
     def _follow_options(self, loader: Any) -> None:
         """Persistent workers are replaced only if an option that they use has changed."""
@@ -122,7 +137,6 @@ class LoaderIterator(_torch.BaseIterator):
         try:
             runner.begin_epoch()
             self._set_going(runner)
-            self._peers = peers_for(self._protection.lockstep, recipe.options.on_error, self._reporter)
         except BaseException:
             self._stop()
             raise
@@ -159,6 +173,7 @@ class LoaderIterator(_torch.BaseIterator):
                 if self._failure is not None or self._closing:
                     self._stop()
         if ruling.error is None:
+            self._note_handled(self._boxed, self._boxed.outcome, delivered=True)
             return self._box
         try:
             raise ruling.error
@@ -206,16 +221,16 @@ class LoaderIterator(_torch.BaseIterator):
             if runner.window:
                 self._top_up(runner, runner.window + 1)
             assert task.outcome is not None
-            self._note_handled(task, task.outcome, ruling)
             if ruling.error is not None or ruling.dropped:
+                self._note_handled(task, task.outcome, delivered=False)
                 tasks.remove(task)
             else:
                 self._box, self._boxed = [ruling.batch], task
-                task.outcome, task.ruling, task.asides = None, None, None
+                task.outcome.batch = task.ruling = task.asides = None
             if not ruling.dropped:
                 return ruling
 
-    def _note_handled(self, task: Task, outcome: Outcome, ruling: Ruling) -> None:
+    def _note_handled(self, task: Task, outcome: Outcome, delivered: bool) -> None:
         """For an iterator that keeps a bookmark."""
 
     def _wait(self, tasks: Sequence[Task]) -> Task:
