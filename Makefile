@@ -26,7 +26,7 @@ bench: .venv/ready-to-test
 
 # The core tests on Python 3.8 with torch 1.13.1, from conda-forge. The package runs uninstalled.
 test-old: $(OLD)/ready
-	PYTHONPATH=$(CURDIR) $(OLD)/bin/python -m pytest -m "not extras"
+	PYTHONPATH=$(CURDIR) $(OLD)/bin/python -m pytest --numprocesses 3 --dist worksteal -m "not extras"
 
 # torch goes first, so that nothing else picks another build of it.
 .venv/ready: pyproject.toml
@@ -49,5 +49,5 @@ $(OLD)/ready:
 	$(if $(CONDA),,$(error test-old needs micromamba, mamba or conda))
 	$(CONDA) create --yes --quiet --prefix $(CURDIR)/$(OLD) --override-channels --channel conda-forge \
 		python=3.8 'pytorch=1.13.1=cpu*' numpy pip
-	$(OLD)/bin/python -m pip install --quiet multiprocess tblib psutil pytest pytest-timeout hypothesis
+	$(OLD)/bin/python -m pip install --quiet multiprocess tblib psutil pytest pytest-timeout pytest-xdist hypothesis
 	touch $@

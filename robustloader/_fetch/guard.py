@@ -204,8 +204,10 @@ class Guard:
         self.incidents.append(incident)
         self._bad_run.append(identify(incident.key))
         run = len(self._bad_run)
-        if run % HOPELESS_KEYS == 0 and (run >= _LONGEST_BAD_RUN or len(set(self._bad_run)) >= self._most_in_a_row()):
-            raise Halt(exhausted=True, loaded=False, incidents=self.incidents)
+        longest = _LONGEST_BAD_RUN if self.proven else HOPELESS_KEYS**2
+        if run % HOPELESS_KEYS == 0 and (run >= longest or len(set(self._bad_run)) >= self._most_in_a_row()):
+            distinct = {identify(each.key): each for each in self.incidents}
+            raise Halt(exhausted=True, loaded=False, incidents=list(distinct.values()))
         return _BAD
 
     def _most_in_a_row(self) -> float:
