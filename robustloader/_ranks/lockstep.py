@@ -15,13 +15,14 @@ from .. import _torch
 from .._errors import RankFailed
 
 _LONGEST_CAUSE = 2000
+_STEP_MASK = (1 << 30) - 1
 _PATIENCE = datetime.timedelta(days=1)  # a rank may be evaluating or saving; a dead one is noticed at once
 _SLICE = datetime.timedelta(seconds=0.25)  # a wait inside gloo is deaf to Ctrl-C
 _assemblies: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Assembly]] = weakref.WeakKeyDictionary()
 
 
 class Vote(IntEnum):
-    """The highest wins."""
+    """Each is a bit of the tally, and the highest wins."""
 
     BATCH = 0
     END = 1
@@ -33,6 +34,13 @@ class Ballot(NamedTuple):
     step: int
     vote: Vote
     cause: str
+
+    def as_bits(self) -> int:
+        """One number, since gloo takes four times as long over three.
+
+        It holds the step and its complement, which overlap once or-ed only if the ranks' steps differ.
+        """
+        return (~self.step & _STEP_MASK) << 32 | (self.step & _STEP_MASK) << 2 | self.vote
 
 
 def assembly_of(group: Any) -> Assembly:
@@ -63,8 +71,8 @@ class Assembly:
             if self._open is not None and self._open[0].voter is not ballot.voter:
                 self._count(meanwhile)  # an abandoned epoch's, in which the other ranks are still voting
             if self._open is None:
-                tally = torch.tensor([int(ballot.vote), ballot.step, -ballot.step], device="cpu")
-                self._open = (ballot, tally, self._group.allreduce(tally, dist.ReduceOp.MAX))
+                tally = torch.tensor([ballot.as_bits()], device="cpu")
+                self._open = (ballot, tally, self._group.allreduce(tally, dist.ReduceOp.BOR))
             result, objection = self._count(meanwhile)
         except _Gone as gone:
             self._open = None
@@ -94,16 +102,16 @@ class Assembly:
         ballot, tally, work = self._open
         _await(work, meanwhile)
         self._open = None
-        result, latest, earliest = tally.tolist()
-        if result == Vote.FAILURE:
+        bits = int(tally)
+        if bits & Vote.FAILURE:
             causes = self._exchange(ballot.cause if ballot.vote is Vote.FAILURE else "")
             return Vote.FAILURE, "; ".join(f"rank {rank} failed: {text}" for rank, text in causes if text)
-        if latest != -earliest:
+        if bits >> 32 & bits >> 2 & _STEP_MASK:
             return Vote.FAILURE, (
-                f"the ranks are out of step: one is asking for batch {-earliest} of its epoch and another for batch "
-                f"{latest}. One has left an epoch early, or uses another loader; all must start a new epoch."
+                f"the ranks are out of step: this one is asking for batch {ballot.step} of its epoch, and another "
+                "is not. One has left an epoch early, or uses another loader; all must start a new epoch."
             )
-        return Vote(result), ""
+        return Vote(bits & Vote.END), ""
 
     def _exchange(self, cause: str) -> list[tuple[int, str]]:
         text = cause.encode(errors="replace")[:_LONGEST_CAUSE].ljust(_LONGEST_CAUSE)
