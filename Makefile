@@ -17,12 +17,16 @@ lint: .venv/ready-to-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/ready-to-test
-	$(BIN)/python benchmarks/speed.py
-	$(BIN)/python benchmarks/recovery.py
-	$(BIN)/python benchmarks/memory.py
-	$(BIN)/python benchmarks/minerl_speed.py
-	$(BIN)/python benchmarks/lockstep.py
+bench: .venv-bench/ready
+	.venv-bench/bin/python benchmarks/run.py $(ARGS)
+
+# The peers are kept from the tests, whose frameworks behave differently when torchdata is there.
+.venv-bench/ready: pyproject.toml benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python -m pip install --quiet $(TORCH)
+	.venv-bench/bin/python -m pip install --quiet --editable . --requirement benchmarks/requirements.txt
+	READTHEDOCS=1 .venv-bench/bin/python -m pip install --quiet --no-deps gym==0.17.3 minerl==0.4.4
+	touch $@
 
 # The core tests on Python 3.8 with torch 1.13.1, from conda-forge. The package runs uninstalled.
 test-old: $(OLD)/ready

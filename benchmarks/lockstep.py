@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import json
 import os
 import statistics
 import tempfile
 import time
+from pathlib import Path
 from typing import Iterable
 
 import torch
 import torch.distributed as dist
+from report import Options, Report
 
 import robustloader
 
-STEPS, ROUNDS = 2000, 5
+STEPS = 2000
 
 
 def microseconds_a_step(steps: Iterable[object]) -> float:
@@ -24,21 +27,25 @@ def microseconds_a_step(steps: Iterable[object]) -> float:
     return (time.perf_counter() - began) / STEPS * 1e6
 
 
-def measure(rank: int, folder: str) -> None:
+def run_rank(rank: int, folder: str, rounds: int) -> None:
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     number = torch.zeros(1)
     added, bare = [], []
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         apart, in_step = (robustloader.DataLoader(range(STEPS), lockstep=each) for each in (False, True))
         added.append(microseconds_a_step(in_step) - microseconds_a_step(apart))
         bare.append(microseconds_a_step(dist.all_reduce(number) for _ in range(STEPS)))
     if rank == 0:
-        ours, theirs = statistics.median(added), statistics.median(bare)
-        print(f"lockstep adds {ours:.0f} us a step; a bare all-reduce takes {theirs:.0f} us; ratio {ours / theirs:.2f}")
+        Path(folder, "result").write_text(json.dumps([statistics.median(added), statistics.median(bare)]))
     dist.destroy_process_group()
 
 
-if __name__ == "__main__":
+def measure(options: Options) -> Report:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    with tempfile.TemporaryDirectory() as scratch:
-        torch.multiprocessing.spawn(measure, (scratch,), 2)
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(run_rank, (folder, options.rounds), 2)
+        added, bare = json.loads(Path(folder, "result").read_text())
+    report = Report({"added_microseconds": added, "all_reduce_microseconds": bare})
+    table = report.table("Lockstep on 2 ranks", ["Added to a step, µs", "A bare all-reduce, µs", "Ratio"])
+    table.append([added, bare, added / bare])
+    return report

@@ -10,7 +10,6 @@ import itertools
 import logging
 import random
 import resource
-import sys
 import threading
 import time
 from typing import Any, Iterator
@@ -18,6 +17,7 @@ from typing import Any, Iterator
 import numpy as np
 import psutil
 import torch
+from report import Options, Report
 
 import robustloader
 
@@ -79,41 +79,40 @@ def peak_under_budget(batch_size: int) -> tuple[float, int]:
     return peak / BUDGET, loader.health.restarts
 
 
-def idle_share(budget: object) -> float:
+def idle_share(budget: object, seconds: float) -> float:
     with robustloader.DataLoader(range(100), num_workers=2, persistent_workers=True, memory_budget=budget) as loader:
         list(loader)
         time.sleep(1)
         with open(f"/proc/{loader.health.supervisor_pid}/schedstat") as file:
             before = int(file.read().split()[0])
-            time.sleep(10)
+            time.sleep(seconds)
             file.seek(0)
-            return (int(file.read().split()[0]) - before) / 10e9
+            return (int(file.read().split()[0]) - before) / 1e9 / seconds
 
 
-def growth_over_ten_times() -> tuple[float, float]:
+def growth_over_ten_times(tenth: int) -> tuple[float, float]:
     with robustloader.DataLoader(Spotty(), 32, num_workers=2) as loader:
         batches, sizes = iter(loader), []
-        for number in (10_000, 90_000):
+        for number in (tenth, 9 * tenth):
             for _ in itertools.islice(batches, number):
                 pass
             sizes.append([anonymous(pid) for pid in (psutil.Process().pid, loader.health.supervisor_pid)])
     return sizes[1][0] / sizes[0][0], sizes[1][1] / sizes[0][1]
 
 
-def main() -> int:
+def measure(options: Options) -> Report:
     logging.getLogger("robustloader").setLevel(logging.ERROR)
     rows = []
     for batch_size in (1, 4, 8, 16):
         ratio, restarts = peak_under_budget(batch_size)
-        rows.append((f"peak / budget, batches of {batch_size} ({restarts} recycled)", ratio, 1.1))
+        rows.append((f"Leaking workers' peak / budget, batches of {batch_size} ({restarts} recycled)", ratio, 1.1))
     for budget in ("auto", "8G"):
-        rows.append((f"idle supervisor, share of a core, memory_budget={budget}", idle_share(budget), 0.01))
-    for name, ratio in zip(("trainer", "supervisor"), growth_over_ten_times()):
-        rows.append((f"{name}'s memory at 100,000 batches / at 10,000", ratio, 1.05))
-    for name, value, limit in rows:
-        print(f"{name:58}{value:8.4f}  at most {limit}{'  MISSED' * (value > limit)}")
-    return int(any(value > limit for _, value, limit in rows))
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+        share = idle_share(budget, 10 * options.scale)
+        rows.append((f'An idle supervisor, % of a core, `memory_budget="{budget}"`', 100 * share, 1))
+    tenth = round(10_000 * options.scale)
+    for name, ratio in zip(("trainer", "supervisor"), growth_over_ten_times(tenth)):
+        rows.append((f"The {name}'s memory at {10 * tenth:,} batches / at {tenth:,}", ratio, 1.05))
+    report = Report({name: value for name, value, _ in rows})
+    table = report.table("Memory and supervision", ["Measure", "Result", "Target"])
+    table.extend([name, value, report.at_most(name, value, limit)] for name, value, limit in rows)
+    return report

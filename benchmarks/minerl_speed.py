@@ -15,8 +15,9 @@ import time
 from pathlib import Path
 
 import psutil
+from report import Options, Report
 
-ENV, PAIRS, SPEED_TARGET = "MineRLNavigateDense-v0", 5, 1.5
+ENV, SPEED_TARGET = "MineRLNavigateDense-v0", 1.5
 
 
 def epochs(kind: str, root: str) -> None:
@@ -56,23 +57,27 @@ def run(kind: str, root: str, for_memory: bool) -> float:
     return (peak - before) / 2**20 if for_memory else speed
 
 
-def main() -> int:
+def measure(options: Options) -> Report:
     sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
     from minerl_dataset import make_dataset
 
-    print(f"24 trajectories of 600 to 1,000 steps, 2 epochs, batches of 4 x 32, median of {PAIRS} alternating pairs")
-    ratios = []
+    report, trajectories = Report(), max(4, round(24 * options.scale))
+    table = report.table(
+        f"MineRL: 2 epochs of {trajectories} trajectories of 600 to 1,000 steps, in batches of 4 x 32",
+        ["Measure", "minerl", "robustloader", "Ratio", "Target"],
+    )
     with tempfile.TemporaryDirectory() as root:
-        make_dataset(root, ENV, n=24, steps=(600, 1000))
-        for name, for_memory in (("steps a second", False), ("peak MiB above the start", True)):
-            pairs = [[run(kind, root, for_memory) for kind in ("minerl", "robustloader")] for _ in range(PAIRS)]
+        make_dataset(root, ENV, n=trajectories, steps=(600, 1000))
+        for name, for_memory in (("Steps a second", False), ("Peak memory above the start, MiB", True)):
+            rounds = 1 if for_memory else options.rounds
+            pairs = [[run(kind, root, for_memory) for kind in ("minerl", "robustloader")] for _ in range(rounds)]
             theirs, ours = (statistics.median(side) for side in zip(*pairs))
-            ratios.append(statistics.median(ours / theirs for theirs, ours in pairs))
-            print(f"{name:26} minerl {theirs:8.0f}   robustloader {ours:8.0f}   ratio {ratios[-1]:.2f}", flush=True)
-    missed = ratios[0] < SPEED_TARGET or ratios[1] >= 1
-    print(f"Targets: at least {SPEED_TARGET}, and under 1.{'  MISSED' * missed}")
-    return int(missed)
+            ratio = statistics.median(ours / theirs for theirs, ours in pairs)
+            report.data[name] = {"minerl": theirs, "robustloader": ours}
+            target = report.at_most(name, ratio, 1) if for_memory else report.at_least(name, ratio, SPEED_TARGET)
+            table.append([name, theirs, ours, ratio, target])
+    return report
 
 
 if __name__ == "__main__":
-    sys.exit(epochs(*sys.argv[1:]) if len(sys.argv) > 1 else main())
+    epochs(*sys.argv[1:])

@@ -9,28 +9,28 @@ import logging
 import os
 import signal
 import statistics
-import sys
 import time
-from typing import Any
 
 import torch
-from workloads import WORKLOADS, touch
+from loaders.common import arguments
+from report import Options, Report
+from workloads import WORKLOADS, Workload, make, touch
 
 import robustloader
 
-TARGET, KILLS, PAIRS = 1.5, 5, 5
+TARGET, KILLS = 1.5, 5
 
 
-def torch_restart(dataset: Any) -> float:
+def torch_restart(dataset: Workload) -> float:
     began = time.perf_counter()
-    touch(next(iter(torch.utils.data.DataLoader(dataset, batch_size=dataset.batch_size, num_workers=2))))
+    touch(next(iter(torch.utils.data.DataLoader(**arguments(dataset)))))
     return time.perf_counter() - began
 
 
-def epoch(dataset: Any, kills: int) -> float:
+def epoch(dataset: Workload, kills: int) -> float:
     moments = [dataset.batches * turn // (kills + 1) for turn in range(1, kills + 1)]
     began = time.perf_counter()
-    loader = robustloader.DataLoader(dataset, batch_size=dataset.batch_size, num_workers=2)
+    loader = robustloader.DataLoader(**arguments(dataset))
     for index, batch in enumerate(loader):
         touch(batch)
         if index in moments:
@@ -41,21 +41,23 @@ def epoch(dataset: Any, kills: int) -> float:
     return elapsed
 
 
-def main() -> int:
+def measure(options: Options) -> Report:
     logging.getLogger("robustloader").setLevel(logging.ERROR)
-    missed = False
-    print(f"2 workers, {KILLS} kills an epoch, median of {PAIRS}")
-    print(f"{'workload':10}{'torch ms':>10}{'kill ms':>10}{'ratio':>8}{'at most':>9}")
-    for name, kind in WORKLOADS.items():
-        if issubclass(kind, torch.utils.data.IterableDataset):
-            continue  # a replay costs as much as the position is far
-        dataset = kind()
-        runs = [(torch_restart(dataset), (epoch(dataset, KILLS) - epoch(dataset, 0)) / KILLS) for _ in range(PAIRS)]
+    report = Report()
+    table = report.table(
+        f"Time lost for each of {KILLS} killed workers, beside torch's time to start, give one batch and stop",
+        ["Workload", "torch, ms", "A kill, ms", "Ratio", "Target"],
+    )
+    for name in options.workloads or WORKLOADS:
+        dataset = make(WORKLOADS[name], options.scale)
+        if isinstance(dataset, torch.utils.data.IterableDataset) or not dataset.workers:
+            continue  # a stream's replay costs as much as its position is far
+        dataset.batches = max(dataset.batches, 6 * (KILLS + 1))  # a worker must be replaced before it is killed again
+        runs = [
+            (torch_restart(dataset), (epoch(dataset, KILLS) - epoch(dataset, 0)) / KILLS) for _ in range(options.rounds)
+        ]
         theirs, ours = (statistics.median(side) for side in zip(*runs))
-        missed |= (miss := ours > TARGET * theirs)
-        print(f"{name:10}{theirs * 1e3:10.0f}{ours * 1e3:10.0f}{ours / theirs:8.2f}{TARGET:9.2f}{'  MISSED' * miss}")
-    return int(missed)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+        report.data[name] = {"torch_restart_seconds": theirs, "kill_seconds": ours}
+        target = report.at_most(f"a kill in {name}", ours / theirs, TARGET)
+        table.append([f"`{name}`", theirs * 1e3, ours * 1e3, ours / theirs, target])
+    return report

@@ -1,62 +1,117 @@
-"""Times whole epochs, start-up included, beside torch's loader in the same run.
+"""Times whole epochs, start-up included, of every loader in turn. The same runs give CPU time and the first batch.
 
-python benchmarks/speed.py [WORKLOAD ...] [--pairs N] [--workers N]
+The first round tries each form of a peer, and the later ones repeat its fastest.
 """
 
 from __future__ import annotations
 
-import argparse
-import gc
 import statistics
-import sys
-import time
-from typing import Any, Callable
+from typing import Any
 
-import torch
-from workloads import WORKLOADS, touch
+from epoch import Timing, time_epoch
+from loaders import FORMS, PEERS, rivals
+from processes import isolated
+from report import Options, Report, cell, progress
+from workloads import WORKLOADS
 
-import robustloader
-
-TARGETS = {"images": 3.0, "replay": 3.0, "nested": 3.0, "tiny": 3.0, "jpeg": 1.0, "stream": 1.0}
-
-
-def batches_per_second(kind: Callable[..., Any], dataset: Any, workers: int) -> float:
-    gc.collect()
-    began = time.perf_counter()
-    batches = 0
-    for batch in kind(dataset, batch_size=dataset.batch_size, num_workers=workers):
-        touch(batch)
-        batches += 1
-    elapsed = time.perf_counter() - began
-    if batches != dataset.batches:
-        raise SystemExit(f"{kind.__module__} gave {batches} batches of {dataset.batches}")
-    return batches / elapsed
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    parser.add_argument("--pairs", type=int, default=5)
-    parser.add_argument("--workers", type=int, default=2)
-    args = parser.parse_args()
-    if unknown := set(args.workloads) - set(WORKLOADS):
-        parser.error(f"no workload named {', '.join(sorted(unknown))}")
-    missed = False
-    print(f"torch {torch.__version__}, {args.workers} workers, median of {args.pairs} alternating pairs")
-    print(f"{'workload':10}{'torch/s':>10}{'robust/s':>10}{'ratio':>8}{'range':>16}{'target':>8}")
-    for name in args.workloads or WORKLOADS:
-        dataset = WORKLOADS[name]()
-        kinds = (torch.utils.data.DataLoader, robustloader.DataLoader)
-        pairs = [[batches_per_second(kind, dataset, args.workers) for kind in kinds] for _ in range(args.pairs)]
-        ratios = [ours / theirs for theirs, ours in pairs]
-        theirs, ours = (statistics.median(side) for side in zip(*pairs))
-        ratio, spread = statistics.median(ratios), f"{min(ratios):.2f} to {max(ratios):.2f}"
-        target = TARGETS[name] if args.workers == 2 else 0
-        missed |= ratio < target
-        verdict = f"{target:8.2f}{'  MISSED' * (ratio < target)}" if target else ""
-        print(f"{name:10}{theirs:10.1f}{ours:10.1f}{ratio:8.2f}{spread:>16}{verdict}", flush=True)
-    return int(missed)
+TARGETS = {
+    "images": 4,
+    "replay": 4,
+    "nested": 8,
+    "tiny": 4,
+    "jpeg": 1.05,
+    "padded": 2.5,
+    "ready": 4,
+    "inline": 0.75,
+    "stream": 1,
+}
+FIRST_BATCH_TARGET = 1.25
+NOISE = 0.05
+NEAR_THE_LIMIT = 0.9
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+def timed(name: str, form: str, scale: float) -> Timing:
+    timing = isolated(time_epoch, form, WORKLOADS[name], scale)
+    progress(f"{name:8}{form:21}{timing.batches / timing.seconds:9.1f} batches/s")
+    return timing
+
+
+def race(name: str, options: Options) -> dict[str, dict[str, Any]]:
+    heats = {
+        loader: {form: timed(name, form, options.scale) for form in FORMS[loader]}
+        for loader in rivals(options.loaders, WORKLOADS[name].workers)
+    }
+    fastest = {loader: min(heat, key=lambda form: heat[form].seconds) for loader, heat in heats.items()}
+    runs = {loader: [heats[loader][form]] for loader, form in fastest.items()}
+    for _ in range(options.rounds - 1):
+        for loader, form in fastest.items():
+            runs[loader].append(timed(name, form, options.scale))
+    return {
+        loader: {
+            "form": fastest[loader],
+            "batches_per_second": [run.batches / run.seconds for run in timings],
+            "times_torch": statistics.median(
+                theirs.seconds / run.seconds for theirs, run in zip(runs["torch"], timings)
+            ),
+            "cpu_seconds_per_batch": statistics.median(run.cpu_seconds / run.batches for run in timings),
+            "first_batch_seconds": statistics.median(run.first_batch_seconds for run in timings),
+            "first_round": {form: run._asdict() for form, run in heats[loader].items()},
+        }
+        for loader, timings in runs.items()
+    }
+
+
+def ratios(results: dict[str, Any], other: str) -> list[float]:
+    """robustloader's rate over the other's, round by round."""
+    rates = (results[loader]["batches_per_second"] for loader in ("robustloader", other))
+    return [ours / theirs for ours, theirs in zip(*rates)]
+
+
+def verdict(report: Report, name: str, results: dict[str, Any]) -> str:
+    lead, peer = min((statistics.median(ratios(results, peer)), peer) for peer in PEERS if peer in results)
+    at_limit = "limit" in results and statistics.median(ratios(results, "limit")) >= NEAR_THE_LIMIT
+    level = at_limit and abs(lead - 1) <= NOISE
+    word = "Level, at the limit" if level else "Ahead" if lead > 1 else "Behind"
+    return report.check(f"{name} beside the peers", level or lead > 1, f"{word}: {lead:.2f} x {results[peer]['form']}")
+
+
+def tabulate(report: Report, loaders: list[str]) -> None:
+    givers = [loader for loader in loaders if loader != "limit"]
+    against_torch = report.table(
+        "Batches a second, beside torch", ["Workload", "torch", "robustloader", "Ratio (range)", "Target"]
+    )
+    against_peers = report.table("Batches a second, each peer in its fastest form", ["Workload", *loaders, "Verdict"])
+    forms = report.table(
+        "Batches a second of every form, in the first round", ["Form", *map("`{}`".format, report.data)]
+    )
+    for loader in loaders if len(loaders) > 2 else ():
+        heats = [results.get(loader, {}).get("first_round", {}) for results in report.data.values()]
+        for form in FORMS[loader]:
+            forms.append([form, *(heat[form]["batches"] / heat[form]["seconds"] if heat else None for heat in heats)])
+    cpu = report.table("CPU ms a batch, whole process tree", ["Workload", *loaders])
+    first = report.table("Time to the first batch, ms", ["Workload", *givers, "Over torch's", "Target"])
+    for name, results in report.data.items():
+        label, ours, spread = f"`{name}`", results["robustloader"], ratios(results, "torch")
+        rates = {loader: statistics.median(each["batches_per_second"]) for loader, each in results.items()}
+        ratio = f"{ours['times_torch']:.2f} ({min(spread):.2f} to {max(spread):.2f})"
+        target = report.at_least(f"{name}'s speed over torch's", ours["times_torch"], TARGETS[name])
+        against_torch.append([label, rates["torch"], rates["robustloader"], ratio, target])
+
+        if WORKLOADS[name].workers and len(loaders) > 2:
+            variants = [results[loader]["form"].partition(" ")[2] for loader in loaders]
+            cells = [f"{cell(rates[loader])} {variant}".strip() for loader, variant in zip(loaders, variants)]
+            against_peers.append([label, *cells, verdict(report, name, results)])
+
+        costs = {loader: 1e3 * each["cpu_seconds_per_batch"] for loader, each in results.items()}
+        cpu.append([label, *map(costs.get, loaders)])
+
+        waits = {loader: 1e3 * each["first_batch_seconds"] for loader, each in results.items()}
+        longer = waits["robustloader"] / waits["torch"]
+        target = report.at_most(f"{name}'s first batch over torch's", longer, FIRST_BATCH_TARGET)
+        first.append([label, *map(waits.get, givers), longer, target])
+
+
+def measure(options: Options) -> Report:
+    report = Report({name: race(name, options) for name in options.workloads or WORKLOADS})
+    tabulate(report, options.loaders)
+    return report

@@ -1,0 +1,95 @@
+"""The peak memory of a trainer's whole process tree through one epoch, with every page counted once.
+
+Reading it takes time, so these runs are not the timed ones. Each is a new interpreter, which shares no heap with this.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+from epoch import consume
+from loaders import FORMS, load, rivals
+from processes import DEADLINE, contained, running
+from report import Options, Report, cell, progress
+from workloads import WORKLOADS, make
+
+TARGET = 1.1
+
+
+def mebibytes(path: str, field: str) -> float:
+    lines = Path(path).read_text().splitlines()
+    return sum(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) / 1024
+
+
+def shared_memory() -> float:
+    """The whole system's, since a batch on its way is in no process's map. Nothing else may be using it meanwhile."""
+    return mebibytes("/proc/meminfo", "Shmem")
+
+
+def tree_memory() -> float:
+    """Zero if a process came or went meanwhile, which changes the others' shares.
+
+    Libraries count as the most that one process has mapped: their PSS would depend on who else has torch loaded.
+    """
+    with contextlib.suppress(OSError, psutil.Error):
+        tree = running()
+        anonymous = sum(mebibytes(f"/proc/{process.pid}/smaps_rollup", "Pss_Anon") for process in tree)
+        libraries = max((mebibytes(f"/proc/{process.pid}/status", "RssFile") for process in tree), default=0)
+        total = anonymous + libraries + shared_memory()
+        if set(running()) == set(tree):
+            return total
+    return 0
+
+
+def peak_memory(name: str, form: str, scale: float) -> dict[str, float]:
+    others, command = shared_memory(), [sys.executable, __file__, name, form, str(scale)]
+    with contained() as log, log.open("w") as stderr:
+        trainer = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr)
+        with trainer.stdin, trainer.stdout:
+            trainer.stdout.readline()
+            start = peak = tree_memory()
+        deadline = time.monotonic() + DEADLINE
+        while trainer.poll() is None and time.monotonic() < deadline:
+            peak = max(peak, tree_memory())
+            time.sleep(0.005)
+        if trainer.returncode != 0:
+            raise SystemExit(f"{form} did not finish {name}")
+    progress(f"{name:8}{form:21}{peak - others:9.0f} MiB")
+    return {"peak_mib": peak - others, "above_the_start_mib": peak - start}
+
+
+def train(name: str, form: str, scale: str) -> None:
+    build, dataset = load(form), make(WORKLOADS[name], float(scale))
+    print("ready", flush=True)
+    sys.stdin.read()
+    consume(lambda: build(dataset), dataset.batches)
+    os._exit(0)  # Python takes half a second to unload torch
+
+
+def measure(options: Options) -> Report:
+    report, loaders = Report(), [loader for loader in options.loaders if loader != "limit"]
+    table = report.table(
+        "Peak MiB of the whole process tree (and above its start), each peer in its fastest form",
+        ["Workload", *loaders, "Over torch's", "Target"],
+    )
+    speeds = options.saved.get("speed", {}).get("figures", {})
+    for name in options.workloads or WORKLOADS:
+        results = report.data[name] = {}
+        for loader in rivals(loaders, WORKLOADS[name].workers):
+            form = speeds.get(name, {}).get(loader, {}).get("form", FORMS[loader][0])
+            results[loader] = {"form": form, **peak_memory(name, form, options.scale)}
+        cells = {key: f"{cell(each['peak_mib'])} ({each['above_the_start_mib']:.0f})" for key, each in results.items()}
+        ratio = results["robustloader"]["peak_mib"] / results["torch"]["peak_mib"]
+        target = report.at_most(f"{name}'s memory over torch's", ratio, TARGET)
+        table.append([f"`{name}`", *map(cells.get, loaders), ratio, target])
+    return report
+
+
+if __name__ == "__main__":
+    train(*sys.argv[1:])

@@ -1,0 +1,61 @@
+"""What a section of the benchmarks is given, and what it gives back: figures, Markdown tables and missed targets."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Options:
+    workloads: list[str] | None
+    loaders: list[str]
+    rounds: int
+    scale: float
+    saved: dict[str, Any]
+
+
+@dataclass
+class Report:
+    data: dict[str, Any] = field(default_factory=dict)
+    missed: list[str] = field(default_factory=list)
+    tables: dict[str, list[list[Any]]] = field(default_factory=dict)
+
+    def table(self, title: str, header: list[str]) -> list[list[Any]]:
+        """A new table, for the caller to add rows to."""
+        return self.tables.setdefault(title, [header])
+
+    def check(self, subject: str, met: bool, text: str) -> str:
+        """The text for a table's cell, marked and recorded if the target was not met."""
+        if not met:
+            self.missed.append(f"{subject}: {text}")
+        return text if met else f"**Missed:** {text}"
+
+    def at_least(self, subject: str, value: float, target: float) -> str:
+        return self.check(f"{subject} is {cell(value)}", value >= target, f"≥ {target:.3g}")
+
+    def at_most(self, subject: str, value: float, target: float) -> str:
+        return self.check(f"{subject} is {cell(value)}", value <= target, f"≤ {target:.3g}")
+
+    def markdown(self) -> str:
+        lines = []
+        for title, (header, *rows) in self.tables.items():
+            if rows:
+                lines += [f"### {title}", "", line(header), "|---" * len(header) + "|", *map(line, rows), ""]
+        return "\n".join(lines)
+
+
+def cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f}"
+    return "" if value is None else str(value)
+
+
+def line(row: list[Any]) -> str:
+    return f"| {' | '.join(map(cell, row))} |"
+
+
+def progress(text: str) -> None:
+    """On stderr, so that stdout holds only the tables."""
+    print(text, file=sys.stderr, flush=True)
