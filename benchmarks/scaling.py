@@ -10,6 +10,7 @@ import statistics
 from typing import Any, Callable, NamedTuple
 
 from epoch import consume, time_epoch
+from loaders.common import arguments
 from processes import adopt_orphans, isolated
 from report import Options, Report, progress
 from workloads import Replay, Tiny, Workload, make
@@ -49,6 +50,7 @@ class Step(NamedTuple):
     less: dict[str, int]
     more: dict[str, int]
     work: int = 10
+    long: bool = False  # enough for one round to be steady
 
 
 STEPS = (
@@ -61,6 +63,7 @@ STEPS = (
         {"batch_size": 10_000, "shuffle": True},
         {"batches": 100},
         {"batches": 1000},
+        long=True,
     ),
     Step(
         "2 to 16 workers, 150 batches each",
@@ -77,7 +80,7 @@ QUARANTINES = (0, 1000, 10_000)
 def costs(step: Step, options: Options) -> dict[str, list[dict[str, float]]]:
     """For each loader, the median timing of the lesser run and of the greater."""
     runs: dict[str, tuple[list, list]] = {"torch": ([], []), "robustloader": ([], [])}
-    for _ in range(options.rounds):
+    for _ in range(1 if step.long else options.rounds):
         for loader, sides in runs.items():
             for side, size in zip(sides, (step.less, step.more)):
                 side.append(isolated(time_epoch, loader, step.kind, options.scale, {**step.both, **size})._asdict())
@@ -88,19 +91,25 @@ def medians(runs: list[dict[str, float]]) -> dict[str, float]:
     return {field: statistics.median(run[field] for run in runs) for field in runs[0]}
 
 
-def quarantine_costs(bad: int, scale: float) -> dict[str, float]:
-    """CPU seconds a batch in the epoch that finds the bad samples, in one that meets them again, and in one without."""
+def cpu_a_batch(loader: robustloader.DataLoader) -> float:
+    return consume(lambda: loader, len(loader)).cpu_seconds / len(loader)
+
+
+def quarantine_costs(scale: float, rounds: int) -> dict[str, list[float]]:
+    """For each size of quarantine: the epoch that finds the bad samples, one that meets them again, and one without."""
     adopt_orphans()
     logging.getLogger("robustloader").setLevel(logging.ERROR)
-    dataset = make(Spoilt, scale, bad=round(bad * scale))
-    keys = list(range(len(dataset)))
-    loader = robustloader.DataLoader(dataset, dataset.batch_size, sampler=keys, num_workers=2, retries=0, max_bad=None)
-    epochs = {name: consume(lambda: loader, dataset.batches) for name in ("finding", "meeting")}
-    keys[:] = [key + dataset.is_bad(key) for key in keys]
-    epochs["avoiding"] = consume(lambda: loader, dataset.batches)
-    if len(loader.health.quarantine) != sum(map(dataset.is_bad, range(len(dataset)))):
-        raise SystemExit(f"not every bad sample is in quarantine: {loader.health}")
-    return {name: timing.cpu_seconds / timing.batches for name, timing in epochs.items()}
+    loaders = [
+        robustloader.DataLoader(**arguments(dataset), sampler=list(range(len(dataset))), retries=0, max_bad=None)
+        for dataset in (make(Spoilt, scale, bad=round(bad * scale)) for bad in QUARANTINES)
+    ]
+    results = {name: list(map(cpu_a_batch, loaders)) for name in ("finding", "meeting")}
+    for loader in loaders:
+        if len(loader.health.quarantine) != sum(map(loader.dataset.is_bad, loader.sampler)):
+            raise SystemExit(f"not every bad sample is in quarantine: {loader.health}")
+        loader.sampler[:] = [key + loader.dataset.is_bad(key) for key in loader.sampler]
+    avoiding = [list(map(cpu_a_batch, loaders)) for _ in range(rounds)]
+    return {**results, "avoiding": list(map(statistics.median, zip(*avoiding)))}
 
 
 def measure_steps(report: Report, options: Options) -> None:
@@ -119,20 +128,20 @@ def measure_steps(report: Report, options: Options) -> None:
 
 def measure_quarantine(report: Report, options: Options) -> None:
     progress("Quarantine")
-    rounds = [[isolated(quarantine_costs, bad, options.scale) for bad in QUARANTINES] for _ in range(options.rounds)]
-    none, some, many = results = [medians(list(runs)) for runs in zip(*rounds)]
-    report.data["CPU seconds a batch, by samples in quarantine"] = dict(zip(QUARANTINES, results))
+    results = isolated(quarantine_costs, options.scale, options.rounds)
+    report.data["quarantine"] = {"bad_samples": QUARANTINES, "cpu_seconds_per_batch": results}
     table = report.table(
         "CPU ms a batch with bad samples among 100,000",
         ["The epoch that", *(f"{bad:,} bad" for bad in QUARANTINES), "Growth", "Target"],
     )
-    for label, name, growth, work in (
-        ("Finds them (growth from 1,000)", "finding", many["finding"] / some["finding"], 10),
-        ("Meets them again (growth from 1,000)", "meeting", many["meeting"] / some["meeting"], 10),
-        ("Only has them in quarantine (growth from none)", "avoiding", many["avoiding"] / none["avoiding"], 1),
+    for label, name, base, work in (
+        ("Finds them (growth from 1,000)", "finding", 1, 10),
+        ("Meets them again (growth from 1,000)", "meeting", 1, 10),
+        ("Only has them in quarantine (growth from none)", "avoiding", 0, 1),
     ):
+        growth = results[name][-1] / results[name][base]
         target = report.at_most(f"the growth in {name} bad samples", growth, NOISE * work)
-        table.append([label, *(1e3 * each[name] for each in results), growth, target])
+        table.append([label, *(1e3 * each for each in results[name]), growth, target])
 
 
 def measure(options: Options) -> Report:
