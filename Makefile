@@ -42,7 +42,7 @@ test-old: $(OLD)/ready
 # torchvision would break transformers beside a CPU torch, so timm is kept apart.
 # minerl pins packages that no longer install, and READTHEDOCS stops it from building Minecraft.
 .venv/ready-to-test: .venv/ready tests/requirements.txt
-	$(BIN)/python -m pip install --quiet --editable ".[test,lint]" --requirement tests/requirements.txt
+	$(BIN)/python -m pip install --quiet --editable ".[report,test,lint]" --requirement tests/requirements.txt
 	rm -rf .venv/minerl-0.3.7 .venv/timm
 	READTHEDOCS=1 $(BIN)/python -m pip install --quiet --no-deps gym==0.17.3 minerl==0.4.4
 	READTHEDOCS=1 $(BIN)/python -m pip install --quiet --no-deps --target .venv/minerl-0.3.7 minerl==0.3.7

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ._integrations.wrapping import wrap
     from ._loader import DataLoader
     from ._resume.loader import StatefulDataLoader
+    from ._stress.harness import stress
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "all_finite",
     "guarded",
     "patch",
+    "stress",
     "wrap",
 ]
 
@@ -39,6 +41,7 @@ _HOMES = {
     "guarded": "._fetch.guard",
     "StatefulDataLoader": "._resume.loader",
     "patch": "._integrations.patching",
+    "stress": "._stress.harness",
     "wrap": "._integrations.wrapping",
 }
 

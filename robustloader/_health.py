@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from typing import Any, Iterator
 
-from ._policy.quarantine import Record, Roll
+from ._policy.quarantine import Record
 from ._text import count, show_key
 from ._trainer.ledger import Ledger
 
@@ -13,8 +14,9 @@ from ._trainer.ledger import Ledger
 class Quarantine:
     """The bad samples, as records with `key`, `reason`, `error` and `traceback`."""
 
-    def __init__(self, roll: Roll) -> None:
-        self._roll = roll
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._roll = ledger.quarantine
 
     def __len__(self) -> int:
         return len(self._roll)
@@ -28,7 +30,10 @@ class Quarantine:
 
     def release(self, key: Any) -> bool:
         """Give the sample another chance. Returns whether it was in quarantine."""
-        return self._roll.release(key)
+        was_held = self._roll.release(key)
+        if (logbook := self._ledger.logbook) is not None:
+            logbook.archive.save(logging.getLogger("robustloader").warning)
+        return was_held
 
 
 class Health:
@@ -37,7 +42,7 @@ class Health:
 
     @property
     def quarantine(self) -> Quarantine:
-        return Quarantine(self._ledger.quarantine)
+        return Quarantine(self._ledger)
 
     @property
     def restarts(self) -> int:

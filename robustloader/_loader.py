@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 import weakref
 from typing import TYPE_CHECKING, Any, Callable, Literal, TypeVar
@@ -36,6 +37,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         memory_budget: Private memory for all the workers together: bytes, text such as "8G", "auto" or None.
         stream_recovery: For an IterableDataset: "auto", "replay", "restart" or "raise".
         lockstep: True or a process group: all its ranks end each epoch, or fail, on the same step.
+        log_dir: A folder for the event log and the saved quarantine. It falls back on ROBUSTLOADER_LOG_DIR.
         on_event: Called in the trainer with each event.
     """
 
@@ -54,6 +56,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     memory_budget: float | str | None
     stream_recovery: str
     lockstep: Any
+    log_dir: str | os.PathLike[str] | None
     on_event: Callable[[Event], object] | None
 
     def __init__(
@@ -69,6 +72,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         memory_budget: float | str | None = "auto",
         stream_recovery: Literal["auto", "replay", "restart", "raise"] = "auto",
         lockstep: Any = False,
+        log_dir: str | os.PathLike[str] | None = None,
         on_event: Callable[[Event], object] | None = None,
         **kwargs: Any,
     ) -> None:
@@ -82,6 +86,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             "memory_budget": memory_budget,
             "stream_recovery": stream_recovery,
             "lockstep": lockstep,
+            "log_dir": log_dir,
             "on_event": on_event,
         }
         check_options("DataLoader", options)

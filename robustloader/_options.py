@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import os
 import re
 from dataclasses import dataclass
 from typing import Any, Callable
@@ -32,10 +33,9 @@ class Options:
 
 def read_options(loader: Any) -> Options:
     """Check the loader's attributes, which users may change between epochs."""
-    for name, (accepts, forms) in _RULES.items():
-        value = getattr(loader, name)
-        if not accepts(value):
-            raise ValueError(f"{name} must be {forms}, not {show_key(value)}")
+    for name in _RULES:
+        if (objection := objection_to(name, getattr(loader, name))) is not None:
+            raise ValueError(f"{name} {objection}")
     return Options(
         on_error=loader.on_error,
         max_bad=_plain(loader.max_bad),
@@ -45,6 +45,11 @@ def read_options(loader: Any) -> Options:
         memory_budget=_bytes_in(loader.memory_budget) or loader.memory_budget,
         stream_recovery=loader.stream_recovery,
     )
+
+
+def objection_to(name: str, value: Any) -> str | None:
+    accepts, forms = _RULES[name]
+    return None if accepts(value) else f"must be {forms}, not {show_key(value)}"
 
 
 def _plain(value: Any) -> Any:
@@ -78,6 +83,10 @@ def _is_word(value: Any, *words: str) -> bool:
     return isinstance(value, str) and value in words
 
 
+def _is_path(value: Any) -> bool:
+    return isinstance(value, (str, bytes, os.PathLike)) and bool(path := os.fsdecode(value)) and "\0" not in path
+
+
 _CALLBACK = (lambda value: value is None or callable(value), "a function of one argument, or None")
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "on_error": (
@@ -107,5 +116,6 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
         lambda value: isinstance(value, bool) or any(kind.__name__ == "ProcessGroup" for kind in type(value).__mro__),
         "True, False, or a torch.distributed process group that this rank is in",
     ),
+    "log_dir": (lambda value: value is None or _is_path(value), "the path of a folder, or None"),
     "on_event": _CALLBACK,
 }

@@ -21,6 +21,7 @@ class Protection:
     memory_budget: float | str | None = "auto"
     stream_recovery: str = "auto"
     lockstep: Any = False
+    log_dir: Any = None
     on_event: Callable[[Any], object] | None = None
     health: Health = field(default_factory=lambda: Health(Ledger()))
 

@@ -13,6 +13,11 @@ def one_line(text: str, limit: int = 1000) -> str:
     return _printable(text if len(text) <= limit else text[:limit] + "...")
 
 
+def cut(text: str, limit: int) -> str:
+    """Without its middle, if it is too long: a traceback matters most at its ends."""
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
+
+
 def lines(text: str) -> str:
     """The text with its line breaks, and with terminal escapes spelled out."""
     return "\n".join(map(_printable, text.rstrip("\n").split("\n")))

@@ -136,6 +136,7 @@ def test_worker_init_fn_raises():
         ("memory_budget", [0, -1, "lots", "8X", "G", True, float("inf")], "512MiB"),
         ("stream_recovery", ["restore", None], '"replay"'),
         ("lockstep", [None, 1, "yes"], "process group"),
+        ("log_dir", ["", 3, True, "a\0b"], "the path of a folder"),
         ("on_event", [[]], "a function"),
     ],
 )

@@ -376,7 +376,7 @@ def test_it_can_be_pickled_and_rebuilt_from_its_attributes():
         assert (reasons(twin), twin.health.worker_pids) == ({1: "error"}, [])
         assert keys_of(twin) == expected
     names = ["on_error", "max_bad", "retries", "validate", "sample_timeout", "recovery_timeout", "on_event"]
-    names += ["memory_budget", "stream_recovery", "lockstep"]
+    names += ["memory_budget", "stream_recovery", "lockstep", "log_dir"]
     options = {name: vars(loader)[name] for name in names}
     assert options.items() <= vars(DataLoader(loader.dataset, **options)).items()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from typing import Any
 
 import torch.utils.data
@@ -26,6 +27,8 @@ def patch(**options: Any) -> Patch:
     The result is a context manager, and has `undo()`. An inner patch adds to the options of the outer ones.
     """
     check_options("patch", options)
+    if options.get("log_dir") is not None:  # the program may change its working folder
+        options["log_dir"] = os.path.abspath(os.path.expanduser(options["log_dir"]))
     if not _in_force:
         _install()
     _in_force.append(Patch(options))

@@ -25,7 +25,8 @@ from .windows import Windows, compact
 
 _OPTIONS = (
     *("num_workers", "on_error", "max_bad", "retries", "validate", "sample_timeout", "recovery_timeout"),
-    *("memory_budget", "on_event", "timeout", "worker_init_fn", "multiprocessing_context", "prefetch_factor"),
+    *("memory_budget", "log_dir", "on_event", "timeout", "worker_init_fn", "multiprocessing_context"),
+    "prefetch_factor",
 )
 _DROP_WORTH_A_WARNING = 0.1
 

@@ -9,6 +9,7 @@ from typing import Any, Iterator, NamedTuple
 from .._text import one_line
 
 _DEEPEST = 12
+_ITEMS_OUTLINED = 32
 _MISSING = "missing"
 
 
@@ -61,6 +62,30 @@ def _differences(values: dict[int, Any], path: str, depth: int) -> Iterator[tupl
         for index in range(min(map(len, values.values()))):
             step = f".{names[index]}" if names else f"[{index}]"
             yield from _differences({at: value[index] for at, value in values.items()}, path + step, depth + 1)
+
+
+def outline(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, str]]:
+    """Each field with its form, for comparing samples that are in different processes. Dtypes are left out."""
+    name = path.lstrip(".") or "the sample"
+    if isinstance(value, Mapping):
+        steps = sorted(((f".{field}", part) for field, part in value.items()), key=lambda step: step[0])
+    elif isinstance(value, (list, tuple)):
+        yield name, _shape(value)
+        steps = [(f"[{index}]", part) for index, part in enumerate(value[:_ITEMS_OUTLINED])]
+    else:
+        steps = []
+        yield (
+            name,
+            "()" if isinstance(value, (int, float)) else _shape(value) if hasattr(value, "shape") else _family(value),
+        )
+    for step, part in steps if depth < _DEEPEST else ():
+        yield from outline(part, path + step, depth + 1)
+
+
+def difference(odd: dict[str, str], usual: dict[str, str]) -> str:
+    """Between two outlines."""
+    name = next(name for name in {**usual, **odd} if odd.get(name) != usual.get(name))
+    return one_line(f"{name} is {odd.get(name, _MISSING)}; the others are {usual.get(name, _MISSING)}")
 
 
 def _family(value: Any) -> str:

@@ -25,7 +25,7 @@ class Record:
 
 
 @dataclass
-class _Entry:
+class Entry:
     record: Record
     after: int | None
     tried_in: int
@@ -36,8 +36,10 @@ class Roll:
     """The quarantined samples by identity. Other threads may read it and release from it."""
 
     def __init__(self) -> None:
-        self._entries: dict[Hashable, _Entry] = {}
+        self._entries: dict[Hashable, Entry] = {}
         self._positions: deque[Hashable] = deque()
+        # The keys admitted or released since the last save. Each is boxed anew, so that a later change shows.
+        self.changes: dict[Hashable, list[Any]] = {}
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -50,29 +52,42 @@ class Roll:
         identity = identify(key)
         known = self._entries.get(identity)
         record = Record(key, failure.reason, failure.line, sys.intern(failure.traceback))
-        self._entries[identity] = _Entry(record, failure.after, epoch, now)
+        self._entries[identity] = Entry(record, failure.after, epoch, now)
         if positional and known is None:
             self._positions.append(identity)
             if len(self._positions) > _MOST_POSITIONS:
                 self._entries.pop(self._positions.popleft(), None)
-        return known is None or known.record.reason != record.reason
+        is_news = known is None or known.record.reason != record.reason
+        if is_news and not positional:
+            self.changes[identity] = [key]
+        return is_news
+
+    def note_saved(self, changes: dict[Hashable, list[Any]]) -> None:
+        for identity, box in changes.items():
+            if self.changes.get(identity) is box:
+                del self.changes[identity]
 
     def entries(self) -> list[tuple[Record, int | None, int]]:
         """Each record with what `reinstate` needs."""
         return [(entry.record, entry.after, entry.tried_in) for entry in list(self._entries.values())]
 
     def reinstate(self, record: Record, after: int | None, tried_in: int, now: float) -> None:
-        self._entries[identify(record.key)] = _Entry(record, after, tried_in, now)
+        self._entries[identify(record.key)] = Entry(record, after, tried_in, now)
+
+    def entry_of(self, key: Any) -> Entry | None:
+        return self._entries.get(identify(key))
 
     def record_of(self, key: Any) -> Record | None:
-        entry = self._entries.get(identify(key))
+        entry = self.entry_of(key)
         return None if entry is None else entry.record
 
     def holds(self, key: Any) -> bool:
         return identify(key) in self._entries
 
     def release(self, key: Any) -> bool:
-        return self._entries.pop(identify(key), None) is not None
+        entry = self._entries.pop(identify(key), None)
+        self.changes[identify(key)] = [key]  # the saved quarantine may have it, and not have been read yet
+        return entry is not None
 
     def screen(self, keys: Sequence[Any], epoch: int, now: float) -> tuple[dict[int, Record], set[int]]:
         """The positions to leave unloaded, and those to try once. Takes those tries as made."""

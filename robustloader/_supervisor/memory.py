@@ -9,7 +9,7 @@ from .._policy import memory
 from .._policy.faults import ON_A_SAMPLE, Phase
 from .._system.limits import Limit, Limits
 from .._text import duration, size
-from .._transport.board import BATCHES, CLAIM, FOR_MEMORY, FRESH, PHASE, RECYCLE, SIZE, STOP, Board
+from .._transport.board import BATCHES, CLAIM, FOR_MEMORY, FRESH, LIMIT, PHASE, RECYCLE, ROOM, SIZE, STOP, Board
 from .._transport.messages import Briefing
 from .ward import Ward
 
@@ -150,7 +150,9 @@ class MemoryWatch:
 
     def _read_limits(self, now: float) -> None:
         self._read_at = now
-        self._limit = self._limits.tightest()
+        self._limit = limit = self._limits.tightest()
+        if limit is not None:
+            self._board.supervisor[ROOM], self._board.supervisor[LIMIT] = max(0, int(limit.room)), int(limit.total)
         self._count_kills(now)
 
     def _count_kills(self, now: float) -> None:

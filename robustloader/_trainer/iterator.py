@@ -23,7 +23,9 @@ from .._policy.budget import Budget
 from .._protection import Protection
 from .._ranks.peers import peers_for
 from .._text import show_error
+from .chapter import Chapter, begin_chapter
 from .judge import Judge, Ruling
+from .logbook import details_of
 from .pinning import Pinner, Pinning
 from .reporter import Reporter
 from .runners import make_runner
@@ -39,6 +41,7 @@ class LoaderIterator(_torch.BaseIterator):
     """torch's base class draws the seeds and starts the sampler, so the trainer's RNG state is torch's."""
 
     _keeps_bookmark = False
+    _chapter: Chapter | None = None
 
     def __init__(self, loader: Any, protection: Protection) -> None:
         self._protection = protection
@@ -54,6 +57,8 @@ class LoaderIterator(_torch.BaseIterator):
         try:
             yield
         except Exception as error:
+            if self._reporter.logbook is not None:
+                self._reporter.logbook.note_raised(error)
             if self._peers is not None:
                 self._peers.settle(Ruling(error=error), lambda: None)
             raise
@@ -93,6 +98,8 @@ class LoaderIterator(_torch.BaseIterator):
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         if not first_iter:
             self._summarise()
+            if self._chapter is not None:
+                self._chapter.end("left")
             self._follow_options(loader)
         with contextlib.nullcontext() if first_iter else self._among_peers():
             super()._reset(loader, first_iter)
@@ -125,6 +132,7 @@ class LoaderIterator(_torch.BaseIterator):
     def _begin_epoch(self, loader: Any) -> None:
         self._prepare_epoch(loader)
         recipe = self._recipe
+        self._chapter = begin_chapter(self, self._protection.log_dir, recipe, self._ledger, self._reporter)
         if self._runner is None:
             self._pinner = (
                 Pinner(self._pin_memory_device, recipe.options.recovery_timeout) if self._pin_memory else None
@@ -157,7 +165,7 @@ class LoaderIterator(_torch.BaseIterator):
 
     def _next_box(self) -> list[Any]:
         """A list that holds the batch. Until it is emptied the batch is still due, so Ctrl-C can't lose it."""
-        began = time.monotonic()
+        began = self._began = time.monotonic()
         self._deadline = began + self._timeout if self._timeout else math.inf
         with self._inside:
             try:
@@ -170,12 +178,16 @@ class LoaderIterator(_torch.BaseIterator):
             finally:
                 self._busy = False
                 self._ledger.wait_seconds += time.monotonic() - began
+                if self._chapter is not None:
+                    self._chapter.catch_up()
                 if self._failure is not None or self._closing:
                     self._stop()
         if ruling.error is None:
             self._note_handled(self._boxed, self._boxed.outcome, delivered=True)
             return self._box
         try:
+            if self._reporter.logbook is not None and not isinstance(ruling.error, StopIteration):
+                self._reporter.logbook.note_raised(ruling.error, is_reported=ruling.error is self._failure)
             raise ruling.error
         finally:
             del ruling  # or the traceback's cycle would keep a dropped iterator's workers alive
@@ -185,7 +197,8 @@ class LoaderIterator(_torch.BaseIterator):
             return self._next_ruling()
         except Fatal as fatal:
             self._failure = fatal.error
-            self._reporter.report("failure", f"giving up: {show_error(fatal.error)}", level=logging.INFO)
+            text = f"giving up: {show_error(fatal.error)}"
+            self._reporter.report("failure", text, level=logging.INFO, **details_of(fatal.error))
             return Ruling(error=fatal.error)
         except Exception as error:  # the other ranks must hear of a timeout too
             return Ruling(error=error)
@@ -229,6 +242,8 @@ class LoaderIterator(_torch.BaseIterator):
                 task.outcome.batch = task.ruling = task.asides = None
             if not ruling.dropped:
                 return ruling
+            if self._chapter is not None:
+                self._chapter.catch_up(waiting=time.monotonic() - self._began)
 
     def _note_handled(self, task: Task, outcome: Outcome, delivered: bool) -> None:
         """For an iterator that keeps a bookmark."""
@@ -243,6 +258,8 @@ class LoaderIterator(_torch.BaseIterator):
         return max(0.0, min(_POLL, self._deadline - time.monotonic())) if self._timeout else _POLL
 
     def _check_time(self) -> None:
+        if self._chapter is not None:
+            self._chapter.catch_up(waiting=time.monotonic() - self._began)
         if self._closing:
             raise LoaderError("the loader was closed while it waited for a batch")
         if time.monotonic() >= self._deadline:
@@ -331,6 +348,8 @@ class LoaderIterator(_torch.BaseIterator):
 
     def _finish(self) -> None:
         self._finished, self._box = True, []
+        if self._chapter is not None:
+            self._chapter.end("finished")
         if self._persistent_workers and self._runner is not None:
             self._runner.end_epoch()
             self._summarise()
@@ -345,6 +364,8 @@ class LoaderIterator(_torch.BaseIterator):
     def _stop(self) -> None:
         runner, self._runner = self._runner, None
         self._tasks.clear()
+        if self._chapter is not None:
+            self._chapter.end("left" if self._failure is None else "failed")
         if runner is not None and (os.getpid() == self._owner or not self._num_workers):
             runner.close()
             self._summarise()

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import operator
+import os
 import threading
 from array import array
 from collections import Counter
-from typing import Any, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Iterable, Sequence
 
 from .._policy.quarantine import Roll
 from .._system.memory import private_bytes
-from .._transport.board import PID, RESTARTS, Board
+from .._transport.board import LIMIT, PID, RESTARTS, ROOM, SIZE, Board
+
+if TYPE_CHECKING:
+    from .logbook import Logbook
 
 _MOST_SUBSTITUTIONS = 1 << 20
 
@@ -86,9 +91,24 @@ class Vitals:
     def worker_memory(self) -> int:
         return sum(map(private_bytes, self.worker_pids))
 
+    def memory_as_watched(self) -> tuple[list[int], int | None, int | None]:
+        """Each worker's, the tightest limit and what is left of it, as of the supervisor's last look."""
+        board = next(reversed(self._state[1].values()), None)
+        if board is None:
+            return [], None, None
+        sizes = [row[SIZE] or private_bytes(row[PID]) for row in board.workers]
+        limit = board.supervisor[LIMIT]
+        return (sizes, limit, board.supervisor[ROOM]) if limit else (sizes, None, None)
+
 
 class Ledger:
+    logbook: Logbook | None = None
+    recalls_saved_quarantine = True
+    working_folder = ""  # when the loader was built, for a relative log_dir
+
     def __init__(self) -> None:
+        with contextlib.suppress(OSError):
+            self.working_folder = os.getcwd()
         self.quarantine = Roll()
         self.substitutions = Substitutions()
         self.vitals = Vitals()
@@ -104,4 +124,4 @@ class Ledger:
         return [*self.latest_good, *self.first_good]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "first_good": (), "latest_good": ()}
+        return {**vars(self), "first_good": (), "latest_good": (), "logbook": None}

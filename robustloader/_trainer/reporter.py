@@ -10,10 +10,11 @@ from typing import Any, Callable
 
 from .._fetch.jobs import Notice
 from .._policy.faults import Failure
+from .._records.event_log import NO_KEY as NO_KEY
 from .._text import lines, show_key
+from .logbook import Logbook
 
 logger = logging.getLogger("robustloader")
-NO_KEY: Any = object()
 _MOST_KINDS = 1000
 
 
@@ -34,6 +35,7 @@ class Reporter:
         self.on_event = on_event
         self._reported = reported
         self.had_fault = False
+        self.logbook: Logbook | None = None
 
     def origin(self, worker: int | None = None, key: Any = NO_KEY) -> str:
         where = f"rank {self._rank}" if worker is None else f"rank {self._rank} worker {worker}"
@@ -70,7 +72,11 @@ class Reporter:
             logged += f" (number {number} of this kind)"
         elif traceback and level >= logging.WARNING:
             logged += "\n" + lines(traceback)
-        logger.log(level, "%s", logged)
+        logger.log(level, "%s", logged, extra={"kind": kind})
+        if cause:
+            details["cause"] = cause
+        if self.logbook is not None:
+            self.logbook.write(kind, message, worker, key, **details, traceback=(number == 1 and traceback) or None)
         if self.on_event is None:
             return
         if traceback:
@@ -82,6 +88,9 @@ class Reporter:
         except Exception:
             if self.is_first("on_event"):
                 logger.exception("%s: on_event raised. Loading goes on, and this is said once.", self.origin())
+
+    def say(self, text: str) -> None:
+        self.report("notice", text)
 
     def report_failure(
         self, kind: str, failure: Failure, action: str, worker: int | None, key: Any = NO_KEY, **details: Any

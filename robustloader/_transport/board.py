@@ -19,7 +19,7 @@ SENT, PID, STOP = range(16, 19)
 # Memory, in bytes. See `_policy.memory.Load` for the first four. The supervisor may write these too.
 SIZE, CLAIM, GROWTH, FRESH, INHERITED, RECYCLE = range(9, 15)
 # The supervisor's own row has STOP too, which the trainer writes, and:
-PULSE, RESTARTS = range(2)
+PULSE, RESTARTS, LIMIT, ROOM = range(4)  # the last two are the tightest memory limit, and what is left of it
 
 # Values of STOP and RECYCLE.
 CLOSING, FOR_MEMORY = 1, 2

@@ -1,0 +1,61 @@
+"""`robustloader run`.
+
+This process becomes the script's, so its signals, `__main__` and exit status need no forwarding. The
+patch reaches it, and every Python that it starts, through a `sitecustomize` on PYTHONPATH.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+
+from . import targets
+from .arguments import UsageError, loader_options
+
+_STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+
+
+def main(options: argparse.Namespace) -> int:
+    command = _command_for(options.program)
+    settings, environment = loader_options(options), dict(os.environ)
+    if log_dir := settings.pop("log_dir", None) or environment.get("ROBUSTLOADER_LOG_DIR"):
+        environment["ROBUSTLOADER_LOG_DIR"] = os.path.abspath(os.path.expanduser(log_dir))
+    validate = options.validate and ":".join(targets.split(options.validate))
+    paths = [path for path in environment.get("PYTHONPATH", "").split(os.pathsep) if path and path != _STARTUP]
+    environment["PYTHONPATH"] = os.pathsep.join([_STARTUP, *paths])
+    # A file with no name, in which any process of the job can say that it found a loader.
+    with tempfile.TemporaryFile() as tally:
+        os.set_inheritable(tally.fileno(), True)
+        root = {"pid": os.getpid(), "fd": tally.fileno(), "inode": os.fstat(tally.fileno()).st_ino}
+        environment["ROBUSTLOADER_RUN"] = json.dumps({"options": settings, "validate": validate, **root})
+        try:
+            if sys.platform == "win32":  # whose exec doesn't keep the process
+                return subprocess.call(command, env=environment)
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a shell doesn't expect that
+                signal.signal(number, signal.SIG_DFL)
+            os.execve(command[0], command, environment)
+        except OSError as error:
+            raise UsageError(f"can't run {command[0]!r}: {error.strerror}") from None
+
+
+def _command_for(program: list[str]) -> list[str]:
+    if not program or program == ["-m"]:
+        raise UsageError("run needs a script, -m and a module, or a command (see robustloader run --help)")
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        raise UsageError("run needs PYTHONPATH and the site module, so it can't work under python -E, -I or -S")
+    first = program[0]
+    is_for_python = first == "-m" or first.endswith(".py") or (os.sep not in first and os.path.exists(first))
+    if not is_for_python and (found := shutil.which(first)) is not None:
+        return [found, *program[1:]]
+    if first != "-m" and not os.path.exists(first):
+        raise UsageError(f"there is no script or command {first!r}")
+    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    if getattr(sys.stdout, "write_through", False):
+        flags.append("-u")
+    return [sys.executable, *flags, *(["--"] if first.startswith("-") and first != "-m" else []), *program]

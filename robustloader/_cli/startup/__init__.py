@@ -1,0 +1,1 @@
+"""This folder is put on PYTHONPATH by `robustloader run`."""

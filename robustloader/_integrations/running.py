@@ -1,0 +1,66 @@
+"""The patch that `robustloader run` makes in each process of a job."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from typing import Any
+
+import torch.utils.data
+
+from .. import _torch
+from .._trainer.reporter import logger
+from .patching import patch
+
+
+def protect(job: dict[str, Any]) -> None:
+    validate = job["validate"] and _Named(job["validate"])
+    patch(**job["options"], validate=validate)
+    loader_class: Any = torch.utils.data.DataLoader
+    begin = loader_class.__iter__
+
+    @functools.wraps(begin)
+    def begin_and_tell(self: Any) -> Any:
+        _tell_the_first_process(job["pid"], job["fd"], job["inode"])
+        if self.num_workers == 0 and torch.utils.data.get_worker_info() is None:
+            _warn_of_no_workers()
+        if validate:
+            _function_named(job["validate"])  # so that a wrong name isn't held against the samples
+        return begin(self)
+
+    loader_class.__iter__ = begin_and_tell
+
+
+@functools.lru_cache(maxsize=None)
+def _tell_the_first_process(pid: int, fd: int, inode: int) -> None:
+    path = f"/proc/{pid}/fd/{fd}"
+    with contextlib.suppress(OSError):
+        if os.stat(path).st_ino == inode:  # and not a file that has since been given that number
+            os.truncate(path, 1)
+
+
+@functools.lru_cache(maxsize=None)
+def _warn_of_no_workers() -> None:
+    logger.warning(
+        "rank %d: a DataLoader has no workers (num_workers=0). Bad samples are handled, but a crash or a hang "
+        "can't be caught without a second process.",
+        _torch.rank(),
+    )
+
+
+class _Named:
+    """A function that is imported on first use, when the script's own modules can be."""
+
+    def __init__(self, target: str) -> None:
+        self._target = target
+
+    def __call__(self, sample: Any) -> Any:
+        return _function_named(self._target)(sample)
+
+
+@functools.lru_cache(maxsize=None)
+def _function_named(target: str) -> Any:
+    from .._cli.targets import find_function
+
+    return find_function(target)

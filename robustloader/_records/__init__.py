@@ -1,0 +1,1 @@
+"""The files in a log folder. docs/formats.md describes them."""

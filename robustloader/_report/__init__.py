@@ -1,0 +1,1 @@
+"""From a log folder to an account of what happened."""

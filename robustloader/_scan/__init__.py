@@ -1,0 +1,1 @@
+"""Loading every sample of a dataset under supervision."""

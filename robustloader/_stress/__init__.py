@@ -1,0 +1,1 @@
+"""The fault harness: real workers under seeded faults, checked against torch."""

@@ -1,0 +1,169 @@
+"""Datasets that pass on another's samples, numbered, and make the scheduled faults happen."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import itertools
+import mmap
+import os
+import signal
+import time
+from typing import Any, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, default_collate, get_worker_info
+
+from .. import _rng
+from .._fetch.guard import guarded
+from .material import Material
+from .schedule import BATCH_SIZE, REASONS, WORKERS, Fault, Kind
+
+STORAGE_DOWN = "the harness took the storage down"
+_DOWN_UNTIL, _LEAK_UNCHECKED = range(2)
+_LONGEST_OUTAGE = 0.3
+
+
+def shared_array(*shape: int) -> np.ndarray:
+    """Of floats, which forked processes share."""
+    size = int(np.prod(shape))
+    return np.frombuffer(mmap.mmap(-1, 8 * size + 8), np.float64, size).reshape(shape)
+
+
+class Saboteur:
+    """One rank's faults. Each of those that pass happens once, whichever process gets there."""
+
+    def __init__(self, faults: Sequence[Fault], at_sample: dict[int, int], material: Material, scratch: str) -> None:
+        self._faults = faults
+        self._at_sample = at_sample  # places in `faults`
+        self._budget = material.memory_budget
+        self._gate = None if material.is_builtin else os.path.join(scratch, f"gate-{os.getpid()}")
+        self._flags = shared_array(2)
+        self._leaked: list[np.ndarray] | None = None
+        self.victims = shared_array(len(faults), 2)  # the pid and its parent's, once a fault has happened
+
+    @property
+    def leak_went_unchecked(self) -> bool:
+        return bool(self._flags[_LEAK_UNCHECKED])
+
+    @contextlib.contextmanager
+    def gate(self, exclusive: bool = False) -> Iterator[None]:
+        """No kill lands inside a user's code, which may be writing a file."""
+        if self._gate is None:
+            yield
+            return
+        with open(self._gate, "ab") as file:
+            fcntl.flock(file, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+            try:
+                yield
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)
+
+    def after_loading(self, number: int) -> bool:
+        """So that the generators have moved, as they would have in a real failure. False spoils the sample."""
+        place = self._at_sample.get(number)
+        kind = None
+        if place is not None and (not self.victims[place, 0] or self._faults[place].kind in REASONS):
+            self.victims[place] = os.getpid(), os.getppid()
+            kind = self._faults[place].kind
+            self._strike(kind, self._faults[place].draw)
+        if time.monotonic() < self._flags[_DOWN_UNTIL]:
+            raise OSError(errno.EIO, STORAGE_DOWN)
+        if self._leaked is not None:
+            self._leak(self._leaked)
+        return kind is not Kind.NONE
+
+    def _strike(self, kind: Kind, draw: float) -> None:
+        if kind in (Kind.SEGFAULT, Kind.CRASHES):
+            ctypes.string_at(0)
+        elif kind is Kind.FREEZE:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        elif kind in (Kind.HANG, Kind.HANGS):
+            while True:
+                (ctypes.PyDLL if draw < 0.5 else ctypes.CDLL)(None).sleep(1000)  # with and without the GIL
+        elif kind in (Kind.ERROR, Kind.RAISES):
+            raise ValueError("the harness made this sample fail")
+        elif kind is Kind.OUTAGE:
+            self._flags[_DOWN_UNTIL] = time.monotonic() + _LONGEST_OUTAGE * (0.1 + 0.9 * draw)
+        elif kind is Kind.LOST_STORAGE:
+            self._flags[_DOWN_UNTIL] = np.inf
+        elif kind is Kind.LEAK:
+            self._leaked = []
+
+    def _leak(self, leaked: list[np.ndarray]) -> None:
+        step = self._budget // (8 * BATCH_SIZE)
+        if len(leaked) * step < 1.5 * self._budget:
+            leaked.append(np.ones(step, np.uint8))
+        else:
+            self._flags[_LEAK_UNCHECKED] = 1
+
+
+class Numbered:
+    """Sample n is `(n, the material's sample)`.
+
+    With a `seed`, a sample's augmentation follows from its number, and so isn't moved by a bad one before it.
+    """
+
+    def __init__(self, material: Material, length: int, seed: int | None, saboteur: Saboteur | None = None) -> None:
+        self.material = material
+        self.length = length
+        self.saboteur = saboteur
+        self._seed = seed
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, number: int) -> Any:
+        keys = self.material.keys
+        return self.numbered(number, lambda: self.material.data.dataset[keys[number % len(keys)]])
+
+    def numbered(self, number: int, load: Any) -> Any:
+        if self._seed is not None and not self.material.data.is_stream:
+            _rng.seed(self._seed, number)
+        if self.saboteur is None:
+            return number, load()
+        with self.saboteur.gate():
+            sample = load()
+        return (number, sample) if self.saboteur.after_loading(number) else None
+
+    def collate(self, samples: list[Any]) -> Any:
+        numbers, contents = [number for number, _ in samples], [content for _, content in samples]
+        if self.material.data.collate_fn is None:
+            return torch.tensor(numbers), contents if self.material.as_lists else default_collate(contents)
+        with _rng.preserved(), self.saboteur.gate() if self.saboteur else contextlib.nullcontext():
+            _rng.seed(*numbers)
+            return torch.tensor(numbers), self.material.data.collate(contents)
+
+    def set_up_worker(self, worker: int) -> None:
+        data = self.material.data
+        object.__setattr__(get_worker_info(), "dataset", data.dataset)  # which the user's code expects to find
+        if data.worker_init_fn is not None:
+            data.worker_init_fn(worker)
+
+
+class NumberedStream(IterableDataset[Any]):
+    def __init__(self, samples: Numbered, is_guarded: bool) -> None:
+        self._samples = samples
+        self._is_guarded = is_guarded
+
+    def __iter__(self) -> Iterator[Any]:
+        info, samples = get_worker_info(), self._samples
+        numbers = (n for n in range(samples.length) if info is None or n // BATCH_SIZE % WORKERS == info.id)
+        if samples.material.data.is_stream:
+            items = _again_and_again(samples.material.data.dataset)
+            with contextlib.suppress(StopIteration):  # this worker has no share of it
+                for number in numbers:
+                    yield samples.numbered(number, items.__next__)
+        elif self._is_guarded:
+            yield from guarded(samples.__getitem__, numbers)
+        else:
+            for number in numbers:
+                yield samples[number]
+
+
+def _again_and_again(stream: Any) -> Iterator[Any]:
+    while first := list(itertools.islice(items := iter(stream), 1)):
+        yield from itertools.chain(first, items)

@@ -1,0 +1,114 @@
+"""The rounds, and their faults. A seed and a round's number decide all of it."""
+
+from __future__ import annotations
+
+import random
+from enum import Enum
+from typing import NamedTuple
+
+BATCH_SIZE, WORKERS = 4, 2
+_CALM = 10  # batches at each end of an epoch. Before any sample has loaded, failing is the right answer.
+_GAP = 6  # batches; more than are under way, so that each fault's pause is its own
+_LEAK_GAP = 28
+_FAULTS_IN_A_LONG_ROUND = 70
+
+
+class Kind(Enum):
+    KILL = "killed worker"
+    SEGFAULT = "segfault"
+    FREEZE = "frozen worker"
+    HANG = "hang"
+    ERROR = "passing error"
+    OUTAGE = "outage"
+    SUPERVISOR = "killed supervisor"
+    LEAK = "leak"
+    RAISES = "bad sample: raises"
+    NONE = "bad sample: None"
+    CRASHES = "bad sample: crashes"
+    HANGS = "bad sample: hangs"
+    LOST_STORAGE = "storage lost for good"
+    TRAINER = "killed trainer"
+
+
+REASONS = {Kind.RAISES: "error", Kind.NONE: "none", Kind.CRASHES: "crash", Kind.HANGS: "hang"}
+FROM_OUTSIDE = (Kind.KILL, Kind.SUPERVISOR, Kind.TRAINER)
+DEATHS = (Kind.KILL, Kind.SEGFAULT, Kind.FREEZE, Kind.HANG)
+_PASSING = (*DEATHS, Kind.ERROR, Kind.OUTAGE, Kind.SUPERVISOR)
+# How often each comes beyond its one certain turn. Those that cost a timeout are rare.
+_WEIGHTS = {Kind.KILL: 30, Kind.SEGFAULT: 30, Kind.ERROR: 20, Kind.SUPERVISOR: 8, Kind.OUTAGE: 3}
+_WEIGHTS.update({Kind.FREEZE: 1, Kind.HANG: 1, Kind.RAISES: 15, Kind.NONE: 25, Kind.CRASHES: 15})
+
+MAP, STREAM, RANKS = LAYOUTS = ("map-style", "stream", "2 ranks")
+_CYCLE: list[tuple[str, tuple[Kind, ...]]] = [
+    (MAP, ()),
+    (MAP, _PASSING),
+    (MAP, (*REASONS, Kind.KILL, Kind.SEGFAULT)),
+    (STREAM, _PASSING),
+    (STREAM, (*REASONS, Kind.KILL, Kind.SEGFAULT)),
+    (RANKS, (*_PASSING, Kind.RAISES, Kind.NONE, Kind.CRASHES)),
+    (MAP, (Kind.LEAK,)),
+    (STREAM, (Kind.LEAK,)),
+    (STREAM, (Kind.LOST_STORAGE,)),
+    (RANKS, (Kind.LOST_STORAGE,)),
+    (MAP, (Kind.TRAINER,)),
+]
+ROUNDS_IN_A_CYCLE = len(_CYCLE)
+
+
+class Fault(NamedTuple):
+    kind: Kind
+    rank: int
+    batch: int
+    position: int
+    draw: float  # from 0 to 1: which worker, or how long
+
+
+class Round(NamedTuple):
+    number: int
+    seed: int
+    layout: str
+    batches: int  # for each rank
+    faults: list[Fault]
+    lockstep: bool = False
+
+    @property
+    def ranks(self) -> int:
+        return 2 if self.layout == RANKS else 1
+
+    def has(self, *kinds: Kind) -> bool:
+        return any(fault.kind in kinds for fault in self.faults)
+
+
+def round_at(seed: int, number: int, is_builtin: bool, is_stream: bool) -> Round:
+    """The first cycle is short, and so is every round on a user's dataset, which may be slow."""
+    layout, kinds = _CYCLE[number % len(_CYCLE)]
+    if is_stream:  # only `guarded` lets a stream go on from a sample that always fails
+        layout = STREAM if layout == MAP else layout
+        kinds = tuple(kind for kind in kinds if kind not in REASONS or kind is Kind.NONE)
+    rng = random.Random(f"{seed} {number}")
+    chosen = list(kinds)
+    if is_builtin and number >= len(_CYCLE) and len(kinds) > 1:
+        chosen += rng.choices(kinds, [_WEIGHTS.get(kind, 0) for kind in kinds], k=_FAULTS_IN_A_LONG_ROUND)
+    rng.shuffle(chosen)
+    return _lay_out(rng, number, layout, chosen)
+
+
+def round_of_one(seed: int, kind: Kind, is_stream: bool) -> Round:
+    return _lay_out(random.Random(f"{seed} {kind.name}"), 0, STREAM if is_stream else MAP, [kind])
+
+
+def _lay_out(rng: random.Random, number: int, layout: str, kinds: list[Kind]) -> Round:
+    faults, batch = [], _CALM
+    for kind in kinds:
+        batch += rng.randrange(2)
+        rank = rng.randrange(2) if layout == RANKS else 0
+        faults.append(Fault(kind, rank, batch, rng.randrange(BATCH_SIZE), rng.random()))
+        batch += span_of(kind)
+    batches = (batch + _CALM) // WORKERS * WORKERS
+    lockstep = layout == RANKS and (Kind.LOST_STORAGE in kinds or rng.random() < 0.5)
+    return Round(number, rng.randrange(1 << 31), layout, batches, faults, lockstep)
+
+
+def span_of(kind: Kind) -> int:
+    """The batches within which the trainer feels it."""
+    return _LEAK_GAP if kind is Kind.LEAK else _GAP

@@ -1,0 +1,138 @@
+"""Getting to know a user's dataset: its good samples, its pace, its memory, and whether it repeats itself."""
+
+from __future__ import annotations
+
+import os
+import random
+import time
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from .._scan.scanner import Data, Scanner
+from .._system.memory import private_bytes
+from .._text import count, lines, show_error, show_key
+from .digest import digest
+from .faulty import Numbered, NumberedStream, shared_array
+from .material import Material
+from .schedule import BATCH_SIZE, WORKERS
+from .trial import TorchLoader
+from .warden import Desk, supervise
+
+_SAMPLES = 128
+_PATIENCE = 200.0
+_SLOWEST, _MEMORY = range(2)
+
+
+class Unfit(ValueError):
+    """There is no clean run of this dataset to compare with."""
+
+
+def survey(data: Data, seed: int) -> Material:
+    def trainer(desk: Desk) -> None:
+        try:
+            material = _measure(_good_part(data, seed, desk), desk)
+        except Exception as error:
+            cause = str(error) if isinstance(error, Unfit) else f"torch's loader fails on it: {_last_line(error)}"
+            desk.hand_in(cause)
+        else:
+            desk.hand_in({name: value for name, value in vars(material).items() if name != "data"})
+
+    verdict = supervise([trainer], _PATIENCE, is_quiet=True)
+    (found,) = verdict.results
+    if not isinstance(found, dict):
+        raise Unfit(f"the dataset can't be used even with no fault: {found or 'loading it hangs or crashes'}")
+    return Material(data, **found)
+
+
+def _last_line(error: Exception) -> str:
+    """torch puts the worker's traceback in the message."""
+    return lines(str(error) or show_error(error)).rsplit("\n", 1)[-1]
+
+
+def _good_part(data: Data, seed: int, desk: Desk) -> Material:
+    keys = None
+    if not data.is_stream:
+        if not (all_keys := data.keys()):
+            raise Unfit("it is empty, or has no length")
+        keys = [all_keys[at] for at in random.Random(seed).sample(range(len(all_keys)), min(len(all_keys), _SAMPLES))]
+    scanner = Scanner(data, keys, _SAMPLES, num_workers=WORKERS, sample_timeout=60, multiprocessing_context="fork")
+    findings = scanner.run(lambda _: desk.beat())
+    bad = [
+        finding for cause in findings.by_cause() for finding in cause.findings if keys or finding.reason != "collate"
+    ]
+    if findings.error is not None or (bad and keys is None):
+        raise Unfit(bad[0].error if bad else show_error(findings.error or ValueError()))
+    bad_keys = [finding.key for finding in bad]
+    notes = [f"Left out {count(len(bad), 'sample')} that the dataset has bad already: {show_key(bad_keys)}."] * bool(
+        bad
+    )
+    good = [key for key in keys or () if key not in bad_keys]
+    return Material(data, good, as_lists=scanner.shapes.vary or len(bad) < len(findings.bad), notes=tuple(notes))
+
+
+class _Timed(Numbered):
+    def __init__(self, material: Material, figures: Any) -> None:
+        super().__init__(material, len(material.keys) or _SAMPLES, seed=0)
+        self._figures = figures
+
+    def numbered(self, number: int, load: Any) -> Any:
+        began = time.monotonic()
+        sample = super().numbered(number, load)
+        self._figures[_SLOWEST] = max(self._figures[_SLOWEST], time.monotonic() - began)
+        return sample
+
+    def collate(self, samples: list[Any]) -> Any:
+        began = time.monotonic()
+        batch = super().collate(samples)
+        self._figures[_SLOWEST] = max(self._figures[_SLOWEST], time.monotonic() - began)
+        self._figures[_MEMORY] = max(self._figures[_MEMORY], private_bytes(os.getpid()))
+        return batch
+
+
+def _measure(material: Material, desk: Desk) -> Material:
+    figures, began = shared_array(2), time.monotonic()
+    try:
+        first = _epoch(material, figures, desk)
+    except (TypeError, RuntimeError):
+        if material.as_lists or material.data.collate_fn is not None:
+            raise
+        return _measure(replace(material, as_lists=True), desk)
+    seconds = time.monotonic() - began
+    if not first:
+        raise Unfit("it is empty")
+    is_repeatable = first == _epoch(material, figures, desk, backwards=True)
+    if not is_repeatable and material.data.is_stream:
+        raise Unfit("the stream doesn't repeat itself from the same seeds, so no recovery of it can be exact")
+    note = (
+        "Its samples depend on more than their keys and the global generators, so only the order and size of "
+        "batches were checked, not their content."
+    )
+    sample_timeout = max(material.sample_timeout, 10 * float(figures[_SLOWEST]))
+    return replace(
+        material,
+        is_repeatable=is_repeatable,
+        sample_timeout=sample_timeout,
+        memory_budget=material.memory_budget + 3 * WORKERS * int(figures[_MEMORY]),
+        patience=material.patience + 5 * (sample_timeout + seconds),
+        notes=(*material.notes, *[note] * (not is_repeatable)),
+    )
+
+
+def _epoch(material: Material, figures: Any, desk: Desk, backwards: bool = False) -> list[bytes]:
+    """Going backwards shows any state that a map-style dataset keeps from sample to sample."""
+    samples = _Timed(material, figures)
+    options: dict[str, Any] = {"collate_fn": samples.collate, "worker_init_fn": samples.set_up_worker}
+    options.update(num_workers=WORKERS, multiprocessing_context="fork", generator=torch.Generator().manual_seed(0))
+    step = -1 if backwards and not material.data.is_stream else 1
+    if material.data.is_stream:
+        loader = TorchLoader(NumberedStream(samples, is_guarded=False), BATCH_SIZE, **options)
+    else:
+        batches = [range(len(samples))[at : at + BATCH_SIZE] for at in range(0, len(samples), BATCH_SIZE)]
+        loader = TorchLoader(samples, batch_sampler=[list(batch) for batch in batches[::step]], **options)
+    digests = []
+    for batch in loader:
+        desk.beat()
+        digests.append(digest(batch))
+    return digests[::step]

@@ -1,0 +1,207 @@
+"""One rank's part in a round: torch's clean epoch, then the same epoch under faults."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import gc
+import os
+import signal
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch.utils.data import DistributedSampler
+
+from .. import _rng
+from .._text import show_error
+from .digest import digest
+from .faulty import Numbered, NumberedStream, Saboteur
+from .material import Material
+from .schedule import BATCH_SIZE, FROM_OUTSIDE, MAP, REASONS, STREAM, WORKERS, Fault, Kind, Round
+from .warden import Desk
+
+TorchLoader: Any = torch.utils.data.DataLoader
+_HELD = 12  # batches, to see whether one changes after delivery
+_SURPLUS = 3  # batches past the end, which shows enough
+
+
+class Batch(NamedTuple):
+    numbers: list[int]
+    digest: bytes
+    waited: float = 0.0
+    substituted: list[int] = []
+
+
+@dataclass
+class Observation:
+    clean: list[Batch]
+    faults: list[Fault]
+    delivered: list[Batch] = field(default_factory=list)
+    victims: list[tuple[int, int]] = field(default_factory=list)  # for each fault; zeros if it didn't happen
+    rebuilt: dict[int, bytes] = field(default_factory=dict)  # torch's digests of the batches that have substitutes
+    changed: list[int] = field(default_factory=list)
+    events: list[tuple[str, Any]] = field(default_factory=list)  # kinds, and the pids that they name
+    quarantine: dict[Any, str] = field(default_factory=dict)
+    error: str | None = None
+    waited_for_error: float = 0.0
+    has_torchs_rng_state: bool = True
+    leak_went_unchecked: bool = False
+    descriptors_left: list[str] = field(default_factory=list)
+
+
+class Trial:
+    def __init__(self, material: Material, plan: Round, rank: int, loader_class: Any) -> None:
+        self._material = material
+        self._plan = plan
+        self._rank = rank
+        self._loader_class = loader_class
+
+    def __call__(self, desk: Desk) -> None:
+        self._desk = desk
+        clean = self.clean_epoch(desk)
+        clean_rng = _rng.capture()
+        faults = [fault for fault in self._plan.faults if fault.rank == self._rank and fault.batch < len(clean) - 4]
+        at_sample = {
+            clean[fault.batch].numbers[fault.position]: place
+            for place, fault in enumerate(faults)
+            if fault.kind not in FROM_OUTSIDE
+        }
+        self._saboteur = Saboteur(faults, at_sample, self._material, desk.scratch)
+        self._seen = seen = Observation(clean, faults)
+        if self._plan.ranks > 1:
+            store, timeout = f"file://{desk.scratch}/store", datetime.timedelta(hours=1)
+            dist.init_process_group("gloo", store, timeout, self._plan.ranks, self._rank)
+        before = _descriptors()
+        self._faulty_epoch()
+        seen.has_torchs_rng_state = _rng.capture() == clean_rng
+        seen.descriptors_left = sorted(_descriptors() - before) if self._plan.ranks == 1 else []  # gloo's stay open
+        self._hand_in()
+
+    def clean_epoch(self, desk: Desk) -> list[Batch]:
+        batches = []
+        for batch in self._loader(TorchLoader, None):
+            desk.beat()
+            batches.append(Batch(batch[0].tolist(), digest(batch)))
+        return batches
+
+    def _samples(self, saboteur: Saboteur | None) -> Numbered:
+        plan = self._plan
+        seed = plan.seed if plan.has(*REASONS) else None
+        return Numbered(self._material, plan.batches * BATCH_SIZE * plan.ranks, seed, saboteur)
+
+    def _loader(self, kind: Any, saboteur: Saboteur | None, **options: Any) -> Any:
+        plan, samples = self._plan, self._samples(saboteur)
+        dataset: Any = samples
+        if plan.layout == STREAM or self._material.data.is_stream:
+            samples.length //= plan.ranks
+            dataset = NumberedStream(samples, is_guarded=plan.has(*REASONS))
+        elif plan.layout == MAP:
+            options["shuffle"] = True
+        else:
+            options["sampler"] = DistributedSampler(dataset, plan.ranks, self._rank, seed=plan.seed)
+        _rng.seed(plan.seed, self._rank)
+        return kind(dataset, BATCH_SIZE, num_workers=WORKERS, **self._shared_options(samples), **options)
+
+    def _shared_options(self, samples: Numbered) -> dict[str, Any]:
+        return {
+            "collate_fn": None if self._material.is_builtin else samples.collate,
+            "worker_init_fn": samples.set_up_worker,
+            "multiprocessing_context": "fork",
+        }
+
+    def _protection(self) -> dict[str, Any]:
+        plan, material, events = self._plan, self._material, self._seen.events
+        if self._loader_class is TorchLoader:
+            return {}
+        return {
+            "max_bad": None,
+            "sample_timeout": material.sample_timeout if plan.has(Kind.FREEZE, Kind.HANG, Kind.HANGS) else "auto",
+            "recovery_timeout": material.sample_timeout if plan.has(Kind.LOST_STORAGE) else 6 * material.patience,
+            "memory_budget": material.memory_budget if plan.has(Kind.LEAK) else "auto",
+            "lockstep": plan.lockstep,
+            "on_event": lambda event: events.append((event.kind, event.details.get("pid"))),
+        }
+
+    def _faulty_epoch(self) -> None:
+        seen = self._seen
+        loader = self._loader(self._loader_class, self._saboteur, **self._protection())
+        health = getattr(loader, "health", None)
+        held: deque[tuple[int, Any]] = deque()
+        asked_at = time.monotonic()
+        try:
+            for index, batch in enumerate(loader):
+                waited = time.monotonic() - asked_at
+                self._desk.beat()
+                substituted = health.substituted(index) if health else []
+                seen.delivered.append(Batch(batch[0].tolist(), digest(batch), waited, substituted))
+                held.append((index, batch))
+                self._check_unchanged(held, _HELD)
+                if index >= len(seen.clean) + _SURPLUS:
+                    break
+                if self._plan.ranks > 1:
+                    dist.all_reduce(torch.ones(1))
+                self._strike_from_outside(index, health)
+                asked_at = time.monotonic()
+        except Exception as error:
+            seen.error = f"{show_error(error)} {' '.join(vars(error).get('__notes__', []))}".strip()
+            seen.waited_for_error = time.monotonic() - asked_at
+        self._check_unchanged(held, 0)
+        seen.quarantine = {record.key: record.reason for record in health.quarantine} if health else {}
+
+    def _check_unchanged(self, held: deque[tuple[int, Any]], to_keep: int) -> None:
+        while len(held) > to_keep:
+            index, batch = held.popleft()
+            if digest(batch) != self._seen.delivered[index].digest:
+                self._seen.changed.append(index)
+
+    def _strike_from_outside(self, index: int, health: Any) -> None:
+        for place, fault in enumerate(self._seen.faults):
+            if fault.batch != index or fault.kind not in FROM_OUTSIDE:
+                continue
+            with self._saboteur.gate(exclusive=True), contextlib.suppress(psutil.NoSuchProcess):
+                victim = _victim_of(fault, health)
+                if victim is None:
+                    continue
+                self._saboteur.victims[place] = victim.pid, victim.ppid()
+                if fault.kind is Kind.TRAINER:
+                    self._hand_in()
+                victim.send_signal(signal.SIGKILL)
+
+    def _hand_in(self) -> None:
+        seen = self._seen
+        seen.victims = [(int(pid), int(parent)) for pid, parent in self._saboteur.victims]
+        seen.leak_went_unchecked = self._saboteur.leak_went_unchecked
+        patched = {index: batch.numbers for index, batch in enumerate(seen.delivered) if batch.substituted}
+        if patched and not self._material.data.is_stream:
+            samples = self._samples(None)
+            loader = TorchLoader(
+                samples, batch_sampler=patched.values(), num_workers=1, **self._shared_options(samples)
+            )
+            seen.rebuilt = dict(zip(patched, [digest(batch) for batch in loader]))
+        self._desk.hand_in(seen)
+
+
+def _victim_of(fault: Fault, health: Any) -> psutil.Process | None:
+    """Always this process or a living descendant."""
+    if fault.kind is Kind.TRAINER:
+        return psutil.Process()
+    family = {each.pid: each for each in psutil.Process().children(recursive=True)}
+    pids = (
+        list(family) if health is None else health.worker_pids if fault.kind is Kind.KILL else [health.supervisor_pid]
+    )
+    victim = family.get(pids[int(fault.draw * len(pids))]) if pids else None
+    return victim if victim is not None and victim.status() != psutil.STATUS_ZOMBIE else None
+
+
+def _descriptors() -> set[str]:
+    gc.collect()
+    targets = set()
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            targets.add(os.readlink(f"/proc/self/fd/{name}"))
+    return targets

@@ -1,0 +1,139 @@
+"""What a loader writes to its log folder, and when. No failure to write stops it."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import logging
+import os
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+from .._carrier import format_error
+from .._records.event_log import NO_KEY, Entry, Writer
+from .._text import one_line, show_error
+from .archive import Archive, Say
+
+if TYPE_CHECKING:
+    from .ledger import Ledger
+
+_ROUTINE = frozenset({"begin", "vitals", "end", "substitute", "skip"})
+_VITALS_INTERVALS = (1.0, 60.0)
+_VITALS_AGE_SHARE = 0.005  # of the run so far, between two
+
+
+class _Folder:
+    """As one process has it, for all of its loaders."""
+
+    def __init__(self, path: str, rank: int) -> None:
+        self.born = time.monotonic()
+        self.raised: int | None = None  # the id of the last error that a loader raised
+        self.open_epochs: list[object] = []
+        self._path = path
+        self._rank = rank
+        self._pid = os.getpid()
+        self._writer = Writer(path, rank)
+        self._has_warned = False
+        atexit.register(self._note_uncaught_error)
+
+    def write(self, entry: Entry) -> None:
+        if os.getpid() == self._pid:
+            try:
+                self._writer.write(entry, entry.kind in _ROUTINE)
+            except OSError as error:
+                self.warn(error)
+
+    def warn(self, error: OSError) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logging.getLogger("robustloader").warning(
+                "rank %d: can't write to the log folder %s (%s). Loading goes on, and this is said once.",
+                *(self._rank, one_line(self._path), show_error(error)),
+            )
+
+    def _note_uncaught_error(self) -> None:
+        error = getattr(sys, "last_value", None)
+        if error is not None and id(error) != self.raised and not hasattr(sys, "ps1"):
+            text = f"rank {self._rank}: the program ended with {show_error(error)}"
+            self.write(Entry(time.time(), "exit", self._rank, None, NO_KEY, text, details_of(error)))
+
+
+@functools.lru_cache(maxsize=None)
+def _folder_at(path: str, rank: int, pid: int) -> _Folder:
+    return _Folder(path, rank)
+
+
+def details_of(error: BaseException) -> dict[str, Any]:
+    notes = " ".join(map(str, vars(error).get("__notes__", [])))
+    return {"type": type(error).__name__, "error": show_error(error), "note": notes, "traceback": format_error(error)}
+
+
+def logbook_for(ledger: Ledger, log_dir: Any, dataset: Any, rank: int) -> Logbook | None:
+    given = log_dir if log_dir is not None else os.environ.get("ROBUSTLOADER_LOG_DIR")
+    if not given:
+        ledger.logbook = None
+        return None
+    path = os.path.abspath(os.path.join(ledger.working_folder, os.path.expanduser(os.fsdecode(given))))
+    folder, logbook = _folder_at(path, rank, os.getpid()), ledger.logbook
+    if logbook is None or logbook.folder is not folder or not logbook.archive.is_for(dataset):
+        ledger.logbook = Logbook(folder, Archive(path, dataset, ledger.quarantine, folder.warn), ledger, rank)
+    return ledger.logbook
+
+
+class Logbook:
+    def __init__(self, folder: _Folder, archive: Archive, ledger: Ledger, rank: int) -> None:
+        self.folder = folder
+        self.archive = archive
+        self._rank = rank
+        self._name = archive.dataset_name
+        self._counted = (time.monotonic(), ledger.batches, ledger.wait_seconds)
+        self._next_vitals = time.monotonic() + _VITALS_INTERVALS[0]
+        self._has_vitals = False
+
+    def write(self, kind: str, message: str = "", worker: int | None = None, key: Any = NO_KEY, **details: Any) -> None:
+        self.folder.write(Entry(time.time(), kind, self._rank, worker, key, message, details, loader=self._name))
+
+    def note_begin(self, epoch: int, workers: int) -> None:
+        self.folder.open_epochs.append(self)
+        self.write("begin", epoch=epoch, workers=workers)
+
+    def note_end(self, epoch: int, how: str, say: Say) -> None:
+        self.archive.save(say)
+        self.folder.open_epochs.remove(self)
+        self.write("end", epoch=epoch, how=how, still_open=len(self.folder.open_epochs))
+
+    def note_raised(self, error: BaseException, is_reported: bool = False) -> None:
+        self.folder.raised = id(error)
+        if not is_reported:
+            self.write("raised", f"rank {self._rank}: the loader raised {show_error(error)}", **details_of(error))
+
+    def catch_up(self, ledger: Ledger, budget: int | None, say: Say, waiting: float = 0.0) -> None:
+        """Do what is due. `waiting` is the part of the present wait that the ledger hasn't yet counted."""
+        now = time.monotonic()
+        if now >= self._next_vitals:
+            self._write_vitals(ledger, budget, waiting)
+        if ledger.quarantine.changes and now >= self.archive.next_save:
+            self.archive.save(say)
+
+    def before_stopping(self, ledger: Ledger, budget: int | None, failed: bool) -> None:
+        if failed or not self._has_vitals:
+            self._write_vitals(ledger, budget, 0.0)
+
+    def _write_vitals(self, ledger: Ledger, budget: int | None, waiting: float) -> None:
+        now, (shortest, longest) = time.monotonic(), _VITALS_INTERVALS
+        before, self._counted = self._counted, (now, ledger.batches, ledger.wait_seconds + waiting)
+        seconds, batches, waited = (max(0, new - old) for new, old in zip(self._counted, before))
+        self._next_vitals = now + min(max(shortest, _VITALS_AGE_SHARE * (now - self.folder.born)), longest)
+        self._has_vitals = True
+        sizes, limit, room = ledger.vitals.memory_as_watched()
+        self.write(
+            "vitals",
+            seconds=round(seconds, 3),
+            batches=batches,
+            wait_seconds=round(waited, 3),
+            worker_memory=sizes,
+            memory_budget=budget,
+            memory_limit=limit,
+            memory_room=room,
+        )
