@@ -4,12 +4,12 @@ BIN := .venv/bin
 OLD := .venv-old
 CONDA ?= $(firstword $(shell command -v micromamba mamba conda))
 
-.PHONY: demo test lint bench test-old
+.PHONY: browser demo test lint bench test-old
 
 demo: .venv/ready
 	$(BIN)/python examples/digits.py
 
-test: .venv/ready-to-test
+test: .venv/ready-to-test browser
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal
 
 lint: .venv/ready-to-test
@@ -31,6 +31,11 @@ bench: .venv-bench/ready
 # The core tests on Python 3.8 with torch 1.13.1, from conda-forge. The package runs uninstalled.
 test-old: $(OLD)/ready
 	PYTHONPATH=$(CURDIR) $(OLD)/bin/python -m pytest --numprocesses 3 --dist worksteal -m "not extras"
+
+# For the test of the report's page. It is installed only in CI; elsewhere that test is skipped without it.
+browser:
+	[ -z "$$CI" ] || command -v chromedriver || \
+		{ apt-get update -qq && apt-get install -y -qq chromium chromium-driver >/dev/null; }
 
 # torch goes first, so that nothing else picks another build of it.
 .venv/ready: pyproject.toml

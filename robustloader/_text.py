@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import reprlib
 
+_OWN_FRAME = re.compile(r'^  File "[^"\n]*robustloader[/\\]_.*\n(?:    .*\n)*', re.MULTILINE)
 _keys = reprlib.Repr()
 _keys.maxstring = _keys.maxother = 200
 
@@ -21,6 +23,12 @@ def cut(text: str, limit: int) -> str:
 def lines(text: str) -> str:
     """The text with its line breaks, and with terminal escapes spelled out."""
     return "\n".join(map(_printable, text.rstrip("\n").split("\n")))
+
+
+def users_frames(traceback: str) -> str:
+    """As `lines`, less this package's frames, unless they are all that there is."""
+    rest = _OWN_FRAME.sub("", traceback)
+    return lines(rest if '  File "' in rest else traceback)
 
 
 def _printable(text: str) -> str:

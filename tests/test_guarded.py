@@ -203,3 +203,11 @@ def test_a_truncated_tar_shard(tars, workers):
     loader = robust(Generated(lambda: guarded(read, own_share(tars), flatten=True)), batch_size=4, num_workers=workers)
     assert delivered(loader) == [row for row in range(120) if not 72 <= row < 80]
     assert reasons(loader) == {tars[3]: "error"}
+
+
+def test_substitutes_are_marked_across_a_batchs_end_and_a_death(counter):
+    faults = {2: fail, 3: fail, 4: fail, 11: fail, 12: fail, 17: counter().first(1, kill_self)}
+    loader = robust(Generated(lambda: guarded(Samples(24, faults).__getitem__, range(24))), batch_size=4, num_workers=1)
+    keys = keys_of(loader)
+    assert keys[:2] == [[0, 1, 5, 5], [5, 5, 6, 7]] and loader.health.restarts == 1
+    assert [loader.health.substituted(index) for index in range(6)] == [[2, 3], [0], [3], [0], [], []]

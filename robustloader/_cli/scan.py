@@ -15,7 +15,7 @@ from typing import Any, Iterator
 from .._carrier import format_error
 from .._records.event_log import storable
 from .._scan.findings import Findings
-from .._text import count, duration, lines, one_line, show_error, show_key
+from .._text import count, duration, one_line, show_error, show_key, users_frames
 from . import output, targets
 from .arguments import UsageError, loader_options
 
@@ -153,10 +153,10 @@ def _as_text(findings: Findings, seconds: float, shapes_vary: bool) -> Iterator[
         if len(cause.findings) > _LISTED:
             yield f"  and {len(cause.findings) - _LISTED} more, which --json lists"
         if cause.traceback and first.reason != "none":
-            yield textwrap.indent(lines(cause.traceback), "    ")
+            yield textwrap.indent(users_frames(cause.traceback), "    ")
         yield ""
     if findings.error is not None:
-        yield f"The scan could not go on:\n{textwrap.indent(lines(format_error(findings.error)), '    ')}\n"
+        yield f"The scan could not go on:\n{textwrap.indent(users_frames(format_error(findings.error)), '    ')}\n"
     if shapes_vary:
         yield "The samples vary in shape, so their shapes were not judged. Batching them needs a collate_fn."
     of_all = f" of the {findings.total}" if findings.total not in (None, findings.scanned) else ""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Sequence
 
 from .. import _rng
 from .._policy.backoff import Patience, retry_pause
@@ -99,6 +99,7 @@ class Witnesses:
         self.first: Sequence[Any] = ()
         self.latest: Sequence[Any] = ()
         self.nearby: Sequence[Any] = ()  # the batch's keys: if any of them loads, the storage is up
+        self.were_lacking = False  # there was none to call but the accused, since this was last cleared
 
     def __bool__(self) -> bool:
         return bool(self.given or self.latest)
@@ -116,9 +117,10 @@ class Witnesses:
         Keys that only the trainer has seen load may be from a dataset that has since changed, so they
         count only if they fail in the way given.
         """
-        failure = None
+        failure, called = None, self._called(accused)
+        self.were_lacking |= not called
         with _rng.preserved():
-            for key in self._called(accused):
+            for key in called:
                 self._heart.beat(Phase.WITNESS)
                 sample, error = self._heart.attempt(load, key)
                 if error is None and (sample is not None or not self._none_is_fault):
@@ -128,13 +130,13 @@ class Witnesses:
                     return None
         return failure
 
-    def _called(self, accused: Sequence[Any]) -> Iterator[Any]:
+    def _called(self, accused: Sequence[Any]) -> list[Any]:
         keys = {identify(key): key for key in (*self.latest, *self.first, *self.given)}
         nearby = {identify(key): key for key in self.nearby[-2:]} if keys and accused and not self.latest else {}
         for key in accused:
             keys.pop(identify(key), None)
             nearby.pop(identify(key), None)
-        return iter([*list(keys.values())[:_WITNESSES_CALLED], *nearby.values()] if keys else [])
+        return [*list(keys.values())[:_WITNESSES_CALLED], *nearby.values()] if keys else []
 
 
 class Attempts:

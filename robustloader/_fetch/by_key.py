@@ -49,8 +49,7 @@ class KeyFetcher:
 
     def _fetch(self, job: Job, given: Any, start: RngState) -> Outcome:
         keys = [given] if not self._recipe.batched else given if type(given) is list else list(given)
-        unchecked = not self._witnesses
-        self._witnesses.nearby = keys
+        self._witnesses.nearby, self._witnesses.were_lacking = keys, False
         try:
             if job.check_first:
                 self._check_storage(job)
@@ -61,13 +60,15 @@ class KeyFetcher:
                 draft = self._load(job, keys, start)
             else:
                 draft = self._load_together(job, keys, given, start)
+            if self._witnesses.were_lacking and isinstance(draft, Draft) and not job.unproven:
+                self._confirm_unwitnessed(job, keys, draft)
             outcome = draft if isinstance(draft, Outcome) else self._finish(job, keys, draft, start)
         except Misuse as misuse:
             return misuse.outcome
         except Outage as outage:
             _rng.restore(start)
             return Outcome(outage=outage.failure)
-        if unchecked and not outcome.loaded:
+        if self._witnesses.were_lacking and not outcome.loaded:
             outcome.unchecked = True
         return outcome
 
@@ -242,6 +243,16 @@ class KeyFetcher:
         accused = [keys[position] for position in nones]
         if nones and self._witnesses.objection(self._load_one, accused, draft.failures[nones[0]]):
             raise Outage(draft.failures[nones[0]])
+
+    def _confirm_unwitnessed(self, job: Job, keys: list[Any], draft: Draft) -> None:
+        """Samples that failed while there was no witness may have met the end of an outage."""
+        first_good = next(iter(draft.good()), 0)
+        doubted = [at for at in draft.failures if at < first_good and at not in job.once]
+        with _rng.preserved():
+            for position in doubted:
+                self._heart.beat(Phase.LOADING, position)
+                if self._heart.attempt(self._load_one, keys[position])[1] is None:
+                    raise Outage(draft.failures[position])
 
     def _check_storage(self, job: Job) -> None:
         """Take a good sample through every step. If that hangs or crashes too, the heartbeat shows it."""

@@ -68,7 +68,8 @@ class StreamFetcher:
                         stream.after_death(cause, rng, deadly)
                 except Finished as finished:
                     raise Halt(dormant=finished.failure) from None
-                self._guard.incidents.clear()
+                self._guard.incidents.clear()  # they were met on the way back, and are not news
+                self._guard.substituted = False
                 self._is_open = True
             if self._recipe.workers:
                 self._fill(1, Checkpoint(stream.position, _rng.capture()))
@@ -250,8 +251,8 @@ class StreamFetcher:
             self._stream.note(collating_draws=True)
         if outcome.loaded:
             self._last_good = [draft.samples[next(iter(draft.good())) if draft.bad else 0]]
-            if self._guard.incidents:
-                outcome.stand_ins = [position for position, slot in enumerate(slots) if slot.stand_in]
+            if stand_ins := [position for position, slot in enumerate(slots) if slot.stand_in]:
+                outcome.stand_ins = stand_ins
         elif self._recipe.options.on_error == "replace" and (spare := self._find_spare()):
             made = self._assembler.assemble(Draft([duplicate(spare[0]) for _ in slots]))
             if made.loaded and made.error is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .._records.event_log import storable
-from .._text import lines, one_line, show_key
+from .._text import one_line, show_key, users_frames
 from .diagnosis import diagnose, summary_of, title_of
 from .tally import Group, Quarantined, Tally
 
@@ -29,7 +29,7 @@ def account_of(tally: Tally) -> dict[str, Any]:
         "outcome": diagnosis.outcome,
         "likely_cause": diagnosis.cause,
         "advice": diagnosis.advice,
-        "traceback": lines(diagnosis.traceback),
+        "traceback": users_frames(diagnosis.traceback),
         "folder": one_line(tally.folder),
         "events": tally.events,
         "runs": len(runs),
@@ -69,7 +69,7 @@ def _incident(group: Group) -> dict[str, Any]:
         "last": group.last,
         "example": summary_of(group),
         "samples": [{"key": key, "file": file or None} for key, file in group.keys.items()],
-        "traceback": lines(group.traceback),
+        "traceback": users_frames(group.traceback),
     }
 
 
@@ -85,7 +85,7 @@ def _quarantine(found: Quarantined) -> dict[str, Any]:
                 "shown_as": show_key(record.key),
                 "reason": record.reason,
                 "error": one_line(record.error),
-                "traceback": lines(record.traceback),
+                "traceback": users_frames(record.traceback),
             }
             for record in found.records
         ],

@@ -113,7 +113,7 @@ def _of_error(entry: Entry) -> Diagnosis:
     error = one_line(
         f"{text_in(entry.details, 'error')} {text_in(entry.details, 'note')}".strip() or entry.message, 1500
     )
-    error = error.replace("\\n", " ").rstrip(".")
+    error = error.replace(":\\n  ", ": ").replace("\\n  ", "; ").rstrip(".")
     if entry.kind == "exit":
         what, advice = "ended with an error from outside its loaders", "See the traceback below."
     else:

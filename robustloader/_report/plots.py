@@ -20,6 +20,8 @@ _STYLE: Any = {"svg.fonttype": "none", "font.size": 9, "axes.spines.top": False,
 _COLOURS = "#b2182b #b2182b #b2182b #d95f02 #1b9e77 #7570b3 #3b3580 #66a61e #a6761d #1f78b4 #e7298a #666666 #17becf"
 _MARKS = dict(zip(TITLES, zip(_COLOURS.split(), "XP*osvDh^d<>p")))
 _MOST_IN_A_LEGEND = 8
+_TIMES = ["%Y", "%b", "%b %d", "%H:%M", "%H:%M", "%H:%M:%S"]  # by the unit that the ticks are in
+_ROUND_TIMES = ["%Y", "%Y", "%b %d", "%b %d", "%H:%M", "%H:%M:%S"]
 
 
 def plots_of(tally: Tally, first: float, last: float) -> dict[str, str | None]:
@@ -42,7 +44,7 @@ def _axes(span: tuple[float, float], height: float) -> Any:
     axes.set_xlim(*map(_when, span))
     locator = dates.AutoDateLocator(minticks=3, maxticks=8)
     axes.xaxis.set_major_locator(locator)
-    axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
+    axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, formats=_TIMES, zero_formats=_ROUND_TIMES))
     axes.grid(axis="y", color="#e5e5e5")
     axes.set_axisbelow(True)
     return axes

@@ -12,7 +12,7 @@ from .diagnosis import moment
 
 _INCIDENTS_SHOWN = 20
 _SAMPLES_SHOWN = 10
-_FRAMES_SHOWN = 6  # lines, from the end
+_FRAMES_SHOWN = 12  # lines, from the end
 
 
 def name_ranks(ranks: Sequence[int]) -> str:

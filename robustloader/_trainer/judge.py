@@ -23,7 +23,6 @@ from .reporter import NO_KEY, Reporter
 from .tasks import Fatal, Task
 
 _KNOWN = ", known"  # ends the kind of a failure that is recalled, not met
-_CHECK = {"check_first": True, "after_outage": True}
 _SPARE_BATCHES = 8
 _FURTHEST_LOOK_AHEAD = 4096  # keys; a sampler can be endless
 
@@ -74,7 +73,7 @@ class Judge:
         if outcome.garbled and self._options.on_error != "raise":
             assert outcome.error is not None
             failure = from_error("error", outcome.error.open())
-            outcome = self._outcome_of(errands._run_aside(task, -1, task.keys, avoid=task.job.avoid, round_trip=True))
+            outcome = self._redo(task, errands, -1, round_trip=True)
             if not outcome.failures:
                 outcome.cured = [(-1, failure)]
         if outcome.error is not None:
@@ -86,6 +85,14 @@ class Judge:
 
     def finish(self) -> None:
         """The epoch has no more batches."""
+
+    def _redo(self, task: Task, errands: Errands, number: int, **job: Any) -> Outcome:
+        """Make the same batch again, out of turn. What its samples do to workers meanwhile counts as well."""
+        again = errands._run_aside(task, number, task.keys, avoid=task.job.avoid, **job)
+        task.convicted = {**task.convicted, **again.convicted}
+        task.over_budget |= again.over_budget
+        task.avoid(again.convicted)
+        return self._outcome_of(again)
 
     def _outcome_of(self, task: Task) -> Outcome:
         assert task.outcome is not None
@@ -124,12 +131,11 @@ class Judge:
     def _rule_on_faults(self, task: Task, outcome: Outcome, errands: Errands) -> Ruling:
         if outcome.unchecked and self._ledger.witnesses:  # an outage, perhaps, before its worker had a witness
             once = set(range(len(task.keys)))
-            again = errands._run_aside(task, -2, task.keys, avoid=task.job.avoid, once=once, **_CHECK)
-            second = self._outcome_of(again)
+            second = self._redo(task, errands, -2, once=once, check_first=True, after_outage=True)
             outcome = second if second.loaded and second.error is None else outcome
         failures = {position: recalled(record) for position, record in task.known.items()}
-        failures.update(task.convicted)
         failures.update(outcome.failures)
+        failures.update(task.convicted)
         failures = dict(sorted(failures.items()))
         good_keys = [key for position, key in enumerate(task.keys) if position not in failures]
         stand_ins = {position: task.keys[source] for position, source in outcome.substitutes.items()}

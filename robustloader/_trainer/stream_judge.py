@@ -46,7 +46,7 @@ class StreamJudge(Judge):
         if has_batch:
             self._ledger.proven = True
         self._budget.seen += outcome.size
-        if outcome.failures or outcome.incidents or outcome.cured or self._held:
+        if outcome.failures or outcome.incidents or outcome.cured or outcome.stand_ins or self._held:
             self._settle_faults(task, outcome)
         return self._deliver(outcome.batch, []) if has_batch else Ruling(dropped=True)
 

@@ -1,0 +1,298 @@
+"""What a loader writes to its log folder, and what a later one takes from it."""
+
+import dataclasses
+import logging
+import os
+import pickle
+import resource
+import shutil
+import signal
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from commands import Forked, events_in, saved_in
+from support import Samples, TorchLoader, assert_same, clean_run, fail, keys_of, reasons, robust, segfault
+from torch.utils.data import IterableDataset, Subset
+
+from robustloader import DataLoader, guarded, patch
+from robustloader._records import event_log
+from robustloader._records.identity import Source
+
+
+class Files:
+    """A file says what its sample does."""
+
+    def __init__(self, folder, **contents):
+        folder.mkdir(exist_ok=True)
+        self.paths = [folder / f"{key}é.txt" for key in range(12)]
+        for key, path in enumerate(self.paths):
+            if not path.exists():
+                path.write_text(contents.get(f"at{key}", "good"))
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, key):
+        {"good": lambda: None, "boom": segfault, "fail": fail}[self.paths[key].read_text()]()
+        return key, 0
+
+
+@pytest.fixture
+def logs(tmp_path):
+    return tmp_path / "lögs"
+
+
+@pytest.fixture
+def epoch(logs):
+    def run(dataset, **options):
+        loader = DataLoader(dataset, **{"batch_size": 4, "num_workers": 1, "on_error": "skip", **options}, log_dir=logs)
+        loader.keys = [key for keys in keys_of(loader) for key in keys]
+        return loader
+
+    return run
+
+
+def test_the_log_has_every_event_and_changes_no_batch(logs, workers):
+    heard = []
+    options = {"batch_size": 4, "num_workers": workers, "shuffle": True}
+    assert_same(list(robust(Samples(), log_dir=logs, **options)), clean_run(Samples(), **options))
+    assert [event["kind"] for event in events_in(logs)] == ["begin", "vitals", "end"]
+    loader = robust(Samples(40, {3: fail}), log_dir=logs, on_event=heard.append, **options)
+    list(loader), list(loader)
+    written = [event for event in events_in(logs) if event["kind"] not in ("begin", "vitals", "end")]
+    assert [event.kind for event in heard] == ["quarantine", "summary", "substitute", "summary"]
+    assert sorted((each["kind"], each.get("key"), each["message"]) for each in written) == sorted(
+        (each.kind, each.key, each.message) for each in heard
+    )
+    assert written[0]["version"] == 1 and "this sample is broken" in written[0]["details"]["traceback"]
+
+
+def test_where_the_folder_comes_from(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    list(DataLoader(Samples(4, {1: fail})))
+    assert not os.listdir()
+    monkeypatch.setenv("ROBUSTLOADER_LOG_DIR", "env")
+    loaders = [DataLoader(Samples(4)), DataLoader(Samples(4), log_dir="own/nested")]
+    with patch(log_dir="patched"):
+        os.mkdir("elsewhere"), monkeypatch.chdir("elsewhere")
+        for loader in (*loaders, TorchLoader(Samples(4))):
+            list(loader)
+    assert {str(path.parent.relative_to(tmp_path)) for path in tmp_path.rglob("*.jsonl")} == {
+        *("env", "own/nested", "patched")
+    }
+    assert len(list(pickle.loads(pickle.dumps(loaders[0])))) == 4
+
+
+def test_vitals_come_during_a_long_wait(logs):
+    def until_two_vitals():
+        while sum(event["kind"] == "vitals" for event in events_in(logs)) < 2:
+            threading.Event().wait(0.05)
+
+    def grow(_):
+        Samples.ballast = np.ones(64 << 20, np.uint8)
+
+    dataset = Samples(2, {1: until_two_vitals})
+    options = {"worker_init_fn": grow, "multiprocessing_context": "fork"}
+    list(DataLoader(dataset, num_workers=1, memory_budget="1G", log_dir=logs, **options))
+    vitals = [event["details"] for event in events_in(logs) if event["kind"] == "vitals"][1]
+    assert vitals["wait_seconds"] == pytest.approx(vitals["seconds"], abs=0.05) and vitals["seconds"] >= 1
+    assert 64 << 20 <= vitals["worker_memory"][0] < 128 << 20 and vitals["memory_budget"] == 1 << 30
+    assert 0 < vitals["memory_room"] < vitals["memory_limit"]
+
+
+def test_a_forked_trainer_has_files_of_its_own(logs):
+    loader = DataLoader(Samples(4), log_dir=logs)
+    batches = iter(loader)
+    assert Forked(lambda: len(list(batches)) + len(list(loader))).finish().status == 8
+    writers = [
+        {line.split('"process": ')[1][:60].split(",")[0] for line in path.read_text().splitlines()}
+        for path in logs.iterdir()
+    ]
+    assert list(map(len, writers)) == [1, 1] and writers[0] != writers[1]
+
+
+def test_the_log_is_bounded_and_routine_pushes_out_no_incident(logs, monkeypatch):
+    monkeypatch.setattr(event_log, "PART_BYTES", 4000)
+    for _ in range(100):  # a new loader for each epoch, as some programs make
+        list(DataLoader(Samples(2, {1: fail}), 2, shuffle=True, retries=0, log_dir=logs))
+    sizes = [path.stat().st_size for path in logs.glob("*.jsonl")]
+    assert len(sizes) == 2 * (1 + event_log.LATEST_PARTS) and max(sizes) <= 4000
+    kinds = [event["kind"] for event in events_in(logs)]
+    assert kinds[:2] == ["begin", "quarantine"] and "end" in kinds[-2:]
+
+
+@pytest.mark.parametrize("obstacle", ["a file", "a full disk"])
+def test_a_folder_that_cannot_be_written_warns_once(logs, obstacle):
+    def train():
+        warnings = []
+        logging.getLogger("robustloader").addFilter(lambda record: warnings.append(record.getMessage()))
+        logs.touch() if obstacle == "a file" else resource.setrlimit(resource.RLIMIT_FSIZE, (700, -1))
+        for _ in range(3):
+            assert len(list(DataLoader(Samples(8, {1: fail, 5: fail}), 4, retries=0, log_dir=logs))) == 2
+        assert sum("can't write to the log folder" in text for text in warnings) == 1
+        logs.unlink() if obstacle == "a file" else resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
+        list(DataLoader(Samples(8, {2: fail}), 4, retries=0, log_dir=logs))
+
+    done = Forked(train).finish()
+    assert done.status == 0, done.err
+    assert 2 in [event.get("key") for event in events_in(logs)] and saved_in(logs) == {2: "error"}
+    assert not list(logs.glob(".draft*"))
+
+
+def test_a_restarted_job_avoids_what_crashed_and_retries_what_raised(tmp_path, logs, epoch, caplog):
+    first = epoch(Files(tmp_path / "data", at0="boom", at5="fail"))
+    assert first.health.restarts == 2 and saved_in(logs) == {0: "crash", 5: "error"}
+    caplog.clear()
+    again = epoch(Files(tmp_path / "data"))
+    assert (again.keys, again.health.restarts, reasons(again)) == (first.keys, 0, reasons(first))
+    assert "lists 2 bad samples" in caplog.text
+    assert "string_at" in next(record.traceback for record in again.health.quarantine if record.key == 0)
+
+
+def test_it_is_saved_by_the_time_the_batch_is_delivered(tmp_path, logs):
+    def train():
+        batches = iter(DataLoader(Files(tmp_path / "data", at1="boom", at5="fail"), 4, num_workers=1, log_dir=logs))
+        next(batches), next(batches)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    assert Forked(train).finish().status == -signal.SIGKILL
+    assert saved_in(logs) == {1: "crash", 5: "error"}
+
+
+def test_it_holds_only_for_the_dataset_that_it_came_from(tmp_path, logs, epoch):
+    train = Files(tmp_path / "train", at3="boom")
+    epoch(train)
+    assert epoch(Files(tmp_path / "valid")).keys == list(range(12))
+    train.paths.reverse()
+    assert 3 in epoch(train).keys
+    train.paths = train.paths[::-1][1:]
+    assert 3 in epoch(train).keys
+    whole = Files(tmp_path / "train")
+    split, other = epoch(Subset(Subset(whole, torch.arange(2, 9)), [4, 1, 0])), epoch(Subset(whole, [7, 8, 9, 10]))
+    assert (split.keys, reasons(split), split.health.restarts) == ([6, 2], {1: "crash"}, 0)
+    assert other.keys == [7, 8, 9, 10]
+
+
+def test_a_repaired_file_is_loaded_again(tmp_path, logs, epoch):
+    dataset = Files(tmp_path / "data", at3="boom", at4="boom")
+    epoch(dataset)
+    dataset.paths[3].write_text("good")  # of the same size
+    assert reasons(epoch(dataset)) == saved_in(logs) == {4: "crash"}
+
+
+def test_releases_and_edits_are_kept(tmp_path, logs, epoch, caplog):
+    dataset = Files(tmp_path / "data", at1="boom", at2="boom", at3="fail")
+    first = epoch(dataset)
+    (path,) = logs.glob("quarantine-*")
+    kept = [line for line in path.read_text().splitlines() if not line.startswith('{"key": 2')]
+    path.write_text("\n".join([*kept, "# mine", "not json", '{"key": 9, "reason": "hang"}']))
+    first.health.quarantine.release(1)
+    assert saved_in(logs) == {3: "error", 9: "hang"} and "# mine\nnot json\n" in path.read_text()
+    again = DataLoader(dataset, sampler=[8, 9, 10], log_dir=logs, on_error="skip")
+    assert keys_of(again) == [[8], [10]] and f"{path}:5: the line is not JSON" in caplog.text
+    released_early = DataLoader(dataset, sampler=[9], log_dir=logs)
+    released_early.health.quarantine.release(9)
+    assert keys_of(released_early) == [[9]] and saved_in(logs) == {3: "error"}
+
+
+def test_a_newer_file_is_neither_used_nor_changed(tmp_path, logs, epoch, caplog):
+    dataset = Files(tmp_path / "data", at1="fail")
+    epoch(dataset)
+    (path,) = logs.glob("quarantine-*")
+    path.write_text(newer := path.read_text().replace('"version": 1', '"version": 2') + '{"key": 2, "reason": "hang"}')
+    assert reasons(epoch(dataset)) == {1: "error"} and path.read_text() == newer
+    assert caplog.text.count("format version 2") == 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Opaque:
+    number: int
+
+
+class ByAnyKey:
+    def __getitem__(self, key):
+        return (0, 0) if isinstance(key, str) and key == "good" else None
+
+
+def test_only_keys_that_come_back_the_same_are_saved(logs, epoch):
+    stored = [np.int64(1), "1", 2.5, (3, "a\x1b"), {"at": [4]}, Path("a/é"), b"\xff", "\udcff", torch.tensor([5, 6])]
+    keys = ["good", *stored, Opaque(1), Opaque(2), frozenset([1]), "\ud83d" + "\ude00", "x" * 20_000]
+    epoch(ByAnyKey(), sampler=keys, num_workers=0, max_bad=None)
+    assert len(saved_in(logs)) == len(stored)
+    assert sum("are not saved" in event["message"] for event in events_in(logs)) == 1
+    quarantine = epoch(ByAnyKey(), sampler=["good"], num_workers=0).health.quarantine
+    assert len(quarantine) == len(stored) and all(map(quarantine.release, stored)) and not saved_in(logs)
+
+
+class Shards(IterableDataset):
+    def __init__(self, files):
+        self.files = files
+
+    def __iter__(self):
+        yield from guarded(self.files.__getitem__, range(12))
+        yield None
+
+
+def test_a_stream_saves_the_keys_of_guarded_and_no_position(tmp_path, logs, epoch):
+    dataset = Shards(Files(tmp_path / "data", at6="boom"))
+    first, again = epoch(dataset), epoch(dataset)
+    assert saved_in(logs) == {6: "crash"}
+    assert (first.health.restarts, again.health.restarts, again.keys) == (2, 0, first.keys)
+
+
+def test_ranks_that_save_at_once_lose_nothing(logs):
+    def train(rank):
+        dataset = Samples(400, dict.fromkeys(range(200, 400), fail))
+        list(DataLoader(dataset, sampler=range(rank, 400, 4), retries=0, max_bad=None, log_dir=logs))
+
+    ranks = [Forked(lambda rank=rank: train(rank)) for rank in range(4)]
+    assert [each.finish().status for each in ranks] == [0] * 4
+    assert set(saved_in(logs)) == set(range(200, 400))
+
+
+MAKE = """
+import logging, multiprocessing, random, sys, threading, numpy, torch
+from robustloader._records.identity import Source
+
+class Data:
+    def __init__(self):
+        self.names, self.root, self.rows = {"a", "b", "c", "d"}, "train", torch.arange(1e6).view(-1, 4)
+        self.rng, self.lock, self.epoch = numpy.random.default_rng(), threading.Lock(), random.randrange(1000)
+        self.more = [random.Random(), multiprocessing.Value("i", self.epoch), logging.root, lambda: 0, object(), self]
+"""
+
+
+def test_a_dataset_is_known_in_another_process_and_told_from_a_changed_one(program):
+    other = program(MAKE + "print(Source(Data()).header.id)", env={"PYTHONHASHSEED": "random"})
+    exec(MAKE, made := {"__name__": "as_scan_imports_it"})
+
+    def identity(**changes):
+        dataset = made["Data"]()
+        vars(dataset).update(changes)
+        return Source(dataset).header.id
+
+    assert identity() == other.succeed().strip()
+    variants = [{}, {"names": {"a", "b", "c", "e"}}, {"root": "valid"}, {"rows": -torch.arange(1e6).view(-1, 4)}]
+    assert len({identity(**each) for each in variants}) == len(variants)
+    assert identity(root="a", robustloader_id="v1") == identity(root="b", robustloader_id="v1") != identity()
+
+
+def test_a_quarantine_of_version_1_still_finds_its_dataset(logs):
+    class Clips:
+        def __len__(self):
+            return 400
+
+        def __getitem__(self, key):
+            return key, 0
+
+    shutil.copytree(Path(__file__).parent / "data" / "logs-1", logs)
+    assert keys_of(DataLoader(Clips(), sampler=[20, 21, 60, 250], on_error="skip", log_dir=logs)) == [[20], [60]]
+    assert saved_in(logs) == {21: "crash", 101: "error", 250: "hang", 333: "error"}
+    # Any change to these would make users' files pass for another dataset's.
+    dataset = Clips()
+    dataset.rows = [(f"{key}.jpg", key / 4, {"mask": None}) for key in range(400)]
+    dataset.more = {"root": Path("nowhere"), "ids": np.arange(1000), "tags": {"a", "b"}, "mean": torch.ones(2, 3)}
+    assert (Source(dataset).header.id, Source(dataset).stamp(7)) == ("d14e811ba6e8", "a90d1ff6646c")

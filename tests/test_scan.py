@@ -1,0 +1,163 @@
+"""`robustloader scan`, and the command line's manners."""
+
+import contextlib
+import os
+import pty
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from commands import Forked, assert_usage_error, command, saved_in, start
+from support import wait_until
+
+import robustloader
+
+DATA = """
+import os, sys, time, torch
+from support import *
+print("noise on standard output")
+
+def hang():
+    open("hanging", "w").close()
+    time.sleep(1000)
+
+def mixed():
+    odd = lambda: (0, torch.ones(2))
+    faults = {2: fail, 30: fail, 5: give_none, 9: segfault, 12: hang, 20: odd, 25: lambda: (0, lambda: 0)}
+    return Samples(40, faults)
+
+class Marked(Samples):
+    def __getitem__(self, key):
+        return segfault() if os.path.exists(f"bad{key}") else super().__getitem__(key)
+
+class Endless(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        for position in range(10**9):
+            yield None if position == 7 else fail() if position == 50 else position
+
+clean = Samples()
+front = Samples(200, dict.fromkeys(range(60), fail))
+hopeless = Samples(50, always=fail)
+late = Samples(40, {1: fail, 39: hang})
+ragged = [torch.ones(key % 5) for key in range(40)]
+nans = [torch.tensor(0.0) / key for key in range(4)]
+named = {"<b>\\x1b[2J": None, "fine": 1}
+loader = TorchLoader([1, None, 3], collate_fn=list)
+number = 3
+"""
+
+
+@pytest.fixture
+def scan(tmp_path):
+    (tmp_path / "my_data.py").write_text(DATA)
+    return lambda name, *flags, run=command, **options: run(
+        "scan", f"my_data.py:{name}", *flags, cwd=tmp_path, **options
+    )
+
+
+def found(done):
+    return {each["key"]: each["reason"] for each in done.json["bad"]}
+
+
+def test_every_kind_of_bad_sample_is_found_and_grouped(scan):
+    done = scan("mixed", "--json", "--sample-timeout", 0.5)
+    assert found(done) == {2: "error", 30: "error", 5: "none", 9: "crash", 12: "hang", 20: "collate", 25: "collate"}
+    assert (done.status, done.json["scanned"], done.err) == (1, 40, "noise on standard output\n")
+    first, *others = done.json["causes"]
+    assert first["keys"] == [2, 30] and "in fail" in first["traceback"] and len(others) == 5
+    assert "[1] is (2,); the others are (3,)" in done.out
+
+
+def test_the_text_and_the_exit_status(scan, tmp_path):
+    clean, named = command("scan", "my_data:clean", cwd=tmp_path), scan("named")
+    assert clean.status == 0 and clean.out.startswith("Scanned 40 samples of Samples") and "none bad" in clean.out
+    assert named.status == 1 and "1 sample (none): the sample is None\n  '<b>\\x1b[2J'\n" in named.out
+    assert "vary in shape" in scan("ragged").out and scan("ragged").status == scan("loader").status == 0
+    assert found(scan("nans", "--json", "--validate", "robustloader:all_finite")) == {0: "invalid"}
+
+
+def test_bad_samples_at_the_front_are_listed_and_all_bad_is_not_saved(scan, tmp_path):
+    assert set(found(scan("front", "--json", "--retries", 0))) == set(range(60))
+    done = scan("hopeless", "--json", "--retries", 0, "--log-dir", "logs")
+    assert len(found(done)) == 50 and "no sample loaded" in done.json["error"]["error"]
+    assert not saved_in(tmp_path / "logs")
+
+
+def test_a_stream_is_scanned_up_to_a_limit(scan):
+    done = scan("Endless", "--json", "--limit", 30)
+    assert (done.status, done.json["scanned"], done.json["reached_limit"]) == (1, 30, True)
+    assert [each["key"] for each in done.json["bad"]] == [[0, 7]]
+    assert "StreamBroken" in scan("Endless", "--json").json["error"]["error"]
+
+
+def test_ctrl_c_keeps_the_findings_and_a_terminal_shows_progress(scan, tmp_path):
+    screen, terminal = pty.openpty()
+    subprocess.run(["stty", "cols", "80", "rows", "24"], stdin=terminal, check=True)
+    running = scan("late", "--json", "--workers", 1, "--log-dir", "logs", run=start, stderr=terminal)
+    os.close(terminal)
+    wait_until(lambda: (tmp_path / "hanging").exists() and saved_in(tmp_path / "logs"))
+    os.killpg(running.pid, signal.SIGINT)
+    done, shown = running.finish(), b""
+    with contextlib.suppress(OSError), open(screen, "rb", 0) as file:
+        while chunk := file.read(4096):
+            shown += chunk
+    assert (done.status, done.json["interrupted"], found(done)) == (130, True, {1: "error"})
+    assert b"/40 [" in shown and b"Traceback" not in shown
+
+
+def test_training_starts_from_a_scan_and_a_new_scan_releases(scan, tmp_path):
+    def train():
+        sys.path.insert(0, ".")
+        loader = robustloader.DataLoader(__import__("my_data").Marked(), 4, num_workers=2, log_dir="logs")
+        return 10 * loader.health.restarts + len(loader.health.quarantine) if len(list(loader)) == 10 else 99
+
+    (tmp_path / "bad3").touch(), (tmp_path / "bad33").touch()
+    assert "A run with this log folder starts from it" in scan("Marked", "--log-dir", "logs").out
+    assert Forked(train, cwd=tmp_path).finish().status == 2
+    (tmp_path / "bad3").unlink()
+    assert found(scan("Marked", "--json", "--log-dir", "logs")) == saved_in(tmp_path / "logs") == {33: "crash"}
+
+
+def test_one_key_is_loaded_in_the_foreground(scan):
+    good, raising, crashing = (scan("mixed", "--key", key) for key in (0, 2, 9))
+    assert good.status == 0 and "[1] is (3,)" in good.out
+    assert raising.status == 1 and "in fail" in raising.err
+    assert crashing.status == -signal.SIGSEGV and "in segfault" in crashing.err
+    assert [scan(*case).status for case in (("named", "--key", "fine"), ("Endless", "--key", "(0, 7)"))] == [0, 1]
+    assert "none with the key 40" in scan("clean", "--key", 40).err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "COMMAND"),
+        (["fly"], "invalid choice"),
+        (["scan", "data"], "module:name"),
+        (["scan", "gone.py:x"], "no file 'gone.py'"),
+        (["scan", "gone:x"], "No module named 'gone'"),
+        (["scan", "os:gone"], "has no 'gone'"),
+        (["scan", "os:getpid"], "not a dataset"),
+        (["scan", "os:chdir"], "calling os:chdir raised TypeError"),
+        (["scan", "os:x", "--limit", "0"], "1 or more"),
+        (["run"], "needs a script"),
+        (["run", "gone\n.py"], "no script or command"),
+        (["run", "--max-bad", "lots", "x.py"], "--max-bad: must be a count"),
+        (["run", "--fast", "x.py"], "unrecognized arguments: --fast"),
+        (["report", "gone"], "No such file"),
+        (["report", "."], "has no event log"),
+        (["stress", "--duration", "nan"], "0 or more"),
+    ],
+)
+def test_a_usage_error_is_one_line(arguments, words, tmp_path):
+    assert_usage_error(command(*arguments, cwd=tmp_path), words)
+
+
+@pytest.mark.parametrize("name", [[], ["run"], ["scan"], ["report"], ["stress"]])
+def test_help_imports_nothing_heavy(name):
+    line = [sys.executable, "-X", "importtime", "-m", "robustloader", *name, "--help"]
+    done = subprocess.run(line, capture_output=True, text=True, cwd=Path(robustloader.__file__).parents[1])
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and "usage: robustloader" in done.stdout and "argparse" in imported
+    assert not imported & {"torch", "numpy", "matplotlib"}

@@ -1,0 +1,197 @@
+"""The harness passes the real loader, and fails broken ones."""
+
+import dataclasses
+import itertools
+import os
+import signal
+import subprocess
+
+import psutil
+import pytest
+import torch
+from commands import Forked, assert_usage_error, command, start
+from support import is_gone, wait_until
+
+from robustloader import DataLoader
+from robustloader._stress import harness, material, rounds
+from robustloader._stress.schedule import ROUNDS_IN_A_CYCLE, Kind, round_at, round_of_one
+
+DATA = """
+import os, pickle, random, torch
+
+class Files:
+    def __len__(self):
+        return 30
+
+    def __getitem__(self, key):
+        with open(f"files/{key}", "rb") as file:
+            return torch.rand(pickle.load(file)), f"text {key}"
+
+class Counting(Files):
+    calls = 0
+
+    def __getitem__(self, key):
+        self.calls += 1
+        return self.calls
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, draw=random.random):
+        self.draw = draw
+
+    def __iter__(self):
+        return (self.draw() for _ in range(50))
+
+by_the_clock = Stream(random.SystemRandom().random)
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "my_data.py").write_text(DATA)
+    (tmp_path / "files").mkdir()
+    for key in range(30):
+        (tmp_path / "files" / str(key)).write_bytes(b"" if key == 4 else b"I%d\n." % (1 + key % 3))
+    return tmp_path
+
+
+def test_a_whole_cycle_holds(monkeypatch, tmp_path):
+    monkeypatch.setenv("ROBUSTLOADER_LOG_DIR", str(tmp_path / "logs"))
+    done = command("stress", "--seed", 3, "--duration", 0, "--json")
+    result = done.json
+    assert (done.status, done.err, result["breaches"]) == (0, "", []) and not os.listdir(tmp_path)
+    assert [row["fault"] for row in result["faults"]] == [kind.value for kind in Kind]
+    assert all(result["faults"][1]["injected_in"].values()) and result["survived"] == result["injected"] > 35
+    assert result["repeat"] == f"robustloader stress --seed 3 --rounds {ROUNDS_IN_A_CYCLE}"
+
+
+def test_the_seed_decides_the_schedule():
+    first, again, other = ([round_at(seed, number, True, False) for number in range(30)] for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_a_users_files_are_left_as_they_were(folder):
+    def snapshot():
+        return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
+
+    before = snapshot()
+    done = command("stress", "my_data.py:Files", "--seed", 1, "--round", 2, cwd=folder)
+    assert done.status == 0 and "Left out 1 sample" in done.out and snapshot() == before
+    assert "Every promise held" in done.out and "stress my_data.py:Files --seed 1 --round 2" in done.out
+
+
+def test_streams_and_datasets_that_keep_state(folder):
+    for name, number, note in (("Stream", 4, ""), ("Counting", 5, "not their content")):
+        done = command("stress", f"my_data.py:{name}", "--seed", 1, "--round", number, cwd=folder)
+        assert done.status == 0 and note in done.out, done.out + done.err
+    assert_usage_error(command("stress", "my_data.py:by_the_clock", cwd=folder), "doesn't repeat itself")
+
+
+def broken(mangle):
+    return type("Broken", (DataLoader,), {"__iter__": lambda self: mangle(DataLoader.__iter__(self), self)})
+
+
+def drops(batches, _):
+    return (batch for index, batch in enumerate(batches) if index != 5)
+
+
+def ends_short(batches, loader):
+    return itertools.islice(batches, len(loader) - 1)
+
+
+def repeats(batches, _):
+    for index, batch in enumerate(batches):
+        yield from [batch] * (1 + (index == 5))
+
+
+def alters(batches, _):
+    for index, batch in enumerate(batches):
+        batch[1]["image"].view(torch.int32)[3, 2, 31, 31] ^= index == 5  # one bit
+        yield batch
+
+
+def alters_later(batches, _):
+    for batch in batches:
+        yield batch
+        batch[1]["state"][0, 0] += 1
+
+
+def draws(batches, _):
+    yield from batches
+    torch.rand(1)
+
+
+def hangs(batches, _):
+    yield next(batches)
+    signal.pause()
+
+
+def leaks_a_process(batches, _):
+    subprocess.Popen(["sleep", "100"], start_new_session=True)
+    return batches
+
+
+def leaks_a_descriptor(batches, _):
+    os.pipe()
+    return batches
+
+
+def is_silent(batches, _):
+    batches._reporter.on_event = None
+    return batches
+
+
+@pytest.mark.parametrize(
+    ("mangle", "promise", "words"),
+    [
+        (drops, 2, "batch 5 has samples"),
+        (ends_short, 2, "it gave 25 batches, and torch 26"),
+        (repeats, 2, "batch 6 has samples"),
+        (alters, 2, "the content of batch 5"),
+        (alters_later, 1, "changed after it was delivered"),
+        (draws, 1, "generators"),
+        (hangs, 4, "no batch and no error"),
+        (leaks_a_process, 5, "still running: sleep"),
+        (leaks_a_descriptor, 5, "descriptors stayed open"),
+        (is_silent, 4, "was not logged"),
+    ],
+)
+def test_a_broken_loader_is_caught(mangle, promise, words):
+    impatient = dataclasses.replace(material.builtin(), patience=3 if mangle is hangs else 60)
+    _, breaches = rounds.play(round_of_one(0, Kind.SEGFAULT, False), impatient, broken(mangle))
+    assert any(breach.promise == promise and words in breach.text for breach in breaches), breaches
+
+
+def test_a_broken_promise_is_exit_status_1(monkeypatch):
+    monkeypatch.setattr(harness, "DataLoader", broken(drops))
+    done = command("stress", "--seed", 1, "--round", 0)
+    assert done.status == 1 and "BROKEN: promise 1" in done.out and "--seed 1 --round 0" in done.out
+
+
+@pytest.mark.parametrize(
+    ("kind", "fate"),
+    [(Kind.SEGFAULT, "raised RuntimeError"), (Kind.HANG, "hung"), (Kind.ERROR, "raised ValueError after")],
+)
+def test_how_torch_fares(kind, fate):
+    patience = 8 if kind is Kind.HANG else 100
+    assert rounds.fate_of_torch(0, kind, dataclasses.replace(material.builtin(), patience=patience)).startswith(fate)
+
+
+def test_compare_has_a_line_for_every_fault(monkeypatch):
+    monkeypatch.setattr(rounds, "fate_of_torch", lambda seed, kind, material: f"fate of {kind.name}")
+    done = command("stress", "--round", 0, "--compare")
+    assert done.status == 0 and all(f"fate of {kind.name}\n" in done.out for kind in Kind)
+
+
+def test_ctrl_c_ends_it_with_what_it_has():
+    running = start("stress", "--round", ROUNDS_IN_A_CYCLE + 1, "--json")
+    family = wait_until(lambda: (found := psutil.Process(running.pid).children(recursive=True))[3:] and found)
+    os.killpg(running.pid, signal.SIGINT)
+    assert (running.finish().status, running.json["interrupted"], running.err) == (130, True, "")
+    assert all(is_gone(process.pid) for process in family)
+
+
+@pytest.mark.extras
+def test_the_example(monkeypatch):
+    monkeypatch.setattr(harness, "ROUNDS_IN_A_CYCLE", 2)
+    done = Forked(lambda: __import__("stress").main(duration=0, compare=False)).finish()
+    assert done.status == 0 and "Every promise held" in done.out, done.err
