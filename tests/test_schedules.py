@@ -34,7 +34,7 @@ class Scheduled:
         self.loads += 1
         fault = self.passing.get(self.loads)
         if fault in ("outage", "long outage") and self.is_proven:  # before that, raising is the right answer
-            self.down_until = self.clock.now + (0.05 if fault == "outage" else 20)
+            self.down_until = self.clock.now + (0.05 if fault == "outage" else 1.5)
         if self.clock.now < self.down_until:
             self.struck[key, True] += 1
             raise OSError("the storage is down")

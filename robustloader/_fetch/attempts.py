@@ -14,6 +14,7 @@ from .._transport.board import BEAT, PHASE, POSITION, STOP, Row
 from . import failures
 from .jobs import Notice
 
+_ANY_WAY: Any = object()
 _WITNESSES_CALLED = 3
 _FAILURES_WORTH_A_PAUSE = 2  # in a row; with more, pausing would only delay the verdict
 
@@ -110,25 +111,26 @@ class Witnesses:
             self.first = self.latest
 
     def objection(
-        self, load: Callable[[Any], Any], accused: Sequence[Any] = (), like: Failure | None = None
+        self, load: Callable[[Any], Any], accused: Sequence[Any] = (), like: BaseException | None = _ANY_WAY
     ) -> Failure | None:
         """How the witnesses fail, or None if one loads or there is none.
 
         Keys that only the trainer has seen load may be from a dataset that has since changed, so they
-        count only if they fail in the way given.
+        count only if they fail `like` that error, or for None by giving None.
         """
-        failure, called = None, self._called(accused)
-        self.were_lacking |= not called
+        called = self._called(accused)
+        if not called:
+            self.were_lacking = True
+            return None
         with _rng.preserved():
             for key in called:
                 self._heart.beat(Phase.WITNESS)
                 sample, error = self._heart.attempt(load, key)
                 if error is None and (sample is not None or not self._none_is_fault):
                     return None
-                failure = failures.of_none() if error is None else failures.from_error("error", error)
-                if like is not None and not self.latest and type(failure.error.open()) is not type(like.error.open()):
+                if like is not _ANY_WAY and not self.latest and type(error) is not type(like):
                     return None
-        return failure
+        return failures.of_none() if error is None else failures.from_error("error", error)
 
     def _called(self, accused: Sequence[Any]) -> list[Any]:
         keys = {identify(key): key for key in (*self.latest, *self.first, *self.given)}
@@ -171,7 +173,7 @@ class Attempts:
                 self._heart.pause(retry_pause(made))
             if made and made == tries - 1:  # or an outage could end between the last try and the check
                 assert error is not None
-                doubt = self._witnesses.objection(load_witness, accused, failures.from_error("error", error))
+                doubt = self._witnesses.objection(load_witness, accused, error)
             self._heart.beat(Phase.LOADING, position)
             sample, failed = self._heart.attempt(load, key)
             if failed is None:
@@ -182,6 +184,6 @@ class Attempts:
         assert error is not None
         self._failing += 1
         failure = failures.from_error("error", error)
-        if not known_bad and (doubt or self._witnesses.objection(load_witness, accused, failure)):
+        if not known_bad and (doubt or self._witnesses.objection(load_witness, accused, error)):
             raise Outage(failure)
         return False, None, failure

@@ -241,7 +241,7 @@ class KeyFetcher:
         """A dataset that hides its errors returns None for every sample while the storage is down."""
         nones = [at for at, failure in draft.failures.items() if failure.reason == "none" and at not in job.once]
         accused = [keys[position] for position in nones]
-        if nones and self._witnesses.objection(self._load_one, accused, draft.failures[nones[0]]):
+        if nones and self._witnesses.objection(self._load_one, accused, like=None):
             raise Outage(draft.failures[nones[0]])
 
     def _confirm_unwitnessed(self, job: Job, keys: list[Any], draft: Draft) -> None:
@@ -251,7 +251,8 @@ class KeyFetcher:
         with _rng.preserved():
             for position in doubted:
                 self._heart.beat(Phase.LOADING, position)
-                if self._heart.attempt(self._load_one, keys[position])[1] is None:
+                _, error = self._heart.attempt(self._load_one, keys[position])
+                if error is None or self._witnesses.objection(self._load_one, [keys[position]]):
                     raise Outage(draft.failures[position])
 
     def _check_storage(self, job: Job) -> None:

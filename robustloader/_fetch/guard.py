@@ -179,7 +179,7 @@ class Guard:
             try:
                 result = attempts.load(load, key, position, known_bad, load_witness=first_item, has_begun=given > 0)
                 if result[0] and result[1] is None and first_item is None and self._none_is_fault:
-                    if not known_bad and witnesses.objection(load, [key], failures.of_none()):
+                    if not known_bad and witnesses.objection(load, [key], like=None):
                         raise Outage(failures.of_none())
                     return False, None, failures.of_none()
                 return result
