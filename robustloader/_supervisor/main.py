@@ -18,6 +18,7 @@ from .._fetch.jobs import Notice
 from .._policy.faults import ON_A_SAMPLE, Phase
 from .._policy.hangs import Pace, Stall
 from .._system import forks, libc, lifelines, processes, signals
+from .._system.pages import map_shared
 from .._text import duration
 from .._transport.board import JOB, PASSED, PHASE, PID, POSITION, PULSE, RESTARTS, STOP, Board
 from .._transport.cargo import Cargo
@@ -70,7 +71,7 @@ class _Supervisor:
         self._briefing = briefing
         self._source = source
         self._board_file = board_file
-        self._board = Board(memoryview(libc.map_shared(board_file)))
+        self._board = Board(map_shared(board_file).handle())
         self._channel = Channel(channel_fd)
         can_fork = not isinstance(source, Cargo) or can_fork_after_importing(source.modules)
         self._method = "fork" if can_fork else "spawn"

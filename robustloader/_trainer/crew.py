@@ -17,6 +17,7 @@ from .._fetch.jobs import Recipe
 from .._policy.faults import Death
 from .._supervisor.main import supervise
 from .._system import libc, lifelines, processes
+from .._system.pages import map_shared
 from .._system.processes import Descriptor
 from .._transport import cargo
 from .._transport.board import PASSED, PULSE, SENT, Board, sent_stamp, size_for
@@ -77,7 +78,7 @@ class Crew:
                 always.callback(source.close)
             board_file = libc.memory_file(size_for(recipe.workers))
             always.callback(os.close, board_file)
-            self.board = Board(memoryview(libc.map_shared(board_file)))
+            self.board = Board(map_shared(board_file).handle())
             ours, theirs = socket_pair()
             always.callback(os.close, theirs)
             self.channel = Channel(ours)

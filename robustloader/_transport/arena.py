@@ -6,24 +6,19 @@ last process lets go, and a block that can't safely be reused only has to be for
 
 from __future__ import annotations
 
-import ctypes
 import mmap
 import os
 import weakref
 from typing import Any, Iterable, NamedTuple
 
 from .._system import forks, libc
+from .._system.pages import Filler, Pages, map_shared
 
 SMALLEST_BLOCK = 32 << 10  # below this, copying is cheaper than lending
 _MOST_BLOCKS = 512
 _MOST_NEW_BLOCKS = 64  # their descriptors go in one message
 _UNUSED_FOR = 32  # batches
 _SPARE_BATCHES = 4
-
-
-def handle_on(pages: mmap.mmap) -> Any:
-    """A buffer over the block that lives exactly as long as the tensors and arrays made from it."""
-    return (ctypes.c_char * len(pages)).from_buffer(pages)
 
 
 class Changes(NamedTuple):
@@ -34,18 +29,18 @@ class Changes(NamedTuple):
 
 
 class Block:
-    def __init__(self, number: int, pages: mmap.mmap) -> None:
+    def __init__(self, number: int, pages: Pages) -> None:
         self.number = number
         self.pages = pages
-        self.size = len(pages)
-        self.address = libc.address_of(pages)
+        self.size = pages.length
+        self.address = pages.address
         self.lent = False
         self.used_in = 0
         self.fork_mark = 0
         self._handle: weakref.ref[Any] | None = None
 
     def handle(self) -> Any:
-        handle = handle_on(self.pages)
+        handle = self.pages.handle()
         self._handle = weakref.ref(handle)
         self.fork_mark = forks.mark()
         return handle
@@ -76,7 +71,9 @@ class Arena:
         self._taken: list[Block] = []  # in this worker's hands
         self._added: dict[int, int] = {}  # number to descriptor
         self._dropped: list[int] = []
+        self._filler = Filler()
         self._made = 0
+        self.copied = 0  # bytes of this batch that were built elsewhere
         self._batch = 0
         self._batch_bytes = 0
         self._usual_bytes = 0.0
@@ -119,7 +116,7 @@ class Arena:
                 self._shelve(block)
         self._usual_bytes = max(self._batch_bytes, 0.9 * self._usual_bytes)
         self._batch += 1
-        self._batch_bytes = 0
+        self._batch_bytes = self.copied = 0
         if self._free:
             self.trim(_SPARE_BATCHES * self._usual_bytes)
         changes = Changes(list(self._added), self._dropped)
@@ -134,7 +131,7 @@ class Arena:
             spare_bytes -= block.size
             if spare_bytes < 0 or self._batch - block.used_in > _UNUSED_FOR:
                 self._unshelve(block)
-                libc.discard(block.pages)
+                block.pages.discard()
                 self._drop(block)
 
     def _reuse(self, size: int) -> Block | None:
@@ -148,11 +145,11 @@ class Arena:
     def _make(self, size: int) -> Block:
         fd = libc.memory_file(_size_class(size))
         try:
-            block = Block(self._made, libc.map_shared(fd))
+            block = Block(self._made, map_shared(fd))
         except BaseException:
             os.close(fd)
             raise
-        libc.fault_in(block.pages, size)
+        self._filler.fill(block.pages, size)
         self._made += 1
         self._added[block.number] = fd
         self._blocks[block.number] = self._by_address[block.address] = block

@@ -6,7 +6,7 @@ A cell is one word, so nothing is locked.
 
 from __future__ import annotations
 
-from typing import MutableSequence, cast
+from typing import Any, MutableSequence, cast
 
 from .._policy.memory import Load
 
@@ -51,7 +51,8 @@ def private_row() -> Row:
 
 
 class Board:
-    def __init__(self, pages: memoryview) -> None:
+    def __init__(self, buffer: Any) -> None:
+        pages = memoryview(buffer).cast("B")
         starts = range(0, len(pages), _ROW_BYTES)
         rows = [cast(Row, pages[start : start + 8 * _CELLS].cast("q")) for start in starts]
         self.notes = [pages[start + 8 * _CELLS : start + _ROW_BYTES] for start in starts[1:]]

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import mmap
 import weakref
 from collections import deque
 from typing import Any, Sequence
 
-from .._system import forks, libc
-from .arena import Changes, handle_on
+from .._system import forks
+from .._system.pages import Pages, map_shared
+from .arena import Changes
 from .channel import close_all
 
 _MOST_LOANS = 256  # from one worker; a user who holds more is keeping batches
 _MOST_MAPPINGS = 16384  # in this process; Linux allows 65,530 by default
-_mappings: set[weakref.ref[mmap.mmap]] = set()
+_mappings: set[weakref.ref[Pages]] = set()
 
 
 def may_borrow() -> bool:
@@ -31,7 +31,7 @@ class _Loan(weakref.ref):  # type: ignore[type-arg]
 
 class Loans:
     def __init__(self) -> None:
-        self._blocks: dict[int, mmap.mmap] = {}
+        self._blocks: dict[int, Pages] = {}
         self._open: dict[int, _Loan] = {}
         self._ended: deque[_Loan] = deque()
         forks.keep_from_children(self)
@@ -39,7 +39,7 @@ class Loans:
     def update(self, changes: Changes, fds: Sequence[int]) -> None:
         try:
             for number, fd in zip(changes.added, fds):
-                pages = self._blocks[number] = libc.map_shared(fd)
+                pages = self._blocks[number] = map_shared(fd)
                 _mappings.add(weakref.ref(pages, _mappings.discard))
         finally:
             close_all(fds)
@@ -48,7 +48,7 @@ class Loans:
 
     def borrow(self, number: int) -> Any:
         """A buffer over the block, which goes back to the worker once nothing refers to it."""
-        handle = handle_on(self._blocks[number])
+        handle = self._blocks[number].handle()
         loan = self._open[number] = _Loan(handle, self._ended.append)
         loan.block, loan.fork_mark = number, forks.mark()
         return handle

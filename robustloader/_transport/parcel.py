@@ -116,7 +116,7 @@ def seal(packed: Packed, arena: Arena | None) -> Sealed:
         return content
     block = arena.take(len(content), must=True)
     assert block is not None
-    block.pages[: len(content)] = content
+    ctypes.memmove(block.address, content, len(content))
     block.lent = True
     return block.number, len(content)
 
@@ -135,6 +135,7 @@ def _copy(address: int, size: int, arena: Arena) -> bytes | tuple[Block, int, in
     if block is None:
         return _read(address, size)
     ctypes.memmove(block.address, address, size)
+    arena.copied += size
     return block, 0, size
 
 

@@ -15,7 +15,9 @@ from .._fetch.fetchers import make_fetcher
 from .._fetch.jobs import Job, Outcome, Recipe
 from .._fetch.stream import StreamFetcher
 from .._policy.faults import Phase
-from .._system import libc, processes
+from .._system import processes
+from .._system.heap import Heap
+from .._system.pages import map_shared
 from .._text import duration, size
 from .._transport import parcel
 from .._transport.arena import Arena
@@ -29,12 +31,11 @@ from .isolation import isolate
 from .thrift import Thrift
 
 _IDLE_BEFORE_TRIM = 10.0
-_KEPT_FREE_MEMORY = 256 << 20
 
 
 def work(worker: int, source: Recipe | Cargo, board_file: int, channel_fd: int, lifeline: int, stacks: int) -> None:
     isolate(lifeline, stacks)
-    board = Board(memoryview(libc.map_shared(board_file)))
+    board = Board(map_shared(board_file).handle())
     close_all([board_file])
     channel = Channel(channel_fd)
     heart = Heart(board.workers[worker], True, channel.send, board.notes[worker])
@@ -56,7 +57,7 @@ class _Loop:
     def __init__(self, worker: int, source: Recipe | Cargo, board: Board, heart: Heart, channel: Channel) -> None:
         recipe: Recipe = source.load() if isinstance(source, Cargo) else source
         self._budget = budget = recipe.options.budget_bytes
-        libc.keep_freed_memory(min(_KEPT_FREE_MEMORY, budget // (8 * recipe.workers)) if budget else _KEPT_FREE_MEMORY)
+        self._heap = Heap(budget and budget // (8 * recipe.workers))
         self._heart = heart
         self._row = heart.row
         self._channel = channel
@@ -135,6 +136,8 @@ class _Loop:
         self._row[PHASE] = Phase.BATCH
         if outcome.batch is not None:
             outcome.batch = parcel.seal(outcome.batch, self._arena)
+            if self._arena.copied:
+                self._heap.expect(self._arena.copied)
         if (outcome.failures or outcome.cured or outcome.outage) and (hint := self._inheritance.hint()):
             _add_hint(outcome, hint)
         state = _rng.capture()

@@ -8,7 +8,7 @@ import time
 from .._errors import LoaderError
 from .._fetch.attempts import Heart, Stopped
 from .._policy import memory
-from .._system import libc
+from .._system.heap import return_freed_memory
 from .._system.memory import Gauge
 from .._text import size
 from .._transport.board import BATCHES, CLAIM, FOR_MEMORY, FRESH, GROWTH, RECYCLE, SIZE, Board
@@ -43,7 +43,7 @@ class Thrift:
                 return
             if not trimmed:
                 trimmed = True
-                libc.return_freed_memory()
+                return_freed_memory()
                 continue
             if not any(load.leaving for load in loads):
                 largest = memory.largest_recyclable(loads, self._budget)
@@ -64,7 +64,7 @@ class Thrift:
             return None
         row[FRESH] = now if finished else max(now, row[FRESH])
         if finished and memory.fresh_total(self._board.loads()) > self._budget:
-            libc.return_freed_memory()
+            return_freed_memory()
             row[FRESH] = self._measure()
         total = memory.fresh_total(self._board.loads())
         if total <= self._budget:
