@@ -7,7 +7,7 @@ import functools
 import inspect
 import os
 import random
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Collection, Sequence
 
 import numpy as np
 import torch
@@ -127,12 +127,33 @@ def sharding_init_fn(iterator: Any, init_fn: Callable[[int], None] | None) -> Ca
     return functools.partial(dataloader._sharding_worker_init_fn, init_fn, iterator._world_size, iterator._rank)
 
 
+collate_rules: dict[Any, Any] = getattr(_private.collate, "default_collate_fn_map", {})  # new in torch 1.13
+_STOCK_RULES = {
+    torch.Tensor: "collate_tensor_fn",
+    np.ndarray: "collate_numpy_array_fn",
+    (np.bool_, np.number, np.object_): "collate_numpy_scalar_fn",
+    float: "collate_float_fn",
+    int: "collate_int_fn",
+    str: "collate_str_fn",
+    bytes: "collate_str_fn",
+}
+
+
+def _is_stock(kind: Any, rule: Any) -> bool:
+    return rule is not None and rule is getattr(_private.collate, _STOCK_RULES.get(kind, ""), None)
+
+
+def has_stock_collate_rules(kinds: Collection[type]) -> bool:
+    """Whether `default_collate` treats these as torch's does, whatever rules have been added for others."""
+    changed = [kind for kind, rule in collate_rules.items() if not _is_stock(kind, rule)]
+    return not any(issubclass(kind, other) for kind in kinds for other in changed)
+
+
 def replace_collate_rules(make: dict[type, Callable[[Callable[..., Any]], Callable[..., Any]]]) -> None:
     """Wrap `default_collate`'s rule for each type, unless the user has set their own."""
-    rules = getattr(_private.collate, "default_collate_fn_map", {})  # new in torch 1.13
     for kind, wrap in make.items():
-        if getattr(rules.get(kind), "__module__", None) == _private.collate.__name__:
-            rules[kind] = wrap(rules[kind])
+        if _is_stock(kind, collate_rules.get(kind)):
+            collate_rules[kind] = wrap(collate_rules[kind])
 
 
 # Pinning

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from typing import Any, Callable, ContextManager
+from typing import Any, Callable
 
 import numpy as np
 import torch
@@ -22,8 +21,8 @@ from .jobs import Outcome, Recipe
 class Packaging:
     """How a batch leaves the process that made it. This one is for a batch that stays."""
 
-    def collating(self) -> ContextManager[None]:
-        return contextlib.nullcontext()
+    def collate_and_pack(self, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
+        return self.pack(collate_fn(samples))
 
     def pack(self, batch: Any) -> Any:
         return batch
@@ -52,9 +51,7 @@ class Assembler:
 
     def collate(self, samples: Any) -> Any:
         self._heart.beat(Phase.BATCH)
-        with self._packaging.collating():
-            batch = self._collate_fn(samples if self._batched else samples[0])
-        return self._packaging.pack(batch)
+        return self._packaging.collate_and_pack(self._collate_fn, samples if self._batched else samples[0])
 
     def collate_alone(self, samples: Any) -> Any:
         """As a trial, which leaves the heartbeat to the caller."""

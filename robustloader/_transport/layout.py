@@ -14,7 +14,7 @@ _ALIGNMENT = 16  # the widest element, so that views of any dtype can share an e
 _CHEAP_GAP = 64 << 10
 _CPU = torch.device("cpu")  # whatever the default device is
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
-_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 # The extent's index, dtype, shape, strides and offset. An array has its order in place of strides,
 # and a tensor that is simply the whole of its extent has None.
@@ -47,14 +47,14 @@ def lay_out(parts: list[Any]) -> tuple[list[Extent], list[View]]:
             views[index] = (len(extents), part.dtype.str, part.shape, order, None)
             extents.append(Extent(part.ctypes.data, part.nbytes, part.ctypes.data, part))
         elif part.numel() == 0:
-            views[index] = (len(extents), _NAMES[part.dtype], tuple(part.shape), part.stride(), 0)
+            views[index] = (len(extents), NAMES[part.dtype], tuple(part.shape), part.stride(), 0)
             extents.append(Extent(0, 0, 0, None))
         else:
             by_storage.setdefault(_torch.storage_address(part), []).append(_span_of(part, index))
     for storage, spans in by_storage.items():
         if len(spans) == 1 and _is_row_major(part := parts[spans[0].part]):
             start, end, index = spans[0]
-            views[index] = (len(extents), _NAMES[part.dtype], tuple(part.shape), None, 0)
+            views[index] = (len(extents), NAMES[part.dtype], tuple(part.shape), None, 0)
             extents.append(Extent(start, end - start, storage, part))
             continue
         for group in _groups(spans, parts):
@@ -109,7 +109,7 @@ def _add(storage: int, group: list[_Span], parts: list[Any], extents: list[Exten
     for span in group:
         part = parts[span.part]
         offset = (span.start - start) // part.element_size()
-        views[span.part] = (len(extents), _NAMES[part.dtype], tuple(part.shape), part.stride(), offset)
+        views[span.part] = (len(extents), NAMES[part.dtype], tuple(part.shape), part.stride(), offset)
     extents.append(Extent(start, end - start, storage, parts[group[0].part]))
 
 
@@ -119,13 +119,14 @@ def view_of(view: View, memories: list[Any]) -> Any:
     memory = memories[index]
     if isinstance(memory, bytes):
         if strides is None:
-            return _filled(torch.empty(shape, dtype=_DTYPES[dtype], device=_CPU), memory)
-        memory = memories[index] = _filled(torch.empty(len(memory), dtype=torch.uint8, device=_CPU), memory)
+            return small_tensor(memory, dtype, shape)
+        memory = memories[index] = small_tensor(memory, NAMES[torch.uint8], (len(memory),))
     if offset is None:
         return memory.numpy().view(dtype).reshape(shape, order=strides)
     return _torch.tensor_on(memory, _DTYPES[dtype], offset, shape, strides or ())
 
 
-def _filled(tensor: torch.Tensor, content: bytes) -> torch.Tensor:
+def small_tensor(content: bytes, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=_DTYPES[dtype], device=_CPU)
     ctypes.memmove(tensor.data_ptr(), content, len(content))
     return tensor

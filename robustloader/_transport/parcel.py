@@ -25,8 +25,9 @@ from .layout import Extent, lay_out, view_of
 if TYPE_CHECKING:
     from .loans import Loans
 
-_PROTOCOL = 4  # as between torch's processes: with 5, a read-only array would stay read-only
-_SIMPLE = b"="  # no pickle starts with it
+PROTOCOL = 4  # as between torch's processes: with 5, a read-only array would stay read-only
+_SIMPLE = b"="  # before a skeleton that has no parts; no pickle starts with it
+_LONGEST_IN_MESSAGE = LARGEST_PACKET * 3 // 4
 _SIMPLE_KEYS = frozenset({int, str, type(None)})
 
 
@@ -63,7 +64,7 @@ def pack(batch: Any) -> Packed:
         return set_apart(array if array.flags.f_contiguous else np.ascontiguousarray(array))
 
     file = io.BytesIO()
-    pickler = pickle.Pickler(file, _PROTOCOL)
+    pickler = pickle.Pickler(file, PROTOCOL)
     pickler.dispatch_table = {
         **copyreg.dispatch_table,
         **ForkingPickler._extra_reducers,  # type: ignore[attr-defined]
@@ -102,17 +103,19 @@ _STORAGE_REDUCERS = dict.fromkeys(_torch.STORAGE_CLASSES, _reduce_storage)
 
 def seal(packed: Packed, arena: Arena | None) -> Sealed:
     """The caller must hold no other reference to the batch, or it is copied for safety."""
+    if not packed.parts and len(packed.skeleton) < _LONGEST_IN_MESSAGE:
+        return _SIMPLE + packed.skeleton
     extents, views = lay_out(packed.parts)
     packed.parts.clear()
     places: list[Any] = [_place(extent, arena) for extent in extents]
     del extents
     if arena is None:
-        return pickle.dumps((packed.skeleton, places, views), _PROTOCOL)
+        return pickle.dumps((packed.skeleton, places, views), PROTOCOL)
     for index, place in enumerate(places):
         if isinstance(place, tuple):
             places[index] = _lend(place, arena)
-    content = pickle.dumps((packed.skeleton, places, views), _PROTOCOL)
-    if len(content) < LARGEST_PACKET * 3 // 4:
+    content = pickle.dumps((packed.skeleton, places, views), PROTOCOL)
+    if len(content) < _LONGEST_IN_MESSAGE:
         return content
     block = arena.take(len(content), must=True)
     assert block is not None
@@ -167,6 +170,8 @@ class _Unpickler(pickle.Unpickler):
 
 def unseal(sealed: Sealed, loans: Loans | None, borrow: bool = True) -> Packed:
     """Takes over every block of the parcel, and runs none of the user's code."""
+    if sealed[:1] == _SIMPLE:
+        return Packed(sealed[1:], [])  # type: ignore[arg-type]
     content: Any = sealed
     if not isinstance(content, bytes):
         assert loans is not None
@@ -190,6 +195,8 @@ def _memory_at(place: bytes | tuple[int, int, int], loans: Loans | None, borrow:
 
 
 def unpack(packed: Packed) -> Any:
+    if not packed.parts:
+        return pickle.loads(packed.skeleton)
     unpickler = _Unpickler(io.BytesIO(packed.skeleton))
     unpickler.parts = packed.parts
     return unpickler.load()
@@ -198,11 +205,9 @@ def unpack(packed: Packed) -> Any:
 def encode(content: Any) -> Sealed:
     """For what goes to a worker. Plain pickling would send the whole storage behind a tensor key."""
     if type(content) is int or (type(content) is list and _SIMPLE_KEYS.issuperset(map(type, content))):
-        return _SIMPLE + pickle.dumps(content, _PROTOCOL)
+        return _SIMPLE + pickle.dumps(content, PROTOCOL)
     return seal(pack(content), None)
 
 
 def decode(sealed: Sealed) -> Any:
-    if isinstance(sealed, bytes) and sealed.startswith(_SIMPLE):
-        return pickle.loads(sealed[1:])
     return unpack(unseal(sealed, None))

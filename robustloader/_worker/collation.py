@@ -7,47 +7,41 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import threading
-from typing import Any, Callable, Sequence
+from typing import Any, Callable
 
 import numpy as np
 import torch
+from torch.utils.data import default_collate
 
 from .. import _torch
 from .._fetch.assembly import Packaging
 from .._transport import parcel
-from .._transport.arena import SMALLEST_BLOCK, Arena
+from .._transport.arena import Arena
+from .shortcut import Shortcut
+from .stacking import Stacker
 
 _Rule = Callable[..., Any]
-_TORCH_DTYPES = {
-    np.dtype(name): getattr(torch, name)
-    for name in (
-        *("bool", "uint8", "int8", "int16", "int32", "int64"),
-        *("float16", "float32", "float64", "complex64", "complex128"),
-    )
-}
 
 
 class ArenaPackaging(Packaging):
     def __init__(self, arena: Arena) -> None:
-        self._arena = arena
-        self._thread: int | None = None  # set while collating: what a dataset stacks, it may cache
+        self._stacker = Stacker(arena)
+        shortcut = Shortcut(self._stacker)
+        self._shortcut = shortcut if _torch.has_stock_collate_rules(shortcut.rules) else None
         self._stack_tensors: _Rule | None = None
-        os.register_at_fork(after_in_child=self._stop)
         _torch.replace_collate_rules({torch.Tensor: self._tensor_rule, np.ndarray: self._array_rule, int: _int_rule})
+        self._rules = dict(_torch.collate_rules)
 
-    def collating(self) -> ArenaPackaging:
-        return self
-
-    def __enter__(self) -> None:
-        self._thread = threading.get_ident()
-
-    def __exit__(self, *_: object) -> None:
-        self._stop()
-
-    def _stop(self) -> None:
-        self._thread = None
+    def collate_and_pack(self, collate_fn: Callable[[Any], Any], samples: Any) -> parcel.Packed:
+        is_default = collate_fn is default_collate and type(samples) is list and _torch.collate_rules == self._rules
+        with self._stacker:
+            if is_default and self._shortcut is not None:
+                try:
+                    return self._shortcut.pack(samples)
+                except Exception:
+                    pass  # the user should see the error that torch's own code gives
+            batch = collate_fn(samples)
+        return parcel.pack(batch)
 
     def pack(self, batch: Any) -> parcel.Packed:
         return parcel.pack(batch)
@@ -55,38 +49,20 @@ class ArenaPackaging(Packaging):
     def check(self, content: Any) -> None:
         parcel.unpack(parcel.pack(content))
 
-    def _empty(self, count: int, shape: Sequence[int], dtype: torch.dtype, size: int) -> torch.Tensor:
-        block = self._arena.take(size) if size >= SMALLEST_BLOCK and self._thread == threading.get_ident() else None
-        if block is None:
-            return torch.empty((count, *shape), dtype=dtype, device="cpu")
-        return torch.frombuffer(block.handle(), dtype=torch.uint8, count=size).view(dtype).view(count, *shape)
-
     def _tensor_rule(self, torchs_rule: _Rule) -> _Rule:
         def stack_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
-            first = batch[0]
-            if type(first) is not torch.Tensor or not parcel.is_plain(first):
+            if type(batch[0]) is not torch.Tensor or not parcel.is_plain(batch[0]):
                 return torchs_rule(batch, collate_fn_map=collate_fn_map)
-            size = len(batch) * first.numel() * first.element_size()
-            return torch.stack(batch, 0, out=self._empty(len(batch), first.shape, first.dtype, size))
+            return self._stacker.stack_tensors(batch)
 
         self._stack_tensors = stack_tensors
         return stack_tensors
 
     def _array_rule(self, torchs_rule: _Rule) -> _Rule:
         def stack_arrays(batch: Any, *, collate_fn_map: Any = None) -> Any:
-            first = batch[0]
-            shape, dtype = first.shape, first.dtype
-            if (
-                dtype not in _TORCH_DTYPES
-                or not shape
-                or (collate_fn_map or {}).get(torch.Tensor, False) is not self._stack_tensors  # the user's own
-                or not all(type(part) in (np.ndarray, np.memmap) for part in batch)
-                or not all(part.shape == shape and part.dtype == dtype for part in batch)
-            ):
-                return torchs_rule(batch, collate_fn_map=collate_fn_map)
-            stacked = self._empty(len(batch), shape, _TORCH_DTYPES[dtype], len(batch) * first.nbytes)
-            np.concatenate(batch, out=stacked.numpy().reshape(len(batch) * shape[0], *shape[1:]))
-            return stacked
+            is_ours = (collate_fn_map or {}).get(torch.Tensor, False) is self._stack_tensors  # and not the user's own
+            stacked = self._stacker.stack_arrays(batch) if is_ours else None
+            return torchs_rule(batch, collate_fn_map=collate_fn_map) if stacked is None else stacked
 
         return stack_arrays
 

@@ -1,0 +1,62 @@
+"""Stacking tensors and arrays straight into the arena."""
+
+from __future__ import annotations
+
+import operator
+import os
+import threading
+from typing import Any, Sequence
+
+import numpy as np
+import torch
+
+from .._transport.arena import SMALLEST_BLOCK, Arena
+
+TORCH_DTYPES = {
+    np.dtype(name): getattr(torch, name)
+    for name in (
+        *("bool", "uint8", "int8", "int16", "int32", "int64"),
+        *("float16", "float32", "float64", "complex64", "complex128"),
+    )
+}
+_ARRAYS = {np.ndarray, np.memmap}
+_shape_of, _dtype_of = operator.attrgetter("shape"), operator.attrgetter("dtype")
+
+
+class Stacker:
+    """It uses the arena only inside `with`, and only on that thread: what a dataset stacks, it may cache."""
+
+    def __init__(self, arena: Arena) -> None:
+        self._arena = arena
+        self._thread: int | None = None
+        os.register_at_fork(after_in_child=self.__exit__)
+
+    def __enter__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def __exit__(self, *_: object) -> None:
+        self._thread = None
+
+    def stack_tensors(self, column: Any) -> torch.Tensor:
+        first = column[0]
+        size = len(column) * first.numel() * first.element_size()
+        return torch.stack(column, 0, out=self._empty(len(column), first.shape, first.dtype, size))
+
+    def stack_arrays(self, column: Sequence[Any]) -> torch.Tensor | None:
+        """None unless they are all alike, and of a dtype that torch has."""
+        first, count = column[0], len(column)
+        if not _ARRAYS.issuperset(map(type, column)):
+            return None
+        shape, dtype = first.shape, first.dtype
+        is_alike = list(map(_shape_of, column)).count(shape) == list(map(_dtype_of, column)).count(dtype) == count
+        if not is_alike or not shape or dtype not in TORCH_DTYPES:
+            return None
+        stacked = self._empty(count, shape, TORCH_DTYPES[dtype], count * first.nbytes)
+        np.concatenate(column, out=stacked.numpy().reshape(count * shape[0], *shape[1:]))
+        return stacked
+
+    def _empty(self, count: int, shape: Sequence[int], dtype: torch.dtype, size: int) -> torch.Tensor:
+        block = self._arena.take(size) if size >= SMALLEST_BLOCK and self._thread == threading.get_ident() else None
+        if block is None:
+            return torch.empty((count, *shape), dtype=dtype, device="cpu")
+        return torch.frombuffer(block.handle(), dtype=torch.uint8, count=size).view(dtype).view(count, *shape)
