@@ -149,6 +149,11 @@ def has_stock_collate_rules(kinds: Collection[type]) -> bool:
     return not any(issubclass(kind, other) for kind in kinds for other in changed)
 
 
+HAS_FUNCTION_MODES = torch.__version__ >= "2"
+FunctionMode: Any = torch.overrides.TorchFunctionMode if HAS_FUNCTION_MODES else object
+pad_sequence: Any = torch._C._nn.pad_sequence
+
+
 def replace_collate_rules(make: dict[type, Callable[[Callable[..., Any]], Callable[..., Any]]]) -> None:
     """Wrap `default_collate`'s rule for each type, unless the user has set their own."""
     for kind, wrap in make.items():

@@ -40,6 +40,7 @@ from .rota import Rota
 from .tasks import Fatal, Task, first_finished
 
 _FIRST_ITEM_WAIT = 5.0
+_NEWS_CAN_WAIT = 0.001  # seconds, when the batch is ready
 
 
 class Pool:
@@ -67,7 +68,7 @@ class Pool:
         self._latest: tuple[Job, parcel.Sealed] | None = None  # to wake a stream that has no task
         self._crew: Crew | None = None
         self._launch_patience = Patience(recipe.options.recovery_timeout)
-        self._launch_at = 0.0
+        self._launch_at = self._listened_at = 0.0
         self._lost_supervisors = 0  # since the last result
         self._fatal: BaseException | None = None
         self._torn = False  # an exception, such as Ctrl-C, came between two steps that belong together
@@ -163,8 +164,11 @@ class Pool:
             time.sleep(max(0, min(seconds, self._launch_at - time.monotonic())))
             if self._launch_at <= time.monotonic():
                 self._launch()
+        task = first_finished(tasks)
+        if task is not None and time.monotonic() - self._listened_at < _NEWS_CAN_WAIT:
+            return task
         if self._crew is not None:
-            self._listen(self._crew, 0 if first_finished(tasks) else seconds)
+            self._listen(self._crew, 0 if task else seconds)
         task = first_finished(tasks)
         if task is None and self._fatal is not None:
             raise Fatal(self._fatal)
@@ -239,7 +243,8 @@ class Pool:
         channels.append(crew.channel)
         began = time.monotonic()
         readable = wait_for(channels, seconds)
-        waited = max(0.0, min(seconds, time.monotonic() - began))  # any more was spent suspended
+        self._listened_at = time.monotonic()
+        waited = max(0.0, min(seconds, self._listened_at - began))  # any more was spent suspended
         self._recovery.waited += waited
         self._torn = True
         for worker, link in list(crew.links.items()):

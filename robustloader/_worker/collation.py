@@ -19,6 +19,7 @@ from .._transport import parcel
 from .._transport.arena import Arena
 from .shortcut import Shortcut
 from .stacking import Stacker
+from .steering import Steering
 
 _Rule = Callable[..., Any]
 
@@ -26,6 +27,7 @@ _Rule = Callable[..., Any]
 class ArenaPackaging(Packaging):
     def __init__(self, arena: Arena) -> None:
         self._stacker = Stacker(arena)
+        self.steering = Steering(self._stacker)
         shortcut = Shortcut(self._stacker)
         self._shortcut = shortcut if _torch.has_stock_collate_rules(shortcut.rules) else None
         self._stack_tensors: _Rule | None = None
@@ -40,7 +42,8 @@ class ArenaPackaging(Packaging):
                     return self._shortcut.pack(samples)
                 except Exception:
                     pass  # the user should see the error that torch's own code gives
-            batch = collate_fn(samples)
+            with self.steering():
+                batch = collate_fn(samples)
         return parcel.pack(batch)
 
     def pack(self, batch: Any) -> parcel.Packed:

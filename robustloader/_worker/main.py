@@ -66,7 +66,8 @@ class _Loop:
         recipe.set_up_worker(worker)
         processes.remove_openmp_file(os.getpid())
         self._arena = Arena()
-        self._fetcher = make_fetcher(recipe, heart, ArenaPackaging(self._arena))
+        self._packaging = ArenaPackaging(self._arena)
+        self._fetcher = make_fetcher(recipe, heart, self._packaging)
         self._thrift = Thrift(board, heart, budget) if budget else None
         self._rng = _rng.capture()
 
@@ -136,6 +137,7 @@ class _Loop:
         self._row[PHASE] = Phase.BATCH
         if outcome.batch is not None:
             outcome.batch = parcel.seal(outcome.batch, self._arena)
+            self._packaging.steering.note_batch(self._arena.copied)
             if self._arena.copied:
                 self._heap.expect(self._arena.copied)
         if (outcome.failures or outcome.cured or outcome.outage) and (hint := self._inheritance.hint()):

@@ -10,6 +10,7 @@ from typing import Any, Sequence
 import numpy as np
 import torch
 
+from .. import _torch
 from .._transport.arena import SMALLEST_BLOCK, Arena
 
 TORCH_DTYPES = {
@@ -40,7 +41,7 @@ class Stacker:
     def stack_tensors(self, column: Any) -> torch.Tensor:
         first = column[0]
         size = len(column) * first.numel() * first.element_size()
-        return torch.stack(column, 0, out=self._empty(len(column), first.shape, first.dtype, size))
+        return torch.stack(column, 0, out=self.empty((len(column), *first.shape), first.dtype, size))
 
     def stack_arrays(self, column: Sequence[Any]) -> torch.Tensor | None:
         """None unless they are all alike, and of a dtype that torch has."""
@@ -51,12 +52,12 @@ class Stacker:
         is_alike = list(map(_shape_of, column)).count(shape) == list(map(_dtype_of, column)).count(dtype) == count
         if not is_alike or not shape or dtype not in TORCH_DTYPES:
             return None
-        stacked = self._empty(count, shape, TORCH_DTYPES[dtype], count * first.nbytes)
+        stacked = self.empty((count, *shape), TORCH_DTYPES[dtype], count * first.nbytes)
         np.concatenate(column, out=stacked.numpy().reshape(count * shape[0], *shape[1:]))
         return stacked
 
-    def _empty(self, count: int, shape: Sequence[int], dtype: torch.dtype, size: int) -> torch.Tensor:
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, size: int) -> torch.Tensor:
         block = self._arena.take(size) if size >= SMALLEST_BLOCK and self._thread == threading.get_ident() else None
         if block is None:
-            return torch.empty((count, *shape), dtype=dtype, device="cpu")
-        return torch.frombuffer(block.handle(), dtype=torch.uint8, count=size).view(dtype).view(count, *shape)
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        return _torch.tensor_on(torch.frombuffer(block.handle(), dtype=torch.uint8, count=size), dtype, 0, shape, ())

@@ -1,0 +1,136 @@
+"""Steering the large tensors that a user's `collate_fn` builds into the arena, which saves copying them there.
+
+A `TorchFunctionMode` sees each call, at a few microseconds apiece. So it is on only once a large batch
+has had to be copied, and only for as long as it saves more than it costs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from typing import Any, Callable, ContextManager, Sequence
+
+import torch
+
+from .. import _torch
+from .._transport.parcel import is_plain
+from .stacking import Stacker
+
+_WORTH_STEERING = 512 << 10
+_CALL_COSTS = 32 << 10  # as much as copying this many bytes
+_BATCHES_ON_TRIAL = 4
+_NOT_FOR_THE_ARENA = frozenset({"out", "pin_memory", "names"})
+
+
+class Steering:
+    def __init__(self, stacker: Stacker) -> None:
+        self._mode = _Mode(stacker) if _torch.HAS_FUNCTION_MODES else None
+        self._batches = self._profit = 0
+
+    def __call__(self) -> ContextManager[Any]:
+        return self._mode if self._mode is not None and self._batches else contextlib.nullcontext()
+
+    def note_batch(self, copied: int) -> None:
+        """`copied` is how much of it was not built in the arena."""
+        mode = self._mode
+        if mode is None or not (self._batches or copied >= _WORTH_STEERING):
+            return
+        if self._batches:
+            self._profit += mode.steered - copied - _CALL_COSTS * mode.calls
+        self._batches, mode.steered, mode.calls = self._batches + 1, 0, 0
+        if self._batches > _BATCHES_ON_TRIAL and self._profit <= 0:
+            self._mode = None
+
+
+class _Mode(_torch.FunctionMode):  # type: ignore[misc]
+    """Each rule gives None for a call that it can't answer bit for bit and stride for stride."""
+
+    def __init__(self, stacker: Stacker) -> None:
+        super().__init__()
+        self._stacker = stacker
+        self.steered = self.calls = 0
+        self._rules: dict[Any, Callable[..., torch.Tensor | None]] = {
+            torch.stack: self._stack,
+            **dict.fromkeys((torch.cat, torch.concat), self._cat),
+            _torch.pad_sequence: self._pad,
+            **dict.fromkeys((torch.zeros, torch.ones), self._constant),
+            **dict.fromkeys((torch.Tensor.new_zeros, torch.Tensor.new_ones), self._constant_like),
+            torch.full: self._full,
+            torch.Tensor.new_full: self._full_like,
+        }
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.calls += 1
+        kwargs = kwargs or {}
+        rule = self._rules.get(function)
+        if rule is not None and _NOT_FOR_THE_ARENA.isdisjoint(kwargs) and all(kind is torch.Tensor for kind in types):
+            with contextlib.suppress(Exception):  # the user should see the error that torch's own code gives
+                if (result := rule(function, *args, **kwargs)) is not None:
+                    return result
+        return function(*args, **kwargs)
+
+    def _empty(self, shape: Sequence[int], like: torch.Tensor) -> torch.Tensor | None:
+        size = math.prod(shape) * like.element_size()
+        if size < _WORTH_STEERING or min(shape) <= 0:
+            return None
+        self.steered += size
+        return self._stacker.empty(shape, like.dtype, size)
+
+    def _stack(self, stack: Any, tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor | None:
+        shape = list(tensors[0].shape)
+        shape.insert(range(len(shape) + 1)[dim], len(tensors))
+        return self._join(stack, tensors, dim, shape)
+
+    def _cat(self, cat: Any, tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor | None:
+        shape = list(tensors[0].shape)
+        shape[dim] = sum(tensor.shape[dim] for tensor in tensors)
+        return self._join(cat, tensors, dim, shape)
+
+    def _join(self, join: Any, tensors: Sequence[torch.Tensor], dim: int, shape: list[int]) -> torch.Tensor | None:
+        first = tensors[0]
+        # Otherwise torch may take them for channels-last, and lay the result out so.
+        is_row_major = len(shape) < 4 or (first.is_contiguous() and 1 not in first.shape[1:] and 1 not in shape)
+        out = self._empty(shape, first) if is_row_major and _are_alike(tensors) else None
+        return None if out is None else join(tensors, dim, out=out)
+
+    def _pad(
+        self, _: Any, sequences: Sequence[torch.Tensor], batch_first: bool, value: float, side: str = "right"
+    ) -> torch.Tensor | None:
+        first, lengths = sequences[0], [len(sequence) for sequence in sequences]
+        longest, rest = max(lengths), first.shape[1:]
+        is_worth_a_loop = longest * math.prod(rest) * first.element_size() >= 2 * _CALL_COSTS
+        if not (is_worth_a_loop and side == "right" and _are_alike(sequences)):
+            return None
+        out = self._empty((len(lengths), longest, *rest) if batch_first else (longest, len(lengths), *rest), first)
+        if out is not None:
+            for row, sequence, length in zip(out.unbind(0 if batch_first else 1), sequences, lengths):
+                row[:length].copy_(sequence)
+                row[length:].fill_(float(value))
+        return out
+
+    def _filled(self, shape: Sequence[int], scalar: torch.Tensor) -> torch.Tensor | None:
+        """`scalar` is what the same call gives for no dimensions."""
+        is_ordinary = is_plain(scalar) and all(type(size) is int for size in shape)
+        out = self._empty(shape, scalar) if is_ordinary else None
+        return None if out is None else out.fill_(scalar)
+
+    def _constant(self, make: Any, *shape: Any, **options: Any) -> torch.Tensor | None:
+        return self._filled(_shape_in(shape), make((), **options))
+
+    def _constant_like(self, make: Any, like: torch.Tensor, *shape: Any, **options: Any) -> torch.Tensor | None:
+        return self._filled(_shape_in(shape), make(like, (), **options))
+
+    def _full(self, make: Any, shape: Any, *value: Any, **options: Any) -> torch.Tensor | None:
+        return self._filled(shape, make((), *value, **options))
+
+    def _full_like(self, make: Any, like: torch.Tensor, shape: Any, *value: Any, **options: Any) -> torch.Tensor | None:
+        return self._filled(shape, make(like, (), *value, **options))
+
+
+def _shape_in(arguments: tuple[Any, ...]) -> Sequence[int]:
+    return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], (list, tuple)) else arguments
+
+
+def _are_alike(tensors: Sequence[torch.Tensor]) -> bool:
+    dtype, dimensions = tensors[0].dtype, tensors[0].ndim
+    return all(each.dtype is dtype and each.ndim == dimensions and is_plain(each) for each in tensors)
