@@ -10,11 +10,12 @@ import resource
 import threading
 import time
 
+import preloaded
 import psutil
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support import Counter, Program, mapped_blocks
+from support import Counter, Program, mapped_blocks, program_environment
 
 from robustloader._system import libc
 
@@ -36,6 +37,8 @@ def _session():
     torch.set_num_threads(1)
     gc.collect()
     gc.freeze()  # makes each test's collection quick
+    with preloaded.serving(program_environment()):
+        yield
 
 
 def _descriptors():

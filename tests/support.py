@@ -16,6 +16,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+import preloaded
 import psutil
 import torch
 
@@ -216,30 +217,42 @@ def assert_same(ours, theirs, path="batch"):
         assert ours == theirs, path
 
 
-class Program:
-    """A script in a session of its own, with its output in files."""
+def program_environment():
+    path = os.pathsep.join([str(Path(__file__).parent), str(Path(robustloader.__file__).parents[1])])
+    return {**os.environ, "PYTHONPATH": path, "PYTHONWARNINGS": "ignore:This DataLoader will create"}
 
-    def __init__(self, folder, source, *arguments, from_stdin=False, launcher=(), env=None):
+
+_READ_AFTER_IMPORT = {"MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "RANK", "LOCAL_RANK"}
+
+
+class Program:
+    """A script in a session of its own, with its output in files.
+
+    It finds torch already imported, unless it is `fresh`. A launcher, standard input, or an `env` that
+    says more than a rank's place in a job, makes it so too.
+    """
+
+    def __init__(self, folder, source, *arguments, from_stdin=False, launcher=(), env=None, fresh=False):
         folder.mkdir()
         script = folder / "script.py"
         script.write_text(textwrap.dedent(source))
         self._out, self._err = folder / "out", folder / "err"
-        path = os.pathsep.join([str(Path(__file__).parent), str(Path(robustloader.__file__).parents[1])])
+        fresh = fresh or from_stdin or launcher or set(env or ()) - _READ_AFTER_IMPORT or not preloaded.server
+        command = ["-" if from_stdin else str(script), *map(str, arguments)]
+        env = {**program_environment(), **(env or {})}
         with open(script) as stdin, open(self._out, "w") as out, open(self._err, "w") as err:
-            self.process = subprocess.Popen(
-                [sys.executable, "-u", *launcher, "-" if from_stdin else str(script), *map(str, arguments)],
-                stdin=stdin,
-                stdout=out,
-                stderr=err,
-                cwd=folder,
-                env={
-                    **os.environ,
-                    "PYTHONPATH": path,
-                    "PYTHONWARNINGS": "ignore:This DataLoader will create",
-                    **(env or {}),
-                },
-                start_new_session=True,
-            )
+            if fresh:
+                self.process = subprocess.Popen(
+                    [sys.executable, "-u", *launcher, *command],
+                    stdin=stdin,
+                    stdout=out,
+                    stderr=err,
+                    cwd=folder,
+                    env=env,
+                    start_new_session=True,
+                )
+            else:
+                self.process = preloaded.Fork(command, folder, env, [script, self._out, self._err])
         self.pid = self.process.pid
 
     @property

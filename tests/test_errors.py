@@ -205,4 +205,5 @@ def test_a_file_opened_before_the_fork_is_named(tmp_path, caplog):
 
 def test_importing_is_light(program):
     source = "import sys, robustloader; print('torch' in sys.modules); robustloader.DataLoader"
-    assert program(source + "; print({'multiprocess', 'sklearn'} & set(sys.modules))").succeed() == "False\nset()\n"
+    source += "; print({'multiprocess', 'sklearn'} & set(sys.modules))"
+    assert program(source, fresh=True).succeed() == "False\nset()\n"

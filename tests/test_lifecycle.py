@@ -129,7 +129,7 @@ TRAINER = """
 )
 def test_nothing_outlives_the_trainer(ending, method, program, tmp_path):
     shared_memory = set(os.listdir("/dev/shm"))
-    trainer = program(TRAINER, ending, method)
+    trainer = program(TRAINER, ending, method, fresh=method != "fork")
     trainer.wait_for("ready")
     spared = []
     if "child" in ending:
