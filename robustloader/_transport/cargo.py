@@ -10,6 +10,7 @@ import contextlib
 import functools
 import importlib
 import io
+import marshal
 import mmap
 import os
 import pickle
@@ -94,6 +95,8 @@ def _stow(content: Any, by_value: bool) -> Cargo:
                 raise pickle.PicklingError(f"a new process can't import {name}")
             if by_value and obj.__module__ == "__main__" and main.get(name) is obj:
                 from_main[name] = obj
+        elif by_value and isinstance(obj, types.CodeType):  # dill lags behind each new Python's fields
+            return marshal.loads, (marshal.dumps(obj),)
         elif _is_output_file(obj):  # dill would open it again by name, which empties it
             raise pickle.PicklingError(f"{obj.name!r} is open for writing")
         return NotImplemented
