@@ -77,14 +77,16 @@ def test_what_cannot_be_pickled_is_named(tmp_path):
 
 def test_a_notebooks_classes(program):
     source = """
-        import collections, numpy as np, robustloader
+        import collections, numpy as np, robustloader, torch
         Pair = collections.namedtuple("Pair", "key twice")
         class Broken(Exception): pass
-        class Pairs:
+        class Three(torch.utils.data.Dataset):
             def __len__(self): return 3
+            def twice(self, key): return np.int64(2 * key)
+        class Pairs(Three):
             def __getitem__(self, key):
                 if key == 2: raise Broken(key)
-                return Pair(key, np.int64(2 * key))
+                return Pair(key, self.twice(key))
         batches = iter(robustloader.DataLoader(Pairs(), 2, num_workers=1, multiprocessing_context="spawn",
                                                on_error="raise"))
         pair = next(batches)

@@ -108,9 +108,18 @@ def _stow(content: Any, by_value: bool) -> Cargo:
     return Cargo(pickled, by_value, tuple(collector.descriptors), list(modules))
 
 
+class _KeepsBases:
+    """dill takes an inherited `__orig_bases__` for a class's own, so a Dataset's grandchild would lose its parent."""
+
+    def save_reduce(self, func: Any, args: Any, *rest: Any, obj: Any = None, **more: Any) -> None:
+        if func is types.new_class and isinstance(obj, type) and "__orig_bases__" not in vars(obj):
+            args = (args[0], obj.__bases__, *args[2:])
+        super().save_reduce(func, args, *rest, obj=obj, **more)  # type: ignore[misc]
+
+
 def _pickler(file: io.BytesIO, by_value: bool, inspect: Any) -> Any:
     twin = importlib.import_module("multiprocess.reduction").ForkingPickler
-    kind = type("Pickler", (twin if by_value else ForkingPickler,), {"reducer_override": inspect})
+    kind = type("Pickler", (_KeepsBases, twin) if by_value else (ForkingPickler,), {"reducer_override": inspect})
     # With `recurse`, a function takes along the globals that it uses.
     pickler = kind(file, 4, recurse=True) if by_value else kind(file, 4)
     pickler.dispatch_table = {
