@@ -97,6 +97,9 @@ def _stow(content: Any, by_value: bool) -> Cargo:
                 from_main[name] = obj
         elif by_value and isinstance(obj, types.CodeType):  # dill lags behind each new Python's fields
             return marshal.loads, (marshal.dumps(obj),)
+        elif by_value and _is_importable_module(obj):  # dill would copy all of one that isn't installed
+            modules[obj.__name__] = None
+            return importlib.import_module, (obj.__name__,)
         elif _is_output_file(obj):  # dill would open it again by name, which empties it
             raise pickle.PicklingError(f"{obj.name!r} is open for writing")
         return NotImplemented
@@ -128,6 +131,12 @@ def _pickler(file: io.BytesIO, by_value: bool, inspect: Any) -> Any:
         _torch.UntypedStorage: _torch.reduce_for_many_readers,
     }
     return pickler
+
+
+def _is_importable_module(obj: Any) -> bool:
+    if not isinstance(obj, types.ModuleType) or obj is sys.modules["__main__"]:
+        return False
+    return sys.modules.get(obj.__name__) is obj and getattr(obj, "__spec__", None) is not None
 
 
 def _is_output_file(obj: Any) -> bool:
