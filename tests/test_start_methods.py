@@ -63,6 +63,24 @@ def test_closures_travel_with_shared_values_and_tensors(context):
     assert value.value == 13 and tensor.sum() == 2
 
 
+LOCK, SET_UP = threading.Lock(), []
+
+
+def set_up(worker):
+    SET_UP.append(worker)
+
+
+def test_a_closure_sees_its_own_modules_and_a_local_class_its_parent():
+    class Local(Samples):
+        def __getitem__(self, key):
+            with LOCK:
+                return super().__getitem__(key)[0], SET_UP, module.SET_UP
+
+    module = sys.modules[__name__]
+    loader = robust(Local(2), batch_size=None, num_workers=2, worker_init_fn=set_up, multiprocessing_context="spawn")
+    assert list(loader) == [[0, [0], [0]], [1, [1], [1]]]
+
+
 def test_what_cannot_be_pickled_is_named(tmp_path):
     dataset = Samples()
     with open(tmp_path / "log", "w") as log:

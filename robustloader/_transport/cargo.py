@@ -87,7 +87,11 @@ def _stow(content: Any, by_value: bool) -> Cargo:
     main = vars(sys.modules["__main__"])
     lost_main = not main_is_importable()
 
-    def inspect(_: object, obj: Any) -> Any:
+    def inspect(pickler: Any, obj: Any) -> Any:
+        if by_value and isinstance(obj, types.FunctionType):
+            # With dill's `recurse`, it takes copies of the globals that it uses. Its own module's are better.
+            home = sys.modules.get(obj.__module__)
+            pickler._recurse = not (_is_importable_module(home) and vars(home) is obj.__globals__)
         if isinstance(obj, (type, types.FunctionType)) and obj.__module__:
             name = obj.__name__
             modules[obj.__module__] = None
@@ -123,8 +127,7 @@ class _KeepsBases:
 def _pickler(file: io.BytesIO, by_value: bool, inspect: Any) -> Any:
     twin = importlib.import_module("multiprocess.reduction").ForkingPickler
     kind = type("Pickler", (_KeepsBases, twin) if by_value else (ForkingPickler,), {"reducer_override": inspect})
-    # With `recurse`, a function takes along the globals that it uses.
-    pickler = kind(file, 4, recurse=True) if by_value else kind(file, 4)
+    pickler = kind(file, 4)
     pickler.dispatch_table = {
         **twin._extra_reducers,
         **ForkingPickler(file).dispatch_table,
