@@ -1,10 +1,8 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-OLD := .venv-old
-CONDA ?= $(firstword $(shell command -v micromamba mamba conda))
 
-.PHONY: browser demo test lint bench test-old
+.PHONY: browser demo test lint bench test-versions
 
 demo: .venv/ready
 	$(BIN)/python examples/digits.py
@@ -28,9 +26,9 @@ bench: .venv-bench/ready
 	READTHEDOCS=1 .venv-bench/bin/python -m pip install --quiet --no-deps gym==0.17.3 minerl==0.4.4
 	touch $@
 
-# The core tests on Python 3.8 with torch 1.13.1, from conda-forge. The package runs uninstalled.
-test-old: $(OLD)/ready
-	PYTHONPATH=$(CURDIR) $(OLD)/bin/python -m pytest --numprocesses 3 --dist worksteal -m "not extras"
+# The tests on old and new versions of Python and torch. For one pair: make test-versions PAIRS=3.9-2.0.0
+test-versions:
+	$(PYTHON) tests/versions.py $(PAIRS)
 
 # For the test of the report's page. It is installed only in CI; elsewhere that test is skipped without it.
 browser:
@@ -52,11 +50,4 @@ browser:
 	READTHEDOCS=1 $(BIN)/python -m pip install --quiet --no-deps gym==0.17.3 minerl==0.4.4
 	READTHEDOCS=1 $(BIN)/python -m pip install --quiet --no-deps --target .venv/minerl-0.3.7 minerl==0.3.7
 	$(BIN)/python -m pip install --quiet --no-deps --target .venv/timm timm torchvision==0.28.0
-	touch $@
-
-$(OLD)/ready:
-	$(if $(CONDA),,$(error test-old needs micromamba, mamba or conda))
-	$(CONDA) create --yes --quiet --prefix $(CURDIR)/$(OLD) --override-channels --channel conda-forge \
-		python=3.8 'pytorch=1.13.1=cpu*' numpy pip
-	$(OLD)/bin/python -m pip install --quiet multiprocess tblib psutil pytest pytest-timeout pytest-xdist hypothesis
 	touch $@
