@@ -7,6 +7,7 @@ import multiprocessing.resource_sharer
 import multiprocessing.resource_tracker
 import os
 import resource
+import signal
 import threading
 import time
 
@@ -21,16 +22,21 @@ from robustloader._system import libc
 
 os.environ.update(GLOO_SOCKET_IFNAME="lo", DO_NOT_TRACK="1", OMP_NUM_THREADS="1")
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every script would compile the package again
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+PRELOADED = ["support", "pytest", "hypothesis.strategies", "dill", "robustloader._loader", "robustloader._trainer.pool"]
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _session():
     libc.adopt_orphans()  # so that a leaked grandchild still counts as ours
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if multiprocessing.get_start_method() == "forkserver":  # or each supervisor would take seconds to start
+        multiprocessing.set_forkserver_preload(PRELOADED)
     multiprocessing.resource_tracker.ensure_running()  # these two stay for good
     multiprocessing.forkserver.ensure_running()
     multiprocessing.Value("i")  # and so does its heap's file
@@ -84,6 +90,15 @@ def _nothing_left_behind(request, _session):
     assert not left
     assert not mapped_blocks().keys() - blocks.keys()
     gc.freeze()  # again, for the libraries that this test imported
+
+
+@pytest.fixture
+def forking():
+    """For a test whose subject is what `fork` inherits. From Python 3.14 it is not the default."""
+    default = multiprocessing.get_start_method()
+    multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(default, force=True)
 
 
 @pytest.fixture

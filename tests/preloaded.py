@@ -10,6 +10,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 server = None
@@ -72,7 +73,8 @@ def serve():
 
         with contextlib.suppress(ImportError):
             import torch._dynamo  # noqa: F401 (the first optimizer would)
-        gc.freeze()
+        if "triton" not in sys.modules:  # it complains at exit of what is frozen
+            gc.freeze()  # for a quick exit
         if _fork_orphan():
             return _run(*json.loads(line))
 
@@ -106,6 +108,7 @@ def _run(args, cwd, env, streams):
     sys.argv[:], sys.path[0] = args, cwd
     sys.modules["numpy"].random.seed()  # or every script would draw the same numbers
     sys.modules["torch"].default_generator.seed()
+    threading.main_thread()._native_id = os.getpid()  # as multiprocessing does after a fork
     main = sys.modules["__main__"]
     main.__file__ = args[0]
     with open(args[0], "rb") as file:

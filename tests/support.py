@@ -164,10 +164,16 @@ def robust(dataset, **options):
     return robustloader.DataLoader(dataset, **options)
 
 
+def torch_loader(dataset, **options):
+    """Its batches are the same under any start method, but only under `fork` does it take closures."""
+    options.setdefault("multiprocessing_context", "fork" if options.get("num_workers") else None)
+    return TorchLoader(dataset, **options)
+
+
 def clean_run(dataset, epochs=1, **options):
     """torch's batches, from the seed that `robust` sets."""
     seed_all()
-    loader = TorchLoader(dataset, **options)
+    loader = torch_loader(dataset, **options)
     return [batch for _ in range(epochs) for batch in loader]
 
 
@@ -215,6 +221,11 @@ def assert_same(ours, theirs, path="batch"):
         assert_same(vars(ours), vars(theirs), path)
     else:
         assert ours == theirs, path
+
+
+def as_main(source):
+    """Under `forkserver`, the default from Python 3.14, the rest of a script runs in its children too."""
+    return 'if __name__ == "__main__":\n' + textwrap.indent(textwrap.dedent(source), "    ")
 
 
 def program_environment():
@@ -274,7 +285,7 @@ class Program:
         return self.process.wait(100)
 
     def succeed(self):
-        assert (self.finish(), self.err) == (0, "")
+        assert (self.finish(), self.err) == (0, ""), self.err
         return self.out
 
     def close(self):

@@ -261,15 +261,17 @@ def test_getitems_loses_only_the_bad_sample(workers, counter):
 
 @pytest.mark.parametrize("no", [lambda: False, lambda: np.False_, lambda: torch.tensor(False), fail])
 def test_validate(no, workers):
-    yes = itertools.cycle([True, None, np.True_, torch.tensor(True)])
-    loader = robust(Samples(8), batch_size=4, num_workers=workers, validate=lambda s: no() if s[0] == 6 else next(yes))
+    def validate(sample):
+        return no() if sample[0] == 6 else [True, None, np.True_, torch.tensor(True)][sample[0] % 4]
+
+    loader = robust(Samples(8), batch_size=4, num_workers=workers, validate=validate)
     assert keys_of(loader) == [[0, 1, 2, 3], [4, 5, 4, 7]]
     assert reasons(loader) == {6: "invalid"}
 
 
-@pytest.mark.parametrize("result", [0, 1, "yes", torch.ones(2, dtype=torch.bool)])
+@pytest.mark.parametrize("result", [lambda _: 0, lambda _: 1, lambda _: "yes", lambda _: torch.ones(2).bool()])
 def test_validate_must_return_a_boolean(result, workers):
-    loader = robust(Samples(), num_workers=workers, validate=lambda _: result)
+    loader = robust(Samples(), num_workers=workers, validate=result)
     with pytest.raises(TypeError, match="True, False or None"):
         next(iter(loader))
     assert not loader.health.quarantine

@@ -233,6 +233,7 @@ def test_one_kill_while_starting_is_survived(counter):
 
 
 @pytest.mark.parametrize("fault", [segfault, hang_holding_the_gil])
+@pytest.mark.usefixtures("forking")
 def test_when_no_sample_survives_spawn_is_suggested(fault):
     loader = robust(Samples(always=fault), sample_timeout=0.5, max_bad=0, **OPTIONS)
     with pytest.raises(WorkerDied, match=rf'(?s)none has loaded.*"spawn".*in {fault.__name__}'):
@@ -300,7 +301,7 @@ def test_slow_batches_and_a_slow_trainer_are_not_hangs():
 
 
 @pytest.fixture
-def quick_auto(monkeypatch):
+def quick_auto(monkeypatch, forking):
     """The real rule on a shorter clock. The supervisor is forked, so it sees these."""
     monkeypatch.setattr(hangs, "FIRST_REPORT", 0.4)
     monkeypatch.setattr(hangs, "IDLE_LIMIT", 1.5)
@@ -343,6 +344,7 @@ def refuse_forks(monkeypatch, refuses, number):
 
 
 @pytest.mark.parametrize("refused", [(1, 2, 3), (2, 3, 4, 5)], ids=["supervisor", "workers"])
+@pytest.mark.usefixtures("forking")
 def test_a_refused_process_is_asked_for_again(refused, monkeypatch, counter, caplog):
     expected, forks = clean_run(Samples(), **OPTIONS), counter()
     refuse_forks(monkeypatch, lambda: forks.bump() in refused, errno.EAGAIN)
@@ -355,6 +357,7 @@ def test_a_refused_process_is_asked_for_again(refused, monkeypatch, counter, cap
     ("number", "error", "text"),
     [(errno.EAGAIN, LoaderError, "ulimit -u"), (errno.ENOMEM, LoaderError, "memory"), (errno.EPERM, OSError, "permit")],
 )
+@pytest.mark.usefixtures("forking")
 def test_a_lasting_refusal_names_the_limit(allowed, number, error, text, monkeypatch, counter):
     forks = counter()
     refuse_forks(monkeypatch, lambda: forks.bump() > allowed, number)

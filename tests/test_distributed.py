@@ -6,7 +6,7 @@ import socket
 import textwrap
 
 import pytest
-from support import is_gone, wait_until
+from support import as_main, is_gone, wait_until
 
 pytestmark = pytest.mark.timeout(240)
 
@@ -157,7 +157,7 @@ def test_lockstep(program):
             print(error)
         os._exit(0)
     """
-    for rank, job in enumerate(by_hand(program, source_of(source), 3)):
+    for rank, job in enumerate(by_hand(program, source_of(as_main(source)), 3)):
         assert job.finish() == 0, job.err
         assert job.err.count("Pass lockstep=True") == 1
         assert ("another rank has gone" in job.out) == (rank != 2)
@@ -175,7 +175,7 @@ def test_a_rank_that_fails_and_sticks_at_exit_ends_the_others(failing, program):
             threading.Thread(target=time.sleep, args=[999]).start()
         train(share(Samples(40, {{{failing + 4}: fail}}), shuffle=False, num_workers=1, on_error="raise"))
     """
-    jobs = by_hand(program, source_of(source), 2)
+    jobs = by_hand(program, source_of(as_main(source)), 2)
     wait_until(lambda: "Traceback" in jobs[failing].err, 120)
     other = jobs[1 - failing]
     assert other.process.wait(30) == 1 and names_the_cause(other.err, failing), other.err
@@ -198,7 +198,8 @@ def test_a_hydra_application_under_fabric(program):
             for _, inputs in fabric.setup_dataloaders(loader):
                 fabric.backward(model(inputs).sum())
 
-        main()
+        if __name__ == "__main__":
+            main()
     """
     job = program(source_of(source), env={"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())})
     wait_until(lambda: "this sample is broken" in job.err or job.process.poll() is not None, 120)

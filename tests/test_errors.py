@@ -1,6 +1,7 @@
 """Errors reach the trainer whole, and the log says what happened."""
 
 import dataclasses
+import functools
 import json
 import logging
 import sys
@@ -46,22 +47,27 @@ def raising(error):
     return throw
 
 
-@pytest.mark.parametrize(
-    ("error", "attributes"),
-    [
-        (Custom("a.pkl", code=7), ["path", "code"]),
-        (Slotted(3), ["shard", "errno", "filename"]),
-        (Plain(4), ["step"]),
-        (KeyError("k"), []),
-        (FileNotFoundError(2, "missing", "b.pkl"), ["errno", "strerror", "filename"]),
-        (ModuleNotFoundError("no nump", name="nump"), ["name"]),
-        (UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"), ["object", "start", "reason"]),
-        (json.JSONDecodeError("cut", "{", 1), ["pos", "doc"]),
-    ],
-    ids=lambda value: type(value).__name__,
-)
-def test_class_attributes_frames_and_note(error, attributes):
-    arrived = raised_by(raising(error))
+ERRORS = [
+    (Custom("a.pkl", code=7), ["path", "code"]),
+    (Slotted(3), ["shard", "errno", "filename"]),
+    (Plain(4), ["step"]),
+    (KeyError("k"), []),
+    (FileNotFoundError(2, "missing", "b.pkl"), ["errno", "strerror", "filename"]),
+    (ModuleNotFoundError("no nump", name="nump"), ["name"]),
+    (UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"), ["object", "start", "reason"]),
+    (json.JSONDecodeError("cut", "{", 1), ["pos", "doc"]),
+]
+
+
+def throw(index):
+    """By its index, since only `fork` could take most of these to the worker."""
+    raise ERRORS[index][0]
+
+
+@pytest.mark.parametrize("index", range(len(ERRORS)), ids=[type(error).__name__ for error, _ in ERRORS])
+def test_class_attributes_frames_and_note(index):
+    error, attributes = ERRORS[index]
+    arrived = raised_by(functools.partial(throw, index))
     assert (type(arrived), arrived.args, str(arrived)) == (type(error), error.args, str(error))
     assert [getattr(arrived, name) for name in attributes] == [getattr(error, name) for name in attributes]
     assert [frame.name for frame in traceback.extract_tb(arrived.__traceback__)][-2:] == ["__getitem__", "throw"]
@@ -93,17 +99,20 @@ def test_an_error_that_cannot_be_rebuilt_arrives_as_text():
     assert "Local: what went wrong" in str(arrived) and "in throw" in str(arrived)
 
 
-def test_a_recursion_error():
-    def forever():
-        forever()
+def forever():
+    forever()
 
+
+def test_a_recursion_error():
     assert type(raised_by(forever)) is RecursionError
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="exception groups are new in Python 3.11")
 def test_a_group():
-    arrived = raised_by(raising(ExceptionGroup("both", [Custom("a", code=1), KeyError()])))  # noqa: F821
-    assert arrived.exceptions[0].code == 1
+    def throw_both():
+        raise ExceptionGroup("both", [Custom("a", code=1), KeyError()])  # noqa: F821
+
+    assert raised_by(throw_both).exceptions[0].code == 1
 
 
 def test_next_goes_on_after_an_error_with_no_retry(workers, counter):
@@ -191,6 +200,7 @@ def test_a_broken_callback_costs_no_batch(caplog):
     assert [record.levelno for record in caplog.records].count(logging.ERROR) == 1
 
 
+@pytest.mark.usefixtures("forking")
 def test_a_file_opened_before_the_fork_is_named(tmp_path, caplog):
     class OneFile(Samples):
         def __getitem__(self, key):

@@ -1,9 +1,11 @@
 """The real frameworks, each training through a bad sample and a killed worker, in processes of their own."""
 
+import importlib.metadata
 import sys
 import textwrap
 
 import pytest
+from support import as_main
 from test_distributed import by_hand, free_port
 
 pytestmark = [pytest.mark.extras, pytest.mark.timeout(240)]
@@ -39,35 +41,40 @@ COMMON = """
 """
 
 
-def source_of(body):
-    return textwrap.dedent(COMMON) + textwrap.dedent(body)
+def source_of(body, definitions=""):
+    return textwrap.dedent(COMMON) + textwrap.dedent(definitions) + as_main(body)
 
 
-def run(program, body, *arguments, **options):
-    job = program(source_of(body), *arguments, **options)
+def run(program, body, *arguments, definitions="", **options):
+    job = program(source_of(body, definitions), *arguments, **options)
     assert job.finish() == 0, job.err
 
 
-def test_lightning_and_fabric(program):
+LIGHTNING = """
+    import lightning
+    QUIET = dict(accelerator="cpu", logger=False, enable_progress_bar=False, enable_model_summary=False)
+
+    class Model(lightning.LightningModule):
+        def __init__(self, build=None):
+            super().__init__()
+            self.layer, self.build, self.seen = torch.nn.Linear(1, 1), build, []
+        def train_dataloader(self):
+            self.built = self.build()
+            return self.built
+        def training_step(self, batch, index):
+            self.seen.append(batch)
+            return self.layer(batch[1].float()[:, :1] if isinstance(batch, list) else batch).sum()
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1e-4)
+"""
+
+
+def test_lightning_resumes_in_mid_epoch(program):
+    if tuple(map(int, importlib.metadata.version("lightning").split(".")[:2])) < (2, 2):
+        pytest.skip("Lightning saves a loader's state from 2.2, which needs torch 1.13")
     run(
         program,
         """
-        import lightning
-        QUIET = dict(accelerator="cpu", logger=False, enable_progress_bar=False, enable_model_summary=False)
-
-        class Model(lightning.LightningModule):
-            def __init__(self, build=None):
-                super().__init__()
-                self.layer, self.build, self.seen = torch.nn.Linear(1, 1), build, []
-            def train_dataloader(self):
-                self.built = self.build()
-                return self.built
-            def training_step(self, batch, index):
-                self.seen.append(batch)
-                return self.layer(batch[1].float()[:, :1] if isinstance(batch, list) else batch).sum()
-            def configure_optimizers(self):
-                return torch.optim.SGD(self.parameters(), 1e-4)
-
         def stateful():
             return robustloader.StatefulDataLoader(Samples(24, {5: fail}), 4, True, num_workers=2,
                                                    generator=torch.Generator().manual_seed(1))
@@ -94,7 +101,15 @@ def test_lightning_and_fabric(program):
         model = Model(stateful)
         lightning.Trainer(enable_checkpointing=False, **limited).fit(model, ckpt_path="limited/step=4.ckpt")
         assert len(model.seen) == 4
+        """,
+        definitions=LIGHTNING,
+    )
 
+
+def test_lightning_and_fabric(program):
+    run(
+        program,
+        """
         # A distributed strategy makes them rebuild the loader around their own sampler.
         for name, in_hook in (("given", False), ("hook", True)):
             loader = make(Rows(name))
@@ -116,6 +131,7 @@ def test_lightning_and_fabric(program):
                 assert ready._dataloader is not loader and ready.health is loader.health
                 check(ready.health)
         """,
+        definitions=LIGHTNING,
         env={"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())},
     )
 
@@ -195,16 +211,14 @@ def test_the_hugging_face_trainer(program):
 
 
 def test_pytorch_geometric_and_timm(program):
-    run(
-        program,
-        f"""
+    definitions = f"""
         from torch_geometric.data import Data
         from torch_geometric.loader import DataLoader as GraphLoader, NodeLoader
         from torch_geometric.sampler import BaseSampler, SamplerOutput
 
-        # This torchvision is built for another torch, and timm needs none of its operators.
-        torch.library.define("torchvision::nms", "(Tensor a, Tensor b, float c) -> Tensor")
-        torch.library.define("torchvision::qnms", "(Tensor a, Tensor b, float c) -> Tensor")
+        if torch.__version__.endswith("+cpu"):  # torchvision is built for another, and timm needs none of its operators
+            torch.library.define("torchvision::nms", "(Tensor a, Tensor b, float c) -> Tensor")
+            torch.library.define("torchvision::qnms", "(Tensor a, Tensor b, float c) -> Tensor")
         sys.path.append({sys.prefix!r} + "/timm")
         import timm.data
         from PIL import Image
@@ -214,7 +228,10 @@ def test_pytorch_geometric_and_timm(program):
             def sample_from_nodes(self, index):
                 none = torch.empty(0, dtype=torch.long)
                 return SamplerOutput(index.node, none, none, None, metadata=(index.input_id, None))
-
+    """
+    run(
+        program,
+        """
         def graphs(name):
             rows = Rows(name, lambda key: Data(x=torch.full((3, 1), float(key))))
             return GraphLoader(rows, batch_size=4, num_workers=2), lambda graph: bool(graph.x[0] != 7)
@@ -246,4 +263,5 @@ def test_pytorch_geometric_and_timm(program):
                 assert [batch.x.flatten().tolist() for batch in wrapped] == [[0, 1, 2, 3], [4, 5, 6, 7]]
             assert len(wrapped.health.worker_pids) == 2
         """,
+        definitions=definitions,
     )

@@ -36,6 +36,7 @@ def crew_of(loader):
     return [loader.health.supervisor_pid, *loader.health.worker_pids]
 
 
+@pytest.mark.usefixtures("forking")  # or the fork server is its parent
 def test_the_supervisor_is_the_workers_parent():
     loader = robust(Samples(always=lambda: (os.getpid(), os.getppid())), num_workers=3)
     batches = iter(loader)
@@ -216,22 +217,23 @@ def test_an_interruption_at_any_line_gives_no_wrong_batch(program):
             finally:
                 sys.settrace(None)
 
-        trainer, endings = os.getpid(), collections.Counter()
-        expected = clean_run(Samples(32), **OPTIONS)
-        for lines in range(1, 330, 2):
-            with robust(Samples(32), **OPTIONS) as loader:
-                batches = iter(loader)
-                seen = [next(batches)]
-                with contextlib.suppress(KeyboardInterrupt):
-                    seen.append(next_with_interrupt(batches, lines))
-                try:
-                    seen.extend(batches)
-                except LoaderError as error:
-                    assert "interrupted" in str(error)
-                assert_same(seen, expected[: len(seen)])
-                endings[len(seen) == len(expected)] += 1
-                assert loader.health.restarts == 0
-        assert endings[True] > endings[False]
+        if __name__ == "__main__":
+            trainer, endings = os.getpid(), collections.Counter()
+            expected = clean_run(Samples(32), **OPTIONS)
+            for lines in range(1, 330, 2):
+                with robust(Samples(32), **OPTIONS) as loader:
+                    batches = iter(loader)
+                    seen = [next(batches)]
+                    with contextlib.suppress(KeyboardInterrupt):
+                        seen.append(next_with_interrupt(batches, lines))
+                    try:
+                        seen.extend(batches)
+                    except LoaderError as error:
+                        assert "interrupted" in str(error)
+                    assert_same(seen, expected[: len(seen)])
+                    endings[len(seen) == len(expected)] += 1
+                    assert loader.health.restarts == 0
+            assert endings[True] > endings[False]
     """
     program(source).succeed()
 
@@ -242,8 +244,9 @@ def test_time_spent_suspended_is_not_a_hang(program, tmp_path):
         def slow():
             print("loading")
             wait_until(lambda: os.path.exists("../go"))
-        loader = robust(Samples(4, {1: slow}), num_workers=2, sample_timeout=2)
-        print(len(list(loader)), loader.health.restarts)
+        if __name__ == "__main__":
+            loader = robust(Samples(4, {1: slow}), num_workers=2, sample_timeout=2)
+            print(len(list(loader)), loader.health.restarts)
     """)
     trainer.wait_for("loading")
     job = [trainer.pid, *trainer.family()]
@@ -358,9 +361,9 @@ def test_a_forked_child_that_drops_the_iterator_leaves_the_workers_alone():
 
 
 def test_managers_and_queues_in_a_dataset():
-    queue = FORK.Queue()
+    queue = multiprocessing.Queue()
     queue.put("from the trainer")  # so that its feeder thread exists before the fork
-    with FORK.Manager() as manager:
+    with multiprocessing.Manager() as manager:
         table = manager.dict({key: -key for key in range(40)})
 
         class Shared(Samples):

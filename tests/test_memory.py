@@ -87,6 +87,7 @@ def test_a_leak_is_recycled_away_without_a_trace(kind, batch_size):
     assert loader.health.restarts >= 2 and not loader.health.quarantine
 
 
+@pytest.mark.usefixtures("forking")
 def test_inherited_and_mapped_data_cause_no_recycling(tmp_path):
     inherited = np.ones((100, 3 * MIB), np.uint8)
     mapped = np.memmap(tmp_path / "data", np.uint8, "w+", shape=inherited.shape)
@@ -100,6 +101,7 @@ def test_inherited_and_mapped_data_cause_no_recycling(tmp_path):
     assert len(list(loader)) == 25 and loader.health.restarts == 0
 
 
+@pytest.mark.usefixtures("forking")
 def test_inherited_data_counts_once_it_is_copied():
     inherited = np.ones((100, 3 * MIB), np.uint8)
 
@@ -177,7 +179,7 @@ class Container:
 
 
 @pytest.fixture
-def container(tmp_path, monkeypatch):
+def container(tmp_path, monkeypatch, forking):
     monkeypatch.setattr(watch, "SYSTEM_ROOT", str(tmp_path))
     return Container(tmp_path)
 
@@ -254,6 +256,7 @@ def test_when_growth_calls_for_a_warning():
 
 
 @pytest.mark.parametrize("kind", ["map", "stream"])
+@pytest.mark.usefixtures("forking")
 def test_the_trainer_and_the_supervisor_keep_nothing_for_each_batch(kind, monkeypatch):
     """One key in 50 is bad, so there are events too."""
     monkeypatch.setattr(quarantine, "_MOST_POSITIONS", 20)

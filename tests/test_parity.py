@@ -26,6 +26,7 @@ from support import (
     rng_states,
     robust,
     seed_all,
+    torch_loader,
     wait_until,
 )
 from torch.utils import data
@@ -126,7 +127,7 @@ def test_arguments(case, own_generator, first_epoch_ends_at):
     dataset, options = case
     if isinstance(dataset, Stream) and options.get("persistent_workers"):
         first_epoch_ends_at = None  # how far torch has got by then depends on timing
-    runs = [history(kind, dataset, options, own_generator, first_epoch_ends_at) for kind in (DataLoader, TorchLoader)]
+    runs = [history(kind, dataset, options, own_generator, first_epoch_ends_at) for kind in (DataLoader, torch_loader)]
     assert_same(*runs)
 
 
@@ -221,7 +222,7 @@ class Made(data.Dataset):
 
 
 def assert_as_torch(dataset, **options):
-    assert_same(history(DataLoader, dataset, options), history(TorchLoader, dataset, options))
+    assert_same(history(DataLoader, dataset, options), history(torch_loader, dataset, options))
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")

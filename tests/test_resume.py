@@ -11,6 +11,7 @@ from support import (
     HAS_IN_ORDER,
     Generated,
     Samples,
+    as_main,
     assert_same,
     clean_run,
     draws,
@@ -226,7 +227,6 @@ def test_in_a_new_process(program, tmp_path):
         states.append((case, workers, saved[2]))
     torch.save([states, expected], tmp_path / "saved.pt")
     source = """
-        from test_resume import *
         states, expected = torch.load("../saved.pt", **SAFELY)
         for (case, workers, state), rest in zip(states, expected):
             dataset, options = CASES[case]()
@@ -234,7 +234,7 @@ def test_in_a_new_process(program, tmp_path):
             loader.load_state_dict(state)
             assert_same(train(loader), rest)
     """
-    program(source).succeed()
+    program("from test_resume import *\n" + as_main(source)).succeed()
 
 
 def test_a_state_from_just_after_iter(workers):

@@ -137,10 +137,11 @@ def noisy_collate(samples):
 def test_killed_at_every_position(kind, counter):
     options = {"batch_size": 5, "num_workers": 2, "collate_fn": noisy_collate}
     expected = clean_run(kind(Samples(53)), **options)
-    for key in range(53):
-        loader = robust(kind(Samples(53, {key: counter().first(1, kill_self)})), **options)
+    for first in range(27):
+        deadly = {key: counter().first(1, kill_self) for key in range(first, 53, 27)}  # one in each worker's share
+        loader = robust(kind(Samples(53, deadly)), **options)
         assert_same(list(loader), expected)
-        assert loader.health.restarts == 1
+        assert loader.health.restarts == len(deadly)
 
 
 @pytest.mark.parametrize("kind", [Ordered, Stateful, walked])
@@ -293,9 +294,9 @@ def test_a_replay_that_would_outlast_recovery_timeout(kind, mode, counter):
 
     def slow_after_the_death():
         if died.value:
-            wait_until(lambda: next(ticks) % 3 == 2)
+            wait_until(lambda: ticks.bump() % 3 == 0)
 
-    ticks = itertools.count()
+    ticks = counter()
     options = {"batch_size": 4, "num_workers": 1}
     expected = list(itertools.islice(robust(kind(Samples(240)), on_error="raise", **options), 60))
     loader = robust(

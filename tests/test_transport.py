@@ -237,8 +237,10 @@ def test_unusual_content_arrives_after_its_worker_has_gone(name):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_quantised_nested_conjugate_and_meta_tensors():
-    quantised = torch.quantize_per_tensor(torch.rand(50000), 0.1, 3, torch.quint8)
-    arrived = through_a_worker(lambda: quantised)
+    def quantise():
+        return torch.quantize_per_tensor(torch.linspace(0, 20, 50000), 0.1, 3, torch.quint8)
+
+    arrived, quantised = through_a_worker(quantise), quantise()
     assert arrived.q_scale() == 0.1 and torch.equal(arrived.int_repr(), quantised.int_repr())
     assert through_a_worker(lambda: torch.tensor([1 + 2j]).conj()).tolist() == [1 - 2j]
     if torch.__version__ >= "2.3":
