@@ -263,6 +263,7 @@ def test_the_trainer_and_the_supervisor_keep_nothing_for_each_batch(kind, monkey
     monkeypatch.setattr("robustloader._policy.trail._EARLY_PRINTS", 100)
     monkeypatch.setattr("robustloader._policy.trail._RECENT_PRINTS", 10)
     monkeypatch.setattr("robustloader._trainer.ledger._MOST_SUBSTITUTIONS", 20)
+    monkeypatch.setattr("robustloader._fetch.probe.LengthSearch.look_ahead", lambda *_: None)  # slow, and the workers'
     monkeypatch.setattr(logging.getLogger("robustloader"), "disabled", True)  # pytest keeps the records
     samples = Samples(50, {7: fail})
     options = {"sampler": itertools.cycle(range(50))} if kind == "map" else {}
