@@ -30,6 +30,11 @@ settings.load_profile("seeded")
 PRELOADED = ["support", "pytest", "hypothesis.strategies", "dill", "robustloader._loader", "robustloader._trainer.pool"]
 
 
+def pytest_collection_modifyitems(items):
+    """Those that import large packages into this process go last, since every later fork pays for them."""
+    items.sort(key=lambda item: item.path.stem in ("test_guarded", "test_minerl") and "extras" in item.keywords)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _session():
     libc.adopt_orphans()  # so that a leaked grandchild still counts as ours

@@ -235,7 +235,7 @@ def test_an_interruption_at_any_line_gives_no_wrong_batch(program):
                     assert loader.health.restarts == 0
             assert endings[True] > endings[False]
     """
-    program(source).succeed()
+    program(source, fresh=True).succeed()  # smaller, for its 500 forks
 
 
 def test_time_spent_suspended_is_not_a_hang(program, tmp_path):
