@@ -79,10 +79,13 @@ class Environment:
         # The star admits conda-forge's "2.0.0.post104", which pip would otherwise replace with its own.
         self._install(f"torch=={self.pair.torch}.*", *self.pair.limits.split(), *TOOLS.split(), "-r", REQUIREMENTS)
         # As in the Makefile, which says why these are kept apart.
-        apart = ["--no-deps", "--upgrade", "--target"]
         self._install("--no-deps", "gym==0.17.3", "minerl==0.4.4")
-        self._install(*apart, self.prefix / "minerl-0.3.7", "minerl==0.3.7")
-        self._install(*apart, self.prefix / "timm", "timm", f"torchvision=={self.pair.torchvision}")
+        self._install_apart("minerl-0.3.7", "minerl==0.3.7")
+        self._install_apart("timm", "timm", f"torchvision=={self.pair.torchvision}")
+
+    def _install_apart(self, folder: str, *packages: str) -> None:
+        shutil.rmtree(self.prefix / folder, ignore_errors=True)  # --upgrade would put minerl's data over its code
+        self._install("--no-deps", "--target", self.prefix / folder, *packages)
 
     def _install(self, *arguments: str | Path) -> None:
         command = [self.python, "-m", "pip", "install", "--quiet", "--prefer-binary", "--no-compile", *arguments]
