@@ -74,6 +74,17 @@ def _leftovers(processes, descriptors):
     return [*left, *(_descriptors() - descriptors), *threads]
 
 
+def _is_fork_server(leftover):
+    """A script's, or the resource tracker that waits for it. It is Python's own, and shuts torch down at leisure."""
+    if not isinstance(leftover, psutil.Process):
+        return False
+    try:
+        command = " ".join(leftover.cmdline())  # empty at the very end
+        return not leftover.name().startswith("robust-") and (not command or "multiprocessing." in command)
+    except psutil.NoSuchProcess:
+        return True
+
+
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item, call):
     report = (yield).get_result()
@@ -86,8 +97,10 @@ def _nothing_left_behind(request, _session):
     yield
     if request.node.has_failed:  # its traceback holds the loader
         return
-    deadline = time.monotonic() + 2
-    while (left := _leftovers(processes, descriptors)) and time.monotonic() < deadline:
+    ended = time.monotonic()
+    while left := _leftovers(processes, descriptors):
+        if time.monotonic() - ended > (30 if all(map(_is_fork_server, left)) else 2):
+            break
         time.sleep(0.02)
     for process in left:
         if isinstance(process, psutil.Process):
