@@ -16,7 +16,7 @@ import psutil
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support import Counter, Program, mapped_blocks, program_environment
+from support import Counter, Program, is_fork_server, mapped_blocks, program_environment
 
 from robustloader._system import libc
 
@@ -74,17 +74,6 @@ def _leftovers(processes, descriptors):
     return [*left, *(_descriptors() - descriptors), *threads]
 
 
-def _is_fork_server(leftover):
-    """A script's, or the resource tracker that waits for it. It is Python's own, and shuts torch down at leisure."""
-    if not isinstance(leftover, psutil.Process):
-        return False
-    try:
-        command = " ".join(leftover.cmdline())  # empty at the very end
-        return not leftover.name().startswith("robust-") and (not command or "multiprocessing." in command)
-    except psutil.NoSuchProcess:
-        return True
-
-
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item, call):
     report = (yield).get_result()
@@ -99,7 +88,8 @@ def _nothing_left_behind(request, _session):
         return
     ended = time.monotonic()
     while left := _leftovers(processes, descriptors):
-        if time.monotonic() - ended > (30 if all(map(_is_fork_server, left)) else 2):
+        are_pythons = all(isinstance(each, psutil.Process) and is_fork_server(each.pid) for each in left)
+        if time.monotonic() - ended > (30 if are_pythons else 2):
             break
         time.sleep(0.02)
     for process in left:

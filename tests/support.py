@@ -134,6 +134,16 @@ def is_gone(pid):
         return True
 
 
+def is_fork_server(pid):
+    """Or the resource tracker, which waits for it. They are Python's own, and shut torch down at leisure."""
+    try:
+        process = psutil.Process(pid)
+        command = " ".join(process.cmdline())  # empty at the very end
+        return not process.name().startswith("robust-") and (not command or "from multiprocessing." in command)
+    except psutil.NoSuchProcess:
+        return True
+
+
 def kill(pid, number=signal.SIGKILL):
     with contextlib.suppress(ProcessLookupError):
         os.kill(pid, number)

@@ -5,6 +5,7 @@ import sys
 import textwrap
 
 import pytest
+import torch
 from support import as_main
 from test_distributed import by_hand, free_port
 
@@ -210,24 +211,31 @@ def test_the_hugging_face_trainer(program):
     )
 
 
-def test_pytorch_geometric_and_timm(program):
-    definitions = f"""
-        from torch_geometric.data import Data
-        from torch_geometric.loader import DataLoader as GraphLoader, NodeLoader
-        from torch_geometric.sampler import BaseSampler, SamplerOutput
+WRAP_AND_PATCH = """
+    def wrap_and_patch(build):
+        loader, validate = build(build.__name__)
+        wrapped = robustloader.wrap(loader, validate=validate)
+        assert isinstance(wrapped, type(loader)) and len(list(wrapped)) == 8
+        check(wrapped.health)
+        with robustloader.patch(validate=validate):
+            loader, _ = build("patched " + build.__name__)
+            assert len(list(loader)) == 8
+            check(getattr(loader, "loader", loader).health)
+"""
 
-        if torch.__version__.endswith("+cpu"):  # torchvision is built for another, and timm needs none of its operators
-            torch.library.define("torchvision::nms", "(Tensor a, Tensor b, float c) -> Tensor")
-            torch.library.define("torchvision::qnms", "(Tensor a, Tensor b, float c) -> Tensor")
-        sys.path.append({sys.prefix!r} + "/timm")
-        import timm.data
-        from PIL import Image
 
-        class Itself(BaseSampler):
-            sample_from_edges = None
-            def sample_from_nodes(self, index):
-                none = torch.empty(0, dtype=torch.long)
-                return SamplerOutput(index.node, none, none, None, metadata=(index.input_id, None))
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="it needs torch.jit.script, which this torch has dropped")
+def test_pytorch_geometric(program):
+    definitions = """
+    from torch_geometric.data import Data
+    from torch_geometric.loader import DataLoader as GraphLoader, NodeLoader
+    from torch_geometric.sampler import BaseSampler, SamplerOutput
+
+    class Itself(BaseSampler):
+        sample_from_edges = None
+        def sample_from_nodes(self, index):
+            none = torch.empty(0, dtype=torch.long)
+            return SamplerOutput(index.node, none, none, None, metadata=(index.input_id, None))
     """
     run(
         program,
@@ -236,24 +244,7 @@ def test_pytorch_geometric_and_timm(program):
             rows = Rows(name, lambda key: Data(x=torch.full((3, 1), float(key))))
             return GraphLoader(rows, batch_size=4, num_workers=2), lambda graph: bool(graph.x[0] != 7)
 
-        def images(name, **options):
-            rows = Rows(name)
-            rows.form = lambda key: (rows.transform(Image.new("RGB", (8, 8))), key)
-            loader = timm.data.create_loader(rows, (3, 8, 8), 4, num_workers=2, device=torch.device("cpu"), **options)
-            return loader, lambda sample: sample[1] != 7
-
-        def endless(name):
-            return images(name, use_multi_epochs_loader=True, use_prefetcher=False)
-
-        for build in (graphs, images, endless):
-            loader, validate = build(build.__name__)
-            wrapped = robustloader.wrap(loader, validate=validate)
-            assert isinstance(wrapped, type(loader)) and len(list(wrapped)) == 8
-            check(wrapped.health)
-            with robustloader.patch(validate=validate):
-                loader, _ = build("patched " + build.__name__)
-                assert len(list(loader)) == 8
-                check(getattr(loader, "loader", loader).health)
+        wrap_and_patch(graphs)
 
         graph = Data(x=torch.arange(8.0)[:, None], edge_index=torch.zeros(2, 0, dtype=torch.long))
         nodes = NodeLoader(graph, Itself(), batch_size=4, num_workers=2, persistent_workers=True,
@@ -263,5 +254,33 @@ def test_pytorch_geometric_and_timm(program):
                 assert [batch.x.flatten().tolist() for batch in wrapped] == [[0, 1, 2, 3], [4, 5, 6, 7]]
             assert len(wrapped.health.worker_pids) == 2
         """,
-        definitions=definitions,
+        definitions=WRAP_AND_PATCH + definitions,
+    )
+
+
+def test_timm(program):
+    definitions = f"""
+    if torch.__version__.endswith("+cpu"):  # torchvision is built for another, and timm needs none of its operators
+        torch.library.define("torchvision::nms", "(Tensor a, Tensor b, float c) -> Tensor")
+        torch.library.define("torchvision::qnms", "(Tensor a, Tensor b, float c) -> Tensor")
+    sys.path.append({sys.prefix!r} + "/timm")
+    import timm.data
+    from PIL import Image
+    """
+    run(
+        program,
+        """
+        def images(name, **options):
+            rows = Rows(name)
+            rows.form = lambda key: (rows.transform(Image.new("RGB", (8, 8))), key)
+            loader = timm.data.create_loader(rows, (3, 8, 8), 4, num_workers=2, device=torch.device("cpu"), **options)
+            return loader, lambda sample: sample[1] != 7
+
+        def endless(name):
+            return images(name, use_multi_epochs_loader=True, use_prefetcher=False)
+
+        wrap_and_patch(images)
+        wrap_and_patch(endless)
+        """,
+        definitions=WRAP_AND_PATCH + definitions,
     )

@@ -18,6 +18,7 @@ from support import (
     clean_run,
     fail,
     hang_holding_the_gil,
+    is_fork_server,
     is_gone,
     keys_of,
     kill,
@@ -138,6 +139,7 @@ def test_nothing_outlives_the_trainer(ending, method, program, tmp_path):
         spared = [int(trainer.out.split("child")[1].split()[0])]
     family = set(trainer.family()) - set(spared)
     assert len(family) >= 7
+    family -= set(filter(is_fork_server, family)) if method == "forkserver" else set()  # the leak check has those
     (tmp_path / "go").touch()
     if ending not in ("exit", "exception"):
         trainer.wait_for("waiting")
@@ -199,6 +201,7 @@ def test_an_interruption_at_any_line_gives_no_wrong_batch(program):
         import collections
         from support import *
         from robustloader import LoaderError
+        import robustloader._trainer.pool  # for a fork server to load once
         OPTIONS = {"batch_size": 4, "num_workers": 2}
 
         def next_with_interrupt(batches, lines):
