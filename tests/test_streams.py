@@ -163,6 +163,18 @@ def test_a_restore_does_not_start_from_the_beginning(kind, counter):
     assert 2000 < loads.value < 2500
 
 
+class SlowToUnpickle(Ordered):
+    def __setstate__(self, state):
+        time.sleep(2)
+        vars(self).update(state)
+
+
+def test_a_replacement_that_is_slow_to_start_keeps_its_turns(monkeypatch):
+    monkeypatch.setattr("robustloader._trainer.pool._FIRST_ITEM_WAIT", 1.0)
+    loader = robust(SlowToUnpickle(Samples(80)), multiprocessing_context="spawn", **OPTIONS)
+    assert_same(with_kills(loader, [2]), clean_run(Ordered(Samples(80)), **OPTIONS))
+
+
 def test_a_lost_supervisor():
     loader, batches = robust(Ordered(Samples(200)), **OPTIONS), []
     for batch in loader:
@@ -204,6 +216,7 @@ def test_a_record_that_crashes_breaks_a_finite_stream():
         list(robust(Ordered(Samples(60, {31: segfault})), **OPTIONS))
 
 
+@pytest.mark.usefixtures("forking")
 def test_a_stream_that_can_be_read_only_once(workers):
     dataset = Generated(lambda: items)
     items = (Samples(faults={9: fail})[key] for key in range(20))

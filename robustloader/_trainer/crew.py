@@ -20,7 +20,7 @@ from .._system import libc, lifelines, processes
 from .._system.pages import map_shared
 from .._system.processes import Descriptor
 from .._transport import cargo
-from .._transport.board import PASSED, PULSE, SENT, Board, sent_stamp, size_for
+from .._transport.board import JOB, PASSED, PULSE, SENT, Board, sent_stamp, size_for
 from .._transport.channel import Channel, socket_pair, wait_for
 from .._transport.loans import Loans
 from .._transport.messages import Briefing
@@ -52,6 +52,10 @@ class Link:
     def flush(self) -> None:
         self.channel.flush()
         self._row[SENT] = sent_stamp(self.pid, self.channel.sent)
+
+    @property
+    def has_begun(self) -> bool:
+        return self._row[JOB] >= 0
 
     @property
     def has_loaded(self) -> bool:

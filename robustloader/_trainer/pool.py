@@ -136,6 +136,8 @@ class Pool:
         if not lane.pending or not self._others_deliver(lane):
             return
         if not lane.parked and link is not None and link.waking_since is not None and not link.has_loaded:
+            if self._method != "fork" and not link.has_begun:  # importing and unpickling aren't the stream's time
+                link.waking_since = time.monotonic()
             waited = time.monotonic() - link.waking_since
             if waited > max(_FIRST_ITEM_WAIT, 3 * lane.trail.first_item_seconds):
                 lane.parked = True
