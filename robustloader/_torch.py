@@ -29,6 +29,7 @@ STORAGE_CLASSES = (TypedStorage, *torch._storage_classes)
 
 _CALLS_GETITEMS = "__getitems__" in _private.fetch._MapDatasetFetcher.fetch.__code__.co_names
 _HAS_UNTYPED = hasattr(torch.Tensor, "untyped_storage")
+_STORAGES_KEEP_ATTRIBUTES = torch.__version__ >= "2.2"  # and torch 2.0 never frees them
 _QUIET = {"_internal": True} if "_internal" in inspect.signature(TypedStorage.__init__).parameters else {}
 
 
@@ -193,7 +194,7 @@ def storage_address(tensor: torch.Tensor) -> int:
 
 def tie_to_storage(tensor: torch.Tensor, owner: object) -> None:
     """`share_memory_` moves a storage's bytes and lets go of the old ones, which an array may still view."""
-    if _HAS_UNTYPED:  # from torch 2.2 a storage keeps its attributes
+    if _STORAGES_KEEP_ATTRIBUTES:
         vars(tensor.untyped_storage())["_robustloader_loan"] = owner
 
 
