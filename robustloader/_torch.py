@@ -119,7 +119,9 @@ def _needs_sharding(iterator: Any) -> bool:
 
 def shard_inline(iterator: Any) -> None:
     if _needs_sharding(iterator):
-        _settings.apply_sharding(iterator._dataset, iterator._world_size, iterator._rank)
+        groups = getattr(dataloader, "SHARDING_PRIORITIES", None)  # only torch 2.0 uses them
+        group = {"sharding_group": groups.DISTRIBUTED} if groups else {}
+        _settings.apply_sharding(iterator._dataset, iterator._world_size, iterator._rank, **group)
 
 
 def sharding_init_fn(iterator: Any, init_fn: Callable[[int], None] | None) -> Callable[[int], None] | None:
