@@ -207,7 +207,7 @@ def test_a_file_opened_before_the_fork_is_named(tmp_path, caplog):
             return fail() if key == 3 else self.file.read(1)
 
     dataset = OneFile(8)
-    (tmp_path / "data.bin").write_bytes(bytes(8))
+    (tmp_path / "data.bin").write_bytes(bytes(100))  # witnesses read from it too
     with open(tmp_path / "data.bin", "rb", buffering=0) as dataset.file:
         list(robust(dataset, batch_size=2, num_workers=2))
     assert "data.bin open from before the fork" in caplog.text

@@ -23,7 +23,7 @@ COMMON = """
         def __len__(self):
             return 32
         def __getitem__(self, key):
-            if key in (12, 13, 16, 17):
+            if key in (12, 13, 16, 17) and "ROBUSTLOADER_WORKER_PID" in os.environ:  # timm starts torch's workers too
                 self.once()
             return fail() if key == 5 else self.form(key)
 
