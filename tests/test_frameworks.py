@@ -101,7 +101,8 @@ def test_lightning_resumes_in_mid_epoch(program):
         lightning.Trainer(callbacks=[saver], **limited).fit(Model(stateful))
         model = Model(stateful)
         lightning.Trainer(enable_checkpointing=False, **limited).fit(model, ckpt_path="limited/step=4.ckpt")
-        assert len(model.seen) == 4
+        # Before 2.5 Lightning takes one more batch of the old epoch before it looks at its limit.
+        assert len(model.seen) == (5 if lightning.__version__.startswith(("2.2.", "2.3.", "2.4.")) else 4)
         """,
         definitions=LIGHTNING,
     )
@@ -176,6 +177,7 @@ def test_accelerate_imported_first(program):
     assert job.finish() == 0, job.err
 
 
+@pytest.mark.skipif(not hasattr(torch.cpu, "device_count"), reason="on CPUs, Accelerate needs torch.cpu.device_count")
 def test_accelerate_imported_last_on_two_ranks(program):
     for job in by_hand(program, source_of(ACCELERATE), 2):
         assert job.finish() == 0, job.err

@@ -40,7 +40,7 @@ class Pair(NamedTuple):
 
 PAIRS = [
     Pair("3.15", "2.16.0", "0.29.2", from_conda=False),
-    Pair("3.9", "2.0.0", "0.15.1", "numpy<2 lightning==2.3.* transformers<4.52 accelerate<1.3"),
+    Pair("3.9", "2.0.0", "0.15.1", "numpy<2 lightning==2.3.* transformers<4.47 accelerate<1.3"),
     Pair("3.9", "1.12.1", "0.13.1", "numpy<2 lightning==2.1.* transformers<4.47 accelerate<1.3"),
     Pair("3.8", "1.13.1", "0.14.1", "lightning==2.2.*"),
 ]

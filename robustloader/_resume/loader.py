@@ -134,5 +134,7 @@ def _is_over(state: dict[str, Any]) -> bool:
     for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), 5):
         if "lightning" in frame.f_globals.get("__name__", "").partition(".")[0]:
             with contextlib.suppress(KeyError, AttributeError):
-                return bool(frame.f_locals["self"].epoch_loop.batch_progress.is_last_batch)
+                loop = frame.f_locals["self"].epoch_loop
+                moves_on = hasattr(loop, "restarted_on_train_batch_end")  # before 2.5 it asks the old epoch for more
+                return moves_on and bool(loop.batch_progress.is_last_batch)
     return bool(state.get("_iterator_finished"))
