@@ -55,7 +55,7 @@ class Link:
 
     @property
     def has_begun(self) -> bool:
-        return self._row[JOB] >= 0
+        return bool(self._row[JOB] >= 0)
 
     @property
     def has_loaded(self) -> bool:
