@@ -37,15 +37,7 @@ def _words(values: Any) -> torch.Tensor:
 def _plain_numpy(state: Any) -> Any:
     if isinstance(state, dict):
         return {name: _plain_numpy(part) for name, part in state.items()}
-    if isinstance(state, np.ndarray):  # torch saves and loads a list one number at a time
-        return _words(state) if state.dtype == np.uint32 else state.tolist()
-    return state
-
-
-def _numpy_from(plain: Any) -> Any:
-    if isinstance(plain, dict):
-        return {name: _numpy_from(part) for name, part in plain.items()}
-    return plain.tolist() if isinstance(plain, torch.Tensor) else plain
+    return state.tolist() if isinstance(state, np.ndarray) else state
 
 
 def plain_rng(state: RngState | None) -> dict[str, Any] | None:
@@ -61,7 +53,7 @@ def rng_from(plain: dict[str, Any] | None) -> Any:
     version, words, gaussian = plain["random"]
     with _rng.preserved():
         random.setstate((version, tuple(words.tolist()), gaussian))
-        np.random.set_state(_numpy_from(plain["numpy"]))
+        np.random.set_state(plain["numpy"])
         torch.default_generator.set_state(plain["torch"].cpu())
         return _rng.capture()
 
@@ -82,8 +74,8 @@ def set_generator_state(generator: Any, state: Any) -> None:
     if isinstance(generator, torch.Generator):
         generator.set_state(state.cpu())
     elif isinstance(generator, np.random.RandomState):
-        generator.set_state(_numpy_from(state))
+        generator.set_state(state)
     elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = _numpy_from(state)
+        generator.bit_generator.state = state
     elif state is not None:
         generator.setstate((state[0], tuple(state[1]), state[2]))
