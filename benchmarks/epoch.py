@@ -40,4 +40,4 @@ def time_epoch(form: str, kind: Callable[[], Any], scale: float, attributes: dic
         rehearsal = make(Tiny, batches=2, workers=min(dataset.workers, 2))
         consume(lambda: build(rehearsal), rehearsal.batches)
     gc.collect()
-    return consume(lambda: build(dataset), dataset.batches)
+    return consume(lambda: build(dataset), loaders.batches_due(form, dataset))

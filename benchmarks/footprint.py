@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 from epoch import consume
-from loaders import FORMS, load, rivals
+from loaders import FORMS, batches_due, load, rivals
 from processes import DEADLINE, contained, running
 from report import Options, Report, cell, progress
 from workloads import WORKLOADS, make
@@ -68,7 +68,7 @@ def train(name: str, form: str, scale: str) -> None:
     build, dataset = load(form), make(WORKLOADS[name], float(scale))
     print("ready", flush=True)
     sys.stdin.read()
-    consume(lambda: build(dataset), dataset.batches)
+    consume(lambda: build(dataset), batches_due(form, dataset))
     os._exit(0)  # Python takes half a second to unload torch
 
 

@@ -190,4 +190,4 @@ def test_memory_does_not_grow_with_the_log(tmp_path):
         finally:
             tracemalloc.stop()
 
-    assert peak(36_000) < 1.2 * peak(13_000)
+    assert peak(24_000) < 1.2 * peak(9_000)

@@ -15,10 +15,10 @@ import pytest
 import torch
 from commands import Forked, events_in, saved_in
 from support import Samples, TorchLoader, assert_same, clean_run, fail, keys_of, reasons, robust, segfault
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
-from robustloader import DataLoader, guarded, patch
-from robustloader._records import event_log
+from robustloader import DataLoader, StatefulDataLoader, guarded, patch
+from robustloader._records import event_log, identity
 from robustloader._records.identity import Source
 
 
@@ -269,15 +269,15 @@ def test_a_dataset_is_known_in_another_process_and_told_from_a_changed_one(progr
     other = program(MAKE + "print(Source(Data()).header.id)", env={"PYTHONHASHSEED": "random"})
     exec(MAKE, made := {"__name__": "as_scan_imports_it"})
 
-    def identity(**changes):
+    def id_with(**changes):
         dataset = made["Data"]()
         vars(dataset).update(changes)
         return Source(dataset).header.id
 
-    assert identity() == other.succeed().strip()
+    assert id_with() == other.succeed().strip()
     variants = [{}, {"names": {"a", "b", "c", "e"}}, {"root": "valid"}, {"rows": -torch.arange(1e6).view(-1, 4)}]
-    assert len({identity(**each) for each in variants}) == len(variants)
-    assert identity(root="a", robustloader_id="v1") == identity(root="b", robustloader_id="v1") != identity()
+    assert len({id_with(**each) for each in variants}) == len(variants)
+    assert id_with(root="a", robustloader_id="v1") == id_with(root="b", robustloader_id="v1") != id_with()
 
 
 def test_a_quarantine_of_version_1_still_finds_its_dataset(logs):
@@ -296,3 +296,69 @@ def test_a_quarantine_of_version_1_still_finds_its_dataset(logs):
     dataset.rows = [(f"{key}.jpg", key / 4, {"mask": None}) for key in range(400)]
     dataset.more = {"root": Path("nowhere"), "ids": np.arange(1000), "tags": {"a", "b"}, "mean": torch.ones(2, 3)}
     assert (Source(dataset).header.id, Source(dataset).stamp(7)) == ("d14e811ba6e8", "a90d1ff6646c")
+
+
+class Wrapper:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, key):
+        return self.inner[key]
+
+
+def test_a_repair_is_seen_through_wrappers_and_overrules_a_checkpoint(tmp_path, logs, epoch):
+    files = Files(tmp_path / "data", at3="boom", at4="boom", at5="boom")
+    dataset = Wrapper(ConcatDataset([Samples(2), Subset(files, range(1, 12))]))
+    first = StatefulDataLoader(dataset, 1, num_workers=1, collate_fn=len, log_dir=logs)
+    list(first)
+    assert saved_in(logs) == {4: "crash", 5: "crash", 6: "crash"}
+    files.paths[3].write_text("good")
+    (path,) = logs.glob("quarantine-*")
+    path.write_text("".join(line for line in path.read_text().splitlines(True) if not line.startswith('{"key": 5')))
+    resumed = StatefulDataLoader(dataset, 1, num_workers=1, collate_fn=len, log_dir=logs, prefetch_factor=1)
+    resumed.load_state_dict(first.state_dict())
+    iter(resumed)
+    assert reasons(resumed) == {6: "crash"}
+
+
+def test_a_dataset_that_is_changed_in_place_gets_another_file(tmp_path, logs, epoch):
+    dataset = Files(tmp_path / "first")
+    loader = epoch(dataset)
+    dataset.paths = Files(tmp_path / "second", at3="boom").paths
+    list(loader)
+    (path,) = logs.glob("quarantine-*")
+    assert Source(dataset).header.id in path.name != Source(Files(tmp_path / "first")).header.file_name
+
+
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_a_mapped_file_is_told_apart_and_never_read(tmp_path, logs, as_tensor):
+    def train():
+        np.arange(8192).tofile(path := tmp_path / "labels")
+        labels = np.memmap(path, int, "r+")
+        labels = torch.from_numpy(labels) if as_tensor else labels
+        identities = {Source(Wrapper(part)).header.id for part in (labels[:4096], labels[4096:], labels[::2])}
+        os.truncate(path, 4096)
+        assert len({*identities, Source(Wrapper(labels[:4096])).header.id}) == 4
+        options = {"sampler": [1, 8000, 2], "collate_fn": lambda rows: list(map(int, rows)), "on_error": "skip"}
+        options.update(num_workers=1, multiprocessing_context="fork", log_dir=logs)
+        assert list(DataLoader(Wrapper(labels), **options)) == [[1], [2]]
+
+    assert Forked(train).finish().status == 0 and saved_in(logs) == {8000: "crash"}
+
+
+def test_functions_are_told_apart_by_the_data_behind_them():
+    splits = {"train": Wrapper(["a"]), "valid": Wrapper(["b"])}
+    functions = [each.__getitem__ for each in splits.values()]
+    functions += [eval(f"lambda key: {name}[key]", splits) for name in ("train", "valid")]
+    assert len({Source(Samples(always=function)).header.id for function in functions}) == 4
+
+
+def test_storage_that_hangs_does_not_hang_the_trainer(tmp_path, monkeypatch):
+    source, mounted = Source(Files(tmp_path)), threading.Event()
+    monkeypatch.setattr(identity, "state_of_file", lambda path: mounted.wait())
+    monkeypatch.setattr(identity, "_TIME_TO_STAT", 0.01)
+    assert source.stamp(1) is None
+    mounted.set()

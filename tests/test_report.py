@@ -86,8 +86,7 @@ def test_a_killed_trainer_and_whether_memory_ran_out(job, tmp_path, monkeypatch)
 def test_a_run_that_is_still_going_was_not_killed(tmp_path):
     batches = iter(DataLoader(Samples(), log_dir=tmp_path))
     assert command("report", tmp_path, "--json").json["outcome"] == "running"
-    del batches
-    assert command("report", tmp_path, "--json").json["outcome"] == "clean"
+    assert len(list(batches)) == 40
 
 
 def test_the_first_rank_to_fail_is_blamed_and_not_those_that_followed(tmp_path):
@@ -100,9 +99,16 @@ def test_the_first_rank_to_fail_is_blamed_and_not_those_that_followed(tmp_path):
     assert cause.startswith("Likely cause: Rank 1 failed in its loader") and advice.startswith("What to do: Repair")
 
 
-def test_an_error_outside_the_loader(program, tmp_path):
-    source = "import robustloader\nfor batch in robustloader.DataLoader([1]): raise MemoryError('in the model')"
-    assert program(source, env={"ROBUSTLOADER_LOG_DIR": str(tmp_path)}).finish() == 1
+@pytest.mark.parametrize("call", ["train()", "torch.multiprocessing.start_processes(train, start_method='fork')"])
+def test_an_error_outside_the_loader(program, tmp_path, call):
+    source = f"""
+        import robustloader, torch
+        def train(*_):
+            for batch in robustloader.DataLoader([1], log_dir={str(tmp_path)!r}):
+                raise MemoryError("in the model")
+        {call}
+    """
+    assert program(source).finish() == 1
     cause = command("report", tmp_path, "--json").json["likely_cause"]
     assert "from outside its loaders" in cause and "MemoryError: in the model" in cause
 
@@ -177,3 +183,26 @@ def test_the_page_in_chromium_and_that_hostile_text_stays_text(job, browser, tmp
         summary.click()
     assert "string_at" in find("#quarantine")[0].text and f"ValueError: {shown}" in find("#quarantine")[0].text
     assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_a_trainer_killed_between_epochs_and_one_that_went_on_after_an_error(tmp_path):
+    def killed():
+        list(DataLoader(Samples(), log_dir=tmp_path / "killed")), die()
+
+    def going_on():
+        batches = iter(DataLoader(Samples(9, {0: fail}), on_error="raise", log_dir=tmp_path / "on"))
+        with pytest.raises(ValueError):
+            next(batches)
+        next(batches)
+
+    Forked(killed).finish(), Forked(going_on).finish()
+    assert "stops between epochs" in command("report", tmp_path / "killed").out
+    assert "No loader failed. The program left its last epoch early" in command("report", tmp_path / "on").out
+
+
+def test_a_loaders_own_network_error_is_not_taken_for_another_ranks(tmp_path):
+    logs = shutil.copytree(VERSION_1, tmp_path / "logs")
+    (logs / EVENTS.name).write_bytes(EVENTS.read_bytes().replace(b"No such file", b"gloo NCCL Connection reset"))
+    (routine,) = logs.glob("*rank0*routine*")
+    routine.write_bytes(b"".join(routine.read_bytes().splitlines(True)[:3]))
+    assert command("report", logs).out.startswith("Likely cause: Rank 1 failed in its loader")

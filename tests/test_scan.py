@@ -45,7 +45,22 @@ ragged = [torch.ones(key % 5) for key in range(40)]
 nans = [torch.tensor(0.0) / key for key in range(4)]
 named = {"<b>\\x1b[2J": None, "fine": 1}
 loader = TorchLoader([1, None, 3], collate_fn=list)
-number = 3
+splits = clean, front
+
+def fussy(samples):
+    return {2: segfault, 3: fail}.get(samples[0][0], list)()
+
+collating = TorchLoader(Samples(9, always=down_while(Path("down"))), collate_fn=fussy)
+
+class Lookup:
+    def __len__(self):
+        return 9
+
+    def __getitem__(self, key):
+        return fail() if key == "b" else len(key)
+
+by_name = TorchLoader(Lookup(), 2, sampler=["a", "b", "c", "a"])
+by_batch = TorchLoader(Lookup(), None, sampler=torch.utils.data.BatchSampler(range(9), 3, False))
 """
 
 
@@ -161,3 +176,16 @@ def test_help_imports_nothing_heavy(name):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and "usage: robustloader" in done.stdout and "argparse" in imported
     assert not imported & {"torch", "numpy", "matplotlib"}
+
+
+def test_a_scan_releases_only_what_it_has_seen_load(scan, tmp_path):
+    assert found(scan("collating", "--json", "--log-dir", "logs")) == {2: "crash", 3: "invalid"}
+    (tmp_path / "down").touch()
+    assert "no sample loaded" in scan("collating", "--log-dir", "logs", "--retries", 0).out
+    assert saved_in(tmp_path / "logs") == {2: "crash", 3: "invalid"}
+
+
+def test_keys_come_from_the_sampler_if_they_are_not_indices(scan):
+    assert found(scan("by_name", "--json")) == {"b": "error"}
+    assert scan("by_batch", "--json").json["scanned"] == 3 and scan("by_batch").status == 0
+    assert "several datasets" in scan("splits").err

@@ -17,7 +17,7 @@ from robustloader._stress import harness, material, rounds
 from robustloader._stress.schedule import ROUNDS_IN_A_CYCLE, Kind, round_at, round_of_one
 
 DATA = """
-import os, pickle, random, torch
+import os, pickle, random, tempfile, time, torch
 
 class Files:
     def __len__(self):
@@ -27,12 +27,17 @@ class Files:
         with open(f"files/{key}", "rb") as file:
             return torch.rand(pickle.load(file)), f"text {key}"
 
-class Counting(Files):
-    calls = 0
+class Caching(Files):
+    cache = {}
 
     def __getitem__(self, key):
-        self.calls += 1
-        return self.calls
+        return self.cache.setdefault(key, random.random())
+
+class Writing(Files):
+    def __getitem__(self, key):
+        with tempfile.TemporaryDirectory(dir="files"):
+            time.sleep(0.003)
+        return key
 
 class Stream(torch.utils.data.IterableDataset):
     def __init__(self, draw=random.random):
@@ -79,8 +84,13 @@ def test_a_users_files_are_left_as_they_were(folder):
     assert "Every promise held" in done.out and "stress my_data.py:Files --seed 1 --round 2" in done.out
 
 
+def test_no_process_is_killed_inside_the_users_code(folder):
+    done = command("stress", "my_data.py:Writing", "--seed", 1, "--round", 1, cwd=folder)
+    assert done.status == 0 and len(os.listdir(folder / "files")) == 30
+
+
 def test_streams_and_datasets_that_keep_state(folder):
-    for name, number, note in (("Stream", 4, ""), ("Counting", 5, "not their content")):
+    for name, number, note in (("Stream", 4, ""), ("Caching", 5, "not their content")):
         done = command("stress", f"my_data.py:{name}", "--seed", 1, "--round", number, cwd=folder)
         assert done.status == 0 and note in done.out, done.out + done.err
     assert_usage_error(command("stress", "my_data.py:by_the_clock", cwd=folder), "doesn't repeat itself")

@@ -10,6 +10,8 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import Large, Samples, assert_same, clean_run, mapped_blocks, robust, wait_until
 from torch.utils import data
 
@@ -268,3 +270,116 @@ def test_an_array_outlasts_its_tensors_move_to_shared_memory():
     array = images.numpy()
     images.share_memory_()
     assert sum(1 for _ in batches) == 99 and array[:, 0].tolist() == [0, 1, 2, 3]
+
+
+def padded(samples, **options):
+    return torch.nn.utils.rnn.pad_sequence([image[: 9000 + 99 * key] for image, key in samples], **options)
+
+
+def filled_in(samples):
+    batch = samples[0][0].new_zeros(len(samples), 40000)
+    for row, (image, _) in zip(batch, samples):
+        row[: len(image)] = image
+    return batch
+
+
+BUILDERS = {
+    "stack": lambda samples: torch.stack([image.repeat(3) for image, _ in samples], dim=-1),
+    "cat": lambda samples: torch.cat([image.repeat(3).view(6, -1) for image, _ in samples], 1),
+    "pad": lambda samples: padded([(image.repeat(4).view(-1, 4), key) for image, key in samples], padding_value=-1),
+    "pad batch first": lambda samples: padded(
+        [(image.repeat(2, 1).T.long(), key) for image, key in samples], batch_first=True
+    ),
+    "new_zeros": filled_in,
+    "full": lambda samples: torch.full((300, 300), samples[0][1]),
+}
+NOT_STEERED = {
+    "channels last": lambda samples: torch.cat(
+        [image.repeat(3).view(1, 64, 256, 3).permute(0, 3, 1, 2) for image, _ in samples]
+    ),
+    "mixed dtypes": lambda samples: torch.cat([samples[0][0].int().repeat(12), samples[1][0].double()]),
+    "needs grad": lambda samples: torch.ones(200_000, requires_grad=True),
+}
+
+
+@pytest.mark.skipif(torch.__version__ < "2", reason="this torch has no function modes")
+@pytest.mark.parametrize("name", [*BUILDERS, *NOT_STEERED])
+def test_what_a_collate_fn_builds_is_steered_into_the_arena_and_is_still_torchs(name):
+    build = {**BUILDERS, **NOT_STEERED}[name]
+
+    def collate(samples):
+        batch = build(samples)
+        return batch, in_arena(batch.data_ptr())
+
+    batches, steered = zip(*robust(Large(40), batch_size=4, num_workers=1, collate_fn=collate))
+    assert_same(list(batches), clean_run(Large(40), batch_size=4, collate_fn=build))
+    assert steered == (False, *[name in BUILDERS] * 9)
+
+
+def test_a_steered_tensor_that_the_collate_fn_reuses_never_changes_after_delivery():
+    kept = []
+
+    def collate(samples):
+        kept[:] = kept if samples[0][1] > 8 else [torch.zeros(200_000)]
+        return kept[0].fill_(samples[0][1])
+
+    batches = list(robust(Large(60), batch_size=4, num_workers=1, collate_fn=collate))
+    assert [batch.unique().tolist() for batch in batches] == [[key] for key in range(0, 60, 4)]
+
+
+@pytest.mark.parametrize("size", [(2 << 20) - 1, 2 << 20, (5 << 20) + 3])
+def test_sizes_around_a_huge_page(size):
+    arrived = through_a_worker(lambda: np.arange(size).astype(np.uint8))
+    assert np.array_equal(arrived, np.arange(size).astype(np.uint8))
+    assert arrived.ctypes.data % (2 << 20) == 0
+
+
+FIELDS = st.sampled_from(
+    [
+        *(lambda key, kind=kind: kind(key % 2) for kind in (int, float, bool, str, np.bool_, np.uint8, np.int16)),
+        *(lambda key, kind=kind: kind(key) for kind in (np.int32, np.int64, np.float32, np.float64)),
+        lambda key: key if key % 2 else key / 3,
+        lambda key: key / 3 if key % 2 else key,
+        lambda key: np.array(key, np.float32),
+        lambda key: np.full((2, 3), key / 7, np.float32).T,
+        lambda key: np.full(3, key, np.float32 if key % 2 else np.float64),
+        lambda key: np.full(3, key, np.int16 if key % 2 else np.int64),
+        lambda key: np.zeros((0, 2)),
+        lambda key: np.full(5000, key),
+        lambda key: torch.tensor(key),
+        lambda key: torch.full((2, 1, 3), key / 7, dtype=torch.bfloat16).transpose(0, 2),
+        lambda key: torch.full((9000,), key / 7),
+        lambda key: b"bytes",
+    ]
+)
+
+
+def _sequence_of(kind):
+    return lambda parts: lambda key: kind([part(key) for part in parts])
+
+
+SAMPLES = st.recursive(
+    FIELDS,
+    lambda inner: st.one_of(
+        *(st.lists(inner, max_size=3).map(_sequence_of(kind)) for kind in (list, tuple, lambda x: dict(enumerate(x))))
+    ),
+)
+
+
+@pytest.mark.usefixtures("forking")
+def test_any_mixture_of_fields_is_collated_as_torch_does():
+    makers = []
+    settings(max_examples=150)(given(SAMPLES)(lambda maker: makers.append(maker)))()
+    samples = [maker(key) for maker in makers for key in range(3)]
+    assert_same(list(robust(samples, batch_size=3, num_workers=1)), clean_run(samples, batch_size=3, num_workers=1))
+
+
+@pytest.mark.skipif(torch.__version__ < "1.13", reason="this torch's default_collate has no rules to replace")
+@pytest.mark.parametrize("kind", [int, list, np.ndarray])
+def test_a_rule_that_the_user_set_is_followed(kind):
+    def set_rule(_):
+        data._utils.collate.default_collate_fn_map[kind] = lambda batch, collate_fn_map: "theirs"
+
+    samples = [{int: 1, list: [2], np.ndarray: np.ones(2)}] * 2
+    (batch,) = robust(samples, batch_size=2, num_workers=1, worker_init_fn=set_rule)
+    assert batch[kind] == "theirs"

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import importlib
 import os
-from typing import Callable, Iterable
+from typing import Any, Callable, Iterable
 
 # grain's is off by default, and no other peer's public build has any.
 os.environ["ENABLE_PYGRAIN_PROMETHEUS_TELEMETRY"] = "false"
@@ -27,6 +27,11 @@ def load(form: str) -> Callable[..., Iterable]:
     """Import this loader and no other."""
     loader, _, variant = form.partition(" ")
     return getattr(importlib.import_module(f"{__name__}.with_{loader}"), variant or "batches")
+
+
+def batches_due(form: str, dataset: Any) -> int:
+    """grain's processes each batch a share of the samples, so an odd batch comes as two halves."""
+    return dataset.batches + (form == "grain processes" and dataset.batch_size is not None and dataset.batches % 2)
 
 
 def rivals(loaders: list[str], workers: int) -> list[str]:

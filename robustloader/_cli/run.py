@@ -50,8 +50,8 @@ def _command_for(program: list[str]) -> list[str]:
     if sys.flags.ignore_environment or sys.flags.no_site:
         raise UsageError("run needs PYTHONPATH and the site module, so it can't work under python -E, -I or -S")
     first = program[0]
-    is_for_python = first == "-m" or first.endswith(".py") or (os.sep not in first and os.path.exists(first))
-    if not is_for_python and (found := shutil.which(first)) is not None:
+    is_for_python = first == "-m" or first.endswith(".py")
+    if not is_for_python and (found := shutil.which(os.path.abspath(first) if os.path.isfile(first) else first)):
         return [found, *program[1:]]
     if first != "-m" and not os.path.exists(first):
         raise UsageError(f"there is no script or command {first!r}")

@@ -95,10 +95,10 @@ def _load_one(options: argparse.Namespace) -> int:
     else:
         keys = data.keys()
         if keys is not None and key not in keys:
+            if options.key not in keys:
+                raise UsageError(f"the dataset has {count(len(keys), 'sample')}, and none with the key {options.key}")
             key = options.key
-            if key not in keys:
-                raise UsageError(f"the dataset has {count(len(keys), 'sample')}, and none with the key {key}")
-        sample = data.dataset[key]
+        sample = data.load(key)
     if sample is None:
         print(f"Sample {show_key(key)} is None.")
         return 1

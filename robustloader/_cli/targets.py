@@ -15,6 +15,8 @@ from typing import Any, Iterator
 from .._text import show_error
 from .arguments import UsageError
 
+_MOST_SPLITS = 8
+
 
 def split(target: str) -> tuple[str, str]:
     """A file's path comes back absolute."""
@@ -54,11 +56,21 @@ def find_dataset(target: str) -> Any:
             found = found()
     if not _is_data(found) or isinstance(found, (str, bytes)):
         raise UsageError(f"{target} gives a {type(found).__name__}, which is not a dataset")
+    if isinstance(found, (list, tuple, dict)) and 0 < len(found) <= _MOST_SPLITS:
+        from .._records.digest import is_dataset
+
+        parts = found.values() if isinstance(found, dict) else found
+        if any(is_dataset(part) or _is_torchs(part) for part in parts):
+            raise UsageError(f"{target} holds several datasets: name one, or a function that returns one")
     return found
 
 
 def _is_data(value: Any) -> bool:
-    return hasattr(type(value), "__getitem__") or hasattr(type(value), "_get_iterator")
+    return hasattr(type(value), "__getitem__") or _is_torchs(value)
+
+
+def _is_torchs(value: Any) -> bool:
+    return any(kind.__module__.startswith("torch.utils.data") for kind in type(value).__mro__)
 
 
 def _import_module(name: str) -> ModuleType:

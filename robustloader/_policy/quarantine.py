@@ -40,6 +40,8 @@ class Roll:
         self._positions: deque[Hashable] = deque()
         # The keys admitted or released since the last save. Each is boxed anew, so that a later change shows.
         self.changes: dict[Hashable, list[Any]] = {}
+        self.is_provisional = False  # so nothing is to be saved yet
+        self.from_a_state: list[Any] = []  # keys that the saved quarantine has not yet been asked about
 
     def __len__(self) -> int:
         return len(self._entries)

@@ -3,7 +3,7 @@
 1. Of the runs in a folder, the latest that ended badly is explained.
 2. A loader's own failure comes first, and the earliest: the other ranks' errors follow from it.
 3. Then an error elsewhere in the program, unless it only says that another rank has gone.
-4. Then a process whose log stops in mid-epoch, since only a signal ends one without a word.
+4. Then a process whose log stops with no word of its exit.
 5. If every run ended well, the commonest incident.
 """
 
@@ -22,7 +22,7 @@ _NEARLY_FULL = 0.05
 _STARVED = 0.25  # of the time spent waiting
 _LONG_ENOUGH = 30.0
 _SILENT_IF_RUNNING = 120.0
-_ANOTHER_RANK = re.compile(r"RankFailed|Dist\w*Error|NCCL|gloo|Connection (closed|reset)", re.IGNORECASE)
+_ANOTHER_RANK = re.compile(r"^RankFailed|^Dist\w*Error|\b(NCCL|[Gg]loo)\b")
 _REPAIR = "Repair or remove those samples. `robustloader scan` lists them all, and its --key loads one for a debugger."
 _LEAK = (
     "Look for what the dataset keeps from sample to sample. Meanwhile set memory_budget, so that workers are "
@@ -48,6 +48,7 @@ _AFTER_INCIDENT = {
     "quarantine": _REPAIR,
     "restart crash": f"The stack shows where it crashed. {_REPAIR}",
     "restart hang": "The stack shows where it hung. If the sample is only slow, raise sample_timeout.",
+    "quarantine hang": f"{_REPAIR} If one is only slow, raise sample_timeout, and delete its saved line.",
     "restart memory": _LEAK,
     "restart": _KILLED,
     "supervisor": _KILLED,
@@ -79,9 +80,13 @@ def diagnose(tally: Tally) -> Diagnosis:
         if found is not None:
             since = f" {count(later, 'later run')} had no such end." * bool(later)
             return found._replace(cause=found.cause + since)
-    is_running = any(process.is_in_mid_epoch for run in runs[-1:] for process in run)
-    opening = "The run is still going." if is_running else "No run failed."
-    incidents = [group for group in tally.groups if group.kind != "notice"]
+    latest = runs[-1] if runs else []
+    is_running = any(process.exit is None for process in latest)
+    was_left = not is_running and any(process.left_its_last_epoch for process in latest)
+    opening = "The run is still going." if is_running else "No loader failed."
+    if was_left:  # Hydra and Lightning, for two, catch an error and then exit
+        opening += " The program left its last epoch early: if that was an error, it is in the program's own output."
+    incidents = [group for group in tally.groups if group.kind in TITLES]
     if incidents:
         worst = next((group for group in incidents if group.kind == "quarantine"), incidents[0])  # these cost data
         return _of_incident(worst, "running" if is_running else "survived", opening)
@@ -93,16 +98,17 @@ def diagnose(tally: Tally) -> Diagnosis:
     starved = any(
         each.seconds > _LONG_ENOUGH and each.waited > _STARVED * each.seconds for each in tally.waits.values()
     )
-    advice = "Much of the time went to waiting for data: more workers may help." if starved else "Nothing."
+    advice = "Much of the time went to waiting for data: more workers may help." if starved else "Nothing in loading."
     return Diagnosis("running" if is_running else "clean", f"{opening} Loading had no incident.", advice)
 
 
 def _why_it_ended(run: list[Process]) -> Diagnosis | None:
     failures = sorted(filter(None, (process.fatal for process in run)), key=lambda entry: entry.time)
-    exits = sorted(filter(None, (process.exit for process in run)), key=lambda entry: entry.time)
-    silent = [process for process in run if process.is_in_mid_epoch and not process.is_running_here]
+    exits = sorted(filter(None, (process.uncaught for process in run)), key=lambda entry: entry.time)
+    silent = [process for process in run if process.exit is None and not process.is_running_here]
     for entry in (*failures, *exits):
-        if not _ANOTHER_RANK.search(text_in(entry.details, "error")):
+        is_its_own = entry.kind != "uncaught" and entry.details.get("type") != "RankFailed"
+        if is_its_own or not _ANOTHER_RANK.search(text_in(entry.details, "error")):
             return _of_error(entry)
     if silent:
         return _of_silence(silent)
@@ -114,7 +120,7 @@ def _of_error(entry: Entry) -> Diagnosis:
         f"{text_in(entry.details, 'error')} {text_in(entry.details, 'note')}".strip() or entry.message, 1500
     )
     error = error.replace(":\\n  ", ": ").replace("\\n  ", "; ").rstrip(".")
-    if entry.kind == "exit":
+    if entry.kind == "uncaught":
         what, advice = "ended with an error from outside its loaders", "See the traceback below."
     else:
         what, advice = "failed in its loader", next(text for sign, text in _AFTER_ERROR if re.search(sign, error))
@@ -127,7 +133,9 @@ def _of_silence(silent: list[Process]) -> Diagnosis:
     process = next((each for each in silent if _is_out_of_memory(each)), None)
     process = process or next((each for each in silent if each.last_stall), first)
     others = f", as do {count(len(silent) - 1, 'other')}" * (len(silent) > 1)
-    cause = f"The log of rank {process.rank} stops in mid-epoch at {moment(process.last)}{others}, so it was killed"
+    where = "in mid-epoch" if process.is_in_mid_epoch else "between epochs"
+    cause = f"The log of rank {process.rank} stops {where} at {moment(process.last)}{others}"
+    cause += ", so it was killed or called os._exit"
     if time.time() - process.last < _SILENT_IF_RUNNING and not process.is_local:
         cause += ", unless it is still running on its host"
     if process.vitals is not None and _is_out_of_memory(process):

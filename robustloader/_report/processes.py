@@ -23,6 +23,7 @@ class Process:
     went_on_at: float = 0.0  # the latest time that loading is known to have gone on after
     edge: Entry | None = None  # these are the latest of their kinds; this one is an epoch's begin or end
     failure: Entry | None = None
+    uncaught: Entry | None = None
     exit: Entry | None = None
     vitals: Entry | None = None
     stall: Entry | None = None
@@ -43,6 +44,10 @@ class Process:
         return self.edge is not None and (self.edge.kind == "begin" or bool(number_in(self.edge.details, "still_open")))
 
     @property
+    def left_its_last_epoch(self) -> bool:
+        return self.edge is not None and self.edge.details.get("how") != "finished"
+
+    @property
     def is_local(self) -> bool:
         return self.name.startswith(f"{socket.gethostname()}:")
 
@@ -56,7 +61,7 @@ class Process:
 
 
 _FIELDS = {"begin": "edge", "end": "edge", "raised": "failure", "outage": "stall"}
-_FIELDS.update((name, name) for name in ("failure", "exit", "vitals", "stall"))
+_FIELDS.update((name, name) for name in ("failure", "uncaught", "exit", "vitals", "stall"))
 
 
 class Processes:
@@ -76,7 +81,9 @@ class Processes:
             held = getattr(process, field)
             if held is None or held.time <= entry.time:
                 setattr(process, field, entry)
-        if entry.kind in ("begin", "recovered") or (entry.kind == "end" and entry.details.get("how") == "finished"):
+        if entry.kind in ("begin", "resumed", "recovered") or (
+            entry.kind == "end" and entry.details.get("how") == "finished"
+        ):
             process.went_on_at = max(process.went_on_at, entry.time)
         elif entry.kind == "vitals" and number_in(entry.details, "batches"):
             process.went_on_at = max(process.went_on_at, entry.time - (number_in(entry.details, "seconds") or 0) - 0.01)

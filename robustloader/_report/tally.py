@@ -25,7 +25,9 @@ _MOST_CURVES = 32
 _KEYS_KEPT = 20
 _RECORDS_KEPT = 1000
 _PROBLEMS_KEPT = 100
-_NO_INCIDENTS = frozenset({"begin", "end", "vitals", "summary", "substitute", "skip", "recovered", "release"})
+_NO_INCIDENTS = frozenset(
+    {"begin", "end", "vitals", "resumed", "exit", "summary", "substitute", "skip", "recovered", "release"}
+)
 _FIGURES = re.compile(r"[\d.e+]*\d ?(?:[MG]iB|s|min|h)?")
 _PART = re.compile(r"(.*)\.(\d{1,9})\.jsonl")
 
@@ -160,7 +162,7 @@ class Tally:
 TITLES = {
     "failure": "loader failed",
     "raised": "loader raised",
-    "exit": "program failed",
+    "uncaught": "program failed",
     "quarantine": "bad sample",
     "retry": "cured by a retry",
     "restart": "worker died",

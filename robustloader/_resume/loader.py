@@ -62,6 +62,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
             for *fields, after, was_tried in state_dict["quarantine"]:
                 tried_in = epoch["number"] if epoch is not None and was_tried else -1
                 ledger.quarantine.reinstate(Record(*fields), after, tried_in, time.monotonic())
+                ledger.quarantine.from_a_state.append(fields[0])
         if epoch is None:
             set_generator_states(self, state_dict["generators"])
         self._bookmark, self._loaded = None, None if epoch is None else state_dict

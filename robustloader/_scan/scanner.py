@@ -16,6 +16,7 @@ import torch.utils.data
 from .. import _torch
 from .._errors import LoaderError, TooManyBadSamples
 from .._fetch import failures
+from .._fetch.draft import duplicate
 from .._loader import DataLoader
 from .._policy import majority
 from .._policy.budget import length_of
@@ -38,23 +39,37 @@ class Data(NamedTuple):
     collate_fn: Callable[[Any], Any] | None = None  # the user's own
     worker_init_fn: Callable[[int], None] | None = None
     is_batched: bool = True
+    sampler: Any = None  # of keys, or of batches of them
 
     @staticmethod
     def of(given: Any) -> Data:
         if not isinstance(given, torch.utils.data.DataLoader):
             return Data(given)
         own = None if given.collate_fn in _torch.DEFAULT_COLLATES else given.collate_fn
-        return Data(given.dataset, own, given.worker_init_fn, given.batch_sampler is not None)
+        return Data(given.dataset, own, given.worker_init_fn, given.batch_sampler is not None, given._index_sampler)
 
     @property
     def is_stream(self) -> bool:
         return isinstance(self.dataset, torch.utils.data.IterableDataset)
 
     def keys(self) -> Sequence[Any] | None:
+        """All that the dataset has. If they aren't its indices, only a sampler can tell."""
         if isinstance(self.dataset, Mapping):
             return list(self.dataset)
         length = length_of(self.dataset)
+        if self.sampler is not None:
+            drawn = iter(itertools.chain.from_iterable(self.sampler) if self.is_batched else self.sampler)
+            first = list(itertools.islice(drawn, 1))
+            if length is None or any(type(identify(key)) is not int for key in first):
+                rest = itertools.islice(drawn, 10 * (length or STREAM_LIMIT))  # it may be endless
+                return list({identify(key): key for key in itertools.chain(first, rest)}.values())
         return None if length is None else range(length)
+
+    def load(self, key: Any) -> Any:
+        load_many = _torch.batched_loader_of(self.dataset) if self.is_batched else None
+        if load_many is not None and type(samples := load_many([key])) is list:
+            return samples[0]
+        return self.dataset[key]
 
     def collate(self, samples: list[Any]) -> Any:
         assert self.collate_fn is not None
@@ -64,8 +79,16 @@ class Data(NamedTuple):
 class _Outliner:
     """In place of a collate_fn. It raises for what a real loader couldn't deliver."""
 
-    def __init__(self, data: Data) -> None:
-        self._data = data._replace(dataset=None)
+    def __init__(self, data: Data, validate: Callable[[Any], Any] | None) -> None:
+        self._data = data._replace(dataset=None, sampler=None)
+        self._validate = validate
+
+    def check(self, sample: Any) -> Any:
+        """In place of `validate`, where a failure of the user's `collate_fn` is held against this one sample."""
+        verdict = None if self._validate is None else self._validate(sample)
+        if self._data.collate_fn is not None and (verdict is None or verdict):
+            self._data.collate([duplicate(sample), duplicate(sample)])
+        return verdict
 
     def __call__(self, samples: Any) -> list[Outline]:
         if type(samples) is not list:  # `__getitems__` made the batch itself
@@ -105,10 +128,13 @@ class Scanner:
         self._on_progress: Callable[[Findings], None] = lambda _: None
         self.shapes = Shapes()
         self.findings = Findings(type(data.dataset).__name__, None if keys is None else len(keys))
+        validate = options.pop("validate", None)
+        outliner = _Outliner(data, validate)
         self._loader: DataLoader[Any] = DataLoader(
             data.dataset,
             batch_sampler=self._batches,
-            collate_fn=_Outliner(data),
+            collate_fn=outliner,
+            validate=outliner.check if validate or data.collate_fn else None,
             worker_init_fn=data.worker_init_fn,
             on_error="skip",
             max_bad=limit if keys is None else None,
@@ -117,6 +143,7 @@ class Scanner:
         )
         self._ledger = self._loader.health._ledger
         self._ledger.recalls_saved_quarantine = False
+        self._ledger.quarantine.is_provisional = True  # until a sample loads
         self._ledger.proven = keys is not None  # so that it lists even a dataset's every sample
 
     def run(self, on_progress: Callable[[Findings], None], any_shape: bool = False) -> Findings:
@@ -153,6 +180,7 @@ class Scanner:
         for key, outline in zip(good_keys, outlines):
             self.shapes.add(key, outline)
         self._good += len(good_keys)
+        self._ledger.quarantine.is_provisional = not self._good
         self.findings.scanned = self._good + len(self.findings.bad)
         self._on_progress(self.findings)
 
@@ -174,6 +202,10 @@ class Scanner:
         logbook, roll = self._ledger.logbook, self._ledger.quarantine
         if logbook is None:
             return
+        if not self._good:
+            if self.findings.error is not None:
+                logbook.note_raised(self.findings.error, self._ledger.batches)
+            return
         reporter = Reporter(_torch.rank(), None, self._ledger.reported)
         reporter.logbook = logbook
         if self._batches is not None:
@@ -181,7 +213,7 @@ class Scanner:
                 roll.admit(key, failures.from_error("collate", ValueError(difference), difference), 0, time.monotonic())
             saved = {identify(key) for key, _ in logbook.archive.read(reporter.say)}
             for key in itertools.islice(itertools.chain.from_iterable(self._batches), self.findings.scanned):
-                if identify(key) in saved and not (self._good and identify(key) in self.findings.bad):
+                if identify(key) in saved and identify(key) not in self.findings.bad:
                     roll.release(key)
         elif self.findings.error is None and not (self.findings.interrupted or self.findings.reached_limit):
             for key, _ in logbook.archive.read(reporter.say):

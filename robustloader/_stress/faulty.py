@@ -118,7 +118,7 @@ class Numbered:
 
     def __getitem__(self, number: int) -> Any:
         keys = self.material.keys
-        return self.numbered(number, lambda: self.material.data.dataset[keys[number % len(keys)]])
+        return self.numbered(number, lambda: self.material.data.load(keys[number % len(keys)]))
 
     def numbered(self, number: int, load: Any) -> Any:
         if self._seed is not None and not self.material.data.is_stream:

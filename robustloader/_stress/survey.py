@@ -74,7 +74,7 @@ def _good_part(data: Data, seed: int, desk: Desk) -> Material:
 
 class _Timed(Numbered):
     def __init__(self, material: Material, figures: Any) -> None:
-        super().__init__(material, len(material.keys) or _SAMPLES, seed=0)
+        super().__init__(material, 2 * len(material.keys) or _SAMPLES, seed=0)
         self._figures = figures
 
     def numbered(self, number: int, load: Any) -> Any:
@@ -121,7 +121,7 @@ def _measure(material: Material, desk: Desk) -> Material:
 
 
 def _epoch(material: Material, figures: Any, desk: Desk, backwards: bool = False) -> list[bytes]:
-    """Going backwards shows any state that a map-style dataset keeps from sample to sample."""
+    """Each key comes twice. Going backwards, in one worker, shows any state that a map-style dataset keeps."""
     samples = _Timed(material, figures)
     options: dict[str, Any] = {"collate_fn": samples.collate, "worker_init_fn": samples.set_up_worker}
     options.update(num_workers=WORKERS, multiprocessing_context="fork", generator=torch.Generator().manual_seed(0))
@@ -130,6 +130,7 @@ def _epoch(material: Material, figures: Any, desk: Desk, backwards: bool = False
         loader = TorchLoader(NumberedStream(samples, is_guarded=False), BATCH_SIZE, **options)
     else:
         batches = [range(len(samples))[at : at + BATCH_SIZE] for at in range(0, len(samples), BATCH_SIZE)]
+        options["num_workers"] = 1 if backwards else WORKERS
         loader = TorchLoader(samples, batch_sampler=[list(batch) for batch in batches[::step]], **options)
     digests = []
     for batch in loader:

@@ -23,7 +23,7 @@ from .digest import digest
 from .faulty import Numbered, NumberedStream, Saboteur
 from .material import Material
 from .schedule import BATCH_SIZE, FROM_OUTSIDE, MAP, REASONS, STREAM, WORKERS, Fault, Kind, Round
-from .warden import Desk
+from .warden import TIME_TO_LEAVE, Desk, is_alive
 
 TorchLoader: Any = torch.utils.data.DataLoader
 _HELD = 12  # batches, to see whether one changes after delivery
@@ -170,7 +170,11 @@ class Trial:
                 self._saboteur.victims[place] = victim.pid, victim.ppid()
                 if fault.kind is Kind.TRAINER:
                     self._hand_in()
+                doomed = [] if self._material.is_builtin else [victim, *victim.children()]
                 victim.send_signal(signal.SIGKILL)
+                deadline = time.monotonic() + TIME_TO_LEAVE
+                while any(map(is_alive, doomed)) and time.monotonic() < deadline:  # the gate stays shut for them
+                    time.sleep(0.001)
 
     def _hand_in(self) -> None:
         seen = self._seen
@@ -195,7 +199,7 @@ def _victim_of(fault: Fault, health: Any) -> psutil.Process | None:
         list(family) if health is None else health.worker_pids if fault.kind is Kind.KILL else [health.supervisor_pid]
     )
     victim = family.get(pids[int(fault.draw * len(pids))]) if pids else None
-    return victim if victim is not None and victim.status() != psutil.STATUS_ZOMBIE else None
+    return victim if victim is not None and is_alive(victim) else None
 
 
 def _descriptors() -> set[str]:

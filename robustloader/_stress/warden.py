@@ -127,13 +127,14 @@ def _train(trainer: Callable[[Desk], None], rank: int, beats: Any, scratch: str)
         _deposit(scratch, rank, format_error(error))
 
 
+def is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def _descendants() -> list[psutil.Process]:
-    living = []
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            if process.status() != psutil.STATUS_ZOMBIE:
-                living.append(process)
-    return living
+    return list(filter(is_alive, psutil.Process().children(recursive=True)))
 
 
 def _name_of(process: psutil.Process) -> str:

@@ -8,7 +8,6 @@ import time
 from dataclasses import replace
 from typing import Any, Callable, Hashable
 
-from .._policy.budget import length_of
 from .._policy.faults import DEADLY_REASONS
 from .._policy.keys import identify
 from .._policy.quarantine import Roll
@@ -26,22 +25,15 @@ Say = Callable[[str], None]
 
 
 class Archive:
-    def __init__(self, folder: str, dataset: Any, roll: Roll, on_write_error: Callable[[OSError], None]) -> None:
-        self._dataset = dataset
-        self._source = Source(dataset)
-        self._length = None if self._source.is_stream else length_of(dataset)
+    def __init__(self, folder: str, source: Source, roll: Roll, on_write_error: Callable[[OSError], None]) -> None:
+        self.source = source
         self._roll = roll
         self._on_write_error = on_write_error
-        self.path = os.path.join(folder, self._source.header.file_name)
-        name, length, identity = self._source.header
-        self.dataset_name = f"{name}-{identity[:4]}" + f"[{self._length}]" * (self._length != length)
+        self.path = os.path.join(folder, self.source.header.file_name)
         self.next_save = 0.0
         self._read_as: tuple[int, ...] | None = None
         self._is_refused = self._has_unsaved_keys = False
         self._lock = threading.RLock()
-
-    def is_for(self, dataset: Any) -> bool:
-        return dataset is self._dataset and (self._source.is_stream or length_of(dataset) == self._length)
 
     def read(self, say: Say) -> list[tuple[Any, Saved]]:
         """The entries with the loader's keys for them, if the file has changed since this was last asked."""
@@ -59,27 +51,33 @@ class Archive:
             for _, content in quarantine_file.read(self.path, problems.append):
                 if isinstance(content, Saved):
                     entries[identify(content.record.key)] = content
-                elif isinstance(content, Header) and content.id != self._source.header.id:
-                    raise Refused(self.path, None, f'its "id" is not {self._source.header.id}, as this dataset\'s is')
+                elif isinstance(content, Header) and content.id != self.source.header.id:
+                    raise Refused(self.path, None, f'its "id" is not {self.source.header.id}, as this dataset\'s is')
         except Refused as refusal:
             self._refuse(refusal, say)
             return []
         if problems:
             listed = "; ".join(map(str, problems[:_PROBLEMS_SHOWN]))
             say(f"passing over {count(len(problems), 'damaged line')} of the saved quarantine: {listed}")
-        found = self._source.loaders_keys({identity: saved.record.key for identity, saved in entries.items()})
+        found = self.source.loaders_keys({identity: saved.record.key for identity, saved in entries.items()})
         return [(key, entries[identity]) for key, identity in found]
 
     def recall(self, say: Say) -> None:
         """Take in what earlier runs, other ranks and the user have put there."""
-        roll, source = self._roll, self._source
+        roll, source = self._roll, self.source
         reasons, changed = [], 0
-        for key, (record, after, stamp) in self.read(say):
-            if roll.holds(key) or identify(key) in roll.changes:
+        if roll.from_a_state:
+            self._read_as = None
+        entries = self.read(say)
+        self._overrule_state({identify(key) for key, _ in entries})
+        for key, (record, after, stamp) in entries:
+            if identify(key) in roll.changes:
                 continue
-            if stamp is not None and stamp != source.stamp(record.key):
-                changed += record.reason in DEADLY_REASONS
+            if stamp is not None and source.stamp(record.key) not in (stamp, None):
+                changed += 1
                 roll.release(key)
+                continue
+            if roll.holds(key):
                 continue
             after = (after or 0) if source.is_stream else None
             roll.reinstate(replace(record, key=key, error=one_line(record.error)), after, -1, time.monotonic())
@@ -91,16 +89,25 @@ class Archive:
         if changed:
             say(f"{count(changed, 'sample')} in the saved quarantine changed since, and will be loaded again.")
 
+    def _overrule_state(self, saved: set[Hashable]) -> None:
+        """A checkpoint may list a deadly sample that has been let out of the file since."""
+        roll = self._roll
+        restored, roll.from_a_state = roll.from_a_state, []
+        for key in restored if self._read_as is not None and not self._is_refused else ():
+            record = roll.record_of(key)
+            if record is not None and record.reason in DEADLY_REASONS and identify(key) not in saved:
+                roll.release(key)
+
     def save(self, say: Say) -> None:
         """Write the changes, and leave the rest to those who made it."""
         roll = self._roll
         with self._lock:
-            if not roll.changes or self._is_refused:
+            if not roll.changes or roll.is_provisional or self._is_refused:
                 return
             began, changes = time.monotonic(), roll.changes.copy()
             added, removed = self._lines_for(changes, say)
             try:
-                quarantine_file.update(self.path, self._source.header, added.values(), removed)
+                quarantine_file.update(self.path, self.source.header, added.values(), removed)
             except Refused as refusal:
                 self._refuse(refusal, say)
             except OSError as error:
@@ -115,10 +122,11 @@ class Archive:
         for (key,) in changes.values():
             entry = self._roll.entry_of(key)
             try:
-                own_key = self._source.key_for(key)
+                own_key = self.source.key_for(key)
                 removed.add(identify(own_key))
                 if entry is not None:
-                    saved = Saved(replace(entry.record, key=own_key), entry.after, self._source.stamp(own_key))
+                    stamp = self.source.stamp(own_key) if entry.record.reason in DEADLY_REASONS else None
+                    saved = Saved(replace(entry.record, key=own_key), entry.after, stamp)
                     added[identify(own_key)] = quarantine_file.line_for(saved)
             except (ValueError, LookupError, TypeError):  # the last two from a Subset
                 if entry is not None and not self._has_unsaved_keys:

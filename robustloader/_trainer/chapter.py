@@ -1,4 +1,4 @@
-"""One epoch in the logbook. A chapter with no end shows that its process was killed."""
+"""One epoch in the logbook."""
 
 from __future__ import annotations
 
@@ -13,8 +13,11 @@ from .logbook import Logbook, logbook_for
 from .reporter import Reporter, logger
 
 
-def begin_chapter(iterator: object, log_dir: Any, recipe: Recipe, ledger: Ledger, reporter: Reporter) -> Chapter | None:
-    logbook = reporter.logbook = logbook_for(ledger, log_dir, recipe.dataset, _torch.rank())
+def begin_chapter(
+    iterator: object, log_dir: Any, recipe: Recipe, ledger: Ledger, reporter: Reporter, has_new_workers: bool
+) -> Chapter | None:
+    """Persistent workers go on with the dataset as it was."""
+    logbook = reporter.logbook = logbook_for(ledger, log_dir, recipe.dataset, _torch.rank(), has_new_workers)
     if logbook is None:
         return None
     logbook.note_begin(ledger.epochs, recipe.workers)

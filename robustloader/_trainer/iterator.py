@@ -58,7 +58,7 @@ class LoaderIterator(_torch.BaseIterator):
             yield
         except Exception as error:
             if self._reporter.logbook is not None:
-                self._reporter.logbook.note_raised(error)
+                self._reporter.logbook.note_raised(error, self._ledger.batches)
             if self._peers is not None:
                 self._peers.settle(Ruling(error=error), lambda: None)
             raise
@@ -132,7 +132,8 @@ class LoaderIterator(_torch.BaseIterator):
     def _begin_epoch(self, loader: Any) -> None:
         self._prepare_epoch(loader)
         recipe = self._recipe
-        self._chapter = begin_chapter(self, self._protection.log_dir, recipe, self._ledger, self._reporter)
+        log_dir = self._protection.log_dir
+        self._chapter = begin_chapter(self, log_dir, recipe, self._ledger, self._reporter, self._runner is None)
         if self._runner is None:
             self._pinner = (
                 Pinner(self._pin_memory_device, recipe.options.recovery_timeout) if self._pin_memory else None
@@ -187,7 +188,7 @@ class LoaderIterator(_torch.BaseIterator):
             return self._box
         try:
             if self._reporter.logbook is not None and not isinstance(ruling.error, StopIteration):
-                self._reporter.logbook.note_raised(ruling.error, is_reported=ruling.error is self._failure)
+                self._reporter.logbook.note_raised(ruling.error, self._ledger.batches, ruling.error is self._failure)
             raise ruling.error
         finally:
             del ruling  # or the traceback's cycle would keep a dropped iterator's workers alive

@@ -5,6 +5,8 @@ from __future__ import annotations
 import atexit
 import functools
 import logging
+import multiprocessing
+import multiprocessing.util
 import os
 import sys
 import time
@@ -12,13 +14,14 @@ from typing import TYPE_CHECKING, Any
 
 from .._carrier import format_error
 from .._records.event_log import NO_KEY, Entry, Writer
+from .._records.identity import Source
 from .._text import one_line, show_error
 from .archive import Archive, Say
 
 if TYPE_CHECKING:
     from .ledger import Ledger
 
-_ROUTINE = frozenset({"begin", "vitals", "end", "substitute", "skip"})
+_ROUTINE = frozenset({"begin", "vitals", "end", "resumed", "exit", "substitute", "skip"})
 _VITALS_INTERVALS = (1.0, 60.0)
 _VITALS_AGE_SHARE = 0.005  # of the run so far, between two
 
@@ -28,14 +31,16 @@ class _Folder:
 
     def __init__(self, path: str, rank: int) -> None:
         self.born = time.monotonic()
-        self.raised: int | None = None  # the id of the last error that a loader raised
+        self.raised = ""  # the last error that a loader raised
         self.open_epochs: list[object] = []
         self._path = path
         self._rank = rank
         self._pid = os.getpid()
         self._writer = Writer(path, rank)
-        self._has_warned = False
-        atexit.register(self._note_uncaught_error)
+        self._has_warned = self._has_exited = False
+        atexit.register(self._note_exit)
+        if multiprocessing.parent_process() is not None:  # which may end without running atexit
+            multiprocessing.util.Finalize(None, self._note_exit, exitpriority=0)
 
     def write(self, entry: Entry) -> None:
         if os.getpid() == self._pid:
@@ -52,11 +57,18 @@ class _Folder:
                 *(self._rank, one_line(self._path), show_error(error)),
             )
 
-    def _note_uncaught_error(self) -> None:
-        error = getattr(sys, "last_value", None)
-        if error is not None and id(error) != self.raised and not hasattr(sys, "ps1"):
+    def _note_exit(self) -> None:
+        """A log without this was ended by a signal."""
+        if self._has_exited or os.getpid() != self._pid:
+            return
+        self._has_exited = True
+        error = sys.exc_info()[1] or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+        if isinstance(error, SystemExit):  # as a child of torch.multiprocessing.spawn ends after an error
+            error = error.__context__ if error.code else None
+        if error is not None and show_error(error) != self.raised:
             text = f"rank {self._rank}: the program ended with {show_error(error)}"
-            self.write(Entry(time.time(), "exit", self._rank, None, NO_KEY, text, details_of(error)))
+            self.write(Entry(time.time(), "uncaught", self._rank, None, NO_KEY, text, details_of(error)))
+        self.write(Entry(time.time(), "exit", self._rank, None, NO_KEY, "", {}))
 
 
 @functools.lru_cache(maxsize=None)
@@ -69,15 +81,16 @@ def details_of(error: BaseException) -> dict[str, Any]:
     return {"type": type(error).__name__, "error": show_error(error), "note": notes, "traceback": format_error(error)}
 
 
-def logbook_for(ledger: Ledger, log_dir: Any, dataset: Any, rank: int) -> Logbook | None:
+def logbook_for(ledger: Ledger, log_dir: Any, dataset: Any, rank: int, may_have_changed: bool) -> Logbook | None:
     given = log_dir if log_dir is not None else os.environ.get("ROBUSTLOADER_LOG_DIR")
     if not given:
         ledger.logbook = None
         return None
     path = os.path.abspath(os.path.join(ledger.working_folder, os.path.expanduser(os.fsdecode(given))))
     folder, logbook = _folder_at(path, rank, os.getpid()), ledger.logbook
-    if logbook is None or logbook.folder is not folder or not logbook.archive.is_for(dataset):
-        ledger.logbook = Logbook(folder, Archive(path, dataset, ledger.quarantine, folder.warn), ledger, rank)
+    source = Source(dataset) if logbook is None or may_have_changed else logbook.archive.source
+    if logbook is None or logbook.folder is not folder or not source.is_like(logbook.archive.source):
+        ledger.logbook = Logbook(folder, Archive(path, source, ledger.quarantine, folder.warn), ledger, rank)
     return ledger.logbook
 
 
@@ -86,10 +99,11 @@ class Logbook:
         self.folder = folder
         self.archive = archive
         self._rank = rank
-        self._name = archive.dataset_name
+        self._name = archive.source.label
         self._counted = (time.monotonic(), ledger.batches, ledger.wait_seconds)
         self._next_vitals = time.monotonic() + _VITALS_INTERVALS[0]
         self._has_vitals = False
+        self._raised_at: int | None = None  # the count of batches then, until there is another
 
     def write(self, kind: str, message: str = "", worker: int | None = None, key: Any = NO_KEY, **details: Any) -> None:
         self.folder.write(Entry(time.time(), kind, self._rank, worker, key, message, details, loader=self._name))
@@ -103,14 +117,17 @@ class Logbook:
         self.folder.open_epochs.remove(self)
         self.write("end", epoch=epoch, how=how, still_open=len(self.folder.open_epochs))
 
-    def note_raised(self, error: BaseException, is_reported: bool = False) -> None:
-        self.folder.raised = id(error)
+    def note_raised(self, error: BaseException, batches: int, is_reported: bool = False) -> None:
+        self.folder.raised, self._raised_at = show_error(error), batches
         if not is_reported:
             self.write("raised", f"rank {self._rank}: the loader raised {show_error(error)}", **details_of(error))
 
     def catch_up(self, ledger: Ledger, budget: int | None, say: Say, waiting: float = 0.0) -> None:
         """Do what is due. `waiting` is the part of the present wait that the ledger hasn't yet counted."""
         now = time.monotonic()
+        if self._raised_at is not None and ledger.batches > self._raised_at:
+            self._raised_at = None
+            self.write("resumed")
         if now >= self._next_vitals:
             self._write_vitals(ledger, budget, waiting)
         if ledger.quarantine.changes and now >= self.archive.next_save:
