@@ -60,7 +60,7 @@ class Worker:
     """Also the trainer's link to it."""
 
     dispatched, resumed, waking_since, epoch, has_witnesses = 0, False, None, -1, False
-    loans = SimpleNamespace(update=lambda *_: None, settle=lambda: ([], []))
+    loans = SimpleNamespace(update=lambda *_: None, settle=lambda: ([], []), has_large_returns=False)
 
     def __init__(self, recipe):
         self.channel, self.row = Mailbox(), private_row()

@@ -78,7 +78,7 @@ class Filler:
 
     def fill(self, pages: Pages, size: int) -> None:
         """Kernels before 6.1 give small pages, and those before 5.14 take the faults one by one, later."""
-        huge = min(size + HUGE // 2, pages.length) // HUGE * HUGE
+        huge = pages.length // HUGE * HUGE
         if huge and self._can_collapse and huge_pages_allowed():
             for offset in range(0, huge, HUGE):  # the kernel passes over a range that has no page at all
                 pages[pages.start + offset] = 0

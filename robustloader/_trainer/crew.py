@@ -23,7 +23,7 @@ from .._transport import cargo
 from .._transport.board import JOB, PASSED, PULSE, SENT, Board, sent_stamp, size_for
 from .._transport.channel import Channel, socket_pair, wait_for
 from .._transport.loans import Loans
-from .._transport.messages import Briefing
+from .._transport.messages import Briefing, Order
 from .ledger import Vitals
 
 _TIME_TO_LEAVE = 1.8
@@ -48,6 +48,9 @@ class Link:
     def send(self, message: object) -> None:
         self.channel.send(message)
         self._row[SENT] = sent_stamp(self.pid, self.channel.sent)
+
+    def return_blocks(self, keep_all: bool = False) -> None:
+        self.send(Order(None, None, None, *self.loans.settle(keep_all)).flatten())
 
     def flush(self) -> None:
         self.channel.flush()

@@ -28,7 +28,7 @@ from .._rng import RngState
 from .._text import duration
 from .._transport import parcel
 from .._transport.channel import wait_for
-from .._transport.messages import EnsureWorker, Left, Order, Recycled, Refused, Result, Stalled, Started, Unstartable
+from .._transport.messages import EnsureWorker, Left, Recycled, Refused, Result, Stalled, Started, Unstartable
 from . import obituaries
 from .crew import Crew, Link
 from .lane import Lane
@@ -181,7 +181,7 @@ class Pool:
         if self._crew is not None and not self._torn:
             self._torn = True
             for link in self._crew.links.values():
-                link.send(Order(None, None, None, *link.loans.settle(keep_all=True)).flatten())
+                link.return_blocks(keep_all=True)
             self._torn = False
 
     def settled_states(self) -> list[tuple[RngState | None, Any]]:
@@ -242,6 +242,8 @@ class Pool:
             if lane.start_at is not None and lane.worker not in crew.links:
                 seconds = min(seconds, lane.start_at - time.monotonic())
         channels = [link.channel for link in crew.links.values()]
+        if seconds > 0:
+            self._return_blocks(crew)
         channels.append(crew.channel)
         began = time.monotonic()
         readable = wait_for(channels, seconds)
@@ -259,6 +261,14 @@ class Pool:
             self._replace_supervisor(crew)
         self._torn = False
         self.dispatch()
+
+    def _return_blocks(self, crew: Crew) -> None:
+        """With the next job they would come a batch too late, and each worker would need one more."""
+        self._torn = True
+        for link in crew.links.values():
+            if link.loans.has_large_returns:
+                link.return_blocks()
+        self._torn = False
 
     def _hear_worker(self, lane: Lane, link: Link) -> None:
         for message, fds in iter(link.channel.receive, None):

@@ -12,7 +12,7 @@ import weakref
 from typing import Any, Iterable, NamedTuple
 
 from .._system import forks, libc
-from .._system.pages import Filler, Pages, map_shared
+from .._system.pages import HUGE, Filler, Pages, map_shared
 
 SMALLEST_BLOCK = 32 << 10  # below this, copying is cheaper than lending
 _MOST_BLOCKS = 512
@@ -59,7 +59,7 @@ class Block:
 
 def _size_class(size: int) -> int:
     """Four classes for each doubling, so that batches of changing shape still share blocks."""
-    step = max(mmap.PAGESIZE, 1 << max(0, (size - 1).bit_length() - 3))
+    step = max(HUGE if size > 2 * HUGE else mmap.PAGESIZE, 1 << max(0, (size - 1).bit_length() - 3))
     return -(-size // step) * step
 
 
@@ -73,6 +73,7 @@ class Arena:
         self._dropped: list[int] = []
         self._filler = Filler()
         self._made = 0
+        self.has_large_blocks = False
         self.copied = 0  # bytes of this batch that were built elsewhere
         self._batch = 0
         self._batch_bytes = 0
@@ -135,7 +136,7 @@ class Arena:
                 self._drop(block)
 
     def _reuse(self, size: int) -> Block | None:
-        best = min((have for have in self._free if size <= have <= 2 * size), default=None)
+        best = min((have for have in self._free if size <= have <= 3 * size), default=None)
         if best is None:
             return None
         block = self._free[best][-1]
@@ -151,6 +152,7 @@ class Arena:
             raise
         self._filler.fill(block.pages, size)
         self._made += 1
+        self.has_large_blocks |= block.size >= HUGE
         self._added[block.number] = fd
         self._blocks[block.number] = self._by_address[block.address] = block
         return block

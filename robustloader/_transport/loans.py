@@ -7,7 +7,7 @@ from collections import deque
 from typing import Any, Sequence
 
 from .._system import forks
-from .._system.pages import Pages, map_shared
+from .._system.pages import HUGE, Pages, map_shared
 from .arena import Changes
 from .channel import close_all
 
@@ -24,9 +24,10 @@ def may_borrow() -> bool:
 class _Loan(weakref.ref):  # type: ignore[type-arg]
     """Dies with the last tensor on the block. Its callback is C code, so no Ctrl-C is lost in it."""
 
-    __slots__ = ("block", "fork_mark")
+    __slots__ = ("block", "fork_mark", "is_large")
     block: int
     fork_mark: int
+    is_large: bool
 
 
 class Loans:
@@ -50,8 +51,12 @@ class Loans:
         """A buffer over the block, which goes back to the worker once nothing refers to it."""
         handle = self._blocks[number].handle()
         loan = self._open[number] = _Loan(handle, self._ended.append)
-        loan.block, loan.fork_mark = number, forks.mark()
+        loan.block, loan.fork_mark, loan.is_large = number, forks.mark(), len(handle) >= HUGE
         return handle
+
+    @property
+    def has_large_returns(self) -> bool:
+        return bool(self._ended) and any(loan.is_large for loan in list(self._ended))
 
     def settle(self, keep_all: bool = False) -> tuple[list[int], list[int]]:
         """The blocks that the worker may reuse, and those that it must forget."""

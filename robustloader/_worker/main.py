@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import os
 import time
+from collections import deque
 from typing import Any, Sequence
 
 from .. import _rng
@@ -61,6 +62,7 @@ class _Loop:
         self._heart = heart
         self._row = heart.row
         self._channel = channel
+        self._inbox: deque[Any] = deque()
         self._born = time.monotonic()
         self._inheritance = Inheritance(recipe.dataset, forked=recipe is source and recipe.workers > 1)
         recipe.set_up_worker(worker)
@@ -87,15 +89,27 @@ class _Loop:
     def _receive(self) -> Any:
         idle = 0.0
         while not self._row[RECYCLE]:
-            if (received := self._channel.receive()) is not None or self._channel.ended:
+            self._read_ahead()
+            if self._channel.ended:
+                return None
+            if self._inbox:
                 self._row[TAKEN] += 1
-                return received and received[0]
+                return self._inbox.popleft()
             self._heart.beat(Phase.IDLE)
             seconds = 0.05 if self._budget else 0.5  # another worker may be waiting for this one's memory
             idle += 0 if wait_for([self._channel], seconds) else seconds
             if idle > _IDLE_BEFORE_TRIM:
                 self._arena.trim(0)
         raise Stopped
+
+    def _read_ahead(self) -> None:
+        """Past the next job only if a message behind it may return a block that the job could use."""
+        while (not self._inbox or self._arena.has_large_blocks) and (received := self._channel.receive()) is not None:
+            message = received[0]
+            if type(message) is tuple:
+                message = Order.rebuild(message)
+                self._arena.take_back(message.freed, message.kept)
+            self._inbox.append(message)
 
     def _obey(self, message: Any) -> bool:
         """False if this process should make way for another."""
@@ -112,8 +126,7 @@ class _Loop:
                 job, keys, message.trail, message.cause, self._rng, message.deadly, message.resuming
             )
         else:
-            order = Order.rebuild(message)
-            self._arena.take_back(order.freed, order.kept)
+            order: Order = message
             if order.job is None or order.keys is None:
                 return True
             job = self._begin(order.job)
