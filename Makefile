@@ -8,7 +8,7 @@ demo: .venv/ready
 	$(BIN)/python examples/digits.py
 
 test: .venv/ready-to-test browser
-	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal
+	$(BIN)/python -m pytest --numprocesses 4 --dist worksteal
 
 lint: .venv/ready-to-test
 	$(BIN)/ruff check .

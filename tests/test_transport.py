@@ -290,6 +290,9 @@ BUILDERS = {
     "pad batch first": lambda samples: padded(
         [(image.repeat(2, 1).T.long(), key) for image, key in samples], batch_first=True
     ),
+    "pad whole rows": lambda samples: padded(
+        [(image.repeat(4).view(-1, 4), key) for image, key in samples], batch_first=True
+    ),
     "new_zeros": filled_in,
     "full": lambda samples: torch.full((300, 300), samples[0][1]),
 }

@@ -62,7 +62,7 @@ class Environment:
             ready.write_text(wanted)
 
     def test(self, arguments: list[str]) -> bool:
-        command = [self.python, "-m", "pytest", "--numprocesses", "3", "--dist", "worksteal", *arguments]
+        command = [self.python, "-m", "pytest", "--numprocesses", "4", "--dist", "worksteal", *arguments]
         return subprocess.call(command, cwd=ROOT, env={**ENV, "PYTHONPATH": str(ROOT)}) == 0
 
     def _create(self) -> None:

@@ -7,6 +7,7 @@ has had to be copied, and only for as long as it saves more than it costs.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 from typing import Any, Callable, ContextManager, Sequence
 
@@ -96,13 +97,17 @@ class _Mode(_torch.FunctionMode):  # type: ignore[misc]
     def _pad(
         self, _: Any, sequences: Sequence[torch.Tensor], batch_first: bool, value: float, side: str = "right"
     ) -> torch.Tensor | None:
-        first, lengths = sequences[0], [len(sequence) for sequence in sequences]
+        first, lengths = sequences[0], [sequence.shape[0] for sequence in sequences]
         longest, rest = max(lengths), first.shape[1:]
         is_worth_a_loop = longest * math.prod(rest) * first.element_size() >= 2 * _CALL_COSTS
         if not (is_worth_a_loop and side == "right" and _are_alike(sequences)):
             return None
+        if any(sequence.shape[1:] != rest for sequence in sequences):
+            return None
         out = self._empty((len(lengths), longest, *rest) if batch_first else (longest, len(lengths), *rest), first)
-        if out is not None:
+        if out is not None and batch_first and repr(float(value)) == "0.0" and all(map(_is_its_bytes, sequences)):
+            _pad_with_zero_bytes(out, sequences)
+        elif out is not None:
             for row, sequence, length in zip(out.unbind(0 if batch_first else 1), sequences, lengths):
                 row[:length].copy_(sequence)
                 row[length:].fill_(float(value))
@@ -125,6 +130,20 @@ class _Mode(_torch.FunctionMode):  # type: ignore[misc]
 
     def _full_like(self, make: Any, like: torch.Tensor, shape: Any, *value: Any, **options: Any) -> torch.Tensor | None:
         return self._filled(shape, make(like, (), *value, **options))
+
+
+def _is_its_bytes(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _pad_with_zero_bytes(out: torch.Tensor, sequences: Sequence[torch.Tensor]) -> None:
+    width = out.element_size()
+    start, row = out.data_ptr(), out.stride(0) * width
+    for sequence in sequences:
+        size = sequence.numel() * width
+        ctypes.memmove(start, sequence.data_ptr(), size)
+        ctypes.memset(start + size, 0, row - size)
+        start += row
 
 
 def _shape_in(arguments: tuple[Any, ...]) -> Sequence[int]:
