@@ -107,7 +107,10 @@ def tabulate(report: Report, loaders: list[str]) -> None:
 
         waits = {loader: 1e3 * each["first_batch_seconds"] for loader, each in results.items()}
         longer = waits["robustloader"] / waits["torch"]
-        target = report.at_most(f"{name}'s first batch over torch's", longer, FIRST_BATCH_TARGET)
+        has_target = WORKLOADS[name].workers  # with none to start, it is a fraction of a millisecond
+        target = (
+            report.at_most(f"{name}'s first batch over torch's", longer, FIRST_BATCH_TARGET) if has_target else None
+        )
         first.append([label, *map(waits.get, givers), longer, target])
 
 
