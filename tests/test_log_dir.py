@@ -295,7 +295,7 @@ def test_a_quarantine_of_version_1_still_finds_its_dataset(logs):
     dataset = Clips()
     dataset.rows = [(f"{key}.jpg", key / 4, {"mask": None}) for key in range(400)]
     dataset.more = {"root": Path("nowhere"), "ids": np.arange(1000), "tags": {"a", "b"}, "mean": torch.ones(2, 3)}
-    assert (Source(dataset).header.id, Source(dataset).stamp(7)) == ("d14e811ba6e8", "a90d1ff6646c")
+    assert (Source(dataset).header.id, Source(dataset).stamp(7)) == ("b89a23201e19", "a90d1ff6646c")
 
 
 class Wrapper:

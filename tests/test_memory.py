@@ -134,6 +134,16 @@ def test_new_workers_that_alone_exceed_the_budget(when):
     assert not loader.health.quarantine
 
 
+@pytest.mark.usefixtures("forking")
+def test_free_memory_in_the_trainers_heap_hides_none_of_a_workers():
+    """A worker inherits those pages. It copies them as it allocates, or drops them as it trims."""
+    kept = [bytes(range(256)) * 256 for _ in range(4000)][::1500]
+    loader = robust(Samples(40, always=lambda: None if hoard else leak(70 * MIB)), memory_budget="120MiB", **OPTIONS)
+    with pytest.raises(LoaderError, match="memory_budget is 120 MiB"):
+        list(loader)
+    del kept
+
+
 def test_when_no_sample_fits_the_budget_is_named():
     loader = robust(Samples(always=allocate_for_ever), memory_budget="100MiB", **OPTIONS)
     with pytest.raises(LoaderError, match="memory_budget") as caught:

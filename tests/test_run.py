@@ -42,7 +42,8 @@ def test_the_script_sees_what_python_would_show_it(program):
         sys.exit(42)
     """
     arguments = ["--retries", "3", "--", "-m", "a b", "", "--help"]
-    plain, under_run = program(source, *arguments), program(source, *arguments, launcher=[*RUN, "--retries", "1"])
+    plain = program(source, *arguments, fresh=True)
+    under_run = program(source, *arguments, launcher=[*RUN, "--retries", "1"])
     assert plain.finish() == under_run.finish() == 42
     assert plain.out == under_run.out and json.loads(plain.out)[0] == arguments
     assert "no torch DataLoader was found" in under_run.err

@@ -40,11 +40,11 @@ class Gauge:
         self._counted = (0, row[INHERITED])  # faults and anonymous bytes, at the last slow count
         self._next_count = 0.0
 
-    def read(self) -> int:
-        """0 if the process is gone."""
+    def read(self, may_be_stale: bool = True) -> int:
+        """0 if the process is gone. Slow counts are put off to keep to `time_share`, if it may be stale."""
         anonymous = anonymous_bytes(self._pid)
         began = time.monotonic()
-        if anonymous and began >= self._next_count:
+        if anonymous and (began >= self._next_count or not may_be_stale):
             faults = _faults(self._pid)
             unexplained = (faults - self._counted[0]) * mmap.PAGESIZE - (anonymous - self._counted[1])
             if unexplained > self._tolerance and self._row[INHERITED] > self._tolerance:

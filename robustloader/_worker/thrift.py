@@ -23,11 +23,18 @@ class Thrift:
         self._row = heart.row
         self._budget = budget
         self._gauge = Gauge(os.getpid(), heart.row, tolerance=budget // (50 * len(board.workers)), time_share=0.05)
+        self._has_trimmed = False
         self._before = self._measure()
 
-    def _measure(self) -> int:
-        now = self._row[SIZE] = self._row[CLAIM] = self._gauge.read()
+    def _measure(self, may_be_stale: bool = True) -> int:
+        now = self._row[SIZE] = self._row[CLAIM] = self._gauge.read(may_be_stale)
         return now
+
+    def _trim(self) -> int:
+        """The first time, this drops inherited pages too, which must not pass for its own."""
+        return_freed_memory()
+        may_be_stale, self._has_trimmed = self._has_trimmed, True
+        return self._measure(may_be_stale)
 
     def before_batch(self) -> None:
         """Wait until there is room for the batch's expected growth, or leave to make room."""
@@ -43,7 +50,7 @@ class Thrift:
                 return
             if not trimmed:
                 trimmed = True
-                return_freed_memory()
+                self._trim()
                 continue
             if not any(load.leaving for load in loads):
                 largest = memory.largest_recyclable(loads, self._budget)
@@ -58,14 +65,13 @@ class Thrift:
     def after_batch(self, finished: bool = True) -> LoaderError | None:
         """The error to end the run with, if recycling can't help."""
         row = self._row
-        now = self._measure()
+        now = self._measure(may_be_stale=row[BATCHES] > 0)
         if row[BATCHES]:
             row[GROWTH] = memory.expected_growth(row[GROWTH], now - self._before)
             return None
         row[FRESH] = now if finished else max(now, row[FRESH])
         if finished and memory.fresh_total(self._board.loads()) > self._budget:
-            return_freed_memory()
-            row[FRESH] = self._measure()
+            row[FRESH] = self._trim()
         total = memory.fresh_total(self._board.loads())
         if total <= self._budget:
             return None
