@@ -150,6 +150,27 @@ def test_changing_shapes_reuse_a_bounded_arena_that_shrinks_again():
     assert max(totals) < 10 * 1_600_000 and totals[-1] < 1_000_000
 
 
+def test_a_large_block_grows_to_fit_a_larger_batch():
+    sizes = [(5 + step // 4) << 20 for step in range(40)]
+
+    def collate(keys):
+        return np.full(sizes[keys[0]], keys[0], np.uint8)
+
+    seen = set()
+    for key, batch in enumerate(robust(range(40), num_workers=1, prefetch_factor=1, collate_fn=collate)):
+        assert batch.shape == (sizes[key],) and batch.min() == batch.max() == key
+        seen |= mapped_blocks().keys()
+    assert len(seen) <= 3
+
+
+def test_a_trainer_that_keeps_every_large_batch_is_not_waited_for_for_ever():
+    def collate(keys):
+        return np.full(6 << 20, keys[0], np.uint8)
+
+    batches = list(robust(range(12), num_workers=1, collate_fn=collate))
+    assert [(batch.min(), batch.max()) for batch in batches] == [(key, key) for key in range(12)]
+
+
 def test_it_runs_under_an_address_space_limit():
     def limit(_):
         size = psutil.Process().memory_info().vms + (200 << 20)
@@ -317,6 +338,14 @@ def test_what_a_collate_fn_builds_is_steered_into_the_arena_and_is_still_torchs(
     batches, steered = zip(*robust(Large(40), batch_size=4, num_workers=1, collate_fn=collate))
     assert_same(list(batches), clean_run(Large(40), batch_size=4, collate_fn=build))
     assert steered == (False, *[name in BUILDERS] * 9)
+
+
+@pytest.mark.skipif(torch.__version__ < "2", reason="this torch has no function modes")
+def test_large_samples_are_steered_from_the_first_batch():
+    def collate(samples):
+        return in_arena(torch.stack([image for image, _ in samples]).data_ptr())
+
+    assert list(robust(Large(32), batch_size=16, num_workers=1, collate_fn=collate)) == [True, True]
 
 
 def test_a_steered_tensor_that_the_collate_fn_reuses_never_changes_after_delivery():

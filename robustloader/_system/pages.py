@@ -76,12 +76,12 @@ class Filler:
     def __init__(self) -> None:
         self._can_collapse = True
 
-    def fill(self, pages: Pages, size: int) -> None:
+    def fill(self, pages: Pages, start: int, end: int, needed: int) -> None:
         """Kernels before 6.1 give small pages, and those before 5.14 take the faults one by one, later."""
-        huge = pages.length // HUGE * HUGE
+        huge = (end - start) // HUGE * HUGE
         if huge and self._can_collapse and huge_pages_allowed():
-            for offset in range(0, huge, HUGE):  # the kernel passes over a range that has no page at all
+            for offset in range(start, start + huge, HUGE):  # the kernel passes over a range that has no page at all
                 pages[pages.start + offset] = 0
             # A refusal may come after a long search of fragmented memory, so one is enough.
-            self._can_collapse = library.madvise(pages.address, huge, _MADV_COLLAPSE) == 0
-        library.madvise(pages.address, size, _MADV_POPULATE_WRITE)
+            self._can_collapse = library.madvise(pages.address + start, huge, _MADV_COLLAPSE) == 0
+        library.madvise(pages.address + start, needed - start, _MADV_POPULATE_WRITE)

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import mmap
 import os
+import time
 import weakref
-from typing import Any, Iterable, NamedTuple
+from typing import Any, Callable, Iterable, NamedTuple
 
 from .._system import forks, libc
 from .._system.pages import HUGE, Filler, Pages, map_shared
@@ -19,6 +20,10 @@ _MOST_BLOCKS = 512
 _MOST_NEW_BLOCKS = 64  # their descriptors go in one message
 _UNUSED_FOR = 32  # batches
 _SPARE_BATCHES = 4
+_MOST_PATIENCE = 0.2  # seconds
+_ROOM_TO_GROW = 3
+_BATCHES_ALWAYS_OUT = 2  # one with the trainer, and one being made
+_SMALLEST_THAT_GROWS = 2 * HUGE  # from here on, a size class is a whole number of huge pages
 
 
 class Changes(NamedTuple):
@@ -32,7 +37,7 @@ class Block:
     def __init__(self, number: int, pages: Pages) -> None:
         self.number = number
         self.pages = pages
-        self.size = pages.length
+        self.size = 0  # the rest of its pages is room to grow, which takes no memory
         self.address = pages.address
         self.lent = False
         self.used_in = 0
@@ -56,6 +61,10 @@ class Block:
     def let_go(self) -> None:
         self._handle = None
 
+    def suits(self, size: int) -> bool:
+        """A scrap must not pin a whole block."""
+        return 4 * size > self.size
+
 
 def _size_class(size: int) -> int:
     """Four classes for each doubling, so that batches of changing shape still share blocks."""
@@ -64,7 +73,10 @@ def _size_class(size: int) -> int:
 
 
 class Arena:
-    def __init__(self) -> None:
+    def __init__(self, await_returns: Callable[[float], bool]) -> None:
+        """`await_returns` waits up to that many seconds to call `take_back`, and is false if it never will."""
+        self._await_returns = await_returns
+        self._patience = 0.0  # seconds
         self._blocks: dict[int, Block] = {}
         self._by_address: dict[int, Block] = {}
         self._free: dict[int, list[Block]] = {}  # by size
@@ -81,7 +93,7 @@ class Arena:
 
     def take(self, size: int, must: bool = False) -> Block | None:
         """A block of at least that size, or None if no more can be had."""
-        block = self._reuse(size)
+        block = self._reuse(size) or self._regrow(size) or self._wait_for_one(size)
         if block is None:
             if not must and (len(self._blocks) >= _MOST_BLOCKS or len(self._added) >= _MOST_NEW_BLOCKS):
                 return None
@@ -136,21 +148,53 @@ class Arena:
                 self._drop(block)
 
     def _reuse(self, size: int) -> Block | None:
-        best = min((have for have in self._free if size <= have <= 3 * size), default=None)
-        if best is None:
+        best = min((have for have in self._free if have >= size), default=None)
+        if best is None or not (block := self._free[best][-1]).suits(size):
             return None
-        block = self._free[best][-1]
         self._unshelve(block)
         return block
 
+    def _regrow(self, size: int) -> Block | None:
+        """New memory is the dearest part of a large batch, so one of a new size takes as little as it can."""
+        if size <= _SMALLEST_THAT_GROWS:
+            return None
+        roomy = (block for shelf in self._free.values() for block in shelf if block.size < size <= block.pages.length)
+        block = max(roomy, key=lambda block: block.size, default=None)
+        if block is not None:
+            self._unshelve(block)
+            self._fill(block, size)
+        return block
+
+    def _wait_for_one(self, size: int) -> Block | None:
+        """Two batches' blocks are enough for a trainer that keeps up, and making more can outlast many batches.
+
+        In all, a worker waits no longer than it took to make those two.
+        """
+        block = None
+        while block is None and size >= HUGE and self._patience > 0 and self._batch >= _BATCHES_ALWAYS_OUT:
+            if not any(each.lent and each.suits(size) and size <= each.pages.length for each in self._blocks.values()):
+                break
+            began = time.monotonic()
+            may_come = self._await_returns(self._patience)
+            self._patience = self._patience - (time.monotonic() - began) if may_come else 0.0
+            block = self._reuse(size) or self._regrow(size)
+        return block
+
+    def _fill(self, block: Block, size: int) -> None:
+        began = time.monotonic()
+        self._filler.fill(block.pages, block.size, _size_class(size), size)
+        block.size = _size_class(size)
+        if self._batch < _BATCHES_ALWAYS_OUT:
+            self._patience = min(self._patience + time.monotonic() - began, _MOST_PATIENCE)
+
     def _make(self, size: int) -> Block:
-        fd = libc.memory_file(_size_class(size))
+        fd = libc.memory_file(_size_class(size) * (_ROOM_TO_GROW if size > _SMALLEST_THAT_GROWS else 1))
         try:
             block = Block(self._made, map_shared(fd))
         except BaseException:
             os.close(fd)
             raise
-        self._filler.fill(block.pages, size)
+        self._fill(block, size)
         self._made += 1
         self.has_large_blocks |= block.size >= HUGE
         self._added[block.number] = fd

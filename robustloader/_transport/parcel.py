@@ -127,7 +127,7 @@ def seal(packed: Packed, arena: Arena | None) -> Sealed:
 def _place(extent: Extent, arena: Arena | None) -> bytes | tuple[Block, int, int]:
     if arena is not None and extent.size >= SMALLEST_BLOCK:
         block = arena.block_at(extent.storage)
-        if block is not None and 4 * extent.size > block.size:  # a scrap must not pin a whole block
+        if block is not None and block.suits(extent.size):
             return block, extent.address - block.address, extent.size
         return _copy(extent.address, extent.size, arena)
     return _read(extent.address, extent.size)

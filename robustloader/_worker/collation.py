@@ -42,7 +42,7 @@ class ArenaPackaging(Packaging):
                     return self._shortcut.pack(samples)
                 except Exception:
                     pass  # the user should see the error that torch's own code gives
-            with self.steering():
+            with self.steering(samples):
                 batch = collate_fn(samples)
         return parcel.pack(batch)
 

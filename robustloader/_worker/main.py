@@ -22,7 +22,7 @@ from .._system.pages import map_shared
 from .._text import duration, size
 from .._transport import parcel
 from .._transport.arena import Arena
-from .._transport.board import BATCHES, CLOSING, JOB, PHASE, RECYCLE, SIZE, STOP, TAKEN, Board
+from .._transport.board import BATCHES, BEAT, CLOSING, JOB, PHASE, RECYCLE, SIZE, STOP, TAKEN, Board
 from .._transport.cargo import Cargo
 from .._transport.channel import Channel, close_all, wait_for
 from .._transport.messages import Order, Recycled, Result, Resume, Unstartable, Wake
@@ -32,6 +32,7 @@ from .isolation import isolate
 from .thrift import Thrift
 
 _IDLE_BEFORE_TRIM = 10.0
+_BEAT_INTERVAL = 0.02
 
 
 def work(worker: int, source: Recipe | Cargo, board_file: int, channel_fd: int, lifeline: int, stacks: int) -> None:
@@ -67,7 +68,7 @@ class _Loop:
         self._inheritance = Inheritance(recipe.dataset, forked=recipe is source and recipe.workers > 1)
         recipe.set_up_worker(worker)
         processes.remove_openmp_file(os.getpid())
-        self._arena = Arena()
+        self._arena = Arena(self._await_returns)
         self._packaging = ArenaPackaging(self._arena)
         self._fetcher = make_fetcher(recipe, heart, self._packaging)
         self._thrift = Thrift(board, heart, budget) if budget else None
@@ -110,6 +111,12 @@ class _Loop:
                 message = Order.rebuild(message)
                 self._arena.take_back(message.freed, message.kept)
             self._inbox.append(message)
+
+    def _await_returns(self, seconds: float) -> bool:
+        self._row[BEAT] += 1
+        wait_for([self._channel], min(seconds, _BEAT_INTERVAL))
+        self._read_ahead()
+        return not self._channel.ended
 
     def _obey(self, message: Any) -> bool:
         """False if this process should make way for another."""

@@ -1,13 +1,14 @@
 """Steering the large tensors that a user's `collate_fn` builds into the arena, which saves copying them there.
 
-A `TorchFunctionMode` sees each call, at a few microseconds apiece. So it is on only once a large batch
-has had to be copied, and only for as long as it saves more than it costs.
+A `TorchFunctionMode` sees each call, at a few microseconds apiece. So it is on only if the first samples
+are large or a large batch has had to be copied, and only for as long as it saves more than it costs.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import math
 from typing import Any, Callable, ContextManager, Sequence
 
@@ -27,8 +28,13 @@ class Steering:
     def __init__(self, stacker: Stacker) -> None:
         self._mode = _Mode(stacker) if _torch.HAS_FUNCTION_MODES else None
         self._batches = self._profit = 0
+        self._has_looked = False
 
-    def __call__(self) -> ContextManager[Any]:
+    def __call__(self, samples: Any) -> ContextManager[Any]:
+        if not self._has_looked:
+            self._has_looked = True
+            if type(samples) is list and samples and len(samples) * _tensor_bytes(samples[0]) >= _WORTH_STEERING:
+                self._batches = 1
         return self._mode if self._mode is not None and self._batches else contextlib.nullcontext()
 
     def note_batch(self, copied: int) -> None:
@@ -130,6 +136,14 @@ class _Mode(_torch.FunctionMode):  # type: ignore[misc]
 
     def _full_like(self, make: Any, like: torch.Tensor, shape: Any, *value: Any, **options: Any) -> torch.Tensor | None:
         return self._filled(shape, make(like, (), *value, **options))
+
+
+def _tensor_bytes(sample: Any, depth: int = 2) -> int:
+    """A glance, which runs none of the user's code."""
+    if type(sample) is torch.Tensor:
+        return sample.numel() * sample.element_size() if is_plain(sample) else 0
+    parts = sample.values() if type(sample) is dict else sample if type(sample) in (tuple, list) else ()
+    return sum(_tensor_bytes(part, depth - 1) for part in itertools.islice(parts, 64)) if depth else 0
 
 
 def _is_its_bytes(tensor: torch.Tensor) -> bool:
