@@ -182,6 +182,14 @@ def test_it_runs_under_an_address_space_limit():
     assert loader.health.restarts == 0
 
 
+def test_a_large_block_reserves_nothing_under_an_address_space_limit():
+    def limit(_):
+        resource.setrlimit(resource.RLIMIT_AS, (1 << 44, 1 << 44))
+
+    (batch,) = robust([0], num_workers=1, worker_init_fn=limit, collate_fn=lambda _: np.ones(8 << 20, np.uint8))
+    assert list(mapped_blocks().values()) == [batch.nbytes]
+
+
 def test_it_needs_no_memfd_create_or_pidfd_open_from_python(monkeypatch):
     for name in ("memfd_create", "pidfd_open"):
         monkeypatch.delattr(os, name, raising=False)

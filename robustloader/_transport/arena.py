@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import resource
 import time
 import weakref
 from typing import Any, Callable, Iterable, NamedTuple
@@ -70,6 +71,12 @@ def _size_class(size: int) -> int:
     """Four classes for each doubling, so that batches of changing shape still share blocks."""
     step = max(HUGE if size > 2 * HUGE else mmap.PAGESIZE, 1 << max(0, (size - 1).bit_length() - 3))
     return -(-size // step) * step
+
+
+def _capacity(size: int) -> int:
+    """Room to grow costs only address space, so there is none under `ulimit -v`."""
+    may_grow = size > _SMALLEST_THAT_GROWS and resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY
+    return _size_class(size) * (_ROOM_TO_GROW if may_grow else 1)
 
 
 class Arena:
@@ -188,7 +195,7 @@ class Arena:
             self._patience = min(self._patience + time.monotonic() - began, _MOST_PATIENCE)
 
     def _make(self, size: int) -> Block:
-        fd = libc.memory_file(_size_class(size) * (_ROOM_TO_GROW if size > _SMALLEST_THAT_GROWS else 1))
+        fd = libc.memory_file(_capacity(size))
         try:
             block = Block(self._made, map_shared(fd))
         except BaseException:
