@@ -159,7 +159,7 @@ def test_a_large_block_grows_to_fit_a_larger_batch():
     seen = set()
     for key, batch in enumerate(robust(range(40), num_workers=1, prefetch_factor=1, collate_fn=collate)):
         assert batch.shape == (sizes[key],) and batch.min() == batch.max() == key
-        seen |= mapped_blocks().keys()
+        seen |= {inode for inode, size in mapped_blocks().items() if size >= sizes[0]}  # not the heartbeat page
     assert len(seen) <= 3
 
 

@@ -6,7 +6,9 @@ import contextlib
 import itertools
 import logging
 import os
+import pickle
 import random
+import sys
 import time
 from collections.abc import Mapping
 from typing import Any, Callable, Iterator, NamedTuple, Sequence
@@ -22,7 +24,6 @@ from .._policy import majority
 from .._policy.budget import length_of
 from .._policy.keys import identify
 from .._trainer.reporter import Event, Reporter, logger
-from .._transport import parcel
 from .findings import Finding, Findings, Outline, Shapes
 
 STREAM_LIMIT = 100_000
@@ -99,8 +100,18 @@ class _Outliner:
             self._data.collate(samples)
         if self._data.collate_fn is not None:
             return []
-        parcel.pack(samples)
+        _pack(samples)
         return [tuple(majority.outline(sample)) for sample in samples]
+
+
+def _pack(samples: list[Any]) -> None:
+    """Raise what sending them to a trainer would."""
+    if sys.platform.startswith("linux"):
+        from .._transport import parcel  # imports what only Linux has
+
+        parcel.pack(samples)
+    else:
+        pickle.dumps(samples)
 
 
 class _Batches:
