@@ -7,7 +7,7 @@ import functools
 import inspect
 import os
 import random
-from typing import Any, Callable, Collection, Sequence
+from typing import Any, Callable, Collection, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -152,9 +152,28 @@ def has_stock_collate_rules(kinds: Collection[type]) -> bool:
     return not any(issubclass(kind, other) for kind in kinds for other in changed)
 
 
-HAS_FUNCTION_MODES = torch.__version__ >= "2"
+HAS_FUNCTION_MODES = torch.__version__ >= "2" and hasattr(torch.overrides, "_pop_mode_temporarily")
 FunctionMode: Any = torch.overrides.TorchFunctionMode if HAS_FUNCTION_MODES else object
 pad_sequence: Any = torch._C._nn.pad_sequence
+
+
+@contextlib.contextmanager
+def unnoticed(mode: Any) -> Iterator[None]:
+    """Hide a function mode from torch's attention modules, which would leave their fast path and give other values."""
+    overrides: Any = torch.overrides
+    real = overrides.has_torch_function
+
+    def has_torch_function(arguments: Any) -> Any:
+        if overrides._get_current_function_mode() is not mode:
+            return real(arguments)
+        with overrides._pop_mode_temporarily():
+            return real(arguments)
+
+    overrides.has_torch_function = has_torch_function
+    try:
+        yield
+    finally:
+        overrides.has_torch_function = real
 
 
 def replace_collate_rules(make: dict[type, Callable[[Callable[..., Any]], Callable[..., Any]]]) -> None:

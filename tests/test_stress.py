@@ -182,7 +182,7 @@ def test_a_broken_promise_is_exit_status_1(monkeypatch):
     [(Kind.SEGFAULT, "raised RuntimeError"), (Kind.HANG, "hung"), (Kind.ERROR, "raised ValueError after")],
 )
 def test_how_torch_fares(kind, fate):
-    patience = 8 if kind is Kind.HANG else 100
+    patience = {Kind.HANG: 8, Kind.ERROR: 30}.get(kind, 100)  # torch takes 10 s to clean up after an error
     assert rounds.fate_of_torch(0, kind, dataclasses.replace(material.builtin(), patience=patience)).startswith(fate)
 
 

@@ -10,12 +10,14 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import Large, Samples, assert_same, clean_run, mapped_blocks, robust, wait_until
 from torch.utils import data
 
 from robustloader._transport import loans
+from robustloader._transport.arena import Arena
+from robustloader._transport.channel import close_all
 
 BLOCK = 4 * 4 * 16384  # a batch of four of Large's samples
 OPTIONS = {"batch_size": 4, "num_workers": 2}
@@ -161,6 +163,22 @@ def test_a_large_block_grows_to_fit_a_larger_batch():
         assert batch.shape == (sizes[key],) and batch.min() == batch.max() == key
         seen |= {inode for inode, size in mapped_blocks().items() if size >= sizes[0]}  # not the heartbeat page
     assert len(seen) <= 3
+
+
+@settings(max_examples=300)
+@given(st.lists(st.tuples(st.integers(1, 400), st.sampled_from([0, 1]), st.booleans()), max_size=12))
+@example([(22, 0, True), (70, 0, True), (78, 0, True)])
+def test_a_block_always_has_the_pages_that_were_asked_for(steps):
+    arena = Arena(lambda seconds: False)
+    arena._filler.fill = lambda *_: None  # gigabytes otherwise
+    for quarters, extra, is_returned in steps:
+        size = (quarters << 18) + extra
+        block = arena.take(size)
+        block.lent = True
+        close_all(arena.end_batch()[1])
+        assert size <= block.size <= block.pages.length
+        if is_returned:
+            arena.take_back([block.number], [])
 
 
 def test_a_trainer_that_keeps_every_large_batch_is_not_waited_for_for_ever():
@@ -354,6 +372,39 @@ def test_large_samples_are_steered_from_the_first_batch():
         return in_arena(torch.stack([image for image, _ in samples]).data_ptr())
 
     assert list(robust(Large(32), batch_size=16, num_workers=1, collate_fn=collate)) == [True, True]
+
+
+def test_a_collate_fns_temporaries_share_blocks():
+    def collate(samples):
+        batch = torch.empty(0)
+        for image, _ in samples:
+            batch = torch.cat([batch, image.repeat(4)])
+        return batch, len(mapped_blocks())
+
+    batches, blocks = zip(*robust(Large(120), batch_size=60, num_workers=1, collate_fn=collate))
+    expected = clean_run(Large(120), batch_size=60, collate_fn=lambda samples: collate(samples)[0])
+    assert_same(list(batches), expected)
+    assert blocks[0] < 30  # of 60 temporaries, all larger than the last
+
+
+def test_a_model_in_a_collate_fn_takes_the_path_that_it_takes_with_torch():
+    layer = torch.nn.TransformerEncoderLayer(128, 2, 16, batch_first=True)
+    encoder, padding = torch.nn.TransformerEncoder(layer, 1).eval(), (torch.arange(128) > 99).expand(8, -1)
+
+    def collate(samples):
+        with torch.no_grad():
+            return encoder(torch.stack([image.view(128, 128) for image, _ in samples]), src_key_padding_mask=padding)
+
+    options = {"batch_size": 8, "num_workers": 1, "collate_fn": collate}
+    assert_same(list(robust(Large(24), **options)), clean_run(Large(24), **options))
+
+
+def test_a_collate_fn_may_grow_its_own_tensor():
+    def collate(samples):
+        return torch.zeros(512, 512).resize_(600, 512).fill_(samples[0][1])
+
+    options = {"batch_size": 8, "num_workers": 1, "collate_fn": collate}
+    assert_same(list(robust(Large(40), **options)), clean_run(Large(40), **options))
 
 
 def test_a_steered_tensor_that_the_collate_fn_reuses_never_changes_after_delivery():

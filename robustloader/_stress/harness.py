@@ -89,6 +89,7 @@ def run(
             on_progress(min(1.0, extent.share_done(len(result._rounds), result)), result._faults)
         for kind in Kind if compare else ():
             result._with_torch[kind] = fate_of_torch(seed, kind, material)
+            result._seconds = time.monotonic() - began
     except KeyboardInterrupt:
         result._was_interrupted = True
     return result

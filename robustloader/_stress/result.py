@@ -116,6 +116,8 @@ def _as_text(result: dict[str, Any]) -> Iterator[str]:
         yield f"BROKEN: promise {breach['promise']} ({PROMISES[breach['promise']]}), in round {breach['round']}"
         yield f"  {breach['layout']}: {one_line(breach['what'], 2000)}\n  To repeat it: {breach['repeat']}"
     verdict = "Every promise held." if result["ok"] else "A promise was broken."
+    if result["ok"] and not result["injected"]:
+        verdict = "No fault was injected, so only a clean epoch was checked."
     yield (
         f"{result['survived']} of {count(result['injected'], 'fault')} survived, in {count(result['rounds'], 'round')} "
         f"and {duration(result['seconds'])}{', until interrupted' * result['interrupted']}. {verdict}"

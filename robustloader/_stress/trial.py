@@ -79,7 +79,9 @@ class Trial:
         before = _descriptors()
         self._faulty_epoch()
         seen.has_torchs_rng_state = _rng.capture() == clean_rng
-        seen.descriptors_left = sorted(_descriptors() - before) if self._plan.ranks == 1 else []  # gloo's stay open
+        # gloo's stay open. Collecting torch's iterator after an error takes seconds, which would pass for a hang.
+        if self._plan.ranks == 1 and self._loader_class is not TorchLoader:
+            seen.descriptors_left = sorted(_descriptors() - before)
         self._hand_in()
 
     def clean_epoch(self, desk: Desk) -> list[Batch]:

@@ -66,6 +66,14 @@ class Block:
         """A scrap must not pin a whole block."""
         return 4 * size > self.size
 
+    def has_room_for(self, size: int) -> bool:
+        return _size_class(size) <= self.pages.length
+
+    @property
+    def is_scratch(self) -> bool:
+        """Whether it was handed to worker code, and every tensor on it is gone."""
+        return self._handle is not None and not (self.lent or self.held_here or self.seen_by_child)
+
 
 def _size_class(size: int) -> int:
     """Four classes for each doubling, so that batches of changing shape still share blocks."""
@@ -114,6 +122,18 @@ class Arena:
         self._batch_bytes += block.size
         self._taken.append(block)
         return block
+
+    def reclaim(self) -> None:
+        """Free the blocks of a `collate_fn`'s temporaries. Not while sealing, which holds blocks with no tensor."""
+        for block in [block for block in self._taken if block.is_scratch]:
+            self._taken.remove(block)
+            self._batch_bytes -= block.size
+            self._shelve(block)
+
+    @property
+    def lent_bytes(self) -> int:
+        """Of this batch."""
+        return sum(block.size for block in self._taken if block.lent)
 
     def block_at(self, address: int) -> Block | None:
         return self._by_address.get(address)
@@ -165,7 +185,8 @@ class Arena:
         """New memory is the dearest part of a large batch, so one of a new size takes as little as it can."""
         if size <= _SMALLEST_THAT_GROWS:
             return None
-        roomy = (block for shelf in self._free.values() for block in shelf if block.size < size <= block.pages.length)
+        smaller = (block for have, shelf in self._free.items() if have < size for block in shelf)
+        roomy = (block for block in smaller if block.has_room_for(size))
         block = max(roomy, key=lambda block: block.size, default=None)
         if block is not None:
             self._unshelve(block)
@@ -179,7 +200,7 @@ class Arena:
         """
         block = None
         while block is None and size >= HUGE and self._patience > 0 and self._batch >= _BATCHES_ALWAYS_OUT:
-            if not any(each.lent and each.suits(size) and size <= each.pages.length for each in self._blocks.values()):
+            if not any(each.lent and each.suits(size) and each.has_room_for(size) for each in self._blocks.values()):
                 break
             began = time.monotonic()
             may_come = self._await_returns(self._patience)

@@ -157,7 +157,7 @@ class _Loop:
         self._row[PHASE] = Phase.BATCH
         if outcome.batch is not None:
             outcome.batch = parcel.seal(outcome.batch, self._arena)
-            self._packaging.steering.note_batch(self._arena.copied)
+            self._packaging.steering.note_batch(self._arena)
             if self._arena.copied:
                 self._heap.expect(self._arena.copied)
         if (outcome.failures or outcome.cured or outcome.outage) and (hint := self._inheritance.hint()):

@@ -57,7 +57,10 @@ class Stacker:
         return stacked
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, size: int) -> torch.Tensor:
-        block = self._arena.take(size) if size >= SMALLEST_BLOCK and self._thread == threading.get_ident() else None
+        block = None
+        if size >= SMALLEST_BLOCK and self._thread == threading.get_ident():
+            self._arena.reclaim()
+            block = self._arena.take(size)
         if block is None:
             return torch.empty(shape, dtype=dtype, device="cpu")
         return _torch.tensor_on(torch.frombuffer(block.handle(), dtype=torch.uint8, count=size), dtype, 0, shape, ())

@@ -10,11 +10,12 @@ import contextlib
 import ctypes
 import itertools
 import math
-from typing import Any, Callable, ContextManager, Sequence
+from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import torch
 
 from .. import _torch
+from .._transport.arena import Arena
 from .._transport.parcel import is_plain
 from .stacking import Stacker
 
@@ -35,15 +36,25 @@ class Steering:
             self._has_looked = True
             if type(samples) is list and samples and len(samples) * _tensor_bytes(samples[0]) >= _WORTH_STEERING:
                 self._batches = 1
-        return self._mode if self._mode is not None and self._batches else contextlib.nullcontext()
+        return self._under(self._mode) if self._mode is not None and self._batches else contextlib.nullcontext()
 
-    def note_batch(self, copied: int) -> None:
-        """`copied` is how much of it was not built in the arena."""
-        mode = self._mode
+    @contextlib.contextmanager
+    def _under(self, mode: _Mode) -> Iterator[None]:
+        try:
+            with _torch.unnoticed(mode), mode:
+                yield
+        except RuntimeError as error:
+            if "not resizable" in str(error):  # the retry then gets torch's own tensors
+                self._mode = None
+            raise
+
+    def note_batch(self, arena: Arena) -> None:
+        """Call it once the batch is sealed."""
+        mode, copied = self._mode, arena.copied
         if mode is None or not (self._batches or copied >= _WORTH_STEERING):
             return
         if self._batches:
-            self._profit += mode.steered - copied - _CALL_COSTS * mode.calls
+            self._profit += min(mode.steered, arena.lent_bytes) - copied - _CALL_COSTS * mode.calls
         self._batches, mode.steered, mode.calls = self._batches + 1, 0, 0
         if self._batches > _BATCHES_ON_TRIAL and self._profit <= 0:
             self._mode = None
