@@ -10,7 +10,7 @@ from .diagnosis import diagnose, summary_of, title_of
 from .tally import Group, Quarantined, Tally
 
 _TOTALS = {
-    "quarantine": "bad samples found",
+    "quarantine": "times a sample was found bad",
     "substitute": "known ones replaced",
     "skip": "known ones skipped",
     "release": "healed",
