@@ -26,7 +26,7 @@ class Forked:
         os.dup2(self._out.fileno(), 1), os.dup2(stderr, 2)
         sys.stdout, sys.stderr = (open(fd, "w", encoding="utf-8", closefd=False) for fd in (1, 2))  # noqa: SIM115
         sys.modules["logging"].root.handlers.clear()  # pytest's
-        sys.exit(function())
+        sys.exit(function() or 0)  # Python 3.8's multiprocessing takes None for a failure
 
     def finish(self):
         self._process.join(100)

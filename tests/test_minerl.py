@@ -265,7 +265,7 @@ def test_version_0_3_7(program, tmp_path):
         import sys
         sys.path.insert(0, {str(old)!r})
         from support import *
-        np.int, np.float = int, float  # it was written for a numpy that had these
+        np.int, np.float, np.bool = int, float, vars(np).get("bool", bool)  # it was written for a numpy with these
         import minerl
         def make(name):
             return minerl.data.DataPipeline(f"../{{name}}/{NAVIGATE}", "{NAVIGATE}", 1, 32, 32)

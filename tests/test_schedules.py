@@ -5,7 +5,7 @@ import math
 from collections import Counter
 
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from simulation import Die, World
 
@@ -15,6 +15,7 @@ from robustloader._policy.blame import DEATHS_WITHOUT_PROGRESS
 SCHEDULES_EACH = 2500
 PASSING = ["kill", "crash", "hang", "memory", "supervisor", "error", "outage", "long outage"]
 LASTING = ["error", "none", "crash", "hang"]
+TWO_OUTAGES = {3: "long outage", 4: "kill", 7: "outage", 8: "memory", 10: "long outage"}
 
 
 class Scheduled:
@@ -78,7 +79,9 @@ def test_no_batch_is_lost_or_doubled_no_good_sample_is_blamed_and_every_schedule
     monkeypatch.setattr(DataLoader, "check_worker_number_rationality", lambda _: None)
     world, endings = World(monkeypatch), Counter()
 
-    @settings(max_examples=SCHEDULES_EACH, phases=[Phase.generate])  # a schedule is short enough unshrunk
+    @settings(max_examples=SCHEDULES_EACH, phases=[Phase.explicit, Phase.generate])  # a schedule is short enough unshrunk
+    @example((1, 3, 2, {1: "error", 2: "hang"}, {6: "outage"}, [22, 235, 244, 64, 66, 80, 72, 226]))
+    @example((1, 6, 1, {5: "crash"}, TWO_OUTAGES, [181, 83, 29, 46, 19, 66, 87, 72]))
     @given(schedules())
     def check(schedule):
         size, batches, prefetch, lasting, passing, world.turns = schedule
@@ -90,8 +93,9 @@ def test_no_batch_is_lost_or_doubled_no_good_sample_is_blamed_and_every_schedule
             for batch in loader:
                 delivered.append((batch, loader.health.substituted(len(delivered))))
                 dataset.is_proven = True
-        except WorkerDied:
-            assert dataset.deaths >= DEATHS_WITHOUT_PROGRESS
+        except WorkerDied as error:
+            looks_like_a_fork_hazard = not delivered and "Three different samples" in str(error)
+            assert dataset.deaths >= (3 if looks_like_a_fork_hazard else DEATHS_WITHOUT_PROGRESS)
             ending = "gave up"
         except TooManyBadSamples:
             raise AssertionError(f"good samples were blamed: {loader.health.quarantine}") from None

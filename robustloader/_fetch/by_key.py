@@ -62,6 +62,8 @@ class KeyFetcher:
                 draft = self._load_together(job, keys, given, start)
             if self._witnesses.were_lacking and isinstance(draft, Draft) and not job.unproven:
                 self._confirm_unwitnessed(job, keys, draft)
+            if job.after_outage and job.once and isinstance(draft, Draft) and draft.failures:
+                self._check_storage(job)  # another may have begun since the first check
             outcome = draft if isinstance(draft, Outcome) else self._finish(job, keys, draft, start)
         except Misuse as misuse:
             return misuse.outcome

@@ -18,6 +18,7 @@ from .._fetch.jobs import Notice
 from .._policy.faults import ON_A_SAMPLE, Phase
 from .._policy.hangs import Pace, Stall
 from .._system import forks, libc, lifelines, processes, signals
+from .._system.heap import return_freed_memory
 from .._system.pages import map_shared
 from .._text import duration
 from .._transport.board import JOB, PASSED, PHASE, PID, POSITION, PULSE, RESTARTS, STOP, Board
@@ -77,6 +78,8 @@ class _Supervisor:
         self._method = "fork" if can_fork else "spawn"
         lifelines.cut(channel_fd)  # from here on it can see for itself whether the trainer lives
         processes.remove_openmp_file(os.getpid())
+        if briefing.options.budget_bytes:
+            return_freed_memory()  # a worker that filled the trainer's free pages would not be seen to grow
         self._alarm = _Alarm()
         self._wards: dict[int, Ward] = {}
         self._unasked = [0] * briefing.workers

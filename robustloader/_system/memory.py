@@ -47,13 +47,21 @@ class Gauge:
         if anonymous and (began >= self._next_count or not may_be_stale):
             faults = _faults(self._pid)
             unexplained = (faults - self._counted[0]) * mmap.PAGESIZE - (anonymous - self._counted[1])
-            if unexplained > self._tolerance and self._row[INHERITED] > self._tolerance:
+            if (unexplained > self._tolerance or not may_be_stale) and self._row[INHERITED] > self._tolerance:
                 cpu_before = time.thread_time()
-                # If it grows meanwhile, the inherited part comes out too small, and is counted as its own.
-                self._row[INHERITED] = max(0, min(anonymous, anonymous_bytes(self._pid)) - private_bytes(self._pid))
-                self._counted = (faults, anonymous)
+                self._count(anonymous)
                 self._next_count = began + (time.thread_time() - cpu_before) / self._time_share
+                self._counted = (faults, anonymous)
+            elif unexplained < 0:  # growth in huge pages, which must not hide the copies to come
+                self._counted = (faults, anonymous)
         return max(0, anonymous - self._row[INHERITED])
+
+    def _count(self, anonymous: int) -> None:
+        before = self._row[INHERITED]
+        # If it grows meanwhile, the inherited part comes out too small, and is counted as its own.
+        inherited = max(0, min(anonymous, anonymous_bytes(self._pid)) - private_bytes(self._pid))
+        if self._pid == os.getpid() or self._row[INHERITED] == before:  # the worker's own count is the better
+            self._row[INHERITED] = inherited
 
 
 def anonymous_bytes(pid: int) -> int:

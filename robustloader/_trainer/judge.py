@@ -187,6 +187,9 @@ class Judge:
             if not keys:
                 continue
             outcome = self._outcome_of(errands._run_aside(task, number, keys))
+            if outcome.unchecked and self._ledger.witnesses:  # the spare may be the only witness of an outage
+                again = errands._run_aside(task, -3 - number, keys, check_first=True, after_outage=True)
+                outcome = self._outcome_of(again)
             if outcome.loaded and outcome.error is None:
                 return outcome.batch, [keys[outcome.substitutes.get(at, at)] for at in range(len(keys))]
             error = error or outcome.error

@@ -23,18 +23,11 @@ class Thrift:
         self._row = heart.row
         self._budget = budget
         self._gauge = Gauge(os.getpid(), heart.row, tolerance=budget // (50 * len(board.workers)), time_share=0.05)
-        self._has_trimmed = False
         self._before = self._measure()
 
     def _measure(self, may_be_stale: bool = True) -> int:
         now = self._row[SIZE] = self._row[CLAIM] = self._gauge.read(may_be_stale)
         return now
-
-    def _trim(self) -> int:
-        """The first time, this drops inherited pages too, which must not pass for its own."""
-        return_freed_memory()
-        may_be_stale, self._has_trimmed = self._has_trimmed, True
-        return self._measure(may_be_stale)
 
     def before_batch(self) -> None:
         """Wait until there is room for the batch's expected growth, or leave to make room."""
@@ -50,7 +43,7 @@ class Thrift:
                 return
             if not trimmed:
                 trimmed = True
-                self._trim()
+                return_freed_memory()
                 continue
             if not any(load.leaving for load in loads):
                 largest = memory.largest_recyclable(loads, self._budget)
@@ -71,7 +64,8 @@ class Thrift:
             return None
         row[FRESH] = now if finished else max(now, row[FRESH])
         if finished and memory.fresh_total(self._board.loads()) > self._budget:
-            row[FRESH] = self._trim()
+            return_freed_memory()
+            row[FRESH] = self._measure(may_be_stale=False)
         total = memory.fresh_total(self._board.loads())
         if total <= self._budget:
             return None
