@@ -49,7 +49,8 @@ class Recovery:
                 key = pickle.loads(death.note)
         if task is not None and task.job.serial != death.job and death.phase is not Phase.STARTING:
             death = death.between_jobs()
-        if task is not None and death.phase is Phase.LOADING and death.passed:
+        # A count beyond the position is left from the batch before.
+        if task is not None and death.phase is Phase.LOADING and 0 < death.passed <= death.position:
             self.note_good_key(task, death.passed - 1)
         verdict = self.blame.judge(death, task.case if task else None, None if key is NO_KEY else identify(key))
         lane.start_at = 0.0
