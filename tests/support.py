@@ -343,12 +343,12 @@ def down_while(flag):
 
 
 @contextlib.contextmanager
-def outage_ending_after(flag, seconds):
-    """The storage comes back that long after it goes down."""
+def outage_ending_after(flag, seconds, once=None):
+    """The storage comes back that long after it goes down, or after `once` is true."""
     done = threading.Event()
 
     def repair():
-        wait_until(lambda: flag.exists() or done.is_set(), 100)
+        wait_until(lambda: (once or flag.exists)() or done.is_set(), 100)
         done.wait(seconds)
         flag.unlink(missing_ok=True)
 

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import multiprocessing
 import os
 import random
 import tarfile
@@ -128,6 +129,13 @@ def test_keys_that_cannot_be_pickled():
     assert list(loader) == [0, 1, 3] and list(reasons(loader).values()) == ["crash"]
 
 
+def kill_schedules(period, batches):
+    """Without `fork`, each new worker of these libraries takes seconds to import them, so there are two kills."""
+    if multiprocessing.get_start_method() != "fork":
+        return [range(batches // 3, batches - period, batches // 3 + 1)]
+    return [range(first, batches, period) for first in range(period)]
+
+
 @pytest.mark.extras
 @pytest.mark.parametrize("buffer_size", [0, 3, 50])
 def test_hugging_face(buffer_size, caplog):
@@ -138,8 +146,8 @@ def test_hugging_face(buffer_size, caplog):
     stream = stream.shuffle(seed=1, buffer_size=buffer_size) if buffer_size else stream
     expected = clean_run(stream, **OPTIONS)
     assert sorted(torch.cat([batch["row"] for batch in expected]).tolist()) == list(range(400))
-    for first in range(0, 12, 3):
-        assert_same(with_kills(robust(stream, **OPTIONS), range(first, 100, 13)), expected)
+    for kills in kill_schedules(13, 100)[:12:3]:
+        assert_same(with_kills(robust(stream, **OPTIONS), kills), expected)
     assert ("replayed" if buffer_size else "restored and checked") in caplog.text
 
 
@@ -182,8 +190,8 @@ def test_webdataset(shuffled, tars):
     if shuffled:
         stream = stream.compose(webdataset.detshuffle(30, initial=30, seed=3))
     expected = clean_run(stream, **OPTIONS)
-    for first in range(5):
-        assert_same(with_kills(robust(stream, **OPTIONS), range(first, 30, 5)), expected)
+    for kills in kill_schedules(5, 30):
+        assert_same(with_kills(robust(stream, **OPTIONS), kills), expected)
 
 
 @pytest.mark.extras

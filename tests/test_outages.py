@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import resource
+import signal
 import threading
 import time
 
@@ -50,9 +51,9 @@ KINDS = {
 }
 
 
-def through_an_outage(loader, flag, seconds):
+def through_an_outage(loader, flag, seconds, once=None):
     batches = []
-    with outage_ending_after(flag, seconds):
+    with outage_ending_after(flag, seconds, once):
         for batch in itertools.islice(loader, 30):
             batches.append(batch)
             if len(batches) == 5:
@@ -68,7 +69,7 @@ def test_a_short_outage_changes_no_batch(kind, workers, tmp_path):
     expected = list(itertools.islice(robust(KINDS[kind](None), on_error="raise", **options), 30))
     events = []
     loader = robust(KINDS[kind](down_while(flag)), max_bad=0, on_event=events.append, **options)
-    assert_same(through_an_outage(loader, flag, 1.5), expected)
+    assert_same(through_an_outage(loader, flag, 1.5, once=lambda: events), expected)
     assert not loader.health.quarantine
     assert events[0].kind == "outage" and "Input/output error" in events[0].message
 
@@ -108,6 +109,34 @@ def test_an_outage_at_the_start_of_a_later_epoch(kind, workers, tmp_path):
     with outage_ending_after(flag, 1):
         batches += loader
     assert_same(batches, expected)
+
+
+@pytest.mark.parametrize("kind", ["ordered stream", "guarded", "iterator", "random sampler"])
+@pytest.mark.parametrize("good_reads", [0, 3])
+def test_an_outage_that_meets_a_streams_replacement_changes_no_batch(kind, good_reads, counter):
+    """It begins after that many of the new worker's reads."""
+    options, lives = {"batch_size": 4, "num_workers": 2}, counter()
+    life = {}
+
+    def begin(worker):
+        life.update(is_replacement=worker == 0 and lives.bump() > 1, reads=0)
+
+    def read():
+        life["reads"] += 1
+        if life["is_replacement"] and life["reads"] > good_reads:
+            life.setdefault("down_until", time.monotonic() + 0.7)
+            if time.monotonic() < life["down_until"]:
+                raise OSError(5, "Input/output error")
+
+    expected = list(itertools.islice(robust(KINDS[kind](None), on_error="raise", **options), 30))
+    loader = robust(KINDS[kind](read), worker_init_fn=begin, max_bad=0, **options)
+    batches = []
+    for batch in itertools.islice(loader, 30):
+        batches.append(batch)
+        if len(batches) == 10:
+            os.kill(loader.health.worker_pids[0], signal.SIGKILL)
+    assert_same(batches, expected)
+    assert loader.health.restarts == 1
 
 
 def test_worker_init_fn_may_need_the_storage_too(tmp_path):

@@ -79,7 +79,7 @@ def test_no_batch_is_lost_or_doubled_no_good_sample_is_blamed_and_every_schedule
     monkeypatch.setattr(DataLoader, "check_worker_number_rationality", lambda _: None)
     world, endings = World(monkeypatch), Counter()
 
-    @settings(max_examples=SCHEDULES_EACH, phases=[Phase.explicit, Phase.generate])  # a schedule is short enough unshrunk
+    @settings(max_examples=SCHEDULES_EACH, phases=[Phase.explicit, Phase.generate])  # short enough unshrunk
     @example((1, 3, 2, {1: "error", 2: "hang"}, {6: "outage"}, [22, 235, 244, 64, 66, 80, 72, 226]))
     @example((1, 6, 1, {5: "crash"}, TWO_OUTAGES, [181, 83, 29, 46, 19, 66, 87, 72]))
     @example((1, 3, 1, {0: "none", 1: "error"}, {6: "kill"}, [46, 140, 54, 196, 64, 112, 128, 248]))

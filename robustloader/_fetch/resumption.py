@@ -28,6 +28,7 @@ from .probe import LengthSearch, Probe, count_failing
 from .replay import Ending, Replay
 
 USE_GUARDED = "To lose only the bad record, load each one through robustloader.guarded(load, keys) in __iter__."
+FIRST_ITEM_WAIT = 5.0  # seconds for which a replacement that has had no item keeps its turn
 _RESUMED = "the loader was resumed from a saved state"
 RESUMED = Failure("error", _RESUMED, "", "resumed", Carrier(LoaderError(_RESUMED)))
 
@@ -44,6 +45,10 @@ def broken(text: str, cause: Failure | None = None, kind: type[StreamBroken] = S
     if cause is not None:
         error.__cause__ = cause.error.open()
     return Halt(broken=Carrier(error))
+
+
+def _may_be_storage(failure: Failure) -> bool:
+    return isinstance(failure.error.open(), OSError)
 
 
 class Resumption:
@@ -65,6 +70,7 @@ class Resumption:
         self._size = size
         self._collate = collate
         self._patience = Patience(recipe.options.recovery_timeout)
+        self._first_item_patience = Patience(min(FIRST_ITEM_WAIT, recipe.options.recovery_timeout))
         self._witnesses: list[RngState] = []
         self._failed_at = (-1, 0)  # a position, and how often
         self._restarted_at = -1
@@ -136,13 +142,18 @@ class Resumption:
         ending, failure = self._go_back(spill)
         if ending is Ending.FAILED:
             assert failure is not None
-            probe = Probe(self._cursor, spill)
-            is_random = probe.finds_random_sampler()
-            if not probe.yielded and not self._cursor.has_yielded:
-                raise Halt(dormant=failure)
+            while True:
+                probe = Probe(self._cursor, spill)
+                is_random = probe.finds_random_sampler()
+                if probe.yielded or self._cursor.has_yielded:
+                    break
+                self._wait_for_first_item(failure)
             ending, failure = self._go_back(spill)
             if ending is Ending.FAILED and not is_random:
-                raise broken(f"{cause.summary}, and an item that had loaded fails in the replay.", failure)
+                assert failure is not None
+                if not _may_be_storage(failure):
+                    raise broken(f"{cause.summary}, and an item that had loaded fails in the replay.", failure)
+                ending = self._go_back_patiently(spill)
         if cause is RESUMED and ending is not Ending.REACHED and self._is_random(spill):
             self._cursor.reopen()
         elif ending is Ending.TOO_SLOW:
@@ -350,9 +361,18 @@ class Resumption:
     def _wait_for_storage(self, failure: Failure) -> None:
         """Nothing can be drawn."""
         if self.is_replacement and not self._cursor.has_yielded:
-            raise Halt(dormant=failure)
-        if not self._cursor.has_yielded and not self.proven:
+            self._wait_for_first_item(failure)
+        elif not self._cursor.has_yielded and not self.proven:
             raise Halt(barren=failure)
-        if not self._heart.wait_out(failure, self._patience):
+        elif not self._heart.wait_out(failure, self._patience):
             raise Halt(outage=failure)
         self._failed_at = (-1, 0)
+
+    def _wait_for_first_item(self, failure: Failure) -> None:
+        """Giving up its turns changes the order of the batches, which a short outage must not."""
+        wait = self._first_item_patience.next_wait(time.monotonic()) if _may_be_storage(failure) else None
+        if wait is None:
+            raise Halt(dormant=failure)
+        if self._first_item_patience.tries == 1:
+            self._heart.notify("outage", "The new worker can't read its first item, and is trying again.", failure)
+        self._heart.pause(wait)

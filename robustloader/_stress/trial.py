@@ -166,10 +166,11 @@ class Trial:
             if fault.batch != index or fault.kind not in FROM_OUTSIDE:
                 continue
             with self._saboteur.gate(exclusive=True), contextlib.suppress(psutil.NoSuchProcess):
-                victim = _victim_of(fault, health)
+                victim, supervisor = _victim_of(fault, health), health and health.supervisor_pid
                 if victim is None:
                     continue
-                self._saboteur.victims[place] = victim.pid, victim.ppid()
+                # Not its parent's pid, which is another's once it is on its way out with a killed supervisor.
+                self._saboteur.victims[place] = victim.pid, supervisor or 0
                 if fault.kind is Kind.TRAINER:
                     self._hand_in()
                 doomed = [] if self._material.is_builtin else [victim, *victim.children()]

@@ -8,13 +8,13 @@ import logging
 import multiprocessing
 import multiprocessing.util
 import os
-import sys
 import time
 from typing import TYPE_CHECKING, Any
 
 from .._carrier import format_error
 from .._records.event_log import NO_KEY, Entry, Writer
 from .._records.identity import Source
+from .._system import endings
 from .._text import one_line, show_error
 from .archive import Archive, Say
 
@@ -41,6 +41,7 @@ class _Folder:
         atexit.register(self._note_exit)
         if multiprocessing.parent_process() is not None:  # which may end without running atexit
             multiprocessing.util.Finalize(None, self._note_exit, exitpriority=0)
+            endings.watch_this_child()
 
     def write(self, entry: Entry) -> None:
         if os.getpid() == self._pid:
@@ -62,9 +63,7 @@ class _Folder:
         if self._has_exited or os.getpid() != self._pid:
             return
         self._has_exited = True
-        error = sys.exc_info()[1] or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
-        if isinstance(error, SystemExit):  # as a child of torch.multiprocessing.spawn ends after an error
-            error = error.__context__ if error.code else None
+        error = endings.final_error()
         if error is not None and show_error(error) != self.raised:
             text = f"rank {self._rank}: the program ended with {show_error(error)}"
             self.write(Entry(time.time(), "uncaught", self._rank, None, NO_KEY, text, details_of(error)))

@@ -18,7 +18,7 @@ from typing import Any, Sequence
 from .._carrier import Carrier
 from .._errors import WorkerDied
 from .._fetch.jobs import Job, Notice, Outcome, Recipe
-from .._fetch.resumption import RESUMED
+from .._fetch.resumption import FIRST_ITEM_WAIT, RESUMED
 from .._policy.backoff import Patience
 from .._policy.blame import DEATHS_WITHOUT_PROGRESS
 from .._policy.faults import Death
@@ -39,7 +39,6 @@ from .reporter import Reporter
 from .rota import Rota
 from .tasks import Fatal, Task, first_finished
 
-_FIRST_ITEM_WAIT = 5.0
 _NEWS_CAN_WAIT = 0.001  # seconds, when the batch is ready
 
 
@@ -139,7 +138,7 @@ class Pool:
             if self._method != "fork" and not link.has_begun:  # importing and unpickling aren't the stream's time
                 link.waking_since = time.monotonic()
             waited = time.monotonic() - link.waking_since
-            if waited > max(_FIRST_ITEM_WAIT, 3 * lane.trail.first_item_seconds):
+            if waited > max(FIRST_ITEM_WAIT, 3 * lane.trail.first_item_seconds):
                 lane.parked = True
                 text = f"the new worker has had no item for {duration(waited)}. The others carry on, out of turn."
                 self._reporter.report("stream", text, lane.worker)
