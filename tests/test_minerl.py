@@ -262,7 +262,8 @@ def test_version_0_3_7(program, tmp_path):
     synthetic(tmp_path / "clean", n=6, version=3)
     synthetic(tmp_path / "damaged", n=6, version=3, damage={1: "truncated_npz", 2: "count_low", 3: "bad_name"})
     source = f"""
-        import sys
+        import multiprocessing, sys
+        multiprocessing.set_start_method("fork")  # its own pool has no way into this script otherwise
         sys.path.insert(0, {str(old)!r})
         from support import *
         np.int, np.float, np.bool = int, float, vars(np).get("bool", bool)  # it was written for a numpy with these
