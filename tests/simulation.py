@@ -97,7 +97,7 @@ class World:
 
     def _new_crew(self, recipe, method, vitals):
         self._recipe, self._workers = recipe, {}
-        self._crew = crew = SimpleNamespace(links={}, channel=Mailbox(), has_run=True)
+        self._crew = crew = SimpleNamespace(links={}, channel=Mailbox(), has_run=True, was_lost=False)
         crew.supervisor = SimpleNamespace(pid=1, poll=lambda: -9)
         crew.has_failed, crew.dismiss = lambda _: False, lambda by_force=False: []
         crew.connect = lambda worker, pid, fd: crew.links.update({worker: self._unheard[worker].popleft()})

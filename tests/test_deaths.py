@@ -277,6 +277,15 @@ def test_a_lost_supervisor(number, caplog):
     assert caplog.text.count("from the dataset as it is now") == 2
 
 
+def test_a_supervisor_that_is_lost_after_the_last_batch_is_logged():
+    events = []
+    loader = robust(Samples(4), batch_size=4, num_workers=1, on_event=events.append)
+    for _ in loader:
+        pid = loader.health.supervisor_pid
+        kill(pid)
+    assert (events[0].kind, events[0].details["pid"]) == ("supervisor", pid) and "SIGKILL" in events[0].message
+
+
 def test_a_supervisor_that_keeps_dying():
     with pytest.raises(WorkerDied, match=r"supervisor.*SIGKILL"):
         list(robust(Samples(always=lambda: (kill(os.getppid()), hang_holding_the_gil())), batch_size=4, num_workers=1))

@@ -21,7 +21,7 @@ from .._system import forks, libc, lifelines, processes, signals
 from .._system.heap import return_freed_memory
 from .._system.pages import map_shared
 from .._text import duration
-from .._transport.board import JOB, PASSED, PHASE, PID, POSITION, PULSE, RESTARTS, STOP, Board
+from .._transport.board import FAREWELL, JOB, PASSED, PHASE, PID, POSITION, PULSE, RESTARTS, STOP, Board
 from .._transport.cargo import Cargo
 from .._transport.channel import Channel, close_all, wait_for
 from .._transport.messages import Briefing, EnsureWorker, Left, Refused, Stalled, Started
@@ -219,6 +219,7 @@ class _Supervisor:
             self._reporting.add(ward)
 
     def dismiss_workers(self) -> None:
+        self._board.supervisor[FAREWELL] = 1
         self._board.order_stop()
         deadline = time.monotonic() + _GRACE
         while self._wards and time.monotonic() < deadline:

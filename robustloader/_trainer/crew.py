@@ -20,7 +20,7 @@ from .._system import libc, lifelines, processes
 from .._system.pages import map_shared
 from .._system.processes import Descriptor
 from .._transport import cargo
-from .._transport.board import JOB, PASSED, PULSE, SENT, Board, sent_stamp, size_for
+from .._transport.board import FAREWELL, JOB, PASSED, PULSE, SENT, Board, sent_stamp, size_for
 from .._transport.channel import Channel, socket_pair, wait_for
 from .._transport.loans import Loans
 from .._transport.messages import Briefing, Order
@@ -75,6 +75,7 @@ class Crew:
         self._vitals = vitals
         self._owner = os.getpid()
         self._dismissed = False
+        self.was_lost = False  # the supervisor was found dead when it was dismissed
         self._pulse = 0
         self._silence = 0.0
         briefing = Briefing(self._owner, method, recipe.workers, recipe.is_stream, recipe.options)
@@ -136,6 +137,8 @@ class Crew:
             self.supervisor.send(signal.SIGCONT)
             if not by_force and self.has_run:  # otherwise it is still importing
                 deaths = self._hear_out()
+                has_ended = self.channel.ended or self.supervisor.poll() is not None
+                self.was_lost = has_ended and not self.board.supervisor[FAREWELL]
         finally:
             self.channel.hang_up()
             self._vitals.retire(self.supervisor.pid)

@@ -200,8 +200,12 @@ class Pool:
         return {}
 
     def close(self) -> None:
+        crew = self._crew
         for death in self._dismiss():
             self._recovery.report_death(death, "No batch was lost.")
+        if crew is not None and crew.was_lost:
+            pid, how = crew.supervisor.pid, obituaries.describe_exit(crew.supervisor.poll())
+            self._reporter.report("supervisor", f"the supervisor (pid {pid}) {how}. No batch was lost.", pid=pid)
         if self._pinner is not None:
             self._pinner.close()
 

@@ -20,6 +20,7 @@ SENT, PID, STOP = range(16, 19)
 SIZE, CLAIM, GROWTH, FRESH, INHERITED, RECYCLE = range(9, 15)
 # The supervisor's own row has STOP too, which the trainer writes, and:
 PULSE, RESTARTS, LIMIT, ROOM = range(4)  # the last two are the tightest memory limit, and what is left of it
+FAREWELL = 4  # it is ending of its own accord
 
 # Values of STOP and RECYCLE.
 CLOSING, FOR_MEMORY = 1, 2
