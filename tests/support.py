@@ -312,7 +312,7 @@ def with_kills(loader, moments, victim=lambda index: index % 2):
     for index, batch in enumerate(loader):
         batches.append(batch)
         if index in moments:
-            pids = loader.health.worker_pids
+            pids = wait_until(lambda: loader.health.worker_pids)
             pid = pids[victim(index) % len(pids)]
             kill(pid)
             wait_until(lambda: is_gone(pid))  # noqa: B023

@@ -267,7 +267,7 @@ def test_a_lost_supervisor(number, caplog):
     for batch in loader:
         batches.append(batch)
         if len(batches) in (3, 11):
-            pids = loader.health.worker_pids
+            pids = wait_until(lambda: loader.health.worker_pids)  # one may deliver before the other has started
             kill(loader.health.supervisor_pid, number)
             if number == signal.SIGSTOP:  # it does no harm until it is needed
                 kill(pids[0])
