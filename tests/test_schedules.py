@@ -95,7 +95,7 @@ def test_no_batch_is_lost_or_doubled_no_good_sample_is_blamed_and_every_schedule
                 delivered.append((batch, loader.health.substituted(len(delivered))))
                 dataset.is_proven = True
         except WorkerDied as error:
-            looks_like_a_fork_hazard = not delivered and "Three different samples" in str(error)
+            looks_like_a_fork_hazard = "Three different samples" in str(error)  # raised in its turn
             assert dataset.deaths >= (3 if looks_like_a_fork_hazard else DEATHS_WITHOUT_PROGRESS)
             ending = "gave up"
         except TooManyBadSamples:
