@@ -38,10 +38,13 @@ class Pair(NamedTuple):
         return f"{self.python}-{self.torch}"
 
 
+# Without these, pip takes the newest of both and then searches without end for a `datasets` that allows them.
+FOR_OLD_DATASETS = "multiprocess==0.70.16 dill==0.3.8"
+FOR_3_9 = f"numpy<2 transformers<4.47 accelerate<1.3 {FOR_OLD_DATASETS}"
 PAIRS = [
     Pair("3.15", "2.16.0", "0.29.2", from_conda=False),
-    Pair("3.9", "2.0.0", "0.15.1", "numpy<2 lightning==2.3.* transformers<4.47 accelerate<1.3"),
-    Pair("3.9", "1.12.1", "0.13.1", "numpy<2 lightning==2.1.* transformers<4.47 accelerate<1.3"),
+    Pair("3.9", "2.0.0", "0.15.1", f"lightning==2.3.* {FOR_3_9}"),
+    Pair("3.9", "1.12.1", "0.13.1", f"lightning==2.1.* {FOR_3_9}"),
     Pair("3.8", "1.13.1", "0.14.1", "lightning==2.2.*"),
 ]
 
