@@ -1,9 +1,11 @@
 """The decisions, with no processes."""
 
 import ast
+import copy
 import math
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -117,3 +119,11 @@ def test_when_a_quarantined_sample_is_due():
     due = [roll.screen([0, 1, 0, 2], epoch, now)[1] for epoch, now in [(1, 1), (2, 2), (2, 3), (2, 602), (2, 603)]]
     assert due == [set(), {0}, set(), {0}, set()]
     assert set(roll.screen([0, 1, 0, 2], 3, 604)[0]) == {1, 2}
+
+
+@pytest.mark.parametrize("bad", [7, "seven", (7, 8), [7, 8], {"key": 7}, np.int64(7), np.array([7, 8])], ids=repr)
+def test_a_quarantined_key_of_any_kind_is_found_among_plain_ones(bad):
+    roll = Roll()
+    roll.admit(bad, Failure("hang", "", "", "", None), epoch=1, now=0)
+    assert list(roll.screen([1, "two", copy.deepcopy(bad)], 1, 0)[0]) == [2]
+    assert roll.screen([1, "two", [3]], 1, 0) == roll.screen([1, "two"], 1, 0) == ({}, set())

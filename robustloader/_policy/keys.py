@@ -3,7 +3,14 @@
 from __future__ import annotations
 
 import pickle
-from typing import Any, Hashable
+from typing import Any, Hashable, Sequence
+
+_THEIR_OWN_IDENTITY = frozenset({int, str})
+
+
+def identify_all(keys: Sequence[Any]) -> Sequence[Hashable]:
+    """With no call for each key, if they are of the usual kinds."""
+    return keys if _THEIR_OWN_IDENTITY.issuperset(map(type, keys)) else list(map(identify, keys))
 
 
 def identify(key: Any) -> Hashable:

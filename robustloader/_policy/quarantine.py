@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Hashable, Iterator, Sequence
 
 from .faults import DEADLY_REASONS, Failure
-from .keys import identify
+from .keys import identify, identify_all
 
 RETRY_INTERVAL = 600.0
 _MOST_POSITIONS = 1000
@@ -93,9 +93,13 @@ class Roll:
 
     def screen(self, keys: Sequence[Any], epoch: int, now: float) -> tuple[dict[int, Record], set[int]]:
         """The positions to leave unloaded, and those to try once. Takes those tries as made."""
-        avoid, once = {}, set()
-        for position, key in enumerate(keys):
-            entry = self._entries.get(identify(key))
+        avoid: dict[int, Record] = {}
+        once: set[int] = set()
+        identities = identify_all(keys)
+        if self._entries.keys().isdisjoint(identities):
+            return avoid, once
+        for position, identity in enumerate(identities):
+            entry = self._entries.get(identity)
             if entry is None:
                 continue
             due = entry.tried_in != epoch or now - entry.tried_at >= RETRY_INTERVAL

@@ -305,8 +305,9 @@ class LoaderIterator(_torch.BaseIterator):
             self._size.batches_drawn += 1
             self._size.keys_drawn += len(task.keys)
             if self._ledger.quarantine and not self._recipe.is_stream and self._recipe.options.on_error != "raise":
-                task.known, once = self._ledger.quarantine.screen(task.keys, self._judge.epoch, time.monotonic())
-                task.job = task.job._replace(avoid=set(task.known), once=once)
+                known, once = self._ledger.quarantine.screen(task.keys, self._judge.epoch, time.monotonic())
+                if known or once:
+                    task.known, task.job = known, task.job._replace(avoid=set(known), once=once)
         self._drawn.append(task)
         return True
 
