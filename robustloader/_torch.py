@@ -7,6 +7,8 @@ import functools
 import inspect
 import os
 import random
+import sys
+import threading
 from typing import Any, Callable, Collection, Iterator, Sequence
 
 import numpy as np
@@ -102,8 +104,24 @@ def become_worker(dataset: Any, worker: int, workers: int, base_seed: int, share
 
 def seed_generators(base_seed: int, worker: int) -> None:
     random.seed(base_seed + worker)
-    torch.manual_seed(base_seed + worker)
+    with _without_stacks():
+        torch.manual_seed(base_seed + worker)
     np.random.seed(_private.worker._generate_state(base_seed, worker))
+
+
+@contextlib.contextmanager
+def _without_stacks() -> Iterator[None]:
+    """For each kind of device that isn't set up, `manual_seed` formats the stack, and so reads every file in it."""
+    if threading.active_count() > 1:  # the limit would hold for the others too
+        yield
+        return
+    users_limit = {name: value for name, value in vars(sys).items() if name == "tracebacklimit"}
+    sys.tracebacklimit = 0
+    try:
+        yield
+    finally:
+        del sys.tracebacklimit
+        vars(sys).update(users_limit)
 
 
 def seed_datapipe(dataset: Any, shared_seed: int | None) -> None:

@@ -4,7 +4,9 @@ import collections
 import copy
 import dataclasses
 import itertools
+import linecache
 import pickle
+import sys
 import warnings
 
 import numpy as np
@@ -395,3 +397,14 @@ def test_the_profiler_sees_each_batch():
     with torch.autograd.profiler.profile() as profile:
         list(robust(Samples(3)))
     assert sum("enumerate(DataLoader)" in event.name for event in profile.function_events) == 4
+
+
+@pytest.mark.parametrize("limit", ["unset", None, 5])
+def test_seeding_a_worker_reads_no_source_and_keeps_the_traceback_limit(limit, monkeypatch):
+    def look(_):
+        return getattr(sys, "tracebacklimit", "unset"), list(linecache.cache)
+
+    if limit != "unset":
+        monkeypatch.setattr(sys, "tracebacklimit", limit, raising=False)
+    monkeypatch.setattr(linecache, "cache", {})
+    assert list(DataLoader(range(1), collate_fn=look, num_workers=1, multiprocessing_context="fork")) == [(limit, [])]
