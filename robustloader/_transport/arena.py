@@ -34,8 +34,13 @@ class Changes(NamedTuple):
     dropped: list[int]
 
 
+class _HandleRef(weakref.ref):  # type: ignore[type-arg]
+    __slots__ = ("block",)
+    block: int
+
+
 class Block:
-    def __init__(self, number: int, pages: Pages) -> None:
+    def __init__(self, number: int, pages: Pages, note_release: Callable[[_HandleRef], None]) -> None:
         self.number = number
         self.pages = pages
         self.size = 0  # the rest of its pages is room to grow, which takes no memory
@@ -43,11 +48,13 @@ class Block:
         self.lent = False
         self.used_in = 0
         self.fork_mark = 0
-        self._handle: weakref.ref[Any] | None = None
+        self._handle: _HandleRef | None = None
+        self._note_release = note_release
 
     def handle(self) -> Any:
         handle = self.pages.handle()
-        self._handle = weakref.ref(handle)
+        self._handle = _HandleRef(handle, self._note_release)
+        self._handle.block = self.number
         self.fork_mark = forks.mark()
         return handle
 
@@ -95,7 +102,8 @@ class Arena:
         self._blocks: dict[int, Block] = {}
         self._by_address: dict[int, Block] = {}
         self._free: dict[int, list[Block]] = {}  # by size
-        self._taken: list[Block] = []  # in this worker's hands
+        self._taken: dict[int, Block] = {}  # in this worker's hands
+        self._released: list[_HandleRef] = []  # by the last tensor on them, during this batch
         self._added: dict[int, int] = {}  # number to descriptor
         self._dropped: list[int] = []
         self._filler = Filler()
@@ -120,20 +128,22 @@ class Arena:
                 return None
         block.used_in = self._batch
         self._batch_bytes += block.size
-        self._taken.append(block)
+        self._taken[block.number] = block
         return block
 
     def reclaim(self) -> None:
         """Free the blocks of a `collate_fn`'s temporaries. Not while sealing, which holds blocks with no tensor."""
-        for block in [block for block in self._taken if block.is_scratch]:
-            self._taken.remove(block)
-            self._batch_bytes -= block.size
-            self._shelve(block)
+        while self._released:
+            block = self._taken.get(self._released.pop().block)
+            if block is not None and block.is_scratch:
+                del self._taken[block.number]
+                self._batch_bytes -= block.size
+                self._shelve(block)
 
     @property
     def lent_bytes(self) -> int:
         """Of this batch."""
-        return sum(block.size for block in self._taken if block.lent)
+        return sum(block.size for block in self._taken.values() if block.lent)
 
     def block_at(self, address: int) -> Block | None:
         return self._by_address.get(address)
@@ -146,8 +156,9 @@ class Arena:
             self._forget(self._blocks[number])
 
     def end_batch(self) -> tuple[Changes, list[int]]:
-        taken, self._taken = self._taken, []
-        for block in taken:
+        taken, self._taken = self._taken, {}
+        self._released.clear()
+        for block in taken.values():
             if block.lent:
                 block.let_go()
             elif block.held_here or block.seen_by_child:  # it is the user's now
@@ -218,7 +229,7 @@ class Arena:
     def _make(self, size: int) -> Block:
         fd = libc.memory_file(_capacity(size))
         try:
-            block = Block(self._made, map_shared(fd))
+            block = Block(self._made, map_shared(fd), self._released.append)
         except BaseException:
             os.close(fd)
             raise
