@@ -137,6 +137,18 @@ def test_workers_are_spawned_when_a_fork_would_lose_or_share_a_modules_state(sta
     assert program(source).succeed() == "2\n"
 
 
+@pytest.mark.parametrize("state", ["", "rng = random.Random()"], ids=["forked workers", "spawned workers"])
+def test_no_process_warns_of_an_unclosed_resource(state, program):
+    source = f"""
+        import random, warnings, robustloader
+        warnings.simplefilter("always", ResourceWarning)
+        {state}
+        if __name__ == "__main__":
+            print(len(list(robustloader.DataLoader(range(4), num_workers=1, multiprocessing_context="spawn"))))
+    """
+    assert program(source).succeed() == "4\n"
+
+
 def test_the_file_system_sharing_strategy(program):
     source = """
         from support import *

@@ -236,6 +236,7 @@ class _Supervisor:
             self._kill_strays()
             wait_for([], 0.01, self._alarm.fd)
             self._alarm.clear()
+        self._channel.leave_open_until_exit()
 
     def _has_children(self) -> bool:
         self._ended_wards()

@@ -7,6 +7,7 @@ large for a packet travels in a memory file, which needs nothing more from its s
 from __future__ import annotations
 
 import array
+import atexit
 import contextlib
 import errno
 import mmap
@@ -105,6 +106,10 @@ class Channel:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self.close()
+
+    def leave_open_until_exit(self) -> None:
+        """The other end takes its closing to mean that this process has nothing left to do."""
+        atexit.register(self._socket.detach)  # or Python would warn that it was never closed
 
     def close(self) -> None:
         self.ended = True

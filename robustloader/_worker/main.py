@@ -53,6 +53,7 @@ def work(worker: int, source: Recipe | Cargo, board_file: int, channel_fd: int, 
             file.write(format_error(error))
         raise SystemExit(1) from None
     heart.row[PHASE] = Phase.LEFT
+    channel.leave_open_until_exit()
 
 
 class _Loop:
