@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Callable, Sequence
 
+import torch
 from torch.utils.data import default_collate, default_convert
 from workloads import Workload
 
@@ -16,6 +17,10 @@ def arguments(dataset: Workload) -> dict[str, Any]:
         "num_workers": dataset.workers,
         "collate_fn": dataset.collate_fn,
     }
+
+
+def one_thread(*_: int) -> None:
+    torch.set_num_threads(1)  # as torch's workers do, or they fight over the cores
 
 
 def key_batches(dataset: Workload) -> list[range]:

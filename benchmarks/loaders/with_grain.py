@@ -9,8 +9,9 @@ import functools
 from typing import Any, Iterable
 
 import grain
-import torch
 from workloads import Workload, indexed
+
+from .common import one_thread
 
 
 def collate_to_numpy(dataset: Workload, samples: list) -> list:
@@ -23,10 +24,6 @@ def batched(samples: Any, dataset: Workload) -> Any:
         return samples
     batch_fn = dataset.collate_fn and functools.partial(collate_to_numpy, dataset)
     return samples.batch(dataset.batch_size, batch_fn=batch_fn)
-
-
-def one_thread(*_: int) -> None:
-    torch.set_num_threads(1)  # as torch's workers do, or they fight over the cores
 
 
 def threads(dataset: Workload, timeout: float | None = None) -> Iterable:

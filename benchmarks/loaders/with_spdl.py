@@ -9,18 +9,17 @@ from __future__ import annotations
 import functools
 from typing import Iterable
 
-import torch
 from spdl.pipeline import PipelineBuilder, SharedMemorySegmentPool, run_pipeline_in_subprocess
 from spdl.pipeline.defs import MAIN_PROCESS, ProcessPoolExecutorConfig
 from workloads import Workload, indexed
 
-from .common import fetch, key_batches
+from .common import fetch, key_batches, one_thread
 
 LARGEST_BATCH = 48 << 20
 
 
 def stages(dataset: Workload, in_processes: bool = False) -> PipelineBuilder:
-    torch.set_num_threads(1)  # as torch's workers do, or they fight over the cores
+    one_thread()
     dataset = indexed(dataset)
     builder, task = PipelineBuilder().add_source(key_batches(dataset)), functools.partial(fetch, dataset)
     if in_processes:
@@ -45,5 +44,6 @@ def subprocess(dataset: Workload, timeout: float | None = None) -> Iterable:
         num_threads=dataset.workers,
         use_thread_output_queue=True,
         timeout=timeout,
+        initializer=one_thread,  # or its threads race to rebuild torch's thread pool after the fork
         arena=SharedMemorySegmentPool(LARGEST_BATCH, count=5),
     )
