@@ -18,6 +18,7 @@ from workloads import Replay, Tiny, Workload, make
 import robustloader
 
 NOISE = 1.15
+REPEATS = 3  # of a short run in each round, since two such runs differ by more than the noise allowed
 
 
 class Keys(Workload):
@@ -80,7 +81,7 @@ QUARANTINES = (0, 1000, 10_000)
 def costs(step: Step, options: Options) -> dict[str, list[dict[str, float]]]:
     """For each loader, the median timing of the lesser run and of the greater."""
     runs: dict[str, tuple[list, list]] = {"torch": ([], []), "robustloader": ([], [])}
-    for _ in range(1 if step.long else options.rounds):
+    for _ in range(1 if step.long else REPEATS * options.rounds):
         for loader, sides in runs.items():
             for side, size in zip(sides, (step.less, step.more)):
                 side.append(isolated(time_epoch, loader, step.kind, options.scale, {**step.both, **size})._asdict())
@@ -108,6 +109,7 @@ def quarantine_costs(scale: float, rounds: int) -> dict[str, list[float]]:
         if len(loader.health.quarantine) != sum(map(loader.dataset.is_bad, loader.sampler)):
             raise SystemExit(f"not every bad sample is in quarantine: {loader.health}")
         loader.sampler[:] = [key + loader.dataset.is_bad(key) for key in loader.sampler]
+        loader.dataset.bad = 0  # its own test of each key would count as the quarantine's cost
     avoiding = [list(map(cpu_a_batch, loaders)) for _ in range(rounds)]
     return {**results, "avoiding": list(map(statistics.median, zip(*avoiding)))}
 
@@ -128,7 +130,7 @@ def measure_steps(report: Report, options: Options) -> None:
 
 def measure_quarantine(report: Report, options: Options) -> None:
     progress("Quarantine")
-    results = isolated(quarantine_costs, options.scale, options.rounds)
+    results = isolated(quarantine_costs, options.scale, REPEATS * options.rounds)
     report.data["quarantine"] = {"bad_samples": QUARANTINES, "cpu_seconds_per_batch": results}
     table = report.table(
         "CPU ms a batch with bad samples among 100,000",
