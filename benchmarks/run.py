@@ -59,19 +59,29 @@ def environment() -> dict[str, Any]:
     }
 
 
+def stolen_share(before: Any) -> float:
+    """Of the CPU time wanted since `before`, what a virtual machine's host gave to others."""
+    used, stolen = (
+        sum(getattr(psutil.cpu_times(), kind) - getattr(before, kind) for kind in kinds)
+        for kinds in (("user", "nice", "system"), ("steal",))
+    )
+    return stolen / (used + stolen) if stolen else 0.0
+
+
 def run_section(name: str, args: argparse.Namespace) -> int:
     results = (args.out or ROOT / "benchmarks") / "results.json"
     saved = json.loads(results.read_text(encoding="utf-8")) if results.exists() else {}
     # Every ratio is to torch, and every target is robustloader's.
     loaders = [each for each in FORMS if each in ("torch", "robustloader", *(args.loaders or FORMS))]
-    began = time.monotonic()
+    began, cpu_times = time.monotonic(), psutil.cpu_times()
     report = importlib.import_module(name).measure(Options(args.workloads, loaders, args.rounds, args.scale, saved))
     print(report.markdown(), flush=True)
-    progress(
-        "\n".join([*(f"MISSED {each}" for each in report.missed), f"{name} took {time.monotonic() - began:.0f} s"])
-    )
+    stolen = stolen_share(cpu_times)
+    for missed in report.missed:
+        progress(f"MISSED {missed}")
+    progress(f"{name} took {time.monotonic() - began:.0f} s, and the host withheld {stolen:.0%} of the CPU time")
     if args.out or not (args.workloads or args.loaders or args.scale != 1 or args.rounds < 3):
-        settings = {"rounds": args.rounds, "scale": args.scale}
+        settings = {"rounds": args.rounds, "scale": args.scale, "stolen_cpu_share": stolen}
         saved[name] = {**environment(), **settings, "missed": report.missed, "figures": report.data}
         results.parent.mkdir(parents=True, exist_ok=True)
         results.write_text(json.dumps(saved, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
