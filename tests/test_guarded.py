@@ -24,6 +24,7 @@ from support import (
     robust,
     with_kills,
 )
+from torch.utils.data.dataloader import default_collate
 
 from robustloader import StreamBroken, TooManyBadSamples, guarded
 
@@ -88,6 +89,15 @@ def test_a_bad_record_costs_only_itself(fault, reason, on_error, counter):
         assert [keys.count(key) for key in marked] == [2] * (on_error == "replace")
     list(loader)
     assert tries.value - before == (reason in ("error", "none"))
+
+
+def test_a_none_that_a_collate_fn_refuses_is_known_by_its_position():
+    samples = Samples(40, {17: give_none})
+    stream = Generated(lambda: guarded(samples.__getitem__, own_share(range(40))))
+    loader = robust(stream, collate_fn=lambda batch: default_collate(batch), **OPTIONS)
+    keys = delivered(list(loader))
+    assert set(keys) == set(range(40)) - {17} and len(keys) == 40
+    assert reasons(loader) == {(1, 8): "none"}
 
 
 @pytest.mark.parametrize(("fault", "reason"), [(fail, "error"), (os.abort, "crash")])

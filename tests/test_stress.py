@@ -201,7 +201,6 @@ def test_ctrl_c_ends_it_with_what_it_has():
 
 
 @pytest.mark.extras
-def test_the_example(monkeypatch):
-    monkeypatch.setattr(harness, "ROUNDS_IN_A_CYCLE", 2)
+def test_the_example_passes_every_kind_of_round():
     done = Forked(lambda: __import__("stress").main(duration=0, compare=False)).finish()
     assert done.status == 0 and "Every promise held" in done.out, done.err

@@ -8,7 +8,7 @@ from typing import Iterator, NamedTuple
 from .._text import count, duration, one_line, show_key
 from .faulty import STORAGE_DOWN
 from .material import Material
-from .schedule import DEATHS, REASONS, Kind, Round
+from .schedule import DEATHS, REASONS, STREAM, Kind, Round
 from .trial import Observation
 from .warden import TIME_TO_LEAVE, Verdict
 
@@ -97,12 +97,24 @@ def _batches(seen: Observation, plan: Round, material: Material) -> Iterator[Bre
         return
 
 
+def _known_by_position(plan: Round, material: Material) -> set[str]:
+    """The reasons whose records can't name a sample's number."""
+    if material.data.is_stream:
+        return set(REASONS.values())
+    # A user's samples go to a `collate_fn`, and `guarded` leaves a None for that to judge.
+    return {REASONS[Kind.NONE]} if plan.layout == STREAM and not material.is_builtin else set()
+
+
 def _records(seen: Observation, plan: Round, material: Material) -> Iterator[Breach]:
     if plan.has(Kind.TRAINER) or (seen.error is not None and not plan.has(Kind.LOST_STORAGE)):
         return
     bad, logged = _bad_samples(seen), Counter(kind for kind, _ in seen.events)
-    by_position = material.data.is_stream
-    if sorted(seen.quarantine.values()) != sorted(bad.values()) if by_position else seen.quarantine != bad:
+    unkeyed = _known_by_position(plan, material)
+    ours, due = (
+        Counter((None if reason in unkeyed else key, reason) for key, reason in records.items())
+        for records in (seen.quarantine, bad)
+    )
+    if ours != due:
         yield Breach(3 if bad else 2, f"the quarantine is {show_key(seen.quarantine)}, not {show_key(bad)}")
     elif logged["quarantine"] != len(bad):
         yield Breach(4, f"{logged['quarantine']} of {count(len(bad), 'bad sample')} were logged")
