@@ -149,6 +149,24 @@ def test_no_process_warns_of_an_unclosed_resource(state, program):
     assert program(source).succeed() == "4\n"
 
 
+def test_a_channel_outlasts_exit_handlers_but_not_the_unloading_of_modules(program):
+    source = """
+        import atexit, os, select
+        from robustloader._transport.channel import Channel, socket_pair
+
+        ours, theirs = socket_pair()
+
+        def tell(*_, fd=theirs, select=select.select, write=os.write):
+            write(1, b"closed " if select([fd], [], [], 0)[0] else b"open ")
+
+        atexit.register(tell)
+        unloaded = type("Unloaded", (), {"__del__": tell})()
+        channel = Channel(ours)
+        channel.leave_open_until_exit()
+    """
+    assert program(source).succeed() == "open closed "
+
+
 def test_the_file_system_sharing_strategy(program):
     source = """
         from support import *

@@ -108,14 +108,25 @@ class Channel:
         self.close()
 
     def leave_open_until_exit(self) -> None:
-        """The other end takes its closing to mean that this process has nothing left to do."""
-        atexit.register(self._socket.detach)  # or Python would warn that it was never closed
+        """The other end takes its closing to mean that this process has nothing left to do.
+
+        atexit lets go of its arguments once every handler has run, which is before the slow unloading of torch.
+        """
+        atexit.register(id, _Closer(self))
 
     def close(self) -> None:
         self.ended = True
         self._socket.close()
         while self._outbox:
             close_all(self._outbox.popleft()[1])
+
+
+class _Closer:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    def __del__(self) -> None:
+        self._channel.close()
 
 
 def wait_for(channels: Sequence[Channel], seconds: float, also: int | None = None) -> set[int]:
