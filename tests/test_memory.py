@@ -248,6 +248,7 @@ def test_a_sigkill_whose_cause_cannot_be_proved(evidence, container):
     with pytest.raises(WorkerDied, match="can't be proved") as caught:
         list(loader)
     assert ("probably" in str(caught.value)) == (evidence == "host") and not loader.health.quarantine
+    assert "from 0 MiB" not in str(caught.value)
 
 
 def warnings_over(sizes, limit):

@@ -165,17 +165,18 @@ class MemoryWatch:
         self._count_kills(now)
         limit = self._limit or self._limits.tightest()  # as it was: the death has made room
         against = f"{limit.name} ({size(limit.total)})" if limit else "a memory limit"
-        grown = f"It had gone from {size(ward.first_size)} to {size(ward.size)} in {duration(now - ward.born)}"
+        grown = f". It had gone from {size(ward.first_size)} to {size(ward.size)} in {duration(now - ward.born)}"
+        grown = grown if ward.first_size else ""  # it died before it was measured
         in_cgroup, on_host = self._in_cgroup.claim(), self._on_host.claim()
         if in_cgroup:
-            return f"was killed by the kernel's OOM killer (SIGKILL): {against} was reached. {grown}", "memory"
+            return f"was killed by the kernel's OOM killer (SIGKILL): {against} was reached{grown}", "memory"
         if on_host and not self._in_cgroup.is_kept:
             cause = f"probably by the kernel's OOM killer at {against}, though that can't be proved"
         elif self._in_cgroup.is_kept or self._on_host.is_kept:
             cause = "and the kernel counted no OOM kill here, so the cause can't be proved"
         else:
             cause = "and this kernel doesn't count OOM kills, so the cause can't be proved"
-        return f"was killed by SIGKILL, {cause}. {grown}", None
+        return f"was killed by SIGKILL, {cause}{grown}", None
 
 
 def _rate(per_second: float) -> str:
