@@ -190,7 +190,7 @@ def test_a_hydra_application_under_fabric(program):
         def main(config):
             fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")
             fabric.launch()
-            print("pid", fabric.global_rank, os.getpid())
+            print(f"pid {fabric.global_rank} {os.getpid()};")  # in one piece, since the ranks share the file
             if fabric.global_rank == 1:
                 atexit.register(time.sleep, 999)
             loader = DataLoader(Samples(40, {5: fail}), num_workers=1, on_error="raise")

@@ -108,9 +108,9 @@ TRAINER = """
         batches = iter(loader)
         kept = [next(batches) for _ in range(3)]
         if sys.argv[1] == "kill -9 with a forked child" and (child := os.fork()) == 0:
-            print("child", os.getpid())
+            print(f"child {os.getpid()} ")  # in one piece, since its parent prints too
             time.sleep(100)
-        print("crew", loader.health.supervisor_pid, *loader.health.worker_pids, "ready")
+        print(" ".join(map(str, ["crew", loader.health.supervisor_pid, *loader.health.worker_pids, "ready "])))
         wait_until(lambda: os.path.exists("../go"))
         if sys.argv[1] == "exception":
             raise KeyError("the model failed")

@@ -179,7 +179,12 @@ def test_a_broken_promise_is_exit_status_1(monkeypatch):
 
 @pytest.mark.parametrize(
     ("kind", "fate"),
-    [(Kind.SEGFAULT, "raised RuntimeError"), (Kind.HANG, "hung"), (Kind.ERROR, "raised ValueError after")],
+    [
+        # If torch is fetching a tensor's descriptor from the worker as it dies, the socket's error comes first.
+        (Kind.SEGFAULT, ("raised RuntimeError", "raised Connection", "raised EOFError")),
+        (Kind.HANG, "hung"),
+        (Kind.ERROR, "raised ValueError after"),
+    ],
 )
 def test_how_torch_fares(kind, fate):
     patience = {Kind.HANG: 8, Kind.ERROR: 30}.get(kind, 100)  # torch takes 10 s to clean up after an error
