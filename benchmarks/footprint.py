@@ -7,19 +7,22 @@ from __future__ import annotations
 
 import contextlib
 import os
+import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import psutil
 from epoch import consume
 from loaders import FORMS, batches_due, load, rivals
 from processes import DEADLINE, contained, running
-from report import Options, Report, cell, progress
+from report import Options, Report, cell, medians, progress, with_range
 from workloads import WORKLOADS, make
 
 TARGET = 1.1
+PAIR = ("torch", "robustloader")
 
 
 def mebibytes(path: str, field: str) -> float:
@@ -72,22 +75,35 @@ def train(name: str, form: str, scale: str) -> None:
     os._exit(0)  # Python takes half a second to unload torch
 
 
+def compare(name: str, forms: dict[str, str], options: Options) -> dict[str, dict[str, Any]]:
+    """A peak depends on how far the workers get ahead, so the two that the target compares run in every round."""
+    runs = {loader: [peak_memory(name, form, options.scale)] for loader, form in forms.items()}
+    for loader in PAIR * (options.rounds - 1):
+        runs[loader].append(peak_memory(name, forms[loader], options.scale))
+    return {
+        loader: {"form": forms[loader], **medians(peaks), "peaks_mib": [each["peak_mib"] for each in peaks]}
+        for loader, peaks in runs.items()
+    }
+
+
 def measure(options: Options) -> Report:
     report, loaders = Report(), [loader for loader in options.loaders if loader != "limit"]
     table = report.table(
         "Peak MiB of the whole process tree (and above its start), each peer in its fastest form",
-        ["Workload", *loaders, "Over torch's", "Target"],
+        ["Workload", *loaders, "Over torch's (range)", "Target"],
     )
     speeds = options.saved.get("speed", {}).get("figures", {})
     for name in options.workloads or WORKLOADS:
-        results = report.data[name] = {}
-        for loader in rivals(loaders, WORKLOADS[name].workers):
-            form = speeds.get(name, {}).get(loader, {}).get("form", FORMS[loader][0])
-            results[loader] = {"form": form, **peak_memory(name, form, options.scale)}
+        forms = {
+            loader: speeds.get(name, {}).get(loader, {}).get("form", FORMS[loader][0])
+            for loader in rivals(loaders, WORKLOADS[name].workers)
+        }
+        results = report.data[name] = compare(name, forms, options)
         cells = {key: f"{cell(each['peak_mib'])} ({each['above_the_start_mib']:.0f})" for key, each in results.items()}
-        ratio = results["robustloader"]["peak_mib"] / results["torch"]["peak_mib"]
+        spread = [ours / theirs for theirs, ours in zip(*(results[loader]["peaks_mib"] for loader in PAIR))]
+        ratio = statistics.median(spread)
         target = report.at_most(f"{name}'s memory over torch's", ratio, TARGET)
-        table.append([f"`{name}`", *map(cells.get, loaders), ratio, target])
+        table.append([f"`{name}`", *map(cells.get, loaders), with_range(spread), target])
     return report
 
 

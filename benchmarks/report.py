@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 import sys
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,6 +45,14 @@ class Report:
             if rows:
                 lines += [f"### {title}", "", line(header), "|---" * len(header) + "|", *map(line, rows), ""]
         return "\n".join(lines)
+
+
+def medians(runs: list[dict[str, float]]) -> dict[str, float]:
+    return {field: statistics.median(run[field] for run in runs) for field in runs[0]}
+
+
+def with_range(ratios: list[float]) -> str:
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def cell(value: object) -> str:

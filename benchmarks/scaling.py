@@ -12,7 +12,7 @@ from typing import Any, Callable, NamedTuple
 from epoch import consume, time_epoch
 from loaders.common import arguments
 from processes import adopt_orphans, isolated
-from report import Options, Report, progress
+from report import Options, Report, medians, progress
 from workloads import Replay, Tiny, Workload, make
 
 import robustloader
@@ -86,10 +86,6 @@ def costs(step: Step, options: Options) -> dict[str, list[dict[str, float]]]:
             for side, size in zip(sides, (step.less, step.more)):
                 side.append(isolated(time_epoch, loader, step.kind, options.scale, {**step.both, **size})._asdict())
     return {loader: [medians(side) for side in sides] for loader, sides in runs.items()}
-
-
-def medians(runs: list[dict[str, float]]) -> dict[str, float]:
-    return {field: statistics.median(run[field] for run in runs) for field in runs[0]}
 
 
 def cpu_a_batch(loader: robustloader.DataLoader) -> float:

@@ -11,7 +11,7 @@ from typing import Any
 from epoch import Timing, time_epoch
 from loaders import FORMS, PEERS, rivals
 from processes import isolated
-from report import Options, Report, cell, progress
+from report import Options, Report, cell, progress, with_range
 from workloads import WORKLOADS
 
 TARGETS = {
@@ -93,9 +93,8 @@ def tabulate(report: Report, loaders: list[str]) -> None:
     for name, results in report.data.items():
         label, ours, spread = f"`{name}`", results["robustloader"], ratios(results, "torch")
         rates = {loader: statistics.median(each["batches_per_second"]) for loader, each in results.items()}
-        ratio = f"{ours['times_torch']:.2f} ({min(spread):.2f} to {max(spread):.2f})"
         target = report.at_least(f"{name}'s speed over torch's", ours["times_torch"], TARGETS[name])
-        against_torch.append([label, rates["torch"], rates["robustloader"], ratio, target])
+        against_torch.append([label, rates["torch"], rates["robustloader"], with_range(spread), target])
 
         if WORKLOADS[name].workers and len(loaders) > 2:
             variants = [results[loader]["form"].partition(" ")[2] for loader in loaders]
