@@ -6,6 +6,7 @@ Reading it takes time, so these runs are not the timed ones. Each is a new inter
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import statistics
 import subprocess
@@ -69,6 +70,7 @@ def peak_memory(name: str, form: str, scale: float) -> dict[str, float]:
 
 def train(name: str, form: str, scale: str) -> None:
     build, dataset = load(form), make(WORKLOADS[name], float(scale))
+    gc.collect()  # if a full collection fell due in forked workers, each would copy the heap
     print("ready", flush=True)
     sys.stdin.read()
     consume(lambda: build(dataset), batches_due(form, dataset))
