@@ -6,9 +6,11 @@ import logging
 from collections import Counter
 from typing import Any, Iterator
 
-from ._policy.quarantine import Record
-from ._text import count, show_key
+from ._policy.quarantine import Entry, Record
+from ._text import count, one_line, show_key, show_keys
 from ._trainer.ledger import Ledger
+
+_INCIDENTS_SHOWN = 5
 
 
 class Quarantine:
@@ -84,8 +86,29 @@ class Health:
             f"{count(ledger.batches, 'batch', 'batches')}; "
             f"{count(len(ledger.quarantine), 'sample')} in quarantine{f' ({by_reason})' * bool(reasons)}; "
             f"{ledger.substituted} substituted, {ledger.skipped} skipped, {ledger.retried} cured by a retry; "
-            f"{count(self.restarts, 'worker restart')}"
+            f"{count(self.restarts, 'worker restart')}{self._redraws()}{self._incidents()}"
         )
+
+    def _redraws(self) -> str:
+        redrawn, samples = self._ledger.redrawn, self._ledger.samples
+        rate = f" ({100 * redrawn / samples:.2g}% of {samples} samples)" if samples else ""
+        return f"; {count(redrawn, 'random draw')} failed and got new numbers{rate}" if redrawn else ""
+
+    def _incidents(self) -> str:
+        groups = self._ledger.quarantine.incidents()
+        shown = [_describe(group) for group in groups[:_INCIDENTS_SHOWN]]
+        if rest := groups[_INCIDENTS_SHOWN:]:
+            shown.append(f"{count(sum(map(len, rest)), 'sample')} more")
+        return f". Bad: {'; '.join(shown)}" if shown else ""
 
     def __repr__(self) -> str:
         return f"<health: {self}>"
+
+
+def _describe(group: list[Entry]) -> str:
+    first = group[0]
+    keys = show_keys(entry.record.key if entry.dataset_key is None else entry.dataset_key for entry in group)
+    whose = "" if first.dataset_key is None else " of the underlying dataset"
+    error = one_line(first.record.error, 120)
+    place = f" in {first.file}" if first.file else ""
+    return f"{'keys' if len(group) > 1 else 'key'} {keys}{whose}{place} ({error})"

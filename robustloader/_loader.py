@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 import weakref
-from typing import TYPE_CHECKING, Any, Callable, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, Literal, Sequence, TypeVar
 
 import torch.utils.data
 
@@ -31,6 +31,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         on_error: For a bad sample: "replace" it, "skip" it, or "raise" at once as torch does.
         max_bad: The distinct bad samples allowed in an epoch: a count, a share, or None for any number.
         retries: Further tries for a sample that raises.
+        raise_on: An exception class, or a tuple of them, to raise at once and hold against no sample.
         validate: Called with each sample, in the worker. Raising or returning False marks it bad.
         sample_timeout: Seconds without progress before a worker counts as hung; "auto"; or None for never.
         recovery_timeout: Seconds that one recovery may go without progress before its cause is raised.
@@ -50,6 +51,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     on_error: str
     max_bad: float | None
     retries: int
+    raise_on: Any
     validate: Callable[[Any], Any] | None
     sample_timeout: float | str | None
     recovery_timeout: float
@@ -66,6 +68,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         on_error: Literal["replace", "skip", "raise"] = "replace",
         max_bad: float | None = 0.01,
         retries: int = 2,
+        raise_on: type[BaseException] | Sequence[type[BaseException]] = (),
         validate: Callable[[Any], Any] | None = None,
         sample_timeout: float | Literal["auto"] | None = "auto",
         recovery_timeout: float = 120,
@@ -80,6 +83,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             "on_error": on_error,
             "max_bad": max_bad,
             "retries": retries,
+            "raise_on": raise_on,
             "validate": validate,
             "sample_timeout": sample_timeout,
             "recovery_timeout": recovery_timeout,

@@ -47,6 +47,10 @@ def read_options(loader: Any) -> Options:
     )
 
 
+def error_classes(raise_on: Any) -> tuple[type[BaseException], ...]:
+    return () if raise_on is None else tuple(raise_on) if isinstance(raise_on, (tuple, list, set)) else (raise_on,)
+
+
 def objection_to(name: str, value: Any) -> str | None:
     accepts, forms = _RULES[name]
     return None if accepts(value) else f"must be {forms}, not {show_key(value)}"
@@ -98,6 +102,10 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
         "a count (an int, 0 or more), a share of the epoch (a float from 0 to 1), or None for no limit",
     ),
     "retries": (_is_count, "an int, 0 or more"),
+    "raise_on": (
+        lambda value: all(isinstance(each, type) and issubclass(each, BaseException) for each in error_classes(value)),
+        "an exception class, or a tuple of them",
+    ),
     "validate": _CALLBACK,
     "sample_timeout": (
         lambda value: value is None or _is_word(value, "auto") or _is_duration(value),

@@ -23,6 +23,7 @@ class Protection:
     lockstep: Any = False
     log_dir: Any = None
     on_event: Callable[[Any], object] | None = None
+    raise_on: Any = ()
     health: Health = field(default_factory=lambda: Health(Ledger()))
 
     def options(self) -> dict[str, Any]:

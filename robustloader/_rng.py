@@ -30,6 +30,42 @@ def capture() -> RngState:
     return RngState((_read_python(), _read_numpy(), torch_bytes))
 
 
+class Tracker:
+    """Notes the state before each sample of a batch. To be cheap, it reads only the generators that are in use."""
+
+    def __init__(self) -> None:
+        self._start: RngState | None = None
+        self._in_use = self._tracked = (False, False, False)
+        self.read: Callable[[], Any] | None = None  # gives a mark; None if no generator is in use
+
+    def begin_batch(self, start: RngState) -> None:
+        earlier, self._start = self._start, start
+        if earlier is not None and earlier is not start and earlier != start:
+            self._in_use = _each_of(used or old != new for used, old, new in zip(self._in_use, earlier, start))
+        tracked = (True, True, True) if earlier is None else self._in_use
+        if tracked != self._tracked:
+            python, numpy, pytorch = self._tracked = tracked
+            read_torch = torch.default_generator.get_state
+
+            def read() -> Any:
+                return python and _read_python(), numpy and _read_numpy(), pytorch and read_torch()
+
+            self.read = read if any(tracked) else None
+
+    def state_at(self, mark: Any) -> RngState | None:
+        """None if a generator that wasn't read has moved since the batch began."""
+        assert self._start is not None
+        if any(not tracked and old != new for tracked, old, new in zip(self._tracked, self._start, capture())):
+            return None
+        python, numpy, tensor = mark or (None, None, None)
+        pytorch = isinstance(tensor, torch.Tensor) and ctypes.string_at(tensor.data_ptr(), tensor.numel())
+        return RngState((python or self._start[0], numpy or self._start[1], pytorch or self._start[2]))
+
+
+def _each_of(flags: Iterator[bool]) -> tuple[bool, bool, bool]:
+    return next(flags), next(flags), next(flags)
+
+
 def restore(state: RngState) -> None:
     python_state, numpy_state, torch_bytes = state
     random.setstate(_python_state(python_state))
@@ -53,6 +89,17 @@ def seed(*entropy: int) -> None:
     random.seed(words[0])
     np.random.seed(words[1])
     torch.default_generator.manual_seed(words[2])
+
+
+def derive_seed(*entropy: int) -> int:
+    """In the range of torch's seeds for workers."""
+    return int(np.random.SeedSequence([part % 2**64 for part in entropy]).generate_state(1, np.uint64)[0]) >> 1
+
+
+def branch(number: int) -> None:
+    """Move to a new state that follows from the present one and the number."""
+    from_torch = torch.empty((), dtype=torch.int64, device="cpu").random_()
+    seed(number, random.getrandbits(64), int(np.random.randint(2**31)), int(from_torch))
 
 
 @contextlib.contextmanager

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import reprlib
+from typing import Any, Iterable
 
 _OWN_FRAME = re.compile(r'^  File "[^"\n]*robustloader[/\\]_.*\n(?:    .*\n)*', re.MULTILINE)
 _keys = reprlib.Repr()
@@ -39,6 +41,16 @@ def _printable(text: str) -> str:
 
 def show_key(key: object) -> str:
     return one_line(_keys.repr(key))
+
+
+def show_keys(keys: Iterable[Any], most: int = 8) -> str:
+    """Such as "7, 900-1199 and 12 more"."""
+    keys = [key.item() if getattr(key, "shape", None) == () else key for key in keys]
+    numbers = sorted({key for key in keys if type(key) is int})
+    runs = [[key for _, key in run] for _, run in itertools.groupby(enumerate(numbers), lambda at: at[1] - at[0])]
+    runs += ([key] for key in keys if type(key) is not int)
+    shown = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else show_key(run[0]) for run in runs[:most])
+    return f"{shown} and {sum(map(len, runs[most:]))} more" if len(runs) > most else shown
 
 
 def show_error(error: BaseException) -> str:

@@ -9,10 +9,10 @@ from collections import deque
 from types import SimpleNamespace
 
 from robustloader import _rng
-from robustloader._fetch import attempts
+from robustloader._fetch import attempts, heart
 from robustloader._fetch.assembly import Packaging
-from robustloader._fetch.attempts import Heart, Signal
 from robustloader._fetch.by_key import KeyFetcher
+from robustloader._fetch.heart import Heart, Signal
 from robustloader._policy import backoff
 from robustloader._policy.faults import Death, Phase
 from robustloader._trainer import iterator, pool, recovery
@@ -59,7 +59,7 @@ class Packed(Packaging):
 class Worker:
     """Also the trainer's link to it."""
 
-    dispatched, resumed, waking_since, epoch, has_witnesses = 0, False, None, -1, False
+    dispatched, resumed, waking_since, epoch, known_good = 0, False, None, -1, 0
     loans = SimpleNamespace(update=lambda *_: None, settle=lambda: ([], []), has_large_returns=False)
 
     def __init__(self, recipe):
@@ -73,7 +73,7 @@ class Worker:
         if isinstance(message, Resume):
             return True
         job, keys, witnesses, *_ = Order.rebuild(message)
-        job = job._replace(witnesses=parcel.decode(witnesses)) if witnesses else job
+        job = job._replace(**dict(zip(("witnesses", "good_batch"), parcel.decode(witnesses)))) if witnesses else job
         self.row[JOB] = job.serial
         outcome = self._fetcher.fetch(job, parcel.decode(keys), _rng.capture())
         self.channel.waiting.append(Result(job.serial, outcome, Changes([], [])).flatten())
@@ -88,7 +88,7 @@ class Worker:
 class World:
     def __init__(self, monkeypatch):
         self.clock = Clock()
-        for module in (attempts, iterator, pool, recovery):
+        for module in (attempts, heart, iterator, pool, recovery):
             monkeypatch.setattr(module, "time", self.clock)
         monkeypatch.setattr(backoff, "_jitter", SimpleNamespace(uniform=lambda low, high: low))
         monkeypatch.setattr(pool, "Crew", self._new_crew)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+import functools
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Callable
 
 import numpy as np
 import torch
@@ -10,12 +12,22 @@ import torch
 from .. import _rng, _torch
 from .._carrier import Carrier, add_note
 from .._policy import majority
-from .._policy.faults import Failure, Phase
+from .._policy.faults import WHOLE_BATCH, Failure, Phase
+from .._rng import RngState
 from .._text import show_error, show_key
 from . import failures
-from .attempts import Heart
+from .attempts import new_draws
 from .draft import Draft, duplicate
+from .fingerprint import fingerprint
+from .heart import Heart
+from .heart import Misuse as Misuse
 from .jobs import Outcome, Recipe
+
+if TYPE_CHECKING:
+    from .inquiry import Inquiry
+
+NEEDS_PADDING = "If the samples are meant to vary in length, they need a collate_fn that pads them."
+_MOST_COLLATE_DRAWS = 16
 
 
 class Packaging:
@@ -31,17 +43,11 @@ class Packaging:
         """Raise if it wouldn't survive the journey."""
 
 
-class Misuse(Exception):
-    """An error that says nothing about any sample."""
-
-    def __init__(self, error: BaseException, position: int | None = None) -> None:
-        self.outcome = Outcome(error=Carrier(error), error_at=position)
-
-
 class Assembler:
     def __init__(self, recipe: Recipe, heart: Heart, packaging: Packaging) -> None:
         self._collate_fn = recipe.collate_fn
         self._validate = recipe.validate
+        self.validates = recipe.validate is not None
         self._batched = recipe.batched
         self._on_error = recipe.options.on_error
         self._retries = recipe.options.retries
@@ -59,7 +65,7 @@ class Assembler:
         self._packaging.pack(batch)
         return batch
 
-    def screen(self, draft: Draft) -> None:
+    def screen(self, draft: Draft, inquiry: Inquiry | None = None) -> None:
         """Mark the samples that are None or invalid."""
         if self._validate is None:
             for sample in draft.samples:
@@ -67,19 +73,22 @@ class Assembler:
                     break
             else:
                 return
+        bad_before = set(draft.bad)
         for position, sample in draft.good().items():
             failure = self.objection_to(sample, position)
             if failure is not None:
                 if self._on_error == "raise":
                     raise Misuse(failure.error.open(), position)
                 draft.blame(position, failure)
+        if inquiry is not None and draft.bad != bad_before:
+            inquiry.review(draft, draft.bad - bad_before, lambda at, sample: bool(self.objection_to(sample, at)))
 
-    def objection_to(self, sample: Any, position: int) -> Failure | None:
+    def objection_to(self, sample: Any, position: int, phase: Phase = Phase.CHECKING) -> Failure | None:
         if sample is None:
             return None if self.own_collate or self._on_error == "raise" else failures.of_none()
         if self._validate is None:
             return None
-        self._heart.beat(Phase.CHECKING, position)
+        self._heart.beat(phase, position)
         verdict, error = self._heart.attempt(self._validate, sample)
         if error is not None:
             return failures.from_error("invalid", error)
@@ -87,34 +96,81 @@ class Assembler:
             raise Misuse(TypeError(f"validate must return True, False or None, not {show_key(verdict)}"), position)
         return None if verdict is None or verdict else failures.of_rejection()
 
-    def assemble(self, draft: Draft, reload: Callable[[Draft], None] | None = None) -> Outcome:
-        """`reload` loads the good samples again, since a `collate_fn` may change them before it fails."""
+    def assemble(self, draft: Draft, inquiry: Inquiry | None = None) -> Outcome:
+        """With no `inquiry`, the samples can't be loaded again."""
+        if draft.bad and len(draft.bad) >= len(draft.samples):
+            return draft.outcome(loaded=False)
         start = _rng.capture() if self.own_collate else None
-        retries = self._retries if self.own_collate else 0
-        unexplained = None
-        while len(draft.bad) < len(draft.samples) or not draft.samples:
-            substitutes = draft.substitutes() if draft.bad and self._on_error == "replace" else {}
-            batch, error = self._heart.attempt(self.collate, self._line_up(draft, substitutes, reload is None))
-            if error is None:
-                if unexplained is not None:
-                    draft.cured.append((-1, failures.from_error("error", unexplained)))
-                return draft.outcome(batch=batch, substitutes=substitutes) if draft.bad else draft.outcome(batch=batch)
-            if self._on_error == "raise" or not draft.samples:
-                return Outcome(error=Carrier(error))
-            if self.own_collate and reload is not None:
-                reload(draft)
-            if not self._blame_for(error, draft):
-                if retries == 0:
-                    return Outcome(error=Carrier(error))
-                retries, unexplained = retries - 1, error
-            if start is not None:
-                _rng.restore(start)
-        return draft.outcome(loaded=False)
+        is_at_risk = inquiry is None and self.own_collate and any(sample is None for sample in draft.samples)
+        outcome, error = self._collate_draft(draft, start, copy=is_at_risk)
+        if error is None:
+            return outcome
+        if self._on_error == "raise" or not draft.samples:
+            return Outcome(error=Carrier(error))
+        if self.own_collate and inquiry is not None and self._has_changed_samples(draft, start, error):
+            inquiry.reload(draft)
+        reviewed: set[int] = set()
+        while error is not None:
+            bad_before = set(draft.bad)
+            if not self._blame_nones(draft):
+                if (cured := self._collate_again(draft, start, error, inquiry)) is not None:
+                    return cured
+                if not self._blame_for(error, draft):
+                    return Outcome(error=Carrier(error), forms=draft.forms or {})
+            if inquiry is not None:
+                accused, reviewed = draft.bad - bad_before - reviewed, reviewed | draft.bad
+                models = list(draft.good().values())[:1]
+                inquiry.review(draft, accused, functools.partial(self._is_unfit, models))
+            if not draft.good():
+                return draft.outcome(loaded=False)
+            outcome, error = self._collate_draft(draft, start, copy=self.own_collate, rewind=True)
+        return outcome
 
-    def _line_up(self, draft: Draft, substitutes: dict[int, int], irreplaceable: bool) -> list[Any]:
-        samples = list(draft.samples)  # a collate_fn may sort it
-        if irreplaceable and self.own_collate and any(sample is None for sample in samples):
-            samples = [duplicate(sample) for sample in samples]
+    def _collate_draft(
+        self, draft: Draft, start: RngState | None, copy: bool, rewind: bool = False
+    ) -> tuple[Outcome, BaseException | None]:
+        if rewind and start is not None:
+            _rng.restore(start)
+        substitutes = draft.substitutes() if draft.bad and self._on_error == "replace" else {}
+        batch, error = self._heart.attempt(self.collate, self._line_up(draft, substitutes, copy))
+        return draft.outcome(batch=batch, substitutes=substitutes) if draft.bad else draft.outcome(batch=batch), error
+
+    def _has_changed_samples(self, draft: Draft, start: RngState | None, error: BaseException) -> bool:
+        """Whether the `collate_fn` edits its samples. Loading them again is no cure unless it does."""
+        assert start is not None
+        _rng.restore(start)
+        copies = self._line_up(draft, {}, copy=True)
+        samples, before = list(copies), list(map(fingerprint, copies))
+        self._heart.beat(Phase.BATCH)
+        _, again = self._heart.attempt(self.collate_alone, copies)
+        fails_otherwise = again is not None and show_error(again) != show_error(error)  # on a field that it took out
+        return fails_otherwise or list(map(fingerprint, samples)) != before
+
+    def _collate_again(
+        self, draft: Draft, start: RngState | None, error: BaseException, inquiry: Inquiry | None
+    ) -> Outcome | None:
+        """Rule out the storage, a fault that passes and the `collate_fn`'s own draws. Gives the batch if one was it."""
+        failure = failures.from_error("collate", error)
+        if inquiry is not None:
+            inquiry.check_storage(draft, failure)
+        if start is None:
+            return None
+        for _ in range(self._retries):
+            outcome, failed = self._collate_draft(draft, start, copy=True, rewind=True)
+            if failed is None:
+                outcome.cured = [*outcome.cured, (WHOLE_BATCH, failure)]
+                return outcome
+        if inquiry is not None:
+            inquiry.check_storage(draft, failure)
+        for _ in new_draws(_MOST_COLLATE_DRAWS) if _rng.capture() != start else ():
+            outcome, failed = self._collate_draft(draft, start, copy=True)
+            if failed is None:
+                outcome.redrawn = [*outcome.redrawn, (WHOLE_BATCH, failure)]
+                return outcome
+        return None
+
+    def _line_up(self, draft: Draft, substitutes: dict[int, int], copy: bool) -> list[Any]:
+        samples = list(map(duplicate, draft.samples) if copy else draft.samples)  # a collate_fn may sort the list
         if not draft.bad:
             return [samples[position] for position in draft.order] if draft.order else samples
         if not substitutes:
@@ -122,6 +178,18 @@ class Assembler:
         for position, source in substitutes.items():
             samples[position] = duplicate(samples[source]) if self.own_collate else samples[source]
         return samples
+
+    def blame_misfits(self, draft: Draft, samples: dict[int, Any], model: Any) -> None:
+        """Mark the samples that don't collate with one that is known to."""
+        if not self._fails(0, model, model):
+            for position, sample in samples.items():
+                if self._is_unfit([model], position, sample):
+                    draft.blame(position, failures.from_error("collate", ValueError("it doesn't fit the others")))
+
+    def _is_unfit(self, models: list[Any], position: int, sample: Any) -> bool:
+        if self.objection_to(sample, position) is not None:
+            return True
+        return self._fails(position, *models, sample) or self._fails(position, sample, *models)
 
     def blame_unsendable(self, draft: Draft) -> bool:
         """Mark the samples that can't leave this process."""
@@ -134,27 +202,39 @@ class Assembler:
                 draft.blame(position, failures.from_error("collate", error, summary))
         return len(draft.bad) > before
 
+    def _blame_nones(self, draft: Draft) -> bool:
+        """Mark the samples that are None, if the `collate_fn` doesn't take those."""
+        good = draft.good()
+        nones = [position for position, sample in good.items() if sample is None]
+        models = [sample for sample in good.values() if sample is not None][:1]
+        if not nones or not self._fails(nones[0], *models, None):
+            return False
+        for position in nones:
+            draft.blame(position, failures.of_none())
+        return True
+
     def _blame_for(self, error: BaseException, draft: Draft) -> bool:
         """Mark the samples that made collating fail. If none did, say on the error what is known."""
-        good = draft.good()
-        real = {position: sample for position, sample in good.items() if sample is not None}
-        if len(real) < len(good):
-            position = next(position for position in good if position not in real)
-            if self._fails(position, *list(real.values())[:1], None):
-                for position in good.keys() - real.keys():
-                    draft.blame(position, failures.of_none())
-                return True
         if self.blame_unsendable(draft):
             return True
+        real = {position: sample for position, sample in draft.good().items() if sample is not None}
         comparison = majority.compare(real) if real else majority.Comparison({}, [])
-        culprits = self._odd_ones(real, comparison.odd) or self._lone_failures(real, error)
+        differ = bool(comparison.disputes or comparison.odd)
+        forms = {position: majority.form_of(sample) for position, sample in real.items()} if differ else {}
+        unusual = majority.unusual_ones(forms, draft.usual_form) if draft.usual_form else {}
+        odd = self._odd_ones(real, unusual) or self._odd_ones(real, comparison.odd)
+        culprits = odd or self._lone_failures(real, error)
+        if odd or not culprits:
+            draft.forms = forms
         if not culprits and any(position not in draft.suspects for position in real):
             culprits = {position: show_error(error) for position in real if position in draft.suspects}
         for position, summary in culprits.items():
-            draft.blame(position, failures.from_error("collate", error, summary))
-        if not culprits and (comparison.disputes or comparison.odd):
+            failure = failures.from_error("collate", error, summary)
+            draft.blame(position, odd_shape(failure) if odd else failure)
+        if not culprits and differ:
             differences = "; ".join([*comparison.disputes, *comparison.odd.values()][:5])
-            add_note(error, f"The samples differ, and no clear majority shows which are wrong: {differences}")
+            text = f"The samples differ, and no clear majority shows which are wrong: {differences}. {NEEDS_PADDING}"
+            add_note(error, text)
         return bool(culprits)
 
     def _odd_ones(self, samples: dict[int, Any], odd: dict[int, str]) -> dict[int, str]:
@@ -186,6 +266,11 @@ class Assembler:
 
         self._heart.beat(Phase.CHECKING, position)
         return self._heart.attempt(trial)[1] is not None
+
+
+def odd_shape(failure: Failure) -> Failure:
+    """Of a sample that differs from the rest. Any file behind the error is as likely another sample's."""
+    return replace(failure.without_files(), kind="collate odd shape", hint=NEEDS_PADDING)
 
 
 def _is_boolean(value: Any) -> bool:

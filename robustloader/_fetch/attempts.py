@@ -1,93 +1,37 @@
-"""Trying a sample again, and telling a bad sample from failing storage."""
+"""Trying a sample again, to tell a bad one from a passing fault, failing storage or an unlucky draw.
+
+In order: the same RNG state, so that a fault that passes leaves no trace; a sample that has loaded
+before, which fails too if the storage is down; then new random draws.
+"""
 
 from __future__ import annotations
 
+import functools
+import os
 import time
-from typing import Any, Callable, Sequence
+from collections import Counter
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 from .. import _rng
-from .._policy.backoff import Patience, retry_pause
-from .._policy.faults import Failure, Phase
+from .._policy.backoff import retry_pause
+from .._policy.faults import CONVICTIONS_AT_A_LINE, Failure, Phase
 from .._policy.keys import identify
-from .._text import duration
-from .._transport.board import BEAT, PHASE, POSITION, STOP, Row
+from .._rng import RngState
+from .._transport.board import DRAWS, SLOWEST
 from . import failures
-from .jobs import Notice
+from .heart import Heart as Heart
+from .heart import Outage
+from .heart import Signal as Signal
 
-_ANY_WAY: Any = object()
 _WITNESSES_CALLED = 3
 _FAILURES_WORTH_A_PAUSE = 2  # in a row; with more, pausing would only delay the verdict
+_NEW_DRAWS = 8
+_NEW_DRAWS_IF_THEY_HAVE_HELPED = 32  # enough when every second draw fails
+_LEAST_NEW_DRAWS = 3
+_SECONDS_OF_NEW_DRAWS = 5.0  # a failure can be slow, as a connection's timeout is
+_SECONDS_OF_WITNESS_DRAWS = 1.0
 
-
-class Signal(BaseException):
-    """Unwinds a fetcher. It is never a sample's failure."""
-
-
-class Stopped(Signal):
-    """The loader is closing, or this worker is being recycled."""
-
-
-class Outage(Signal):
-    def __init__(self, failure: Failure) -> None:
-        self.failure = failure
-
-
-def describe_outage(patience: Patience, now: float) -> str | None:
-    """For the first try, and now and then after it."""
-    if patience.tries > 1 and patience.tries % 8:
-        return None
-    return (
-        "Samples that loaded before fail too, so the storage or the worker is at fault and nothing is "
-        f"quarantined. Trying again for up to {duration(patience.time_left(now))} (recovery_timeout)."
-    )
-
-
-class Heart:
-    """Shows the supervisor what this process is doing, and tells the user."""
-
-    def __init__(self, row: Row, in_worker: bool, post: Callable[[Notice], None], note: Any = None) -> None:
-        self.row = row
-        self.note = note  # shared bytes, for the key that `guarded` is loading
-        self._post = post
-        self.born = time.monotonic()
-        # In the trainer's process, a signal handler's sys.exit() surfaces inside the dataset.
-        self.caught: type[BaseException] = BaseException if in_worker else Exception
-
-    def beat(self, phase: Phase, position: int = 0) -> None:
-        row = self.row
-        row[POSITION] = position
-        row[PHASE] = phase
-        row[BEAT] += 1
-        if row[STOP]:
-            raise Stopped
-
-    def pause(self, seconds: float) -> None:
-        """Sleep without looking hung."""
-        until = time.monotonic() + seconds
-        while (left := until - time.monotonic()) > 0:
-            self.beat(Phase.WAITING)
-            time.sleep(min(left, 0.05))
-
-    def notify(self, kind: str, text: str, failure: Failure | None = None, quiet: bool = False) -> None:
-        self._post(Notice(kind, text, failure, quiet))
-
-    def wait_out(self, outage: Failure, patience: Patience) -> bool:
-        """Pause before the next try. False if the time is up."""
-        wait = patience.next_wait(now := time.monotonic())
-        if wait is not None:
-            if text := describe_outage(patience, now):
-                self.notify("outage", text, outage)
-            self.pause(wait)
-        return wait is not None
-
-    def attempt(self, action: Callable[..., Any], *arguments: Any) -> tuple[Any, BaseException | None]:
-        """The result or the error, which this way isn't the context of the next one."""
-        try:
-            return action(*arguments), None
-        except Signal:
-            raise
-        except self.caught as error:
-            return None, error
+Load = Callable[[Any], Any]
 
 
 class Witnesses:
@@ -110,35 +54,79 @@ class Witnesses:
         if not self.first:
             self.first = self.latest
 
-    def objection(
-        self, load: Callable[[Any], Any], accused: Sequence[Any] = (), like: BaseException | None = _ANY_WAY
-    ) -> Failure | None:
+    def objection(self, load: Load, accused: Sequence[Any] = (), like: Failure | None = None) -> Failure | None:
         """How the witnesses fail, or None if one loads or there is none.
 
         Keys that only the trainer has seen load may be from a dataset that has since changed, so they
-        count only if they fail `like` that error, or for None by giving None.
+        count only if they fail `like` the accused did.
         """
         called = self._called(accused)
-        if not called:
-            self.were_lacking = True
-            return None
-        with _rng.preserved():
-            for key in called:
-                self._heart.beat(Phase.WITNESS)
-                sample, error = self._heart.attempt(load, key)
-                if error is None and (sample is not None or not self._none_is_fault):
-                    return None
-                if like is not _ANY_WAY and not self.latest and type(error) is not type(like):
-                    return None
-        return failures.of_none() if error is None else failures.from_error("error", error)
+        self.were_lacking |= not called
+        failure = None
+        for key in called:
+            failure = try_known_good(self._heart, functools.partial(self._failure_of, load, key))
+            if failure is None or (like is not None and not self.latest and not _are_alike(failure, like)):
+                return None
+        return failure
+
+    def _failure_of(self, load: Load, key: Any) -> Failure | None:
+        sample, error = timed_attempt(self._heart, load, key)
+        if error is not None:
+            return failures.from_error("error", error)
+        return failures.of_none() if sample is None and self._none_is_fault else None
 
     def _called(self, accused: Sequence[Any]) -> list[Any]:
-        keys = {identify(key): key for key in (*self.latest, *self.first, *self.given)}
+        keys = {identify(key): key for key in (*self.first, *self.latest, *self.given)}
         nearby = {identify(key): key for key in self.nearby[-2:]} if keys and accused and not self.latest else {}
         for key in accused:
             keys.pop(identify(key), None)
             nearby.pop(identify(key), None)
         return [*list(keys.values())[:_WITNESSES_CALLED], *nearby.values()] if keys else []
+
+
+def _are_alike(one: Failure, other: Failure) -> bool:
+    return one.reason == other.reason and type(one.error.open()) is type(other.error.open())
+
+
+def try_known_good(heart: Heart, trial: Callable[[], Failure | None]) -> Failure | None:
+    """Run a trial of something that has worked before, allowing for unlucky draws. The generators stay as they were."""
+    began = time.monotonic()
+    with _rng.preserved():
+        _rng.seed(int.from_bytes(os.urandom(8), "big"))  # or a draw that crashes would do so in every new worker
+        for _ in range(_NEW_DRAWS):
+            heart.beat(Phase.WITNESS)
+            before = _rng.capture()
+            failure = trial()
+            has_drawn = _rng.capture() != before
+            heart.row[DRAWS] |= has_drawn
+            if failure is None or not has_drawn or time.monotonic() - began > _SECONDS_OF_WITNESS_DRAWS:
+                break
+    return failure
+
+
+def timed_attempt(heart: Heart, load: Load, key: Any) -> tuple[Any, BaseException | None]:
+    """The supervisor sees only slow samples itself, and needs the others' time before it shortens its limit."""
+    began = time.monotonic()
+    sample, error = heart.attempt(load, key)
+    if error is None:
+        heart.row[SLOWEST] = max(heart.row[SLOWEST], int(1e6 * (time.monotonic() - began)))
+    return sample, error
+
+
+def new_draws(most: int = _NEW_DRAWS) -> Iterator[int]:
+    """Counts the new draws that a failure is due, from 1."""
+    began = time.monotonic()
+    for number in range(1, 1 + most):
+        if number > _LEAST_NEW_DRAWS and time.monotonic() - began > _SECONDS_OF_NEW_DRAWS:
+            return
+        yield number
+
+
+class Loaded(NamedTuple):
+    is_good: bool
+    sample: Any = None
+    failure: Failure | None = None  # that made it bad, or that was cured
+    redrawn: bool = False  # it was cured by a new draw, not by a retry
 
 
 class Attempts:
@@ -147,43 +135,82 @@ class Attempts:
         self._witnesses = witnesses
         self._retries = retries
         self._failing = 0
+        self._convictions: Counter[str] = Counter()  # by the kind of failure
+        self._cured_by_draws: Counter[str] = Counter()
+
+    def is_proven_bad(self, failure: Failure) -> bool:
+        """Whether so many samples have failed at that line that another needs no retry."""
+        return self._convictions[failure.kind] >= CONVICTIONS_AT_A_LINE
+
+    def is_often_unlucky(self, failure: Failure) -> bool:
+        """Whether new draws have cured so many failures at that line that another is worth no pause."""
+        return self._cured_by_draws[failure.kind] >= CONVICTIONS_AT_A_LINE
+
+    def note_verdict(self, failure: Failure, redrawn: bool) -> None:
+        (self._cured_by_draws if redrawn else self._convictions)[failure.kind] += 1
+
+    def new_draws(self, failure: Failure) -> Iterator[int]:
+        return new_draws(_NEW_DRAWS_IF_THEY_HAVE_HELPED if self._cured_by_draws[failure.kind] else _NEW_DRAWS)
 
     def load(
         self,
-        load: Callable[[Any], Any],
+        load: Load,
         key: Any,
         position: int,
+        start: RngState,
+        load_witness: Load,
         known_bad: bool = False,
         error: BaseException | None = None,
-        load_witness: Callable[[Any], Any] | None = None,
         has_begun: bool = False,
-    ) -> tuple[bool, Any, Failure | None]:
-        """Whether it loaded, the sample, and the failure that a retry cured or didn't.
+    ) -> Loaded:
+        """`start` is the generators' state before the first try, and `error` that of a try already made.
 
-        `error` is that of a try already made. A failed try leaves the generators as it found them.
-        A key that `has_begun` to give items can be its own witness.
+        A bad sample leaves the generators where one try does. A key that `has_begun` to give items can
+        be its own witness.
         """
-        start = _rng.capture()
-        load_witness = load_witness or load
-        tries = 1 if known_bad else 1 + self._retries
+        if error is None:
+            sample, error = self._try(load, key, position)
+            if error is None:
+                return Loaded(True, sample)
+        failure, after = failures.from_error("error", error), _rng.capture()
         accused = [] if has_begun else [key]
+        is_often_unlucky = self.is_often_unlucky(failure)
+        retries = 0 if known_bad or self.is_proven_bad(failure) else self._retries
+        retries = min(retries, 1) if is_often_unlucky else retries
         doubt = None
-        for made in range(error is not None, tries):
-            if made and self._failing < _FAILURES_WORTH_A_PAUSE:
+        for made in range(1, 1 + retries):
+            if self._failing < _FAILURES_WORTH_A_PAUSE and not is_often_unlucky:
                 self._heart.pause(retry_pause(made))
-            if made and made == tries - 1:  # or an outage could end between the last try and the check
-                assert error is not None
-                doubt = self._witnesses.objection(load_witness, accused, error)
-            self._heart.beat(Phase.LOADING, position)
-            sample, failed = self._heart.attempt(load, key)
-            if failed is None:
-                self._failing = 0
-                return True, sample, None if error is None else failures.from_error("error", error)
-            error = failed
+            if made == retries and not is_often_unlucky:  # or an outage could end between the last try and the check
+                doubt = self._witnesses.objection(load_witness, accused, failure)
             _rng.restore(start)
-        assert error is not None
+            sample, error = self._try(load, key, position)
+            if error is None:
+                return Loaded(True, sample, failure)
+            failure, after = failures.from_error("error", error), _rng.capture()
         self._failing += 1
-        failure = failures.from_error("error", error)
-        if not known_bad and (doubt or self._witnesses.objection(load_witness, accused, error)):
+        if not known_bad and (doubt or self._witnesses.objection(load_witness, accused, failure)):
+            _rng.restore(start)
             raise Outage(failure)
-        return False, None, failure
+        before, now = start, after
+        for _ in self.new_draws(failure):
+            if now == before:  # it drew nothing, or it seeds the generators itself
+                break
+            sample, error = self._try(load, key, position)
+            if error is None:
+                self.note_verdict(failure, redrawn=True)
+                return Loaded(True, sample, failure, redrawn=True)
+            before, now = now, _rng.capture()
+        _rng.restore(after)
+        if not known_bad and now != after and self._witnesses.objection(load_witness, accused, failure):
+            _rng.restore(start)
+            raise Outage(failure)  # it began during the draws
+        self.note_verdict(failure, redrawn=False)
+        return Loaded(False, None, failure)
+
+    def _try(self, load: Load, key: Any, position: int) -> tuple[Any, BaseException | None]:
+        self._heart.beat(Phase.LOADING, position)
+        sample, error = timed_attempt(self._heart, load, key)
+        if error is None:
+            self._failing = 0
+        return sample, error

@@ -1,46 +1,52 @@
-"""Fetching from a map-style dataset.
-
-The usual batch costs one snapshot of the generators and a heartbeat for each sample. Only after a
-failure is it loaded again with a snapshot before each sample, so that a retry starts where the
-failed try did.
-"""
+"""Fetching from a map-style dataset: load the samples, check them, and collate them."""
 
 from __future__ import annotations
 
-import operator
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from .. import _rng, _torch
+from .. import _rng
 from .._carrier import Carrier
-from .._policy.backoff import retry_pause
+from .._policy import majority
 from .._policy.budget import length_of
-from .._policy.faults import HOPELESS_KEYS, Phase
-from .._policy.keys import identify
+from .._policy.faults import WHOLE_BATCH, Phase
 from .._rng import RngState
-from .._transport.board import PASSED, POSITION, STOP
+from .._transport.board import PASSED
 from . import failures
-from .assembly import Assembler, Misuse, Packaging
-from .attempts import Attempts, Heart, Outage, Stopped, Witnesses
-from .draft import Draft
-from .jobs import Job, Outcome, Recipe
+from .assembly import Assembler, Packaging
+from .attempts import try_known_good
+from .draft import Draft, duplicate
+from .heart import Heart, Misuse, Outage
+from .inquiry import Inquiry, KnownGood
+from .jobs import Job, Outcome, Purpose, Recipe
+from .loading import Batched, KeyLoader, StartOver, are_samples
+
+_BATCHES_HELD = 4  # after a fault, since the trainer may ask for that batch again
+_MOST_RESTARTS = 8  # of one batch, beyond one for each sample
 
 
 class KeyFetcher:
     def __init__(self, recipe: Recipe, heart: Heart, packaging: Packaging) -> None:
         self._recipe = recipe
-        self._dataset = recipe.dataset
-        self._load_many: Any = _torch.batched_loader_of(recipe.dataset) if recipe.batched else None
-        self._raises = recipe.options.on_error == "raise"
         self._heart = heart
         self._assembler = Assembler(recipe, heart, packaging)
-        self._witnesses = Witnesses(heart, none_is_fault=not self._assembler.own_collate)
-        self._attempts = Attempts(heart, self._witnesses, recipe.options.retries)
+        self._loader = KeyLoader(recipe, heart, self._assembler.own_collate)
+        self._witnesses = self._loader.witnesses
+        self._first_loads = self._loader.first_loads
+        self._known_good = KnownGood(heart, self._loader, self._assembler)
+        self._epoch = -1
+        self._held_batches: deque[list[Any]] = deque()
+        self._loads_repeat: bool | None = None
+        self._spares: list[tuple[Any, Any]] = []  # keys and samples, if a second load would differ
 
     def fetch(self, job: Job, keys: Any, start: RngState) -> Outcome:
         """`keys` is what the sampler gave, and `start` the generators' present state."""
         if job.witnesses:
-            self._witnesses.given = job.witnesses
+            self._witnesses.given, self._known_good.given = job.witnesses, job.good_batch
+        if job.epoch != self._epoch:
+            self._epoch, self._spares = job.epoch, []
+            self._first_loads.clear()
         if job.aside is None:
             return self._fetch(job, keys, start)
         with _rng.preserved():
@@ -48,154 +54,114 @@ class KeyFetcher:
             return self._fetch(job, keys, _rng.capture())
 
     def _fetch(self, job: Job, given: Any, start: RngState) -> Outcome:
-        keys = [given] if not self._recipe.batched else given if type(given) is list else list(given)
+        is_one_key = not self._recipe.batched and job.purpose < Purpose.TRIAL
+        keys = [given] if is_one_key else given if type(given) is list else list(given)
         self._witnesses.nearby, self._witnesses.were_lacking = keys, False
         try:
             if job.check_first:
                 self._check_storage(job)
-            if job.sift:
-                self._sift(job, keys)
-            draft: Draft | Outcome
-            if self._load_many is None:
-                draft = self._load(job, keys, start)
-            else:
-                draft = self._load_together(job, keys, given, start)
-            if self._witnesses.were_lacking and isinstance(draft, Draft) and not job.unproven:
-                self._confirm_unwitnessed(job, keys, draft)
-            if job.after_outage and job.once and isinstance(draft, Draft) and draft.failures:
-                self._check_storage(job)  # another may have begun since the first check
-            outcome = draft if isinstance(draft, Outcome) else self._finish(job, keys, draft, start)
+            outcome = self._serve(job, keys, given, start) if job.purpose else self._make(job, keys, given, start)
         except Misuse as misuse:
             return misuse.outcome
         except Outage as outage:
             _rng.restore(start)
             return Outcome(outage=outage.failure)
-        if self._witnesses.were_lacking and not outcome.loaded:
+        if self._witnesses.were_lacking and (not outcome.loaded or outcome.error is not None):
             outcome.unchecked = True
         return outcome
 
-    def _finish(self, job: Job, keys: list[Any], draft: Draft, start: RngState) -> Outcome:
-        bad_before = len(draft.bad)
-        self._assembler.screen(draft)
-        if len(draft.bad) > bad_before:
-            self._confirm_nones(job, keys, draft)
+    def _make(self, job: Job, keys: list[Any], given: Any, start: RngState) -> Outcome:
+        if job.sift:
+            self._sift(job, keys)
+        inquiry = Inquiry(self._heart, self._loader, self._known_good, job, keys, start)
+        for _ in range(len(keys) + _MOST_RESTARTS):
+            try:
+                return self._make_once(job, keys, given, start, inquiry)
+            except StartOver:
+                _rng.restore(start)
+        raise Misuse(RuntimeError("the samples of this batch load at one moment and fail at the next"))
+
+    def _make_once(self, job: Job, keys: list[Any], given: Any, start: RngState, inquiry: Inquiry) -> Outcome:
+        draft: Draft | Outcome
+        if job.redraws:
+            self._loader.redraw(job, WHOLE_BATCH)
+        if self._loader.load_many is not None:
+            draft = self._load_together(job, keys, given)
+        elif job.purpose == Purpose.SPARES and not self._loads_repeat:  # their own turn may be yet to come
+            draft = self._loader.load_carefully(job, keys, Draft([], job.avoid), load=self._first_loads.load_aside)
+        else:
+            draft = self._loader.load(job, keys, start)
+        if isinstance(draft, Outcome):
+            return draft
+        if draft.failures:
+            if self._witnesses.were_lacking and not job.unproven:
+                self._confirm_unwitnessed(job, keys, draft)
+            if job.after_outage and job.once:
+                self._check_storage(job)  # another may have begun since the first check
+        return self._finish(job, keys, draft, inquiry)
+
+    def _finish(self, job: Job, keys: list[Any], draft: Draft, inquiry: Inquiry) -> Outcome:
+        self._assembler.screen(draft, inquiry)
         if job.round_trip:
             self._assembler.blame_unsendable(draft)
-        outcome = self._assembler.assemble(draft, lambda draft: self._reload(keys, draft, start))
+        if draft.held:
+            self._loader.hold(keys, draft)
+        candidates = self._copy_before_collating(draft)
+        outcome = self._assembler.assemble(draft, inquiry)
+        if inquiry.retried:
+            outcome.cured = [*outcome.cured, *(each for each in inquiry.retried.items() if each[0] not in draft.bad)]
         if outcome.loaded and outcome.error is None and keys:
-            self._witnesses.note(keys[next(iter(draft.good())) if draft.bad else 0])
+            self._note_good(keys, draft, candidates)
+        if (draft.held or self._held_batches) and job.aside is None:
+            self._release_old(keys if draft.held else [])
         return outcome
 
-    def _load(self, job: Job, keys: list[Any], start: RngState) -> Draft:
+    def _copy_before_collating(self, draft: Draft) -> dict[int, Any]:
+        """The samples that are to be kept if the batch turns out well."""
+        if self._first_loads.reference is not None and self._loads_repeat is not False:
+            return {}
+        kept = list(draft.good().items())[: None if self._loads_repeat is False else 1]
+        return {position: self._first_loads.held_form(sample, plain_only=True) for position, sample in kept}
+
+    def _note_good(self, keys: list[Any], draft: Draft, candidates: dict[int, Any]) -> None:
+        good_keys = self._known_good.own = [keys[position] for position in draft.good()] if draft.bad else keys
+        self._witnesses.note(good_keys[0])
+        if candidates:
+            kept = [
+                (keys[at], held) for at, held in candidates.items() if at not in draft.bad and held.live is not None
+            ]
+            if kept and not draft.redrawn and not draft.cured:
+                self._first_loads.reference = self._first_loads.reference or kept[0]
+                self._spares = [(key, held.intact) for key, held in kept]
+
+    def _release_old(self, keys: list[Any]) -> None:
+        held = self._held_batches
+        held.append(keys)
+        if len(held) > _BATCHES_HELD:
+            for key in held.popleft():
+                self._first_loads.forget(key)
+        if not any(held):
+            held.clear()
+
+    # Through `__getitems__`
+
+    def _load_together(self, job: Job, keys: list[Any], given: Any) -> Draft | Outcome:
+        """Its samples are loaded one by one only to find the bad ones."""
         draft = Draft([], job.avoid, job.once)
-        if job.avoid or job.once:
-            return self._load_carefully(job, keys, draft)
-        self._heart.beat(Phase.LOADING)
-        _, error = self._heart.attempt(self._load_quickly, keys, draft.samples)
-        if error is None:
-            return draft
-        failed = len(draft.samples)
-        if self._raises:
-            raise Misuse(error, failed)
-        if _rng.capture() != start:  # the state before the failed sample is only known by going there again
-            _rng.restore(start)
-            draft.samples.clear()
-        return self._load_carefully(job, keys, draft, {failed: error})
-
-    def _load_quickly(self, keys: list[Any], samples: list[Any]) -> None:
-        dataset, row, append = self._dataset, self._heart.row, samples.append
-        for position, key in enumerate(keys):
-            row[POSITION] = position
-            if row[STOP]:
-                raise Stopped
-            append(dataset[key])
-            row[PASSED] = position + 1
-
-    def _load_one(self, key: Any) -> Any:
-        if self._load_many is None:
-            return self._dataset[key]
-        samples = self._load_many([key])
-        return samples[0] if _are_samples(samples, 1) else _Batched(samples)
-
-    def _load_carefully(
-        self, job: Job, keys: list[Any], draft: Draft, errors: dict[int, BaseException] | None = None
-    ) -> Draft:
-        """Go on from the samples that the draft has."""
-        failed_keys = set()
-        if draft.samples and draft.samples[-1] is not None:
-            self._witnesses.note(keys[len(draft.samples) - 1])
-        for position in range(len(draft.samples), len(keys)):
-            key = keys[position]
-            draft.samples.append(None)
-            if position in draft.bad:
-                continue
-            error = errors.get(position) if errors else None
-            if self._raises:
-                self._heart.beat(Phase.LOADING, position)
-                draft.samples[position], error = self._heart.attempt(self._load_one, key)
-                if error is not None:
-                    raise Misuse(error, position)
-                continue
-            loaded, sample, failure = self._attempts.load(self._load_one, key, position, position in job.once, error)
-            if loaded:
-                draft.samples[position] = sample
-                self._heart.row[PASSED] = position + 1
-                if sample is not None:
-                    self._witnesses.note(key)
-                if failure is not None:
-                    draft.cured.append((position, failure))
-                continue
-            assert failure is not None
-            draft.blame(position, failure)
-            failed_keys.add(identify(key))
-            if job.unproven and len(failed_keys) >= HOPELESS_KEYS and not draft.good():
-                break
-        return draft
-
-    def _reload(self, keys: list[Any], draft: Draft, start: RngState) -> None:
-        _rng.restore(start)
-        if self._load_many is not None and not draft.bad:
-            samples, error = self._call_getitems(keys, draft)
-            if error is None:
-                draft.take(samples)
-                return
-        fresh = self._load_carefully(Job(0), keys, Draft([], draft.bad))
-        draft.samples = fresh.samples
-        for position, failure in fresh.failures.items():
-            draft.blame(position, failure)
-
-    def _call_getitems(self, given: Any, draft: Draft) -> tuple[Any, BaseException | None]:
-        """On a copy of the keys, and noting their new order: h5py's users sort them in place."""
-        passed = given.copy() if type(given) is list else given
-        self._heart.beat(Phase.BATCH)
-        result = self._heart.attempt(self._load_many, passed)
-        draft.order = _order_of(passed, given) if passed is not given else None
-        return result
-
-    def _load_together(self, job: Job, keys: list[Any], given: Any, start: RngState) -> Draft | Outcome:
-        """Through `__getitems__`. Its samples are loaded one by one only to find the bad ones."""
-        draft = Draft([], job.avoid, job.once)
-        error = None
+        for position in sorted(job.redraws.keys() - {WHOLE_BATCH}) if job.redraws else ():
+            self._loader.redraw(job, position)
+        start = _rng.capture()
         if not job.avoid:
-            for made in range(1 if self._raises or job.once else 1 + self._recipe.options.retries):
-                if error is not None:
-                    self._heart.pause(retry_pause(made))
-                samples, failed = self._call_getitems(given, draft)
-                if failed is None:
-                    if error is not None:
-                        draft.cured.append((-1, failures.from_error("error", error)))
-                    return self._adopt(samples, keys, draft, start)
-                if self._raises:
-                    raise Misuse(failed)
-                error = failed
-                _rng.restore(start)
-        self._load_carefully(job, keys, draft)
+            has_loaded, samples = self._loader.load_together(job, given, draft, start)
+            if has_loaded:
+                return self._adopt(samples, keys, draft, start)
+        self._loader.load_carefully(job, keys, draft)
         if not draft.good():
             return draft
-        if draft.bad and not any(isinstance(sample, _Batched) for sample in draft.samples):
+        if (draft.bad or draft.redrawn) and not any(isinstance(sample, Batched) for sample in draft.samples):
             return draft
         if draft.bad and self._recipe.validate is not None:
-            draft.samples = [each.content[0] if isinstance(each, _Batched) else each for each in draft.samples]
+            draft.samples = [each.content[0] if isinstance(each, Batched) else each for each in draft.samples]
             self._assembler.screen(draft)
         return self._load_together_again(keys, given, draft, start)
 
@@ -208,18 +174,28 @@ class KeyFetcher:
             positions = range(len(keys)) if substitutes else draft.good()
             given = [keys[substitutes.get(position, position)] for position in positions]
         _rng.restore(start)
-        samples, error = self._call_getitems(given, draft)
+        samples, error = self._loader.call_getitems(given, draft)
         if error is not None:
-            if self._witnesses.objection(self._load_one):
-                raise Outage(failures.from_error("error", error))
-            raise Misuse(error)
+            samples = self._draw_together_again(given, draft, start, error)
         if draft.bad:
             return self._collate_whole(samples, draft, substitutes)
         return self._adopt(samples, keys, draft, start)
 
+    def _draw_together_again(self, given: Any, draft: Draft, start: RngState, error: BaseException) -> Any:
+        failure = failures.from_error("error", error)
+        if self._witnesses.objection(self._first_loads.probe):
+            raise Outage(failure)
+        for _ in self._loader.attempts.new_draws(failure) if _rng.capture() != start else ():
+            samples, failed = self._loader.call_getitems(given, draft)
+            if failed is None:
+                self._loader.attempts.note_verdict(failure, redrawn=True)
+                draft.redrawn = draft.redrawn or [(WHOLE_BATCH, failure)]
+                return samples
+        raise Misuse(error)
+
     def _adopt(self, result: Any, keys: list[Any], draft: Draft, start: RngState) -> Draft | Outcome:
         self._heart.row[PASSED] = 1
-        if _are_samples(result, len(keys)):
+        if are_samples(result, len(keys)):
             draft.take(result)
             return draft
         if self._recipe.validate is not None:
@@ -239,43 +215,29 @@ class KeyFetcher:
             return Outcome(error=Carrier(error))
         return draft.outcome(batch=batch, substitutes=substitutes)
 
-    def _confirm_nones(self, job: Job, keys: list[Any], draft: Draft) -> None:
-        """A dataset that hides its errors returns None for every sample while the storage is down."""
-        nones = [at for at, failure in draft.failures.items() if failure.reason == "none" and at not in job.once]
-        accused = [keys[position] for position in nones]
-        if nones and self._witnesses.objection(self._load_one, accused, like=None):
-            raise Outage(draft.failures[nones[0]])
+    # Evidence
 
     def _confirm_unwitnessed(self, job: Job, keys: list[Any], draft: Draft) -> None:
         """Samples that failed while there was no witness may have met the end of an outage."""
         first_good = next(iter(draft.good()), 0)
         doubted = [at for at in draft.failures if at < first_good and at not in job.once]
+        self._loader.hold(keys, draft)
         with _rng.preserved():
             for position in doubted:
+                _rng.restore(draft.rng_before.get(position) or _rng.capture())
                 self._heart.beat(Phase.LOADING, position)
-                _, error = self._heart.attempt(self._load_one, keys[position])
-                if error is None or self._witnesses.objection(self._load_one, [keys[position]]):
+                _, error = self._heart.attempt(self._first_loads.probe, keys[position])
+                if error is None or self._witnesses.objection(self._first_loads.probe, [keys[position]]):
                     raise Outage(draft.failures[position])
 
     def _check_storage(self, job: Job) -> None:
         """Take a good sample through every step. If that hangs or crashes too, the heartbeat shows it."""
-
-        def whole_way(key: Any) -> Any:
-            sample = self._load_one(key)
-            self._heart.attempt(self._finish_alone, sample)
-            return sample
-
         for _ in range(1 + self._recipe.options.retries):
-            objection = self._witnesses.objection(whole_way)
+            objection = self._witnesses.objection(self._first_loads.probe) or self._known_good.objection()
             if objection is None or not job.after_outage:
                 return
         assert objection is not None
         raise Outage(objection)
-
-    def _finish_alone(self, sample: Any) -> None:
-        if self._recipe.validate is not None and sample is not None:
-            self._recipe.validate(sample.content[0] if isinstance(sample, _Batched) else sample)
-        self._assembler.collate_alone(sample.content if isinstance(sample, _Batched) else [sample])
 
     def _sift(self, job: Job, keys: list[Any]) -> None:
         """Let a sample that kills the worker do so while the heartbeat names it."""
@@ -283,27 +245,40 @@ class KeyFetcher:
         with _rng.preserved():
             for position, key in enumerate(keys):
                 if position not in job.avoid:
-                    self._heart.beat(Phase.SIFTING, position)
-                    self._heart.attempt(lambda key: self._finish_alone(self._load_one(key)), key)
+                    self._loader.redraw(job, position)
+                    self._known_good.failure_of([key], Phase.SIFTING, position)
                     self._heart.row[PASSED] = position + 1
 
+    # Jobs that aren't a batch's own
 
-class _Batched:
-    """What `__getitems__` gave for one key, when that is a batch and not a list of samples."""
+    def _serve(self, job: Job, keys: list[Any], given: Any, start: RngState) -> Outcome:
+        if job.purpose == Purpose.TRIAL:
+            return self._try_keys(job, keys)
+        if job.purpose == Purpose.AWAIT:
+            if (failure := self._known_good.failure_of_any(keys)) is not None:
+                raise Outage(failure)
+            return Outcome()
+        if self._loads_repeat is None and self._first_loads.reference is not None:
+            try_known_good(self._heart, self._see_if_loads_repeat)
+        if self._loads_repeat is not False or not self._spares:
+            return self._make(job, keys, given, start)
+        spares = [self._spares[position % len(self._spares)] for position in range(len(keys))]
+        outcome = self._assembler.assemble(Draft([duplicate(sample) for _, sample in spares]))
+        outcome.spare_keys = [key for key, _ in spares]
+        return outcome
 
-    def __init__(self, content: Any) -> None:
-        self.content = content
+    def _see_if_loads_repeat(self) -> None:
+        self._loads_repeat = self._heart.attempt(self._first_loads.loads_repeat)[0]
 
-
-def _are_samples(result: Any, count: int) -> bool:
-    return type(result) is list and len(result) == count
-
-
-def _order_of(passed: list[Any], original: list[Any]) -> list[int] | None:
-    """Where each of the passed keys first stood, if they have been rearranged."""
-    if all(map(operator.is_, passed, original)) or sorted(map(id, passed)) != sorted(map(id, original)):
-        return None
-    places: dict[int, list[int]] = {}
-    for position, key in enumerate(original):
-        places.setdefault(id(key), []).append(position)
-    return [places[id(key)].pop() for key in passed]
+    def _try_keys(self, job: Job, keys: list[Any]) -> Outcome:
+        job = job._replace(once=range(len(keys)))
+        draft = self._loader.load_carefully(job, keys, Draft([], job.avoid), load=self._first_loads.load_aside)
+        self._assembler.screen(draft)
+        samples = {at: each for at, each in draft.good().items() if not isinstance(each, Batched)}
+        forms = {position: majority.form_of(sample) for position, sample in samples.items()}
+        if self._first_loads.reference is not None:
+            self._assembler.blame_misfits(draft, samples, self._first_loads.reference[1].intact)
+        elif samples:  # nothing is known to collate, so only a hang or a crash would tell anything
+            self._heart.beat(Phase.BATCH)
+            self._heart.attempt(self._assembler.collate_alone, list(samples.values()))
+        return Outcome(loaded=bool(draft.good()), failures=draft.failures, forms=forms)

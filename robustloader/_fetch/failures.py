@@ -2,34 +2,44 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
+import errno
 import os
+import re
+import sys
 import traceback
-from typing import Any, Iterator
+from types import FrameType
+
+from torch.utils.data import Dataset
 
 from .._carrier import Carrier, format_error
 from .._policy.faults import Failure
 from .._text import one_line, show_error
+from .files import files_behind
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LONGEST_PATH = 4096
+_LONGEST_CHAIN = 20
+# Python's own words. `AttributeError.obj` came only with 3.10.
+_MISSING_ATTRIBUTE = re.compile(r"(?:partially initialized )?module '|'(\w+)' object has no attribute")
+_NO_MEMORY = re.compile(r"DefaultCPUAllocator: |std::bad_alloc|can't start new thread")
+DESCRIPTORS, MEMORY = "file descriptors", "memory"
 
 
 def from_error(reason: str, error: BaseException, summary: str = "") -> Failure:
-    steps = list(traceback.walk_tb(error.__traceback__))
+    chain = chain_of(error)
+    root = chain[-1]
+    steps = [step for each in chain for step in _users_steps(each)]
     place = f"{steps[-1][0].f_code.co_filename}:{steps[-1][1]}" if steps else ""
-    frames = [frame for frame, _ in reversed(steps) if not frame.f_code.co_filename.startswith(_PACKAGE)]
-    file = None
-    with contextlib.suppress(Exception):  # the frames hold the user's objects, which may do anything
-        file = next(_files_in(error, frames), None)
+    number = f" {root.errno}" if isinstance(root, OSError) and root.errno else ""
+    file, candidates = files_behind(chain, steps)
     return Failure(
         reason=reason,
-        summary=summary or show_error(error),
+        summary=summary or show_error(error) + (f" (caused by {show_error(root)})" if root is not error else ""),
         traceback=format_error(error),
-        kind=f"{reason} {type(error).__name__} {place}",
+        kind=f"{reason} {type(root).__name__}{number} {place}",
         error=Carrier(error),
         file=file and one_line(file),
+        candidates=tuple(map(one_line, candidates)),
+        hint=_bug_hint(root, steps),
     )
 
 
@@ -41,20 +51,62 @@ def of_rejection() -> Failure:
     return from_error("invalid", ValueError("validate returned False for this sample"), "validate returned False")
 
 
-def _files_in(error: BaseException, frames: list[Any]) -> Iterator[str]:
-    """Names of the file that was being read, likeliest first."""
-    if isinstance(error, OSError) and isinstance(error.filename, (str, bytes, os.PathLike)):
-        yield os.fsdecode(error.filename)
-    for frame in frames:
-        if frame.f_locals is frame.f_globals:  # a module being imported
-            continue
-        values = list(frame.f_locals.values())[::-1]
-        for value in values:
-            name = getattr(value, "name", None) if isinstance(value, io.IOBase) else None
-            if isinstance(name, (str, os.PathLike)) and os.path.isfile(name):
-                yield os.fsdecode(name)
-        for value in values:
-            if isinstance(value, (str, os.PathLike)):
-                path = os.fsdecode(value)
-                if len(path) < _LONGEST_PATH and os.path.isfile(path):
-                    yield path
+def chain_of(error: BaseException) -> list[BaseException]:
+    """The error and those behind it, the root last."""
+    chain = [error]
+    ambient = sys.exc_info()[1]  # the trainer may be iterating inside an `except` block
+    while len(chain) < _LONGEST_CHAIN:
+        link = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        if link is None or link is ambient or any(link is seen for seen in chain):
+            break
+        chain.append(error := link)
+    return chain
+
+
+def exhausted_resource(error: BaseException) -> str | None:
+    """What the process ran out of, if that is what the error says."""
+    for each in chain_of(error):
+        number, text = each.errno if isinstance(each, OSError) else None, show_error(each)
+        if number == errno.EMFILE or (number != errno.ENFILE and os.strerror(errno.EMFILE) in text):
+            return DESCRIPTORS
+        if number == errno.ENOMEM or isinstance(each, MemoryError) or _NO_MEMORY.search(text):
+            return MEMORY
+    return None
+
+
+def _users_steps(error: BaseException) -> list[tuple[FrameType, int]]:
+    """The frames and lines outside this package, outermost first; or all, if there are no others."""
+    steps = list(traceback.walk_tb(error.__traceback__))
+    return [step for step in steps if not step[0].f_code.co_filename.startswith(_PACKAGE)] or steps
+
+
+def _bug_hint(error: BaseException, steps: list[tuple[FrameType, int]]) -> str:
+    if not steps or not _is_bug(error, steps):
+        return ""
+    callers = [step for step in steps if step[0].f_code.co_name != "__getattr__"]
+    frame, line = (callers or steps)[-1]
+    return (
+        f"This looks like a bug in the code, at {one_line(frame.f_code.co_filename)}:{line}, and not like bad data. "
+        f"Pass raise_on={type(error).__name__} to stop at such errors."
+    )
+
+
+def _is_bug(error: BaseException, steps: list[tuple[FrameType, int]]) -> bool:
+    """Bad data can leave a local variable unset, or give an object of the wrong type. It can't do these."""
+    if isinstance(error, NameError):
+        return not isinstance(error, UnboundLocalError)
+    match = (
+        _MISSING_ATTRIBUTE.match(show_error(error).partition(": ")[2]) if isinstance(error, AttributeError) else None
+    )
+    if match is None or match[1] is None:
+        return match is not None
+    kinds = [type(_first_argument(frame)) for frame, _ in steps]
+    is_method = steps[0][0].f_code.co_name in ("__getitem__", "__getitems__", "__iter__")
+    return any(
+        kind.__name__ == match[1] for kind in kinds if issubclass(kind, Dataset) or (is_method and kind is kinds[0])
+    )
+
+
+def _first_argument(frame: FrameType) -> object:
+    code = frame.f_code
+    return frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None

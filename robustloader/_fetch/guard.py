@@ -13,21 +13,24 @@ from .. import _rng
 from .._errors import LoaderError
 from .._policy.backoff import Patience
 from .._policy.budget import Budget, length_of
-from .._policy.faults import DEADLY_REASONS, HOPELESS_KEYS, Failure, Phase
+from .._policy.faults import DEADLY_REASONS, HOPELESS_KEYS, Phase
 from .._policy.keys import identify
 from .._policy.quarantine import RETRY_INTERVAL
 from .._policy.trail import Grudge
 from .._text import show_key
 from .._transport.board import ITEMS, LONGEST_NOTE, NOTE, PHASE, POSITION
 from . import failures
-from .attempts import Attempts, Heart, Outage, Witnesses
+from .attempts import Attempts, Loaded, Witnesses
 from .draft import duplicate
+from .first_loads import unchanged
+from .heart import Heart, Outage
 from .jobs import Incident, Recipe
 from .resumption import Halt
 
 _END: Any = object()
 _BAD: Any = object()
 _LONGEST_BAD_RUN = 100_000  # the keys may be a few bad ones, for ever
+_LONGEST_FIRST_RUN, _SECONDS_OF_FIRST_RUN = 4096, 3.0
 current = threading.local()  # has `guard` while a loader is pulling from a stream
 
 
@@ -63,6 +66,7 @@ class Guard:
         self._tried_at: dict[Hashable, float] = {}
         self._began = time.monotonic()
         self._bad_run: list[Hashable] = []
+        self._in_use: list[Any] = []  # the first and latest samples, which loading a witness must not change
         self.proven = False
         self.incidents: list[Incident] = []
         self.new_grudges: list[tuple[Hashable, Grudge]] = []
@@ -136,7 +140,7 @@ class Guard:
         phase, position = self._heart.row[PHASE], self._heart.row[POSITION]
         self._show(note, given)
         try:
-            loaded, sample, failure = self._load(
+            loaded, sample, failure, redrawn = self._load(
                 attempts, witnesses, load, key, note, grudge is not None, given, first_item
             )
         finally:
@@ -153,8 +157,9 @@ class Guard:
             del self._grudges[identify(name)]
             self.incidents.append(Incident(name, "healed", grudge.failure))
         elif failure is not None:
-            self.incidents.append(Incident(name, "cured", failure))
+            self.incidents.append(Incident(name, "redrawn" if redrawn else "cured", failure))
         witnesses.note(key)
+        self._in_use = [*(self._in_use[:1] or [sample]), sample]
         self.proven = True
         self._bad_run.clear()
         return sample
@@ -169,21 +174,27 @@ class Guard:
         known_bad: bool,
         given: int,
         first_item: Callable[[Any], Any] | None,
-    ) -> tuple[bool, Any, Failure | None]:
+    ) -> Loaded:
         position = -2 - zlib.crc32(note)  # blame goes by position, so each key needs its own
         if self._on_error == "raise":
             self._heart.beat(Phase.LOADING, position)
-            return True, load(key), None
-        patience = None
+            return Loaded(True, load(key))
+        patience, start = None, _rng.capture()
+
+        def load_witness(key: Any) -> Any:
+            with unchanged(self._in_use):
+                return (first_item or load)(key)
+
         while True:
             try:
-                result = attempts.load(load, key, position, known_bad, load_witness=first_item, has_begun=given > 0)
-                if result[0] and result[1] is None and first_item is None and self._none_is_fault:
-                    if not known_bad and witnesses.objection(load, [key], like=None):
+                result = attempts.load(load, key, position, start, load_witness, known_bad, has_begun=given > 0)
+                if result.is_good and result.sample is None and first_item is None and self._none_is_fault:
+                    if not known_bad and witnesses.objection(load_witness, [key], failures.of_none()):
                         raise Outage(failures.of_none())
-                    return False, None, failures.of_none()
+                    return Loaded(False, None, failures.of_none())
                 return result
             except Outage as outage:
+                _rng.restore(start)
                 patience = patience or Patience(self._recipe.options.recovery_timeout)
                 if not self._heart.wait_out(outage.failure, patience):
                     raise Halt(outage=outage.failure) from None
@@ -195,7 +206,7 @@ class Guard:
             self._heart.row[ITEMS], self._heart.row[NOTE] = given, len(note)
 
     def _is_due(self, grudge: Grudge) -> bool:
-        if grudge.failure.reason in DEADLY_REASONS:
+        if grudge.failure.reason in DEADLY_REASONS or (grudge.known and not grudge.due):  # the latter is accepted
             return False
         return grudge.due or time.monotonic() - self._tried_at.get(identify(grudge.key), self._began) >= RETRY_INTERVAL
 
@@ -204,33 +215,35 @@ class Guard:
         self.incidents.append(incident)
         self._bad_run.append(identify(incident.key))
         run = len(self._bad_run)
-        longest = _LONGEST_BAD_RUN if self.proven else HOPELESS_KEYS**2
-        if run % HOPELESS_KEYS == 0 and (run >= longest or len(set(self._bad_run)) >= self._most_in_a_row()):
+        if run % HOPELESS_KEYS == 0 and self._is_hopeless(run):
             distinct = {identify(each.key): each for each in self.incidents}
             raise Halt(exhausted=True, loaded=False, incidents=list(distinct.values()))
         return _BAD
 
-    def _most_in_a_row(self) -> float:
-        if not self.proven:
-            return HOPELESS_KEYS
+    def _is_hopeless(self, run: int) -> bool:
+        if not self.proven:  # only reading on can show whether the keys beyond a bad first episode load
+            return run >= _LONGEST_FIRST_RUN or time.monotonic() - self._began > _SECONDS_OF_FIRST_RUN
         budget = Budget(self._recipe.options.max_bad, lambda: length_of(self._recipe.dataset))
         budget.seen = _LONGEST_BAD_RUN
-        return budget.allowed + 1
+        return run >= _LONGEST_BAD_RUN or len(set(self._bad_run)) > budget.allowed
 
 
 class _Shard:
     """The items of one key. After an error it is opened again, and read up to where it was."""
 
+    _start: _rng.RngState
+
     def __init__(self, load: Callable[[Any], Any], heart: Heart) -> None:
         self._load = load
         self._heart = heart
-        self._start = _rng.capture()
         self._items: Iterator[Any] | None = None
         self.given = 0
 
     def advance(self, key: Any) -> Any:
         items, self._items = self._items, None
         if items is None:
+            if not self.given:  # a new draw starts from another state
+                self._start = _rng.capture()
             items = self._reopen(key) if self.given else iter(self._load(key))
         item = next(items, _END)
         self._items = items

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import TYPE_CHECKING, Any, Callable, Collection, Mapping, NamedTuple, Sequence
 
 from .. import _torch
@@ -31,6 +32,7 @@ class Recipe:
     base_seed: int
     shared_seed: int | None
     resumable: bool = False  # a bookmark is kept
+    raise_on: tuple[type[BaseException], ...] = ()
     worker: int = 0
 
     def set_up_worker(self, worker: int) -> None:
@@ -38,6 +40,15 @@ class Recipe:
         _torch.become_worker(self.dataset, worker, self.workers, self.base_seed, self.shared_seed)
         if self.worker_init_fn is not None:
             self.worker_init_fn(worker)
+
+
+class Purpose(IntEnum):
+    """What a job's keys are loaded for."""
+
+    BATCH = 0
+    SPARES = 1  # a batch to stand in for one that has no good sample
+    TRIAL = 2  # no batch: only to learn which of them load, and their forms
+    AWAIT = 3  # no batch: an outage, unless one of them loads
 
 
 class Job(NamedTuple):
@@ -57,6 +68,10 @@ class Job(NamedTuple):
     aside: int | None = None  # out of turn: draw from this seed, and leave the generators as they were
     proven: bool = False  # the loader has had a good sample
     grudges: Sequence[Grudge] = ()  # the quarantine of `guarded`, in a stream's first jobs
+    purpose: int = 0  # a `Purpose`; a plain int pickles faster
+    good_batch: Sequence[Any] = ()  # keys that have passed every step together, sent with `witnesses`
+    redraws: Mapping[int, tuple[int, str]] | None = None  # by position: which new draw to use, and after what death
+    wait: float = 0  # seconds for which to wait out an outage in this process
 
 
 class Notice(NamedTuple):
@@ -72,7 +87,7 @@ class Incident(NamedTuple):
     """What became of a key in `guarded`."""
 
     key: Any
-    kind: str  # "bad", "known", "cured" or "healed"
+    kind: str  # "bad", "known", "cured", "redrawn" or "healed"
     failure: Failure
     replaced: bool = False
 
@@ -84,7 +99,10 @@ class Outcome:
     loaded: bool = True  # if not, no sample was good and there is no batch
     failures: Mapping[int, Failure] = {}  # by position
     cured: Sequence[tuple[int, Failure]] = ()  # by a retry; the position is -1 for a step of the whole batch
+    redrawn: Sequence[tuple[int, Failure]] = ()  # likewise, cured by new random draws
     substitutes: Mapping[int, int] = {}  # for each position, the one that stands in
+    spare_keys: Sequence[Any] = ()  # of the samples in a batch of spares, if they aren't those asked for
+    forms: Mapping[int, dict[str, str]] = {}  # each sample's outline, after a trial or if their shapes differ
     unchecked: bool = False  # there was no witness to show that the storage was up
     error: Carrier | None = None  # to raise in place of the batch
     error_at: int | None = None

@@ -24,7 +24,7 @@ from .recordings import Recordings
 from .windows import Windows, compact
 
 _OPTIONS = (
-    *("num_workers", "on_error", "max_bad", "retries", "validate", "sample_timeout", "recovery_timeout"),
+    *("num_workers", "on_error", "max_bad", "retries", "raise_on", "validate", "sample_timeout", "recovery_timeout"),
     *("memory_budget", "log_dir", "on_event", "timeout", "worker_init_fn", "multiprocessing_context"),
     "prefetch_factor",
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter, OrderedDict
-from typing import Any, Callable, Hashable
+from typing import Any, Callable, Hashable, Iterable
 
 from .faults import Failure
 
@@ -13,6 +13,8 @@ _LEAST_FOR_A_SHARE = 10
 _EXPECTED_IN_WINDOW = 100  # with no length, "recent" is the span in which the share allows this many
 _MARGIN = 5  # standard deviations, so that chance alone doesn't end a run of many days
 _KINDS_KEPT = 100
+_DRAWS_PER_SHARE = 10  # a sampler may draw a few bad samples again and again
+_LEAST_LOST_DRAWS = 100
 
 
 class Budget:
@@ -25,6 +27,7 @@ class Budget:
         self._counts: Counter[str] = Counter()
         self._examples: dict[str, Failure] = {}
         self.seen = 0
+        self.lost_draws = 0  # substituted or skipped
 
     def charge(self, identity: Hashable, failure: Failure) -> None:
         if self._max_bad is None or identity in self._met_at:
@@ -33,6 +36,12 @@ class Budget:
         if failure.kind in self._examples or len(self._examples) < _KINDS_KEPT:
             self._examples.setdefault(failure.kind, failure)
             self._counts[failure.kind] += 1
+
+    def refund(self, identity: Hashable) -> None:
+        self._met_at.pop(identity, None)
+
+    def spent_with(self, identities: Iterable[Hashable]) -> int:
+        return self.spent + sum(identity not in self._met_at for identity in identities)
 
     @functools.cached_property
     def epoch_size(self) -> int | None:
@@ -50,6 +59,13 @@ class Budget:
             return max(_LEAST_FOR_A_SHARE, math.floor(round(share * self.epoch_size, 6)))
         expected = min(share * self.seen, _EXPECTED_IN_WINDOW)
         return max(_LEAST_FOR_A_SHARE, math.floor(expected + _MARGIN * math.sqrt(expected)))
+
+    @property
+    def allowed_draws(self) -> float:
+        if not isinstance(self._max_bad, float):
+            return math.inf
+        share = _DRAWS_PER_SHARE * self._max_bad
+        return max(_LEAST_LOST_DRAWS - 1, math.floor(round(share * max(self.epoch_size or 0, self.seen), 6)))
 
     @property
     def spent(self) -> int:

@@ -11,8 +11,11 @@ if TYPE_CHECKING:
 
 # Trying such a sample again would cost a worker.
 DEADLY_REASONS = frozenset({"crash", "hang", "memory"})
-# If this many distinct keys fail before any has loaded, the samples are not what is wrong.
+# If this many distinct keys fail before any has loaded, keys from all over the dataset are tried.
 HOPELESS_KEYS = 32
+# After this many bad samples at one line, another that fails there gets one try.
+CONVICTIONS_AT_A_LINE = 3
+WHOLE_BATCH = -1  # in place of a position
 
 
 class Phase(IntEnum):
@@ -41,12 +44,28 @@ class Failure:
     traceback: str
     kind: str  # the same for failures that have one cause
     error: Carrier
-    file: str | None = None
+    file: str | None = None  # that was being read, if that is known
     hint: str = ""
     after: int | None = None  # for a key of `guarded`: how many of its items came first
+    candidates: tuple[str, ...] = ()  # if the file isn't known, those that were in use, likeliest first
+
+    @property
+    def likely_file(self) -> str | None:
+        return self.file or next(iter(self.candidates), None)
+
+    @property
+    def sole_file(self) -> str | None:
+        """The file by which failures are grouped."""
+        return self.file or (self.candidates[0] if len(self.candidates) == 1 else None)
+
+    def without_files(self) -> Failure:
+        """For a failure that no file is to blame for."""
+        return replace(self, file=None, candidates=())
 
     @property
     def line(self) -> str:
+        if self.candidates:
+            return f"{self.summary} (files in use: {', '.join(self.candidates)})"
         return self.summary if not self.file or self.file in self.summary else f"{self.summary} (reading {self.file})"
 
 
@@ -67,6 +86,8 @@ class Death:
     items: int = 0  # how many that key had given
     stack: str = ""
     place: str = ""  # the innermost frame, or failing that `how`
+    trace: str = ""  # all the frames of the user's code, which tell two callers of one library function apart
+    draws: bool = False  # the dataset was seen to draw random numbers
 
     def between_jobs(self) -> Death:
         """For a worker that had sent its last result, whatever its heartbeat still showed."""

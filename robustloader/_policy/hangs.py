@@ -10,6 +10,7 @@ IDLE_LIMIT = 240.0  # two tries fit inside NCCL's ten-minute timeout
 BUSY_LIMIT = 1800.0
 START_ALLOWANCE = 10.0  # a tight limit for samples isn't meant for worker_init_fn
 _SLOWEST_FACTOR = 20
+_SHORTER_BY = 10
 _RECENT = 3600.0
 
 
@@ -39,17 +40,19 @@ class Stall:
         self._is_stream = is_stream
         self._pace = pace
         self._beat: object = None
+        self._is_sample = True
         self._next_report = FIRST_REPORT
         self._last_busy = 0.0
         self.seconds = 0.0
 
-    def observe(self, beat: object, owes_work: bool, elapsed: float, now: float) -> None:
-        """`elapsed` leaves out time that the job spent suspended."""
+    def observe(self, beat: object, owes_work: bool, elapsed: float, now: float, is_sample: bool = True) -> None:
+        """`elapsed` leaves out time that the job spent suspended. Starting or ending is not a sample's time."""
         if owes_work and beat == self._beat:
             self.seconds += elapsed
             return
-        if self.seconds:
+        if self.seconds and self._is_sample:
             self._pace.note(self.seconds, now)
+        self._is_sample = is_sample
         self._beat = beat if owes_work else None
         self.seconds = self._last_busy = 0.0
         self._next_report = FIRST_REPORT
@@ -65,6 +68,11 @@ class Stall:
         if self._timeout is None or self._is_stream:  # a stream may be waiting for its producer
             return math.inf
         return max(min(self._last_busy + IDLE_LIMIT, BUSY_LIMIT), _SLOWEST_FACTOR * self._pace.slowest)
+
+    def short_limit(self) -> float:
+        """The same for a stall at a line where samples are known to hang."""
+        limit = self.limit()
+        return min(limit, max(limit / _SHORTER_BY, _SLOWEST_FACTOR * self._pace.slowest))
 
     def report_is_due(self) -> bool:
         if self.seconds < self._next_report:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Iterator, NamedTuple, Sequence
 
 from .._text import one_line
 
 _DEEPEST = 12
 _ITEMS_OUTLINED = 32
 _MISSING = "missing"
+_USUAL_SHARE = 0.6  # two sizes in like numbers, as with buckets, have no usual one
 
 
 class Comparison(NamedTuple):
@@ -82,10 +83,34 @@ def outline(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, s
         yield from outline(part, path + step, depth + 1)
 
 
+def form_of(sample: Any) -> dict[str, str]:
+    try:
+        return dict(outline(sample))
+    except Exception:  # a mapping of the user's own may raise anything
+        return {}
+
+
 def difference(odd: dict[str, str], usual: dict[str, str]) -> str:
     """Between two outlines."""
     name = next(name for name in {**usual, **odd} if odd.get(name) != usual.get(name))
     return one_line(f"{name} is {odd.get(name, _MISSING)}; the others are {usual.get(name, _MISSING)}")
+
+
+def usual_form(outlines: Sequence[dict[str, str]]) -> dict[str, str]:
+    """The fields on which most of these samples agree."""
+    tally = Counter(field for each in outlines for field in each.items())
+    return dict(field for field, votes in tally.items() if votes >= max(2, _USUAL_SHARE * len(outlines)))
+
+
+def unusual_ones(outlines: Mapping[int, dict[str, str]], usual: dict[str, str]) -> dict[int, str]:
+    """How each sample differs from the usual form, in the fields where its batch has both that form and another."""
+    odd: dict[int, str] = {}
+    for name, form in usual.items():
+        forms = {position: each.get(name, _MISSING) for position, each in outlines.items()}
+        for position, own in forms.items() if form in forms.values() else ():
+            if own != form:
+                odd.setdefault(position, one_line(f"{name} is {own}; the others are {form}"))
+    return odd if len(odd) < len(outlines) else {}
 
 
 def _family(value: Any) -> str:

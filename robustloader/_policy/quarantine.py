@@ -30,6 +30,10 @@ class Entry:
     after: int | None
     tried_in: int
     tried_at: float
+    accepted: bool = False  # by the user, after a scan: it isn't tried, warned of or counted
+    cause: str = ""  # the same for samples that fail in the same way
+    file: str | None = None
+    dataset_key: Any = None  # if it differs from the loader's, as under a Subset
 
 
 class Roll:
@@ -49,12 +53,16 @@ class Roll:
     def __iter__(self) -> Iterator[Record]:
         return iter([entry.record for entry in list(self._entries.values())])
 
-    def admit(self, key: Any, failure: Failure, epoch: int, now: float, positional: bool = False) -> bool:
+    def admit(
+        self, key: Any, failure: Failure, epoch: int, now: float, positional: bool = False, dataset_key: Any = None
+    ) -> bool:
         """Record the failure, and say whether it is news. Of a stream's positions only the latest are kept."""
         identity = identify(key)
         known = self._entries.get(identity)
         record = Record(key, failure.reason, failure.line, sys.intern(failure.traceback))
-        self._entries[identity] = Entry(record, failure.after, epoch, now)
+        self._entries[identity] = Entry(
+            record, failure.after, epoch, now, False, failure.kind, failure.sole_file, dataset_key
+        )
         if positional and known is None:
             self._positions.append(identity)
             if len(self._positions) > _MOST_POSITIONS:
@@ -76,11 +84,30 @@ class Roll:
     def reinstate(self, record: Record, after: int | None, tried_in: int, now: float) -> None:
         self._entries[identify(record.key)] = Entry(record, after, tried_in, now)
 
+    def accept(self, key: Any) -> None:
+        if (entry := self.entry_of(key)) is not None:
+            entry.accepted = True
+
+    def is_accepted(self, key: Any) -> bool:
+        entry = self.entry_of(key)
+        return entry is not None and entry.accepted
+
+    def incidents(self) -> list[list[Entry]]:
+        """The entries by cause and file, the largest group first."""
+        groups: dict[tuple[str, str | None], list[Entry]] = {}
+        for entry in list(self._entries.values()):
+            if not entry.accepted:
+                groups.setdefault((entry.cause or entry.record.error, entry.file), []).append(entry)
+        return sorted(groups.values(), key=len, reverse=True)
+
     def entry_of(self, key: Any) -> Entry | None:
         return self._entries.get(identify(key))
 
     def record_of(self, key: Any) -> Record | None:
-        entry = self.entry_of(key)
+        return self.record_by_identity(identify(key))
+
+    def record_by_identity(self, identity: Hashable) -> Record | None:
+        entry = self._entries.get(identity)
         return None if entry is None else entry.record
 
     def holds(self, key: Any) -> bool:
@@ -103,7 +130,7 @@ class Roll:
             if entry is None:
                 continue
             due = entry.tried_in != epoch or now - entry.tried_at >= RETRY_INTERVAL
-            if due and entry.record.reason not in DEADLY_REASONS:
+            if due and entry.record.reason not in DEADLY_REASONS and not entry.accepted:
                 entry.tried_in, entry.tried_at = epoch, now
                 once.add(position)
             else:

@@ -31,10 +31,7 @@ class Source:
     """The dataset behind any Subsets, which is where the keys of all its splits mean the same."""
 
     def __init__(self, dataset: Any) -> None:
-        self._indices: list[Sequence[Any]] = []
-        while _is_a(Subset, dataset):
-            self._indices.append(dataset.indices)
-            dataset = dataset.dataset
+        dataset, self._indices = unwrap_subsets(dataset)
         self._dataset = dataset
         self._digester = Digester()
         self._storage_hangs = False
@@ -51,9 +48,7 @@ class Source:
         return self._dataset is other._dataset and self.header == other.header and is_same_split
 
     def key_for(self, loaders_key: Any) -> Any:
-        for indices in self._indices:
-            loaders_key = indices[loaders_key]
-        return loaders_key
+        return underlying_key(self._indices, loaders_key)
 
     def loaders_keys(self, wanted: dict[Hashable, Any]) -> list[tuple[Any, Hashable]]:
         """`wanted` has keys by identity. Gives each key of the loader that leads to one, and that identity."""
@@ -109,6 +104,21 @@ class Source:
         row = column[at : at + 1]  # a view, so that a mapped file isn't read
         may_name_files = isinstance(row, np.ndarray) and row.dtype.kind in "OSU"
         return row.tolist() if may_name_files and self._digester.place_in_file(row) is None else row
+
+
+def unwrap_subsets(dataset: Any) -> tuple[Any, list[Sequence[Any]]]:
+    """The dataset behind any Subsets, and their indices, outermost first."""
+    indices = []
+    while _is_a(Subset, dataset):
+        indices.append(dataset.indices)
+        dataset = dataset.dataset
+    return dataset, indices
+
+
+def underlying_key(indices: list[Sequence[Any]], key: Any) -> Any:
+    for each in indices:
+        key = each[key]
+    return key
 
 
 def _is_a(kind: Any, dataset: Any) -> bool:

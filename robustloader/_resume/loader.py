@@ -106,8 +106,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
             except NotPlain:
                 continue
             saved.append([key, record.reason, record.error, record.traceback, after, tried_in == ledger.epochs])
-        if len(saved) < len(entries) and not ledger.reported["unsaved keys"]:
-            ledger.reported["unsaved keys"] = 1
+        if len(saved) < len(entries) and ledger.reported.add("unsaved keys") == 1:
             left_out = count(len(entries) - len(saved), "quarantined sample")
             logger.warning("The state leaves out %s: only keys made of numbers and text can be saved.", left_out)
         return saved

@@ -21,16 +21,16 @@ from .._system import forks, libc, lifelines, processes, signals
 from .._system.heap import return_freed_memory
 from .._system.pages import map_shared
 from .._text import duration
-from .._transport.board import FAREWELL, JOB, PASSED, PHASE, PID, POSITION, PULSE, RESTARTS, STOP, Board
+from .._transport.board import FAREWELL, HAS_HUNG, JOB, PHASE, PID, POSITION, PULSE, RESTARTS, SLOWEST, STOP, Board
 from .._transport.cargo import Cargo
 from .._transport.channel import Channel, close_all, wait_for
-from .._transport.messages import Briefing, EnsureWorker, Left, Refused, Stalled, Started
+from .._transport.messages import Briefing, EnsureWorker, KnownHang, Left, Refused, Stalled, Started
 from .._worker.isolation import OWNER_VARIABLE
 from .forking import can_fork_after_importing
 from .memory import MemoryWatch
 from .ward import Ward, process_state
 
-_TICK = 0.25
+_TICK, _SHORTEST_TICK = 0.25, 0.005
 _GRACE = 1.0  # for workers to finish the sample in hand
 _USAGE_INTERVAL = 10.0
 _UNASKED_STARTS = 3  # in a row, of a worker that dies before it is given a job
@@ -86,8 +86,9 @@ class _Supervisor:
         self._pace = Pace()
         self._memory = MemoryWatch(briefing, self._board, lambda text: self._channel.send(Notice("memory", text)))
         self._reporting: set[Ward] = set()
+        self._known_hangs: set[str] = set()
         timeout = briefing.options.sample_timeout
-        self._tick = min(_TICK, max(timeout / 8, 0.005)) if isinstance(timeout, (int, float)) else _TICK
+        self._tick = min(_TICK, max(timeout / 8, _SHORTEST_TICK)) if isinstance(timeout, (int, float)) else _TICK
 
     def run(self) -> None:
         self._board.supervisor[PULSE] += 1
@@ -105,8 +106,7 @@ class _Supervisor:
                 self._alarm.clear()
                 self._reap()
             for order, _ in orders:
-                assert isinstance(order, EnsureWorker)
-                self._start(order.worker)
+                self._obey(order)
             now = time.monotonic()
             at_tick = now - watched_at >= self._tick
             self._memory.look(self._wards.values(), now, at_tick)
@@ -120,11 +120,19 @@ class _Supervisor:
                 watched_at = now
             self._channel.flush()
 
-    def _start(self, worker: int) -> None:
+    def _obey(self, order: EnsureWorker | KnownHang) -> None:
+        if isinstance(order, EnsureWorker):
+            self._start(order.worker, order.is_retry)
+            return
+        self._known_hangs.add(order.trace)
+        if isinstance(timeout := self._briefing.options.sample_timeout, (int, float)):
+            self._tick = min(self._tick, max(timeout / 50, _SHORTEST_TICK))
+
+    def _start(self, worker: int, is_retry: bool = False) -> None:
         if worker in self._wards or self._board.supervisor[STOP]:
             return
         row = self._board.workers[worker]
-        is_restart = row[PID] != 0
+        is_restart = row[PID] != 0 and not is_retry
         options = self._briefing.options
         stall = Stall(options.sample_timeout, self._briefing.is_stream, self._pace)
         ward = Ward(worker, self._board, stall, options.budget_bytes)
@@ -182,7 +190,11 @@ class _Supervisor:
 
     def _watch(self, elapsed: float, now: float) -> None:
         for ward in self._wards.values():
-            ward.stall.observe(ward.beat, ward.owes_work, elapsed, now)
+            is_sample = ward.row[PHASE] not in (Phase.STARTING, Phase.IDLE, Phase.LEFT)
+            ward.stall.observe(ward.beat, ward.owes_work, elapsed, now, is_sample)
+            if ward.row[SLOWEST]:
+                self._pace.note(ward.row[SLOWEST] / 1e6, now)
+                ward.row[SLOWEST] = 0
         for ward in list(self._wards.values()):
             if ward.enforce(now):
                 self._bury(self._wards.pop(ward.worker), None)
@@ -193,6 +205,7 @@ class _Supervisor:
         stall = ward.stall
         if not stall.seconds:
             ward.forget_usage()
+            ward.stack_check = None
             self._reporting.discard(ward)
             return
         if ward.row[PHASE] == Phase.LEFT:  # a thread of the dataset's may keep it from ending
@@ -203,7 +216,7 @@ class _Supervisor:
             stall.note_busy()
         stopped = ward.is_stopped
         limit = stall.limit(starting=ward.row[PHASE] == Phase.STARTING and not stopped)
-        if stall.seconds >= limit:
+        if stall.seconds >= limit or (not stopped and self._hangs_again(ward)):
             others = (other for other in self._wards.values() if other is not ward)
             crowded = any(other.stall.seconds >= stall.seconds / 2 for other in others)
             state = "was frozen by a signal" if stopped else "hung, with no progress"
@@ -211,12 +224,29 @@ class _Supervisor:
         elif ward in self._reporting:  # it has had a tick to write its stack
             self._reporting.remove(ward)
             position = ward.row[POSITION] if ward.row[PHASE] in ON_A_SAMPLE else None
-            facts = (stall.seconds, limit, stopped, not ward.row[PASSED], ward.stack().text)
+            facts = (stall.seconds, limit, stopped, ward.stack().text)
             self._channel.send(Stalled(ward.worker, ward.row[JOB], position, *facts))
         elif stall.report_is_due():
             if not stopped:
                 ward.ask_for_stack()
             self._reporting.add(ward)
+
+    def _hangs_again(self, ward: Ward) -> bool:
+        """Whether it has stalled for the short limit, on a sample that has hung before or where others have."""
+        if ward.row[PHASE] not in ON_A_SAMPLE or ward.stall.seconds < ward.stall.short_limit():
+            return False
+        if ward.row[HAS_HUNG]:
+            return True
+        if not self._known_hangs or ward.stack_check == "read":
+            return False
+        if ward.stack_check is None:
+            ward.stack_check = "asked"
+            ward.ask_for_stack()
+            return False
+        stack = ward.stack()
+        if stack.text:  # otherwise it hasn't been written yet
+            ward.stack_check = "read"
+        return stack.trace in self._known_hangs
 
     def dismiss_workers(self) -> None:
         self._board.supervisor[FAREWELL] = 1

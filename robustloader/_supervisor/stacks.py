@@ -9,6 +9,7 @@ import re
 from typing import NamedTuple
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_HARNESS = _PACKAGE + "_stress"  # its datasets stand for a user's
 _FRAME = re.compile(r'  File "(.*)", line (\d+|\?\?\?) in (.*)')
 _THREAD = re.compile(r"^(?=(?:Current thread|Thread|Stack) )", re.MULTILINE)
 
@@ -16,6 +17,7 @@ _THREAD = re.compile(r"^(?=(?:Current thread|Thread|Stack) )", re.MULTILINE)
 class Stack(NamedTuple):
     text: str = ""
     place: str = ""  # the innermost frame, with its source line
+    trace: str = ""  # the frames outside this package
 
 
 def read_stack(dump: str, crashed: bool = False) -> Stack:
@@ -37,7 +39,8 @@ def read_stack(dump: str, crashed: bool = False) -> Stack:
         frames.append(f'  File "{file}", line {line}, in {function}\n' + (f"    {source}\n" if source else ""))
     if not frames:
         return Stack()
-    return Stack("Stack (most recent call last):\n" + "".join(reversed(frames)), " ".join(frames[0].split()))
+    trace = "".join(frame for frame in frames if not frame.startswith(f'  File "{_PACKAGE}') or _HARNESS in frame)
+    return Stack("Stack (most recent call last):\n" + "".join(reversed(frames)), " ".join(frames[0].split()), trace)
 
 
 def _unescape(path: str) -> str:

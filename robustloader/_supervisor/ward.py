@@ -20,7 +20,9 @@ from .._transport.board import (
     BATCHES,
     BEAT,
     CLAIM,
+    DRAWS,
     FRESH,
+    HAS_HUNG,
     INHERITED,
     ITEMS,
     JOB,
@@ -31,6 +33,7 @@ from .._transport.board import (
     POSITION,
     RECYCLE,
     SIZE,
+    SLOWEST,
     STOP,
     TAKEN,
     Board,
@@ -61,6 +64,7 @@ class Ward:
         self.sentence: Death | None = None  # once the supervisor has decided to kill it
         self._sentenced_at = 0.0
         self._dump_read = 0
+        self.stack_check: str | None = None  # for a known hang, in this stall: "asked", then "read"
         self._usage: tuple[float, float, int] | None = None
         self._fds: list[int] = []
 
@@ -68,7 +72,7 @@ class Ward:
         """Returns the trainer's end of the channel."""
         row = self.row
         row[PHASE], row[JOB] = Phase.STARTING, -1
-        row[TAKEN] = row[PASSED] = row[BATCHES] = row[NOTE] = row[STOP] = 0
+        row[TAKEN] = row[PASSED] = row[BATCHES] = row[NOTE] = row[STOP] = row[HAS_HUNG] = row[SLOWEST] = 0
         row[INHERITED] = anonymous_bytes(os.getpid()) if method == "fork" else 0
         with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as always:
             trainers_end, workers_end = socket_pair()
@@ -199,7 +203,8 @@ class Ward:
             else:
                 death = self._death(f"was killed by {signals.name_of(-status)}", None)
         stack = self.stack(crashed=death.reason == "crash") if death.reason else Stack()
-        return dataclasses.replace(death, stack=stack.text, place=stack.place or death.how)
+        facts = {"stack": stack.text, "place": stack.place or death.how, "trace": stack.trace}
+        return dataclasses.replace(death, draws=bool(self.row[DRAWS]), **facts)  # type: ignore[arg-type]
 
     def _death(self, how: str, reason: str | None, crowded: bool = False) -> Death:
         row = self.row

@@ -42,7 +42,7 @@ class Link:
         self.resumed = False
         self.waking_since: float | None = None  # a stream's replacement is finding its position
         self.epoch = -1  # of the last job sent
-        self.has_witnesses = False
+        self.known_good = 0  # it has been sent nothing, witnesses (1), or a good batch too (2)
         self._row = row
 
     def send(self, message: object) -> None:

@@ -6,8 +6,8 @@ from typing import Any, Sequence
 
 from .. import _rng
 from .._fetch.assembly import Packaging
-from .._fetch.attempts import Heart
 from .._fetch.fetchers import fetch_patiently, make_fetcher
+from .._fetch.heart import Heart
 from .._fetch.jobs import Job, Outcome, Recipe
 from .._fetch.resumption import RESUMED
 from .._fetch.stream import StreamFetcher
@@ -40,7 +40,7 @@ class InlineRunner:
         if task.outcome is None:
             job = task.job
             if not self._briefed:
-                job = job._replace(witnesses=self._ledger.witnesses, grudges=grudges_in(self._ledger))
+                job = job._replace(**self._ledger.known_good, grudges=grudges_in(self._ledger))
             outcome = self._find_position(job, task.given) if self._saved_trail is not None else None
             task.outcome = outcome or fetch_patiently(self._fetcher, self._heart, job, task.given, self._limit)
             self._briefed = True

@@ -11,18 +11,19 @@ import threading
 import time
 from collections import deque
 from dataclasses import replace
-from typing import Any, Iterator, Sequence
+from typing import Any, Hashable, Iterator, Sequence
 
-from .. import _torch
+from .. import _rng, _torch
 from .._carrier import Carrier
 from .._errors import LoaderError
-from .._fetch.jobs import Job, Outcome, Recipe
+from .._fetch.jobs import Job, Outcome, Purpose, Recipe
 from .._health import Health
-from .._options import read_options
-from .._policy.budget import Budget
+from .._options import error_classes, read_options
+from .._policy.budget import Budget, length_of
 from .._protection import Protection
 from .._ranks.peers import peers_for
-from .._text import show_error
+from .._records.identity import unwrap_subsets
+from .._text import count, show_error
 from .chapter import Chapter, begin_chapter
 from .judge import Judge, Ruling
 from .logbook import details_of
@@ -34,6 +35,7 @@ from .stream_judge import StreamJudge
 from .tasks import Fatal, Runner, Task
 
 _POLL = 0.25
+_REPEATS_WITH_NO_LENGTH = 100
 END: Any = object()
 
 
@@ -82,7 +84,9 @@ class LoaderIterator(_torch.BaseIterator):
             base_seed=int(self._base_seed),
             shared_seed=getattr(self, "_shared_seed", None),
             resumable=self._keeps_bookmark,
+            raise_on=error_classes(protection.raise_on),
         )
+        self._reporter.subset_indices = unwrap_subsets(self._dataset)[1]
         self._runner: Runner | None = None
         self._owner = os.getpid()
         self._serials = itertools.count()
@@ -110,17 +114,26 @@ class LoaderIterator(_torch.BaseIterator):
         if hasattr(loader, "_protection"):  # a patched loader's are those of its patch
             self._protection = loader._protection()
         recipe, protection, options = self._recipe, self._protection, read_options(self._protection)
-        if protection.validate != recipe.validate or replace(options, max_bad=recipe.options.max_bad) != recipe.options:
+        new = replace(
+            recipe, options=options, validate=protection.validate, raise_on=error_classes(protection.raise_on)
+        )
+        has_same_options = replace(options, max_bad=recipe.options.max_bad) == recipe.options
+        if not has_same_options or (new.validate, new.raise_on) != (recipe.validate, recipe.raise_on):
             self._stop()
-        self._recipe = replace(recipe, options=options, validate=protection.validate)
+        if self._runner is None:  # or the new workers would draw the first epoch's numbers again
+            new.base_seed = _rng.derive_seed(recipe.base_seed, self._ledger.epochs)
+        self._recipe = new
         self._reporter.on_event = protection.on_event
 
     def _prepare_epoch(self, loader: Any) -> None:
         recipe = self._recipe
         self._tasks: deque[Task] = deque()  # submitted, in order
         self._drawn: deque[Task] = deque()  # drawn early, in a search for substitutes
-        self._sampler_ended = self._finished = self._closing = self._drawing = False
+        self._empty_draws = 0  # torch asks a sampler that has ended again, once for each batch
+        self._finished = self._closing = self._drawing = False
         self._failure: BaseException | None = None
+        self._failure_frames: Any = None
+        self._repeats_left = self._handled = 0
         self._box: list[Any] = []
         self._boxed: Any = None  # the task that it was last filled from
         source = self._dataset if recipe.is_stream else self._index_sampler
@@ -197,19 +210,39 @@ class LoaderIterator(_torch.BaseIterator):
         try:
             return self._next_ruling()
         except Fatal as fatal:
-            self._failure = fatal.error
+            self._failure, self._failure_frames = fatal.error, fatal.error.__traceback__
+            self._repeats_left = self._batches_left() - 1
             text = f"giving up: {show_error(fatal.error)}"
             self._reporter.report("failure", text, level=logging.INFO, **details_of(fatal.error))
             return Ruling(error=fatal.error)
         except Exception as error:  # the other ranks must hear of a timeout too
             return Ruling(error=error)
 
+    def _batches_left(self) -> int:
+        length = length_of(self._dataset if self._recipe.is_stream else self._index_sampler)
+        if length is None:
+            return _REPEATS_WITH_NO_LENGTH
+        if self._recipe.is_stream and self._recipe.batched:
+            length = -(-length // self._index_sampler.batch_size)
+        return length - max(self._handled, self._num_yielded)
+
+    def _fail_again(self, failure: BaseException) -> Ruling:
+        """A loop that catches every error must not take the epoch for whole, and must not spin for ever."""
+        if self._repeats_left > 0:
+            self._repeats_left -= 1
+            return Ruling(error=failure.with_traceback(self._failure_frames))
+        self._finished = True
+        delivered = count(self._num_yielded, "batch", "batches")
+        text = f"this epoch ends short, after {delivered}. Every next() since then has raised {show_error(failure)}"
+        self._reporter.report("notice", text, level=logging.ERROR)
+        return Ruling(error=StopIteration())
+
     def _next_ruling(self) -> Ruling:
         runner = self._runner
         if self._finished:
             return Ruling(error=StopIteration())
         if self._failure is not None:
-            return Ruling(error=self._failure)
+            return self._fail_again(self._failure)
         if runner is None or self._closing:
             raise LoaderError("the loader was closed before this epoch ended; iterate it again for a new one")
         if self._drawing:
@@ -235,12 +268,13 @@ class LoaderIterator(_torch.BaseIterator):
             if runner.window:
                 self._top_up(runner, runner.window + 1)
             assert task.outcome is not None
+            self._handled += 1
             if ruling.error is not None or ruling.dropped:
                 self._note_handled(task, task.outcome, delivered=False)
                 tasks.remove(task)
             else:
                 self._box, self._boxed = [ruling.batch], task
-                task.outcome.batch = task.ruling = task.asides = None
+                task.outcome.batch = task.ruling = task.asides = task.redone = None
             if not ruling.dropped:
                 return ruling
             if self._chapter is not None:
@@ -281,7 +315,9 @@ class LoaderIterator(_torch.BaseIterator):
 
     def _top_up(self, runner: Runner, under_way: int) -> None:
         self._drawing = True  # stays set if Ctrl-C ends the sampler's generator or loses its keys
-        while len(self._tasks) < under_way and (self._drawn or self._draw()):
+        while len(self._tasks) < under_way and (self._drawn or len(self._tasks) + self._empty_draws < under_way):
+            if not self._drawn and not self._draw():
+                continue
             task = self._drawn.popleft()
             if task.outcome is None and not runner.submit(task):
                 break
@@ -290,12 +326,10 @@ class LoaderIterator(_torch.BaseIterator):
         runner.dispatch()
 
     def _draw(self) -> bool:
-        if self._sampler_ended:
-            return False
         try:
             given = next(self._sampler_iter, END)
             if given is END:
-                self._sampler_ended = True
+                self._empty_draws += 1
                 return False
             task = self._make_task(given, unproven=not self._ledger.proven and not self._size.batches_drawn)
         except Exception as error:  # raised in its turn, after the batches before it
@@ -312,7 +346,7 @@ class LoaderIterator(_torch.BaseIterator):
         return True
 
     def _make_task(self, given: Any, **job: Any) -> Task:
-        if not self._recipe.batched:
+        if not self._recipe.batched and job.get("purpose", 0) < Purpose.TRIAL:
             keys = [given.copy() if type(given) is list else given]  # a sampler may fill one list again
             given = keys[0]
         else:
@@ -324,23 +358,27 @@ class LoaderIterator(_torch.BaseIterator):
             Job(next(self._serials), self._epoch, seed, proven=self._ledger.proven, **job), given, keys, self._budget
         )
 
-    def _run_aside(self, task: Task, number: int, keys: list[Any], **job: Any) -> Task:
+    def _run_aside(self, task: Task, label: Hashable, keys: list[Any], **job: Any) -> Task:
         assert self._runner is not None
         task.asides = task.asides or {}
-        aside = task.asides.get(number)  # there already if `timeout` cut the wait short
+        aside = task.asides.get(label)  # there already if `timeout` cut the wait short
         if aside is None:
-            aside = self._make_task(keys if self._recipe.batched else keys[0], aside=self._judge.seed_for_aside, **job)
+            is_one_key = not self._recipe.batched and job.get("purpose", 0) < Purpose.TRIAL
+            aside = self._make_task(keys[0] if is_one_key else keys, aside=self._judge.seed_for_aside, **job)
             aside.worker = task.worker
             self._runner.submit(aside)
-            task.asides[number] = aside
+            task.asides[label] = aside
             self._runner.dispatch()
         return self._wait((aside,))
+
+    def _next_serial(self) -> int:
+        return next(self._serials)
 
     def _upcoming_batches(self, task: Task) -> Iterator[list[Any]]:
         for other in (*self._tasks, *self._drawn):
             if other is not task:
                 yield other.keys
-        while True:
+        while not self._empty_draws:
             self._drawing = True
             drew = self._draw()
             self._drawing = False

@@ -31,6 +31,9 @@ class Lane:
         self.start_at: float | None = None  # when to ask for a process, if it has none
         self.fatal: BaseException | None = None
         self.rng: RngState | None = None  # as of the last result
+        self.wait_in_place = 0.0  # seconds of an outage that its next process is to wait out itself
+        self.second_opinion: Task | None = None  # in an outage: a trial of the same keys on another worker
+        self.overruled = 0  # how often that has loaded them
         # For a stream:
         self.trail = Trail()
         self.cause: Failure | None = None  # why its last process ended
@@ -64,12 +67,14 @@ class Lane:
             task = self.pending[link.dispatched]
             job, witnesses = task.job, None
             if task.case is not None:
-                job = job._replace(sift=task.case.sift, check_first=task.case.check_first)
-                job = job._replace(after_outage=job.after_outage or task.case.after_outage)
+                case = task.case
+                job = job._replace(sift=case.sift, check_first=case.check_first, redraws=case.redraws or None)
+                job = job._replace(after_outage=job.after_outage or case.after_outage)
+                job = job._replace(wait=self.wait_in_place if case.after_outage else 0)
             if link.epoch != job.epoch:
                 link.epoch, job = job.epoch, job._replace(grudges=self._grudges(ledger))
-            if not link.has_witnesses and ledger.latest_good:
-                witnesses, link.has_witnesses = parcel.encode(ledger.witnesses), True
+            if link.known_good < 2 and link.known_good < (level := bool(ledger.latest_good) + bool(ledger.good_batch)):
+                witnesses, link.known_good = parcel.encode((ledger.witnesses, ledger.good_batch)), level
             link.send(Order(job, task.encoded, witnesses, *link.loans.settle()).flatten())
             link.dispatched += 1
 

@@ -11,7 +11,9 @@ from array import array
 from collections import Counter
 from typing import TYPE_CHECKING, Any, Iterable, Sequence
 
+from .._policy.loaded_keys import LoadedKeys
 from .._policy.quarantine import Roll
+from .._policy.repeats import Tally
 from .._system.memory import private_bytes
 from .._transport.board import LIMIT, PID, RESTARTS, ROOM, SIZE, Board
 
@@ -113,15 +115,24 @@ class Ledger:
         self.substitutions = Substitutions()
         self.vitals = Vitals()
         self.epochs = self.batches = self.substituted = self.skipped = self.retried = 0
+        self.samples = self.redrawn = 0
         self.wait_seconds = 0.0
         self.proven = False  # a sample has loaded
         self.first_good: Sequence[Any] = ()  # the key of one, in this epoch or the last that had any
         self.latest_good: Sequence[Any] = ()
-        self.reported: Counter[str] = Counter()  # incidents by kind
+        self.good_batch: Sequence[Any] = ()  # keys that have passed every step together
+        self.loaded_keys = LoadedKeys()
+        self.convictions: Counter[str] = Counter()  # of samples that kill workers, by the stack at which they do
+        self.reported = Tally()
 
     @property
     def witnesses(self) -> list[Any]:
         return [*self.latest_good, *self.first_good]
 
+    @property
+    def known_good(self) -> dict[str, Any]:
+        """As the fields of a job."""
+        return {"witnesses": self.witnesses, "good_batch": self.good_batch}
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "first_good": (), "latest_good": (), "logbook": None}
+        return {**vars(self), "first_good": (), "latest_good": (), "good_batch": (), "logbook": None}

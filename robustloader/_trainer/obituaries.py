@@ -18,6 +18,11 @@ _SPAWN = (
     "A library that doesn't survive fork is a common cause, since threads are not inherited (OpenCV, "
     'tokenizers, fsspec, OpenMP, CUDA): try multiprocessing_context="spawn".'
 )
+ONLY_NEW_WORKERS_FAIL = (
+    "One new worker after another fails in this way, while a running one loads the same samples. So the storage is up, "
+    "and something that each worker needs is used up, such as a database's readers or connections. Allow more of "
+    "those, or lower num_workers."
+)
 _DOING = {
     Phase.STARTING: " while starting",
     Phase.BATCH: " in a step that takes the whole batch",
@@ -41,11 +46,13 @@ def interruption(summary: str) -> Failure:
     return Failure("crash", summary, "", "interruption", Carrier(WorkerDied(summary)))
 
 
-def final_error(origin: str, death: Death, verdict: Verdict, forked: bool) -> WorkerDied:
+def final_error(origin: str, death: Death, verdict: Verdict, may_be_the_fork: bool) -> WorkerDied:
     if verdict is Verdict.CANNOT_START:
         why = "It did so twice, before any sample: look at worker_init_fn and the dataset's __iter__."
     elif verdict is Verdict.NOTHING_LOADS:
-        why = "Three different samples ended at this line and none has loaded, so they are not to blame."
+        why = (
+            f"Different samples ended at this line before any batch was done, so they are not to blame: {death.place}."
+        )
     elif verdict is Verdict.LOCK_HELD:
         why = (
             "It is waiting for a lock, and no sample is to blame. A lock that a worker held when it was killed "
@@ -57,18 +64,27 @@ def final_error(origin: str, death: Death, verdict: Verdict, forked: bool) -> Wo
             why += " Check dmesg for a lack of memory, and what else kills processes here, such as earlyoom."
     if death.reason == "memory":
         why += " New workers need more memory than there is: raise the limit, or lower num_workers."
-    elif forked and verdict in (Verdict.CANNOT_START, Verdict.NOTHING_LOADS):
+    elif may_be_the_fork and death.reason is not None:
         why += " " + _SPAWN
     return WorkerDied(f"{origin}: {describe(death)}. {why}\n{death.stack}".rstrip())
 
 
-def describe_stall(stall: Stalled, forked: bool) -> str:
+def fork_hint(death: Death) -> str:
+    """For a death in a forked worker before any batch is done."""
+    return (
+        f" No batch is done yet, and it hung at {death.place}. {_SPAWN}"
+        if death.reason == "hang" and death.stack
+        else ""
+    )
+
+
+def describe_stall(stall: Stalled, may_be_the_fork: bool) -> str:
     text = f"no progress for {duration(stall.seconds)}"
     text += ": the process is stopped by a signal." if stall.stopped else "."
     if math.isfinite(stall.limit):
         text += f" Unless that changes it will be replaced in {duration(stall.limit - stall.seconds)}."
-    if forked and stall.before_first_sample and not stall.stopped:
-        text += f" It has not loaded anything yet. {_SPAWN}"
+    if may_be_the_fork and not stall.stopped:
+        text += f" No batch has been delivered yet. {_SPAWN}"
     return text
 
 

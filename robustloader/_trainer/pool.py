@@ -28,7 +28,17 @@ from .._rng import RngState
 from .._text import duration
 from .._transport import parcel
 from .._transport.channel import wait_for
-from .._transport.messages import EnsureWorker, Left, Recycled, Refused, Result, Stalled, Started, Unstartable
+from .._transport.messages import (
+    EnsureWorker,
+    KnownHang,
+    Left,
+    Recycled,
+    Refused,
+    Result,
+    Stalled,
+    Started,
+    Unstartable,
+)
 from . import obituaries
 from .crew import Crew, Link
 from .lane import Lane
@@ -60,8 +70,8 @@ class Pool:
         self._method = method
         self._in_order = in_order
         self._pinner = pinner
-        self._recovery = Recovery(recipe, ledger, reporter, forked=method == "fork")
         self._lanes = [Lane(worker, recipe.options.recovery_timeout) for worker in range(recipe.workers)]
+        self._recovery = Recovery(recipe, ledger, reporter, self._lanes, forked=method == "fork")
         self._rota = Rota(recipe.workers)
         self._epoch = -1
         self._latest: tuple[Job, parcel.Sealed] | None = None  # to wake a stream that has no task
@@ -115,7 +125,7 @@ class Pool:
             if link is None:
                 if lane.start_at is not None and lane.start_at <= time.monotonic():
                     lane.start_at = None
-                    crew.channel.send(EnsureWorker(lane.worker))
+                    crew.channel.send(EnsureWorker(lane.worker, is_retry=lane.parked))
                 continue
             if link.channel.backlog:
                 link.flush()
@@ -130,6 +140,17 @@ class Pool:
         others = (other for other in self._lanes if other is not lane)
         return any(not other.parked and other.worker not in self._rota.excused for other in others)
 
+    def _others_are_up(self, lane: Lane) -> bool:
+        """As against being replaced themselves, with no answer yet."""
+        links = self._crew.links if self._crew is not None else {}
+        return any(
+            other is not lane
+            and not other.parked
+            and other.worker in links
+            and (other.cause is None or links[other.worker].resumed)
+            for other in self._lanes
+        )
+
     def _let_others_pass(self, lane: Lane, link: Link | None) -> None:
         """A stream that can't produce yet may be waiting for the trainer, which must then not wait for it."""
         if not lane.pending or not self._others_deliver(lane):
@@ -140,7 +161,7 @@ class Pool:
             waited = time.monotonic() - link.waking_since
             if waited > max(FIRST_ITEM_WAIT, 3 * lane.trail.first_item_seconds):
                 lane.parked = True
-                text = f"the new worker has had no item for {duration(waited)}. The others carry on, out of turn."
+                text = f"the new worker has had no item for {duration(waited)}. It gives up its turns until it has one."
                 self._reporter.report("stream", text, lane.worker)
         if lane.parked:
             lane.pass_turns()
@@ -160,7 +181,7 @@ class Pool:
 
     def wait(self, tasks: Sequence[Task], seconds: float) -> Task | None:
         if self._torn:
-            self._dismiss(by_force=True)
+            self._start_afresh()
         if self._crew is None and self._fatal is None:
             time.sleep(max(0, min(seconds, self._launch_at - time.monotonic())))
             if self._launch_at <= time.monotonic():
@@ -174,6 +195,14 @@ class Pool:
         if task is None and self._fatal is not None:
             raise Fatal(self._fatal)
         return task
+
+    def _start_afresh(self) -> None:
+        """What was half read can't be trusted, so the workers are replaced and their batches redone."""
+        how = "an exception, such as Ctrl-C, came while the trainer was talking to its workers"
+        self._dismiss(by_force=True, why=how)
+        self._ledger.vitals.add_restarts(len(self._lanes))
+        text = f"{how}. Starting new ones, from the dataset as it is now; no batch is lost."
+        self._reporter.report("supervisor", text)
 
     def end_epoch(self) -> None:
         """Let the batches that the user still holds be freed as soon as they are dropped."""
@@ -226,7 +255,7 @@ class Pool:
         self._finalizer = weakref.finalize(self, crew.dismiss)
         self._launch_patience.reset()
 
-    def _dismiss(self, by_force: bool = False) -> list[Death]:
+    def _dismiss(self, by_force: bool = False, why: str = "the worker was lost with its supervisor") -> list[Death]:
         deaths = []
         if self._crew is not None:
             deaths = self._crew.dismiss(by_force)
@@ -236,7 +265,7 @@ class Pool:
             lane.catch_up()
             lane.start_at = None
             if self._recipe.is_stream:
-                lane.cause = obituaries.interruption("the worker was lost with its supervisor")
+                lane.cause = obituaries.interruption(why)
         self._torn = False
         return deaths
 
@@ -280,7 +309,7 @@ class Pool:
             elif isinstance(message, Notice):
                 self._reporter.report_notice(message, lane.worker)
             elif isinstance(message, Recycled):
-                self._recovery.after_recycling(lane, message.why)
+                self._recovery.after_recycling(lane, message)
             else:
                 self._hear_result(lane, link, Result.rebuild(message), fds)
 
@@ -289,7 +318,7 @@ class Pool:
         outcome = result.outcome
         if link.waking_since is not None and not link.resumed:
             link.resumed = outcome.dormant is None
-            self._recovery.after_waking(lane, outcome, self._others_deliver(lane))
+            self._recovery.after_waking(lane, outcome, self._others_deliver(lane), self._others_are_up(lane))
         elif outcome.outage is not None and not self._recipe.is_stream:  # a stream has waited in place
             self._recovery.after_outage(lane, outcome.outage)
         else:
@@ -298,14 +327,7 @@ class Pool:
     def _accept(self, lane: Lane, link: Link, result: Result) -> None:
         task = lane.accept(link, result, self._pinner)
         self._lost_supervisors = 0
-        self._recovery.blame.note_result(lane.worker, result.outcome.loaded)
-        outcome = result.outcome
-        if task is not None and not (outcome.failures or outcome.error or task.job.avoid):
-            self._recovery.note_good_key(task, 0)
-        if lane.patience.tries:
-            waited = self._recovery.waited - (lane.patience.since or 0)
-            lane.patience.reset()
-            self._reporter.report("recovered", f"loading again after {duration(waited)}.", lane.worker, waited=waited)
+        self._recovery.after_result(lane, task, result.outcome)
         if task is not None and result.outcome.ended and task.job.epoch == self._epoch:
             self._rota.excused.add(lane.worker)
 
@@ -331,6 +353,8 @@ class Pool:
             waking = link.waking_since is not None and not link.resumed
             if not isinstance(message, Left):
                 self._recovery.after_death(lane, message, had_work=link.dispatched > 0 or waking)
+                if message.reason == "hang" and self._recovery.blame.is_known(message):
+                    crew.channel.send(KnownHang(message.trace))
             elif lane.start_at is None:
                 lane.start_at = 0.0
 

@@ -20,6 +20,7 @@ def fit_to_raise(error: BaseException, may_stop: bool = False) -> BaseException:
 def original_error(failure: Failure, note: str) -> BaseException:
     error = fit_to_raise(failure.error.open())
     reading = f" It was reading {failure.file}." if failure.file else ""
+    reading += f" Files in use: {', '.join(failure.candidates)}." if failure.candidates else ""
     add_note(error, f"{note}{reading} {failure.hint}".rstrip())
     return error
 
@@ -27,7 +28,8 @@ def original_error(failure: Failure, note: str) -> BaseException:
 def outage_error(failure: Failure, origin: str, limit: float) -> BaseException:
     note = (
         f"Raised in {origin}. Samples that loaded before have failed too for {duration(limit)} "
-        "(recovery_timeout), so none is to blame: the storage is down, or a killed worker left a lock held."
+        "(recovery_timeout), so none is to blame. They all need something that is out of reach: their storage, a lock "
+        "that a killed worker held, or something that workers use up, such as a database's readers or connections."
     )
     return original_error(failure, note)
 

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import time
-from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 from .._fetch.jobs import Notice
 from .._policy.faults import Failure
+from .._policy.keys import identify
+from .._policy.repeats import Tally
 from .._records.event_log import NO_KEY as NO_KEY
+from .._records.identity import underlying_key
 from .._text import lines, show_key
 from .logbook import Logbook
 
 logger = logging.getLogger("robustloader")
-_MOST_KINDS = 1000
+_ONE_WARNING_FOR_A_CAUSE = ("quarantine", "retry", "redraw", "recycle")
 
 
 @dataclass(frozen=True)
@@ -30,26 +33,31 @@ class Event:
 
 
 class Reporter:
-    def __init__(self, rank: int, on_event: Callable[[Event], object] | None, reported: Counter[str]) -> None:
+    def __init__(self, rank: int, on_event: Callable[[Event], object] | None, reported: Tally) -> None:
         self._rank = rank
         self.on_event = on_event
         self._reported = reported
         self.had_fault = False
         self.logbook: Logbook | None = None
+        self.subset_indices: list[Sequence[Any]] = []
+
+    def dataset_key(self, key: Any) -> Any:
+        """The key in the dataset behind any Subsets; None if there are none."""
+        with contextlib.suppress(LookupError, TypeError):
+            return identify(underlying_key(self.subset_indices, key)) if self.subset_indices else None
+        return None
 
     def origin(self, worker: int | None = None, key: Any = NO_KEY) -> str:
         where = f"rank {self._rank}" if worker is None else f"rank {self._rank} worker {worker}"
-        return where if key is NO_KEY else f"{where} sample {show_key(key)}"
+        if key is NO_KEY:
+            return where
+        own_key = self.dataset_key(key)
+        underlying = "" if own_key is None else f" ({show_key(own_key)} in the underlying dataset)"
+        return f"{where} sample {show_key(key)}{underlying}"
 
     def is_first(self, what: str) -> bool:
         """For what is said once in a loader's life."""
-        return self._tally(what) == 1
-
-    def _tally(self, what: str) -> int:
-        if len(self._reported) >= _MOST_KINDS and what not in self._reported:
-            what = "other"
-        self._reported[what] += 1
-        return self._reported[what]
+        return self._reported.add(what) == 1
 
     def report(
         self,
@@ -61,13 +69,20 @@ class Reporter:
         level: int = logging.WARNING,
         cause: str = "",
         traceback: str = "",
+        group: str | None = None,
         **details: Any,
     ) -> None:
-        """One line. Of the incidents with one `cause`, the first has its traceback and the rest a count."""
+        """One line. Of the incidents with one `cause`, the first has its traceback and the rest a count.
+
+        Those that samples cause can come by the thousand, so most of their repeats are logged at INFO.
+        """
         is_quiet_resumption = kind == "stream" and level < logging.WARNING
         self.had_fault |= kind not in ("notice", "stall", "memory", "failure") and not is_quiet_resumption
         message = logged = f"{self.origin(worker, key)}: {text}"
-        number = self._tally(f"{kind} {cause}") if cause and level >= logging.WARNING else 1
+        number = self._reported.add(f"{kind} {cause}") if cause and level >= logging.WARNING else 1
+        is_from_a_sample = kind in _ONE_WARNING_FOR_A_CAUSE or (kind == "restart" and details.get("reason"))
+        if is_from_a_sample and not self._reported.is_worth_a_warning(f"{kind} {cause}", group, time.monotonic()):
+            level = min(level, logging.INFO)
         if number > 1:
             logged += f" (number {number} of this kind)"
         elif traceback and level >= logging.WARNING:
@@ -104,7 +119,9 @@ class Reporter:
             traceback=failure.traceback,
             reason=failure.reason,
             error=failure.summary,
+            group=failure.sole_file,
             file=failure.file,
+            candidates=list(failure.candidates) or None,
             **details,
         )
 

@@ -11,6 +11,7 @@ from .._fetch.resumption import USE_GUARDED
 from .._policy.faults import HOPELESS_KEYS, Failure
 from .._policy.keys import identify
 from .._policy.trail import Grudge
+from .incidents import NEIGHBOUR
 from .judge import Errands, Judge, Ruling, recalled
 from .ledger import Ledger
 from .raising import original_error
@@ -21,8 +22,9 @@ _RESTARTS_AN_EPOCH = 3
 
 def grudges_in(ledger: Ledger) -> list[Grudge]:
     """The quarantine, as `guarded` needs it."""
+    is_accepted = ledger.quarantine.is_accepted
     return [
-        Grudge(record.key, dataclasses.replace(recalled(record), after=after), due=True, known=True)
+        Grudge(record.key, dataclasses.replace(recalled(record), after=after), not is_accepted(record.key), known=True)
         for record, after, _ in ledger.quarantine.entries()
         if after is not None
     ]
@@ -46,7 +48,8 @@ class StreamJudge(Judge):
         if has_batch:
             self._ledger.proven = True
         self._budget.seen += outcome.size
-        if outcome.failures or outcome.incidents or outcome.cured or outcome.stand_ins or self._held:
+        self._ledger.samples += outcome.size
+        if outcome.failures or outcome.incidents or outcome.cured or outcome.redrawn or outcome.stand_ins or self._held:
             self._settle_faults(task, outcome)
         return self._deliver(outcome.batch, []) if has_batch else Ruling(dropped=True)
 
@@ -79,19 +82,21 @@ class StreamJudge(Judge):
         first = outcome.step[0] - outcome.size if outcome.step else 0
         task.keys = [(task.worker or 0, first + position) for position in range(outcome.size)]
         failures = dict(outcome.failures)
-        stand_ins: dict[int, Any] = dict.fromkeys(outcome.stand_ins, self.NEIGHBOUR)
+        stand_ins: dict[int, Any] = dict.fromkeys(outcome.stand_ins, NEIGHBOUR)
         stand_ins.update((position, task.keys[source]) for position, source in outcome.substitutes.items())
         self._substitutions.add(self._delivered, stand_ins)
         self._record_cures(task, outcome, failures)
         for incident in outcome.incidents:
             if incident.kind == "cured":
-                self._record_cure(task, incident.key, incident.failure)
+                self._incidents.record_cure(task, incident.key, incident.failure)
+            elif incident.kind == "redrawn":
+                self._incidents.record_redraw(task, incident.key, incident.failure)
             elif incident.kind == "healed":
-                self._record_healing(task, incident.key)
+                self._incidents.record_healing(task, incident.key)
             else:  # after the batch's own positions
                 failures[len(task.keys)] = incident.failure
                 if incident.replaced:
-                    stand_ins[len(task.keys)] = self.NEIGHBOUR
+                    stand_ins[len(task.keys)] = NEIGHBOUR
                 task.keys.append(incident.key)
         if not self._ledger.proven:
             self._held += ((task, failures),) if failures else ()

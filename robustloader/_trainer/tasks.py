@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Collection, Mapping, Protocol, Sequence
+from typing import TYPE_CHECKING, Any, Collection, Hashable, Mapping, Protocol, Sequence
 
 from .._fetch.jobs import Job, Outcome
 
@@ -26,7 +26,12 @@ class Task:
     over_budget: bool = False  # given up, since too many of its samples kill workers
     encoded: Any = None  # its keys, as they go to a worker
     ruling: Any = None
-    asides: dict[int, Task] | None = None
+    redrawn: Mapping[int, Failure] = {}  # the deaths after which a position got new random numbers
+    asides: dict[Hashable, Task] | None = None
+    # After an outage of part of the storage:
+    redone: Outcome | None = None
+    redone_at = -1  # a serial from that moment
+    cleared: Collection[Hashable] = ()  # keys that were seen to load again
 
     def __init__(self, job: Job, given: Any, keys: list[Any], budget: Budget) -> None:
         self.job = job
@@ -36,6 +41,10 @@ class Task:
 
     def avoid(self, positions: Collection[int]) -> None:
         self.job = self.job._replace(avoid={*self.job.avoid, *positions})
+
+    def acquit(self, positions: Collection[int]) -> None:
+        self.convicted = {at: failure for at, failure in self.convicted.items() if at not in positions}
+        self.job = self.job._replace(avoid=set(self.job.avoid).difference(positions))
 
     def fail(self, error: BaseException) -> None:
         self.fatal = error

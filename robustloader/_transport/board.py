@@ -14,6 +14,9 @@ from .._policy.memory import Load
 PHASE, JOB, POSITION, BEAT, TAKEN, PASSED, BATCHES = range(7)
 # ... the length of its note, which is the key that `guarded` is loading, and that key's items so far:
 NOTE, ITEMS = range(7, 9)
+# ... whether a sample has drawn random numbers, the slowest timed one in microseconds, and whether this
+# try is one more at a sample that has hung already:
+DRAWS, SLOWEST, HAS_HUNG = range(19, 22)
 # The trainer writes how many messages it has sent, and the supervisor the rest:
 SENT, PID, STOP = range(16, 19)
 # Memory, in bytes. See `_policy.memory.Load` for the first four. The supervisor may write these too.

@@ -33,6 +33,13 @@ class EnsureWorker(NamedTuple):
     """Start this worker, unless it is running."""
 
     worker: int
+    is_retry: bool = False  # its last process never got going, so this is no further restart
+
+
+class KnownHang(NamedTuple):
+    """Samples have been found to hang at this stack, so another that stalls there gets less time."""
+
+    trace: str
 
 
 # Supervisor to trainer. A death is sent as a `Death`.
@@ -63,7 +70,6 @@ class Stalled(NamedTuple):
     seconds: float
     limit: float
     stopped: bool
-    before_first_sample: bool
     stack: str
 
 
@@ -130,3 +136,5 @@ class Unstartable(NamedTuple):
 
 class Recycled(NamedTuple):
     why: str
+    cause: str = "memory"
+    advice: str = ""

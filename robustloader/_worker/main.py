@@ -5,21 +5,23 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import resource
 import time
 from collections import deque
 from typing import Any, Sequence
 
 from .. import _rng
 from .._carrier import Carrier, format_error
-from .._fetch.attempts import Heart, Stopped
-from .._fetch.fetchers import make_fetcher
+from .._fetch import failures
+from .._fetch.fetchers import fetch_patiently, make_fetcher
+from .._fetch.heart import CLOSE_FILES, Exhausted, Heart, Stopped
 from .._fetch.jobs import Job, Outcome, Recipe
 from .._fetch.stream import StreamFetcher
-from .._policy.faults import Phase
+from .._policy.faults import Failure, Phase
 from .._system import processes
 from .._system.heap import Heap
 from .._system.pages import map_shared
-from .._text import duration, size
+from .._text import duration, show_error, size
 from .._transport import parcel
 from .._transport.arena import Arena
 from .._transport.board import BATCHES, BEAT, CLOSING, JOB, PHASE, RECYCLE, SIZE, STOP, TAKEN, Board
@@ -83,6 +85,8 @@ class _Loop:
             if self._row[STOP] == CLOSING:
                 return
             self._make_room()
+        except Exhausted as exhausted:
+            _send(self._channel, self._heart, _recycled_for(exhausted))
         if not self._channel.ended:  # another is to take over
             self._heart.row[PHASE] = Phase.LEFT
             del self._fetcher
@@ -139,7 +143,8 @@ class _Loop:
                 return True
             job = self._begin(order.job)
             if order.witnesses is not None:
-                job = job._replace(witnesses=parcel.decode(order.witnesses))
+                witnesses, good_batch = parcel.decode(order.witnesses)
+                job = job._replace(witnesses=witnesses, good_batch=good_batch)
             outcome = self._make_batch(job, parcel.decode(order.keys))
         changes, fds = self._arena.end_batch()
         _send(self._channel, self._heart, Result(job.serial, outcome, changes).flatten(), fds)
@@ -154,7 +159,11 @@ class _Loop:
         return job
 
     def _make_batch(self, job: Job, keys: Any) -> Outcome:
-        outcome = self._fetcher.fetch(job, keys, self._rng)
+        self._heart.is_replaceable = self._row[BATCHES] > 0 and not job.once
+        if job.wait:
+            outcome = fetch_patiently(self._fetcher, self._heart, job, keys, job.wait, quiet=True)
+        else:
+            outcome = self._fetcher.fetch(job, keys, self._rng)
         self._row[PHASE] = Phase.BATCH
         if outcome.batch is not None:
             outcome.batch = parcel.seal(outcome.batch, self._arena)
@@ -181,10 +190,21 @@ class _Loop:
         _send(self._channel, self._heart, Recycled(why) if error is None else Unstartable(Carrier(error)))
 
 
+def _recycled_for(exhausted: Exhausted) -> Recycled:
+    why = f"the worker (pid {os.getpid()}) ran out of {exhausted.resource}"
+    if exhausted.resource != failures.DESCRIPTORS:
+        return Recycled(f"{why}: {show_error(exhausted.error)}")
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return Recycled(f"{why}, whose limit is {limit}: {show_error(exhausted.error)}", "descriptors", CLOSE_FILES)
+
+
 def _add_hint(outcome: Outcome, hint: str) -> None:
-    outcome.failures = {at: dataclasses.replace(failure, hint=hint) for at, failure in outcome.failures.items()}
-    outcome.cured = [(at, dataclasses.replace(failure, hint=hint)) for at, failure in outcome.cured]
-    outcome.outage = outcome.outage and dataclasses.replace(outcome.outage, hint=hint)
+    def hinted(failure: Failure) -> Failure:
+        return dataclasses.replace(failure, hint=f"{failure.hint} {hint}".strip())
+
+    outcome.failures = {at: hinted(failure) for at, failure in outcome.failures.items()}
+    outcome.cured = [(at, hinted(failure)) for at, failure in outcome.cured]
+    outcome.outage = outcome.outage and hinted(outcome.outage)
 
 
 def _send(channel: Channel, heart: Heart, message: object, fds: Sequence[int] = ()) -> None:

@@ -6,7 +6,7 @@ import os
 import time
 
 from .._errors import LoaderError
-from .._fetch.attempts import Heart, Stopped
+from .._fetch.heart import Heart, Stopped
 from .._policy import memory
 from .._system.heap import return_freed_memory
 from .._system.memory import Gauge

@@ -1,0 +1,103 @@
+"""Finding the file behind an error.
+
+A file is known if the error names it, or if it is the only one that the failing line uses. Any other
+that the sample had to hand is only a candidate.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import inspect
+import io
+import os
+import sys
+from collections import deque
+from types import FrameType
+from typing import Any, Iterator
+
+_LONGEST_PATH = 4096
+_MOST_CANDIDATES = 4
+_CODE_FILES = (".py", ".pyc", ".so")
+_WRITING = os.O_WRONLY | os.O_RDWR
+
+opened: deque[Any] = deque(maxlen=_MOST_CANDIDATES)  # by the present try, once a failure has set off the recording
+_opened_before: deque[tuple[int, tuple[Any, ...]]] = deque(maxlen=16)  # by the id of the error that ended a try
+
+
+def note_failure(error: BaseException) -> None:
+    _opened_before.appendleft((id(error), tuple(opened)))
+
+
+def files_behind(chain: list[BaseException], steps: list[tuple[FrameType, int]]) -> tuple[str | None, list[str]]:
+    """The file that was being read, or else the candidates, likeliest first."""
+    if not steps:
+        return None, []
+    with contextlib.suppress(Exception):  # the frames hold the user's objects, which may do anything
+        for error in reversed(chain):
+            if isinstance(error, OSError) and _is_path(error.filename) and not _is_placeholder(error.filename):
+                return os.fsdecode(error.filename), []
+        to_hand: list[str] = []
+        for frame, line in reversed(steps):
+            if frame.f_locals is frame.f_globals:  # a module being imported
+                continue
+            names = _names_on(frame, line)
+            used = {file for name, value in frame.f_locals.items() if name in names for file in _file_of(value)}
+            if len(used) == 1:
+                return used.pop(), []
+            to_hand += sorted(used)
+            to_hand += (file for value in frame.f_locals.values() if not _is_closed(value) for file in _file_of(value))
+        record = next((files for number, files in _opened_before if number == id(chain[0])), None)
+        if record is not None:
+            _record_opens()
+        lately = (file for path in reversed(record or ()) for file in _file_of(path))
+        return None, list(dict.fromkeys([*lately, *to_hand]))[:_MOST_CANDIDATES]
+    return None, []
+
+
+@functools.lru_cache(maxsize=None)
+def _record_opens() -> None:
+    """For a file that was read and closed before its bytes failed to parse. An audit hook stays for good."""
+
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and _is_path(arguments[0]) and not arguments[2] & _WRITING:
+            path = os.fsdecode(arguments[0])
+            if not path.endswith(_CODE_FILES):
+                opened.append(path)
+
+    sys.addaudithook(hook)
+
+
+def _names_on(frame: FrameType, line: int) -> set[str]:
+    names: set[str] = set()
+    starts, at = dict(dis.findlinestarts(frame.f_code)), None
+    for instruction in dis.get_instructions(frame.f_code):
+        at = starts.get(instruction.offset, at)
+        if at == line and instruction.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
+            names.update(instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval])
+    return names
+
+
+def _file_of(value: Any) -> Iterator[str]:
+    """The existing file that a path names, or that a reader such as h5py's, PyAV's or Pillow's was opened on."""
+    path = value
+    if not _is_path(value):
+        with contextlib.suppress(Exception):
+            name = next(name for name in ("filename", "name") if inspect.getattr_static(value, name, None) is not None)
+            path = getattr(value, name)
+    if _is_path(path) and len(os.fspath(path)) < _LONGEST_PATH and os.path.isfile(path):
+        yield os.fsdecode(path)
+
+
+def _is_path(value: Any) -> bool:
+    return issubclass(type(value), (str, bytes, os.PathLike))
+
+
+def _is_placeholder(name: Any) -> bool:
+    """Such as "<none>", which PyAV gives for a file object."""
+    return isinstance(name, str) and name.startswith("<")
+
+
+def _is_closed(value: Any) -> bool:
+    return issubclass(type(value), io.IOBase) and bool(value.closed)

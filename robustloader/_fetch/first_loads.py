@@ -1,0 +1,178 @@
+"""Delivering a sample as it first loaded, when a recovery has to load it more than once.
+
+Datasets edit stored arrays in place (`self.boxes[i] *= scale`). A second load then gives other values,
+and changes the first load's too if that shares the array.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Callable, Hashable, Iterator, NamedTuple, Sequence
+
+import numpy as np
+import torch
+
+from .. import _rng
+from .._policy.keys import identify, identify_all
+from .._policy.majority import form_of
+from .draft import duplicate
+from .fingerprint import fingerprint
+
+_MOST_BYTES = 128 << 20
+_BYTES_OF_A_PART = 100
+_DEEPEST = 8
+_SCALARS = (type, str, bytes, int, float, type(None))
+
+
+class _Held(NamedTuple):
+    live: Any  # may share memory with the dataset
+    intact: Any  # a copy, if a `collate_fn` has had the live one
+    size: int
+
+
+class FirstLoads:
+    def __init__(self, load: Callable[[Any], Any], collate_may_edit: bool) -> None:
+        self._load = load
+        self._collate_may_edit = collate_may_edit
+        self._held: dict[Hashable, _Held] = {}
+        self._bytes = 0
+        self.reference: tuple[Any, _Held] | None = None  # a key that has passed every step, held for the whole epoch
+
+    def clear(self) -> None:
+        self._held, self._bytes, self.reference = {}, 0, None
+
+    def has_any(self, keys: Sequence[Any]) -> bool:
+        return bool(self._held) and not self._held.keys().isdisjoint(identify_all(keys))
+
+    def held_form(self, sample: Any, plain_only: bool = False) -> _Held:
+        """Call it before a `collate_fn` gets the sample."""
+        intact = duplicate(sample, plain_only=plain_only) if self._collate_may_edit else sample
+        return _Held(sample, intact, 0 if plain_only else _BYTES_OF_A_PART + sum(map(_size_of, _parts_of(sample))))
+
+    def hold(self, key: Any, sample: Any) -> None:
+        """Until the key's next turn, or until later samples need the room."""
+        if sample is None or identify(key) in self._held:
+            return
+        held = self._held[identify(key)] = self.held_form(sample)
+        self._bytes += held.size
+        while self._bytes > _MOST_BYTES and len(self._held) > 1:
+            self._bytes -= self._held.pop(next(iter(self._held))).size
+
+    def forget(self, key: Any) -> None:
+        if (held := self._held.pop(identify(key), None)) is not None:
+            self._bytes -= held.size
+
+    def load(self, key: Any) -> Any:
+        """In the key's turn."""
+        held = self._held.get(identify(key)) if self._held else None
+        if held is None:
+            return self._load(key)
+        sample, repeats = self._load_again(key, held)
+        self.forget(key)
+        return sample if repeats else held.intact
+
+    def load_instead_of(self, key: Any, spoiled: Any) -> Any:
+        with unchanged(spoiled, arrays_only=True):
+            return self._load(key)
+
+    def load_aside(self, key: Any) -> Any:
+        """Out of turn. The result is the caller's to change."""
+        held = self._find(key)
+        if held is None:
+            return duplicate(self.probe(key))
+        sample, repeats = self._load_again(key, held)
+        return duplicate(sample if repeats else held.intact)
+
+    def probe(self, key: Any) -> Any:
+        """Only to see whether it loads."""
+        held = self._find(key)
+        if held is not None:
+            with unchanged(held.live):
+                return self._load(key)
+        sample = self._load(key)
+        self.hold(key, sample)
+        return sample
+
+    def loads_repeat(self) -> bool:
+        """Whether the reference sample comes out the same each time, given the same random numbers."""
+        assert self.reference is not None
+        key, held = self.reference
+        prints, before = set(), _rng.capture()
+        with unchanged(held.live):
+            for _ in range(2):
+                _rng.restore(before)
+                prints.add(fingerprint(self._load(key)))
+        return len(prints) == 1
+
+    def _find(self, key: Any) -> _Held | None:
+        if self.reference is not None and identify(self.reference[0]) == identify(key):
+            return self.reference[1]
+        return self._held.get(identify(key))
+
+    def _load_again(self, key: Any, held: _Held) -> tuple[Any, bool]:
+        """A new load, and whether it is as good as the first: it may differ by its random numbers alone."""
+        before = _rng.capture()
+        with unchanged(held.live):
+            sample = self._load(key)
+        digest = fingerprint(sample)
+        if digest == fingerprint(held.intact):
+            return sample, True
+        if form_of(sample) != form_of(held.intact):  # the first may be from an outage, with None for a field
+            return sample, True
+        with _rng.preserved():
+            _rng.restore(before)
+            with unchanged(held.live):
+                third = self._load(key)
+        return sample, fingerprint(third) == digest
+
+
+@contextlib.contextmanager
+def unchanged(sample: Any, arrays_only: bool = False) -> Iterator[None]:
+    """Undo whatever the block does to the sample's arrays and containers."""
+    parts = (part for part in _parts_of(sample) if not (arrays_only and isinstance(part, (list, dict))))
+    saved = [(part, part.detach().clone() if isinstance(part, torch.Tensor) else part.copy()) for part in parts]
+    try:
+        yield
+    finally:
+        for part, content in saved:
+            with contextlib.suppress(Exception):  # it is read-only, so it hasn't changed
+                _put_back(part, content)
+
+
+def _put_back(part: Any, content: Any) -> None:
+    """Only if it differs: it may be a mapped file, or be in use by the trainer's autograd."""
+    if isinstance(part, torch.Tensor):
+        if not torch.equal(part, content):
+            part.detach().copy_(content)
+    elif isinstance(part, np.ndarray):
+        if part.tobytes() != content.tobytes():
+            part[...] = content
+    elif isinstance(part, list):
+        part[:] = content
+    elif list(map(id, part.values())) != list(map(id, content.values())):
+        part.clear()
+        part.update(content)
+
+
+def _parts_of(value: Any, depth: int = 0) -> Iterator[Any]:
+    """The arrays, lists and dicts in a sample, its objects' attributes included."""
+    if isinstance(value, (torch.Tensor, np.ndarray)):
+        yield value
+    elif depth < _DEEPEST and not isinstance(value, _SCALARS):
+        holder = value if isinstance(value, (dict, list, tuple)) else _attributes_of(value, depth)
+        if isinstance(holder, (dict, list)):
+            yield holder
+        for part in holder.values() if isinstance(holder, dict) else holder:
+            yield from _parts_of(part, depth + 1)
+
+
+def _attributes_of(value: Any, depth: int) -> Any:
+    """Only near the top: deeper objects may lead back to the whole dataset."""
+    is_record = depth < 2 and type(value).__dictoffset__ and not callable(value)
+    return vars(value) if is_record and type(vars(value)) is dict else ()
+
+
+def _size_of(part: Any) -> int:
+    if isinstance(part, torch.Tensor):
+        return part.numel() * part.element_size()
+    return int(part.nbytes) if isinstance(part, np.ndarray) else _BYTES_OF_A_PART * (1 + len(part))

@@ -1,0 +1,151 @@
+"""Ruling out the storage and the random draw, before a sample that loaded is blamed for a later step.
+
+Storage that is down doesn't always raise. It can show as a None, a field that is None, a value that
+`validate` rejects, or an error in a `collate_fn` that reads files itself.
+"""
+
+from __future__ import annotations
+
+import functools
+import random
+from typing import Any, Callable, Iterable, Sequence
+
+from .. import _rng
+from .._policy.faults import Failure, Phase
+from .._rng import RngState
+from . import failures
+from .assembly import Assembler
+from .attempts import try_known_good
+from .draft import Draft, duplicate
+from .heart import Heart, Outage
+from .jobs import Job
+from .loading import Batched, KeyLoader, StartOver
+
+_KEYS_TRIED = 3
+_chance = random.SystemRandom()  # leaves the user's generator alone
+
+
+class KnownGood:
+    """Takes samples that have passed every step through those steps again."""
+
+    def __init__(self, heart: Heart, loader: KeyLoader, assembler: Assembler) -> None:
+        self._heart = heart
+        self._loader = loader
+        self._assembler = assembler
+        self.own: Sequence[Any] = ()  # the keys of this process's last good batch
+        self.given: Sequence[Any] = ()  # and of the trainer's, which may be from a dataset that has since changed
+
+    def objection(self, like: Failure | None = None) -> Failure | None:
+        """How they fail, or None if one passes or there is none."""
+        batch = self.own or self.given
+        self._loader.witnesses.were_lacking |= not batch
+        failure = self.failure_of_each(batch[:_KEYS_TRIED])
+        if failure is not None and failure.reason == "collate":  # a collate_fn may need samples that differ
+            failure = try_known_good(self._heart, functools.partial(self.failure_of, batch))
+        is_stale = failure is not None and failure.reason == "error" and like is not None and not self.own
+        return None if is_stale else failure
+
+    def failure_of_any(self, keys: Sequence[Any]) -> Failure | None:
+        """Of a few of them: other ones at each call, since some may be bad for good."""
+        return self.failure_of_each(_chance.sample(keys, min(len(keys), _KEYS_TRIED)))
+
+    def failure_of_each(self, keys: Sequence[Any]) -> Failure | None:
+        failure = None
+        for key in keys:
+            if (failure := try_known_good(self._heart, functools.partial(self.failure_of, [key]))) is None:
+                break
+        return failure
+
+    def failure_of(self, keys: Sequence[Any], phase: Phase = Phase.WITNESS, position: int = 0) -> Failure | None:
+        """Of a trial batch, in whichever step."""
+        samples = []
+        for key in keys:
+            self._heart.beat(phase, position)
+            sample, error = self._heart.attempt(self._loader.first_loads.load_aside, key)
+            if error is not None:
+                return failures.from_error("error", error)
+            content = sample.content[0] if isinstance(sample, Batched) and self._assembler.validates else sample
+            if (failure := self._assembler.objection_to(content, position, phase)) is not None:
+                return failure
+            samples.append(sample)
+        if isinstance(samples[0], Batched):
+            samples = samples[0].content
+        elif len(samples) == 1:
+            samples.append(duplicate(samples[0]))
+        _, error = self._heart.attempt(self._assembler.collate_alone, samples)
+        return None if error is None else failures.from_error("collate", error)
+
+
+class Inquiry:
+    """For one batch, over all the times that it is started."""
+
+    def __init__(
+        self, heart: Heart, loader: KeyLoader, known_good: KnownGood, job: Job, keys: list[Any], start: RngState
+    ) -> None:
+        self._heart = heart
+        self._loader = loader
+        self._known_good = known_good
+        self._job = job
+        self._keys = keys
+        self._start = start
+        self.retried: dict[int, Failure] = {}  # the positions for which the batch has been started over
+
+    def reload(self, draft: Draft) -> None:
+        self._loader.reload(self._keys, draft, self._start)
+
+    def check_storage(self, draft: Draft, failure: Failure) -> None:
+        """Raises Outage."""
+        self._loader.hold(self._keys, draft)
+        if failure.reason == "none":
+            accused = [self._keys[position] for position in draft.failures]
+            objection = self._loader.witnesses.objection(self._loader.first_loads.probe, accused, failure)
+        else:
+            objection = None
+        if objection or self._known_good.objection(like=failure):
+            raise Outage(failure)
+
+    def review(self, draft: Draft, positions: Iterable[int], fails: Callable[[int, Any], bool]) -> None:
+        """Load each accused sample again, and with new draws if it draws. Acquits those that then pass."""
+        positions = sorted(positions)
+        for position in positions:
+            self._loader.first_loads.forget(self._keys[position])
+        news = [draft.failures[position] for position in positions if position not in self._job.once]
+        if news:
+            self.check_storage(draft, news[0])
+        batch_drew = _rng.capture() != self._start
+        with _rng.preserved():
+            for position in positions:
+                is_settled = position in self._job.once or self._loader.attempts.is_proven_bad(draft.failures[position])
+                if batch_drew or not is_settled:
+                    self._review_one(draft, position, fails)
+        if news and any(position in draft.bad for position in positions):
+            self.check_storage(draft, news[0])  # an outage may have begun meanwhile
+
+    def _review_one(self, draft: Draft, position: int, fails: Callable[[int, Any], bool]) -> None:
+        attempts, failure = self._loader.attempts, draft.failures[position]
+        for number in attempts.new_draws(failure):
+            _rng.restore(self._start)
+            _rng.branch(position << 8 | number)
+            before = _rng.capture()
+            self._heart.beat(Phase.LOADING, position)
+            sample, error = self._heart.attempt(self._loader.load_one, self._keys[position])
+            passes = error is None and not isinstance(sample, Batched) and not fails(position, sample)
+            has_drawn = _rng.capture() != before
+            if passes:
+                self._acquit(draft, position, sample, has_drawn)
+                draft.rng_before[position] = before
+                return
+            if not has_drawn:
+                break
+        attempts.note_verdict(failure, redrawn=False)
+
+    def _acquit(self, draft: Draft, position: int, sample: Any, has_drawn: bool) -> None:
+        attempts, failure = self._loader.attempts, draft.failures[position]
+        can_repeat = self._loader.load_many is None and not attempts.is_often_unlucky(failure)
+        if has_drawn and can_repeat and position not in self.retried:
+            self.retried[position] = failure
+            raise StartOver  # if the fault has passed, the first draw will do, and leave no trace
+        self.retried.pop(position, None)
+        draft.acquit(position, sample, has_drawn)
+        if has_drawn:
+            attempts.note_verdict(failure, redrawn=True)
