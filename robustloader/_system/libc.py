@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import os
 import platform
+
+from . import rlimits
 
 library = ctypes.CDLL(None, use_errno=True)
 
@@ -23,6 +26,8 @@ def last_error() -> OSError:
 
 def memory_file(size: int = 0) -> int:
     """A descriptor of anonymous shared memory: it has no name to leak and no /dev/shm limit."""
+    if not rlimits.allows_file_of(size):  # trying would also bring SIGXFSZ
+        raise OSError(errno.EFBIG, f"Shared memory of {size} bytes is over the file size limit: raise `ulimit -f`")
     if hasattr(library, "memfd_create"):
         fd: int = library.memfd_create(b"robustloader", _MFD_CLOEXEC)
     else:
@@ -38,7 +43,7 @@ def memory_file(size: int = 0) -> int:
 
 
 def memory_file_of(data: bytes | memoryview) -> int:
-    fd = memory_file()
+    fd = memory_file(len(data))
     try:
         with open(fd, "wb", closefd=False) as file:
             file.write(data)

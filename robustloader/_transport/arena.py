@@ -11,9 +11,9 @@ import os
 import resource
 import time
 import weakref
-from typing import Any, Callable, Iterable, NamedTuple
+from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
-from .._system import forks, libc
+from .._system import forks, libc, rlimits
 from .._system.pages import HUGE, Filler, Pages, map_shared
 
 SMALLEST_BLOCK = 32 << 10  # below this, copying is cheaper than lending
@@ -32,6 +32,7 @@ class Changes(NamedTuple):
 
     added: list[int]  # in the order of the message's descriptors
     dropped: list[int]
+    copies: Sequence[tuple[int, bytes]] = ()  # the content of new blocks whose descriptors couldn't be sent
 
 
 class _HandleRef(weakref.ref):  # type: ignore[type-arg]
@@ -91,7 +92,8 @@ def _size_class(size: int) -> int:
 def _capacity(size: int) -> int:
     """Room to grow costs only address space, so there is none under `ulimit -v`."""
     may_grow = size > _SMALLEST_THAT_GROWS and resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY
-    return _size_class(size) * (_ROOM_TO_GROW if may_grow else 1)
+    roomy = _size_class(size) * _ROOM_TO_GROW
+    return roomy if may_grow and rlimits.allows_file_of(roomy) else _size_class(size)
 
 
 class Arena:
@@ -114,17 +116,15 @@ class Arena:
         self._batch_bytes = 0
         self._usual_bytes = 0.0
 
-    def take(self, size: int, must: bool = False) -> Block | None:
+    def take(self, size: int, beyond_quota: bool = False) -> Block | None:
         """A block of at least that size, or None if no more can be had."""
         block = self._reuse(size) or self._regrow(size) or self._wait_for_one(size)
         if block is None:
-            if not must and (len(self._blocks) >= _MOST_BLOCKS or len(self._added) >= _MOST_NEW_BLOCKS):
+            if not beyond_quota and (len(self._blocks) >= _MOST_BLOCKS or len(self._added) >= _MOST_NEW_BLOCKS):
                 return None
             try:
                 block = self._make(size)
             except OSError:  # out of descriptors, say, which must not pass for an error of the collate_fn
-                if must:
-                    raise
                 return None
         block.used_in = self._batch
         self._batch_bytes += block.size
@@ -174,6 +174,17 @@ class Arena:
         fds = list(self._added.values())
         self._added, self._dropped = {}, []
         return changes, fds
+
+    def copy_out(self, changes: Changes) -> Changes:
+        """The last batch's changes for a message with no descriptors. Its new blocks are forgotten."""
+        copies = []
+        for block in filter(None, map(self._blocks.get, changes.added)):
+            if block.lent:
+                copies.append((block.number, block.pages[block.pages.start : block.pages.start + block.size]))
+            else:
+                self._unshelve(block)
+            self._forget(block)
+        return Changes([], [number for number in changes.dropped if number not in changes.added], copies)
 
     def trim(self, spare_bytes: float) -> None:
         """Give back the free blocks that have long been unused or are beyond `spare_bytes`."""

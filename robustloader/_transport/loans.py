@@ -33,6 +33,7 @@ class _Loan(weakref.ref):  # type: ignore[type-arg]
 class Loans:
     def __init__(self) -> None:
         self._blocks: dict[int, Pages] = {}
+        self.copies: dict[int, bytes] = {}  # of the last message's blocks that came without descriptors
         self._open: dict[int, _Loan] = {}
         self._ended: deque[_Loan] = deque()
         forks.keep_from_children(self)
@@ -44,6 +45,7 @@ class Loans:
                 _mappings.add(weakref.ref(pages, _mappings.discard))
         finally:
             close_all(fds)
+        self.copies = dict(changes.copies)
         for number in changes.dropped:
             del self._blocks[number]
 

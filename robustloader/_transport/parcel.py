@@ -117,8 +117,9 @@ def seal(packed: Packed, arena: Arena | None) -> Sealed:
     content = pickle.dumps((packed.skeleton, places, views), PROTOCOL)
     if len(content) < _LONGEST_IN_MESSAGE:
         return content
-    block = arena.take(len(content), must=True)
-    assert block is not None
+    block = arena.take(len(content), beyond_quota=True)
+    if block is None:
+        return content
     ctypes.memmove(block.address, content, len(content))
     block.lent = True
     return block.number, len(content)
@@ -175,7 +176,7 @@ def unseal(sealed: Sealed, loans: Loans | None, borrow: bool = True) -> Packed:
     content: Any = sealed
     if not isinstance(content, bytes):
         assert loans is not None
-        content = memoryview(loans.borrow(content[0]))[: content[1]]
+        content = memoryview(loans.copies.pop(content[0], None) or loans.borrow(content[0]))[: content[1]]
     skeleton, places, views = pickle.loads(content)
     memories = [_memory_at(place, loans, borrow) for place in places]
     return Packed(skeleton, [view_of(view, memories) for view in views])
@@ -186,6 +187,8 @@ def _memory_at(place: bytes | tuple[int, int, int], loans: Loans | None, borrow:
         return place
     assert loans is not None
     number, offset, size = place
+    if number in loans.copies:
+        return loans.copies.pop(number)[offset : offset + size]
     handle = loans.borrow(number)
     memory = torch.frombuffer(handle, dtype=torch.uint8, count=size, offset=offset)
     if not borrow:

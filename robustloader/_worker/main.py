@@ -8,7 +8,7 @@ import os
 import resource
 import time
 from collections import deque
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 from .. import _rng
 from .._carrier import Carrier, format_error
@@ -41,7 +41,7 @@ def work(worker: int, source: Recipe | Cargo, board_file: int, channel_fd: int, 
     isolate(lifeline, stacks)
     board = Board(map_shared(board_file).handle())
     close_all([board_file])
-    channel = Channel(channel_fd)
+    channel = Channel(channel_fd, in_worker=True)
     heart = Heart(board.workers[worker], True, channel.send, board.notes[worker])
     try:
         with contextlib.suppress(Stopped):
@@ -147,7 +147,11 @@ class _Loop:
                 job = job._replace(witnesses=witnesses, good_batch=good_batch)
             outcome = self._make_batch(job, parcel.decode(order.keys))
         changes, fds = self._arena.end_batch()
-        _send(self._channel, self._heart, Result(job.serial, outcome, changes).flatten(), fds)
+
+        def with_copies() -> object:
+            return Result(job.serial, outcome, self._arena.copy_out(changes)).flatten()
+
+        _send(self._channel, self._heart, Result(job.serial, outcome, changes).flatten(), fds, with_copies)
         # An outage may be this process's fault. A stream has waited one out in place, to keep its memory.
         return outcome.dormant is None and (outcome.outage is None or isinstance(self._fetcher, StreamFetcher))
 
@@ -207,8 +211,15 @@ def _add_hint(outcome: Outcome, hint: str) -> None:
     outcome.outage = outcome.outage and hinted(outcome.outage)
 
 
-def _send(channel: Channel, heart: Heart, message: object, fds: Sequence[int] = ()) -> None:
-    channel.send(message, fds)
+def _send(
+    channel: Channel,
+    heart: Heart,
+    message: object,
+    fds: Sequence[int] = (),
+    without_fds: Callable[[], object] | None = None,
+) -> None:
+    channel.send(message, fds, without_fds)
     while channel.backlog:
-        heart.pause(0.002)
+        heart.beat(Phase.WAITING)
+        channel.wait_to_flush()
         channel.flush()

@@ -1,0 +1,38 @@
+"""The limits of `ulimit` that apply to memory files, and to sending their descriptors."""
+
+from __future__ import annotations
+
+import contextlib
+import resource
+from typing import Iterator, Sequence
+
+_SPARE_FOR_THREADS = 32
+_ALWAYS_RESERVED = 128
+
+
+def allows_file_of(size: int) -> bool:
+    """`ulimit -f` holds for memory files too."""
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    return limit == resource.RLIM_INFINITY or size <= limit
+
+
+@contextlib.contextmanager
+def in_flight_share(share: float, fds: Sequence[int]) -> Iterator[None]:
+    """Have Linux refuse to send these if over that share of the allowed descriptors is already in flight.
+
+    It counts all that the user has sent and not yet received, and compares that with the sender's
+    `ulimit -n`. There is no way to read the count, so the limit is lowered for a moment.
+    """
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # Other threads may open files meanwhile. A new descriptor is the lowest free one, so it shows how many are open.
+    needed = min(max(fds) + _SPARE_FOR_THREADS, soft - _ALWAYS_RESERVED)
+    _limit_descriptors(max(int(share * soft), needed), hard)
+    try:
+        yield
+    finally:
+        _limit_descriptors(soft, hard)
+
+
+def _limit_descriptors(soft: int, hard: int) -> None:
+    with contextlib.suppress(OSError, ValueError):  # a sandbox may forbid it
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))

@@ -1,0 +1,127 @@
+"""Places that differ from a root shell on plain Linux: an ordinary user's limits, and a sandbox."""
+
+import os
+import resource
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from commands import Forked
+from support import MIB, Large, assert_same, clean_run, program_environment, robust, wait_until
+
+from robustloader._transport.channel import Channel, socket_pair
+
+pytestmark = pytest.mark.usefixtures("forking")
+
+
+def succeeds(function):
+    done = Forked(function).finish()
+    assert (done.status, done.err) == (0, ""), done.err
+
+
+class Fields:
+    """Each field of a batch of two takes a block."""
+
+    def __init__(self, on_load=int):
+        self.on_load = on_load
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, key):
+        self.on_load()
+        return [torch.full((8192,), 100.0 * key + field) for field in range(40)]
+
+
+def test_unread_loaders_leave_an_ordinary_user_room_for_another():
+    """Linux limits the descriptors that a user has in flight to `ulimit -n`. Root is exempt."""
+
+    def train():
+        options = {"batch_size": 2, "num_workers": 2, "prefetch_factor": 4, "timeout": 20}
+        expected = clean_run(Fields(), batch_size=2)
+        list(robust(Fields(), **options))  # another user may not be able to read the modules
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        if os.getuid() == 0:
+            os.setuid(65534)
+        loads = torch.zeros(2).share_memory_()
+        counted = Fields(lambda: loads[torch.utils.data.get_worker_info().id].add_(1))
+        unread = iter(robust(counted, **options))
+        wait_until(lambda: loads.sum() == 16)  # 320 blocks
+        assert_same(list(robust(Fields(), **options)), expected)
+        assert_same(list(unread), expected)
+
+    succeeds(train)
+
+
+BATCHES = {
+    "a tensor at the limit": lambda key: torch.full((6 * MIB,), key, dtype=torch.uint8),
+    "an array over it": lambda key: np.full(7 * MIB, key, np.uint8),
+    "bytes over it": lambda key: bytes([key]) * 7 * MIB,
+    "small tensors that pass it together": lambda key: [torch.full((4000,), key) for _ in range(220)],
+}
+
+
+@pytest.mark.parametrize("name", BATCHES)
+def test_a_file_size_limit(name):
+    def train():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (6 * MIB, 6 * MIB))
+        options = {"batch_size": None, "num_workers": 2, "collate_fn": BATCHES[name]}
+        loader = robust(range(6), **options)
+        assert_same(list(loader), clean_run(range(6), **options))
+        assert loader.health.restarts == 0
+
+    succeeds(train)
+
+
+def test_keys_that_pass_a_file_size_limit():
+    def train():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 17, 1 << 17))
+        loader = robust(range(600_000), batch_size=200_000, num_workers=2, collate_fn=list)
+        assert [key for batch in loader for key in batch] == list(range(600_000))
+        assert_same(list(robust(Large(), batch_size=4, num_workers=2)), clean_run(Large(), batch_size=4))
+
+    succeeds(train)
+
+
+def test_a_message_whose_sender_dies_between_its_packets_never_arrives():
+    def train():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, MIB))
+        sender, receiver = map(Channel, socket_pair())
+        sender.send("whole"), sender.send(bytes(64 * MIB))
+        assert sender.sent == 1 and sender.backlog
+        sender.close()
+        assert list(iter(receiver.receive, None)) == [("whole", [])] and receiver.ended
+
+    succeeds(train)
+
+
+@pytest.fixture
+def under_gvisor(tmp_path):
+    if not shutil.which("runsc"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs runsc")
+    sandbox = ["runsc", "--network=none", "--ignore-cgroups", "--root", str(tmp_path / "state"), "do"]
+    options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "cwd": tmp_path, "timeout": 100}
+    trial = subprocess.run([*sandbox, "/bin/true"], **options)
+    if trial.returncode:
+        pytest.skip(f"runsc can't start a sandbox here: {trial.stderr.strip()}")
+
+    def run(source):
+        python = ["/usr/bin/env", f"PYTHONPATH={program_environment()['PYTHONPATH']}", sys.executable]
+        done = subprocess.run([*sandbox, *python, "-c", source], **options)
+        assert done.returncode == 0, done.stderr[-2000:]
+
+    return run
+
+
+@pytest.mark.extras
+def test_killed_workers_under_gvisor(under_gvisor):
+    under_gvisor("""if True:
+        from support import *
+        options = {"batch_size": 4, "num_workers": 2, "multiprocessing_context": "fork"}
+        loader = robust(Large(400), **options)
+        assert_same(with_kills(loader, range(5, 90, 15)), clean_run(Large(400), batch_size=4))
+        assert loader.health.restarts == 6 and not loader.health.quarantine
+    """)
