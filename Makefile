@@ -2,12 +2,12 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: browser demo test lint bench test-versions
+.PHONY: programs demo test lint bench test-versions
 
 demo: .venv/ready
 	$(BIN)/python examples/digits.py
 
-test: .venv/ready-to-test browser
+test: .venv/ready-to-test programs
 	$(BIN)/python -m pytest --numprocesses 4 --dist worksteal
 
 lint: .venv/ready-to-test
@@ -30,10 +30,11 @@ bench: .venv-bench/ready
 test-versions:
 	$(PYTHON) tests/versions.py $(PAIRS)
 
-# For the test of the report's page. It is installed only in CI; elsewhere that test is skipped without it.
-browser:
-	[ -z "$$CI" ] || command -v chromedriver || \
-		{ apt-get update -qq && apt-get install -y -qq chromium chromium-driver >/dev/null; }
+# For the tests of the report's page and under gVisor. They are installed only in CI; elsewhere those tests are
+# skipped without them.
+programs:
+	[ -z "$$CI" ] || { command -v chromedriver && command -v runsc; } || \
+		{ apt-get update -qq && apt-get install -y -qq chromium chromium-driver runsc >/dev/null; }
 
 # torch goes first, so that nothing else picks another build of it.
 .venv/ready: pyproject.toml

@@ -151,13 +151,16 @@ class Channel:
                 return pickle.loads(content), fds
         return None
 
-    def _receive_packet(self) -> tuple[bytes, list[int]] | None:
+    def _receive_packet(self, was_reset: bool = False) -> tuple[bytes, list[int]] | None:
         try:
             packet, rights, flags, _ = self._socket.recvmsg(LARGEST_PACKET, _FD_SPACE, _CLOEXEC)
         except BlockingIOError:
             return None
-        except ConnectionResetError:  # said once, ahead of what the dead peer had sent
-            return self._receive_packet()
+        except ConnectionResetError:
+            # Linux says this once, ahead of what the dead peer had sent. gVisor says it afterwards, for ever.
+            if not was_reset:
+                return self._receive_packet(was_reset=True)
+            packet = b""
         if not packet:
             self.ended = True
             return None
