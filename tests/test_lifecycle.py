@@ -159,6 +159,19 @@ def test_nothing_outlives_the_trainer(ending, method, program, tmp_path):
         assert trainer.err == ""
 
 
+def test_a_stopped_supervisor_ends_with_its_trainer(program):
+    trainer = program(TRAINER, "kill -9", "fork")
+    trainer.wait_for("ready")
+    family, supervisor = trainer.family(), psutil.Process(int(trainer.out.split()[1]))
+    supervisor.suspend()
+    wait_until(lambda: supervisor.status() == psutil.STATUS_STOPPED)
+    kill(trainer.pid)
+    try:
+        wait_until(lambda: all(map(is_gone, family)), 5)
+    finally:
+        kill(supervisor.pid, signal.SIGCONT)
+
+
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
 @pytest.mark.parametrize("persistent", [False, True])
 def test_a_signal_to_every_process_is_the_trainers_to_handle(name, persistent, counter):

@@ -76,7 +76,7 @@ class _Supervisor:
         self._channel = Channel(channel_fd)
         can_fork = not isinstance(source, Cargo) or can_fork_after_importing(source.modules)
         self._method = "fork" if can_fork else "spawn"
-        lifelines.cut(channel_fd)  # from here on it can see for itself whether the trainer lives
+        lifelines.continue_instead(channel_fd)  # from here on it can see for itself whether the trainer lives
         processes.remove_openmp_file(os.getpid())
         if briefing.options.budget_bytes:
             return_freed_memory()  # a worker that filled the trainer's free pages would not be seen to grow

@@ -14,9 +14,9 @@ import signal
 _F_SETSIG = 10
 
 
-def arm(fd: int) -> None:
+def arm(fd: int, number: int = signal.SIGKILL) -> None:
     with contextlib.suppress(OSError):
-        fcntl.fcntl(fd, _F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(fd, _F_SETSIG, number)
         fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | os.O_ASYNC)
 
 
@@ -26,5 +26,7 @@ def aim(fd: int, pid: int) -> None:
         fcntl.fcntl(fd, fcntl.F_SETOWN, pid)
 
 
-def cut(fd: int) -> None:
-    fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) & ~os.O_ASYNC)
+def continue_instead(fd: int) -> None:
+    """For a process that watches the other end itself, which it can't do while it is stopped."""
+    signal.signal(signal.SIGCONT, signal.SIG_DFL)  # an inherited handler would run at every message
+    arm(fd, signal.SIGCONT)
