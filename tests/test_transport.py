@@ -12,7 +12,7 @@ import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from support import Large, Samples, assert_same, clean_run, mapped_blocks, robust, wait_until
+from support import MIB, Large, Samples, assert_same, clean_run, mapped_blocks, robust, wait_until
 from torch.utils import data
 
 from robustloader._transport import loans
@@ -284,6 +284,12 @@ def test_unusual_content_arrives_after_its_worker_has_gone(name):
     assert getattr(arrived, "tag", None) == getattr(made, "tag", None)
 
 
+@pytest.mark.parametrize("size", [8, 80000])
+def test_an_array_keeps_the_metadata_of_its_dtype(size):
+    labels = {"enum": {"open": 0, "closed": 1}}  # as h5py gives them
+    assert through_a_worker(lambda: np.ones(size, np.dtype("i1", metadata=labels))).dtype.metadata == labels
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_quantised_nested_conjugate_and_meta_tensors():
     def quantise():
@@ -399,9 +405,53 @@ def test_a_model_in_a_collate_fn_takes_the_path_that_it_takes_with_torch():
     assert_same(list(robust(Large(24), **options)), clean_run(Large(24), **options))
 
 
-def test_a_collate_fn_may_grow_its_own_tensor():
+GROWTH = {
+    "resize_": lambda tensor: tensor.resize_(600, 512),
+    "resize_as_": lambda tensor: tensor.resize_as_(torch.empty(600, 512)),
+    "a view": lambda tensor: tensor[1:].resize_(600, 512),
+    "out": lambda tensor: torch.rand(600, 512, out=tensor.resize_(0)),
+    "outs": lambda tensor: torch.sort(torch.rand(600, 512), out=(tensor.resize_(0), torch.empty(0).long())).values,
+}
+
+
+@pytest.mark.parametrize("name", GROWTH)
+def test_a_collate_fn_may_grow_its_own_tensor(name):
     def collate(samples):
-        return torch.zeros(512, 512).resize_(600, 512).fill_(samples[0][1])
+        tensor = torch.stack([image.repeat(2) for image, _ in samples]).view(512, 512)
+        row = tensor.detach()[7]
+        grown = GROWTH[name](tensor)
+        grown[7, :9] = -1
+        return grown[:500].clone(), row.clone()
+
+    options = {"batch_size": 8, "num_workers": 1, "collate_fn": collate}
+    assert_same(list(robust(Large(40), on_error="raise", **options)), clean_run(Large(40), **options))
+
+
+def test_a_collate_fn_may_grow_a_tensor_that_it_kept_from_an_early_batch():
+    kept = []
+
+    def collate(samples):
+        kept[:] = kept or [torch.zeros(200_000)]
+        return kept[0].resize_(200_000 + samples[0][1] // 80).fill_(samples[0][1])
+
+    batches = robust(Large(120), batch_size=8, num_workers=1, collate_fn=collate, on_error="raise")
+    assert [(len(batch), batch[-1]) for batch in batches] == [(200_000 + key // 80, key) for key in range(0, 120, 8)]
+
+
+def test_a_tensor_that_an_array_views_cannot_grow_as_with_torch():
+    def collate(samples):
+        tensor = torch.zeros(200_000)
+        return tensor.numpy(), tensor.resize_(300_000).numel()
+
+    with pytest.raises(RuntimeError, match="not resizable"):
+        next(iter(robust(Large(8), batch_size=8, num_workers=1, collate_fn=collate, on_error="raise")))
+
+
+def test_a_collate_fn_that_grows_a_storage_passes_on_its_retry():
+    def collate(samples):
+        tensor = torch.zeros(200_000)
+        (tensor.untyped_storage() if torch.__version__ >= "2" else tensor.storage()).resize_(MIB)
+        return tensor.fill_(samples[0][1])
 
     options = {"batch_size": 8, "num_workers": 1, "collate_fn": collate}
     assert_same(list(robust(Large(40), **options)), clean_run(Large(40), **options))
@@ -474,3 +524,57 @@ def test_a_rule_that_the_user_set_is_followed(kind):
     samples = [{int: 1, list: [2], np.ndarray: np.ones(2)}] * 2
     (batch,) = robust(samples, batch_size=2, num_workers=1, worker_init_fn=set_rule)
     assert batch[kind] == "theirs"
+
+
+class TaggedArray(np.ndarray):
+    pass
+
+
+ODD_ONES = {
+    "subclass": lambda tensor: tensor.as_subclass(Tagged),
+    "parameter": torch.nn.Parameter,
+    "frozen parameter": lambda tensor: torch.nn.Parameter(tensor, requires_grad=False),
+    "requires_grad": torch.Tensor.requires_grad_,
+    "wider": torch.Tensor.double,
+    "narrower": torch.Tensor.short,
+    "complex": lambda tensor: tensor.to(torch.complex64),
+    "array": torch.Tensor.numpy,
+    "wider array": lambda tensor: tensor.double().numpy(),
+    "narrower array": lambda tensor: tensor.short().numpy(),
+    "array subclass": lambda tensor: tensor.numpy().view(TaggedArray),
+    "masked array": lambda tensor: np.ma.masked_less(tensor.numpy(), 1),
+}
+COLLATES = {
+    "default": None,
+    "calls the default": lambda samples: data.default_collate(samples),
+    "stacks": lambda samples: torch.stack([torch.as_tensor(sample["x"][0]) for sample in samples]).detach(),
+}
+
+
+@pytest.mark.usefixtures("forking")
+@pytest.mark.parametrize("size", [70_000, 3])
+@pytest.mark.parametrize("collate", COLLATES)
+def test_an_odd_tensor_or_array_anywhere_in_a_batch_gives_what_torch_gives(collate, size):
+    cases = [(usual, odd, at) for usual in (torch.clone, torch.Tensor.numpy) for odd in ODD_ONES for at in range(3)]
+
+    class Mixtures:
+        def __len__(self):
+            return 3 * len(cases)
+
+        def __getitem__(self, key):
+            usual, odd, at = cases[key // 3]
+            return {"x": [(ODD_ONES[odd] if key % 3 == at else usual)(torch.arange(size) % 100 / 3)]}
+
+    def results(loader):
+        batches = iter(loader)
+        for _ in cases:
+            try:
+                yield next(batches)
+            except (RuntimeError, TypeError, AttributeError) as error:
+                yield type(error)
+        assert not list(batches)
+
+    options = {"batch_size": 3, "num_workers": 1, "collate_fn": COLLATES[collate]}
+    ours = list(results(robust(Mixtures(), on_error="raise", **options)))
+    for case, *pair in zip(cases, ours, list(results(data.DataLoader(Mixtures(), **options)))):
+        assert_same(*pair, str(case))

@@ -59,7 +59,8 @@ def pack(batch: Any) -> Packed:
         return set_apart(tensor)
 
     def reduce_array(array: np.ndarray) -> Any:
-        if array.nbytes < SMALLEST_BLOCK or array.dtype.kind not in "biufc" or not array.dtype.isnative:
+        dtype = array.dtype
+        if array.nbytes < SMALLEST_BLOCK or dtype.kind not in "biufc" or not dtype.isnative or dtype.metadata:
             return array.__reduce__()
         return set_apart(array if array.flags.f_contiguous else np.ascontiguousarray(array))
 
@@ -79,7 +80,8 @@ def pack(batch: Any) -> Packed:
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether its bytes, dtype, shape and strides say all there is to say."""
     return (
-        tensor.layout is torch.strided
+        type(tensor) is torch.Tensor
+        and tensor.layout is torch.strided
         and _on_cpu(tensor)
         and not (tensor.requires_grad or tensor.is_quantized or tensor.is_nested)
     )
@@ -176,7 +178,8 @@ def unseal(sealed: Sealed, loans: Loans | None, borrow: bool = True) -> Packed:
     content: Any = sealed
     if not isinstance(content, bytes):
         assert loans is not None
-        content = memoryview(loans.copies.pop(content[0], None) or loans.borrow(content[0]))[: content[1]]
+        number, size = content
+        content = memoryview(loans.copies.pop(number) if number in loans.copies else loans.borrow(number))[:size]
     skeleton, places, views = pickle.loads(content)
     memories = [_memory_at(place, loans, borrow) for place in places]
     return Packed(skeleton, [view_of(view, memories) for view in views])

@@ -18,7 +18,7 @@ from .._fetch.assembly import Packaging
 from .._transport import parcel
 from .._transport.arena import Arena
 from .shortcut import Shortcut
-from .stacking import Stacker
+from .stacking import Stacker, can_stack
 from .steering import Steering
 
 _Rule = Callable[..., Any]
@@ -54,7 +54,7 @@ class ArenaPackaging(Packaging):
 
     def _tensor_rule(self, torchs_rule: _Rule) -> _Rule:
         def stack_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
-            if type(batch[0]) is not torch.Tensor or not parcel.is_plain(batch[0]):
+            if not can_stack(batch):
                 return torchs_rule(batch, collate_fn_map=collate_fn_map)
             return self._stacker.stack_tensors(batch)
 

@@ -19,7 +19,7 @@ from torch.utils.data import default_collate
 from .._transport import parcel
 from .._transport.arena import SMALLEST_BLOCK
 from .._transport.layout import NAMES, small_tensor
-from .stacking import TORCH_DTYPES, Stacker
+from .stacking import TORCH_DTYPES, Stacker, can_stack
 
 _ARRAY_DTYPES = {dtype: NAMES[twin] for dtype, twin in TORCH_DTYPES.items()}
 _SCALARS = (np.bool_, np.uint8, np.int32, np.int64, np.float32, np.float64)
@@ -77,7 +77,7 @@ class Shortcut:
 
     def _tensors(self, column: Any) -> Any:
         first = column[0]
-        if not parcel.is_plain(first):
+        if not can_stack(column):
             return None
         if not 0 < len(column) * first.numel() * first.element_size() < SMALLEST_BLOCK:
             self._is_all_small = False

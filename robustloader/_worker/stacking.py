@@ -5,13 +5,14 @@ from __future__ import annotations
 import operator
 import os
 import threading
-from typing import Any, Sequence
+from typing import Any, MutableMapping, Sequence
 
 import numpy as np
 import torch
 
 from .. import _torch
 from .._transport.arena import SMALLEST_BLOCK, Arena
+from .._transport.parcel import is_plain
 
 TORCH_DTYPES = {
     np.dtype(name): getattr(torch, name)
@@ -22,6 +23,11 @@ TORCH_DTYPES = {
 }
 _ARRAYS = {np.ndarray, np.memmap}
 _shape_of, _dtype_of = operator.attrgetter("shape"), operator.attrgetter("dtype")
+
+
+def can_stack(column: Sequence[Any]) -> bool:
+    """A subclass anywhere decides the result's type. To other differences `out=` reacts as in torch's own workers."""
+    return set(map(type, column)) == {torch.Tensor} and is_plain(column[0])
 
 
 class Stacker:
@@ -56,11 +62,17 @@ class Stacker:
         np.concatenate(column, out=stacked.numpy().reshape(count * shape[0], *shape[1:]))
         return stacked
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype, size: int) -> torch.Tensor:
+    def empty(
+        self, shape: Sequence[int], dtype: torch.dtype, size: int, handles: MutableMapping[int, Any] | None = None
+    ) -> torch.Tensor:
+        """If it is in the arena, `handles` gets the buffer behind it, by address."""
         block = None
         if size >= SMALLEST_BLOCK and self._thread == threading.get_ident():
             self._arena.reclaim()
             block = self._arena.take(size)
         if block is None:
             return torch.empty(shape, dtype=dtype, device="cpu")
-        return _torch.tensor_on(torch.frombuffer(block.handle(), dtype=torch.uint8, count=size), dtype, 0, shape, ())
+        handle = block.handle()
+        if handles is not None:
+            handles[block.address] = handle
+        return _torch.tensor_on(torch.frombuffer(handle, dtype=torch.uint8, count=size), dtype, 0, shape, ())

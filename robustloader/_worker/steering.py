@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import itertools
 import math
+import weakref
 from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import torch
@@ -22,7 +24,9 @@ from .stacking import Stacker
 _WORTH_STEERING = 512 << 10
 _CALL_COSTS = 32 << 10  # as much as copying this many bytes
 _BATCHES_ON_TRIAL = 4
-_NOT_FOR_THE_ARENA = frozenset({"out", "pin_memory", "names"})
+_NOT_FOR_THE_ARENA = frozenset({"pin_memory", "names"})
+_RESIZERS = frozenset({torch.Tensor.resize_, torch.Tensor.resize_as_, torch.resize_as_})
+_TO_NUMPY = frozenset({torch.Tensor.numpy, torch.Tensor.__array__})
 
 
 class Steering:
@@ -36,7 +40,11 @@ class Steering:
             self._has_looked = True
             if type(samples) is list and samples and len(samples) * _tensor_bytes(samples[0]) >= _WORTH_STEERING:
                 self._batches = 1
-        return self._under(self._mode) if self._mode is not None and self._batches else contextlib.nullcontext()
+        mode = self._mode
+        # A tensor that the collate_fn has kept may be resized in any later batch.
+        if mode is not None and self._batches and (mode.steers or mode.handles):
+            return self._under(mode)
+        return contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _under(self, mode: _Mode) -> Iterator[None]:
@@ -44,20 +52,20 @@ class Steering:
             with _torch.unnoticed(mode), mode:
                 yield
         except RuntimeError as error:
-            if "not resizable" in str(error):  # the retry then gets torch's own tensors
-                self._mode = None
+            if _is_refusal_to_grow(error):  # by a storage, whose methods no mode sees; the retry gets torch's own
+                mode.steers = False
             raise
 
     def note_batch(self, arena: Arena) -> None:
         """Call it once the batch is sealed."""
         mode, copied = self._mode, arena.copied
-        if mode is None or not (self._batches or copied >= _WORTH_STEERING):
+        if mode is None or not mode.steers or not (self._batches or copied >= _WORTH_STEERING):
             return
         if self._batches:
             self._profit += min(mode.steered, arena.lent_bytes) - copied - _CALL_COSTS * mode.calls
         self._batches, mode.steered, mode.calls = self._batches + 1, 0, 0
         if self._batches > _BATCHES_ON_TRIAL and self._profit <= 0:
-            self._mode = None
+            mode.steers = False
 
 
 class _Mode(_torch.FunctionMode):  # type: ignore[misc]
@@ -66,7 +74,9 @@ class _Mode(_torch.FunctionMode):  # type: ignore[misc]
     def __init__(self, stacker: Stacker) -> None:
         super().__init__()
         self._stacker = stacker
+        self.steers = True
         self.steered = self.calls = 0
+        self.handles: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # of steered storages
         self._rules: dict[Any, Callable[..., torch.Tensor | None]] = {
             torch.stack: self._stack,
             **dict.fromkeys((torch.cat, torch.concat), self._cat),
@@ -80,11 +90,36 @@ class _Mode(_torch.FunctionMode):  # type: ignore[misc]
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.calls += 1
         kwargs = kwargs or {}
-        rule = self._rules.get(function)
+        if function in _RESIZERS or "out" in kwargs:
+            return self._call_that_may_resize(function, args, kwargs)
+        if function in _TO_NUMPY:  # the array would not follow a move, which is why torch refuses to grow it too
+            self.handles.pop(_storage_address(args[0]), None)
+        rule = self._rules.get(function) if self.steers else None
         if rule is not None and _NOT_FOR_THE_ARENA.isdisjoint(kwargs) and all(kind is torch.Tensor for kind in types):
             with contextlib.suppress(Exception):  # the user should see the error that torch's own code gives
                 if (result := rule(function, *args, **kwargs)) is not None:
                     return result
+        return function(*args, **kwargs)
+
+    def _call_that_may_resize(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A block can't grow, so a steered tensor that needs to is moved to ordinary memory.
+
+        Only torch can tell what size an `out=` needs. It refuses before it computes or draws anything.
+        """
+        given = args[:1] if function in _RESIZERS else kwargs["out"]
+        targets = given if isinstance(given, (tuple, list)) else [given]
+        steered = [(each, _geometry(each)) for each in targets if _storage_address(each) in self.handles]
+        try:
+            return function(*args, **kwargs)
+        except RuntimeError as error:
+            if not (steered and _is_refusal_to_grow(error)):
+                raise
+        self.steers = False
+        for tensor, geometry in steered:
+            _set(tensor, tensor.untyped_storage(), geometry)  # the refused call may have changed its shape
+        for tensor, _ in steered:
+            if _storage_address(tensor) in self.handles:
+                _move_to_ordinary_memory(tensor)
         return function(*args, **kwargs)
 
     def _empty(self, shape: Sequence[int], like: torch.Tensor) -> torch.Tensor | None:
@@ -92,7 +127,7 @@ class _Mode(_torch.FunctionMode):  # type: ignore[misc]
         if size < _WORTH_STEERING or min(shape) <= 0:
             return None
         self.steered += size
-        return self._stacker.empty(shape, like.dtype, size)
+        return self._stacker.empty(shape, like.dtype, size, self.handles)
 
     def _stack(self, stack: Any, tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor | None:
         shape = list(tensors[0].shape)
@@ -147,6 +182,36 @@ class _Mode(_torch.FunctionMode):  # type: ignore[misc]
 
     def _full_like(self, make: Any, like: torch.Tensor, shape: Any, *value: Any, **options: Any) -> torch.Tensor | None:
         return self._filled(shape, make(like, (), *value, **options))
+
+
+def _is_refusal_to_grow(error: RuntimeError) -> bool:
+    return "not resizable" in str(error)
+
+
+def _storage_address(tensor: Any) -> int:
+    """0 if it has none. Unlike the tensor's own address, it is there for a tensor that was resized to nothing."""
+    try:
+        return torch.Tensor.untyped_storage(tensor).data_ptr()
+    except Exception:  # a subclass may raise anything
+        return 0
+
+
+def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def _set(tensor: torch.Tensor, storage: Any, geometry: tuple[Any, ...]) -> None:
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        tensor.set_(storage, *geometry)
+
+
+def _move_to_ordinary_memory(tensor: torch.Tensor) -> None:
+    """With every tensor that shares its storage, so that they go on sharing. Only a search can find those."""
+    address, copy = _storage_address(tensor), tensor.untyped_storage().clone()
+    others = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+    for each in (tensor, *others):
+        if _storage_address(each) == address:
+            _set(each, copy, _geometry(each))
 
 
 def _tensor_bytes(sample: Any, depth: int = 2) -> int:
