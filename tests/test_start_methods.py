@@ -204,6 +204,50 @@ def test_elsewhere_bad_samples_are_handled_and_one_warning_says_what_is_off(else
         list(robust(Samples(always=kill_self), **options))
 
 
+class ReadsAFile:
+    """When it is unpickled."""
+
+    def __init__(self, read):
+        self.read = read
+
+    def __reduce__(self):
+        return self.read, ()
+
+
+def read_a_missing_file():
+    raise FileNotFoundError("no such file")
+
+
+def read_a_flaky_file():
+    if next(read_a_flaky_file.failures, False):
+        raise OSError("stale file handle")
+
+
+@pytest.mark.usefixtures("elsewhere", "forking")
+def test_elsewhere_unpickling_that_fails_once_leaves_no_trace(capfd):
+    def collate(samples):
+        return torch.utils.data.default_collate(samples), ReadsAFile(read_a_flaky_file)
+
+    read_a_flaky_file.failures = iter([True])
+    loader = robust(Samples(), collate_fn=collate, timeout=10, **OPTIONS)
+    assert_same([batch for batch, _ in loader], clean_run(Samples(), **OPTIONS))
+    assert loader.health.as_dict()["retried"] == 1 and "Traceback" not in capfd.readouterr().err
+
+
+@pytest.mark.usefixtures("elsewhere", "forking")
+def test_elsewhere_a_sample_that_cannot_be_unpickled_costs_only_itself():
+    dataset = Samples(12, {5: lambda: (5, ReadsAFile(read_a_missing_file))})
+    options = {"collate_fn": list, "timeout": 10, **OPTIONS}
+    loader = robust(dataset, on_error="skip", **options)
+    assert [key for batch in loader for key, _ in batch] == [key for key in range(12) if key != 5]
+    assert reasons(loader) == {5: "collate"}
+    batches = iter(robust(dataset, on_error="raise", **options))
+    next(batches)
+    with pytest.raises(FileNotFoundError):
+        next(batches)
+    assert [batch[0][0] for batch in batches] == [8]
+
+
 def test_the_import_needs_nothing_that_only_linux_has(program):
     source = """
         import os, signal, socket, sys, torch, psutil

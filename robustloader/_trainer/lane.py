@@ -5,8 +5,6 @@ from __future__ import annotations
 import time
 from collections import deque
 
-from .._carrier import Carrier
-from .._fetch import failures
 from .._fetch.jobs import Job, Outcome
 from .._policy.backoff import Patience
 from .._policy.faults import Failure
@@ -21,6 +19,7 @@ from .ledger import Ledger
 from .pinning import Pinner
 from .stream_judge import grudges_in
 from .tasks import Task
+from .unpacking import unpack_into
 
 
 class Lane:
@@ -86,9 +85,7 @@ class Lane:
             return None
         task = self.pending[0]
         if packed is not None:
-            _unpack(packed, outcome)
-            if pinner is not None and not outcome.garbled:
-                outcome.batch = pinner.pin_later(outcome.batch)
+            unpack_into(outcome, parcel.unpack, packed, pinner)
         task.outcome = outcome
         link.dispatched -= 1
         self.catch_up()
@@ -112,16 +109,3 @@ class Lane:
         while self.pending:
             self.pending[0].fail(error)
             self.pending.popleft()
-
-
-def _unpack(packed: parcel.Packed, outcome: Outcome) -> None:
-    """This runs the user's unpickling code, which gets a second try as loading does."""
-    try:
-        outcome.batch = parcel.unpack(packed)
-    except Exception as error:
-        try:
-            outcome.batch = parcel.unpack(packed)
-        except Exception:
-            outcome.batch, outcome.error, outcome.garbled = None, Carrier(error), True
-        else:
-            outcome.cured = [*outcome.cured, (-1, failures.from_error("error", error))]

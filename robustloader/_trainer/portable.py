@@ -6,7 +6,9 @@ Bad samples are handled as with `num_workers=0`. A dead worker is an error, and 
 from __future__ import annotations
 
 import contextlib
+import io
 import multiprocessing
+import pickle
 import queue
 import time
 import weakref
@@ -14,6 +16,7 @@ from collections import deque
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Sequence
 
+from .. import _torch
 from .._carrier import Carrier
 from .._errors import LoaderError, WorkerDied
 from .._fetch.assembly import Packaging
@@ -27,6 +30,7 @@ from .reporter import Reporter
 from .rota import Rota
 from .stream_judge import grudges_in
 from .tasks import Task, first_finished
+from .unpacking import unpack_into
 
 _GRACE = 1.0
 
@@ -34,11 +38,47 @@ _GRACE = 1.0
 class _QueuePackaging(Packaging):
     """Pickles in the open: a queue's own thread would only print the error and drop the batch."""
 
-    def pack(self, batch: Any) -> bytes:
-        return bytes(ForkingPickler.dumps(batch))
+    def pack(self, batch: Any) -> tuple[bytes, bytes]:
+        """The storages are kept apart since they can be received only once, and the rest may need a second try."""
+        skeleton, storages = _without_storages(batch)
+        return skeleton, bytes(ForkingPickler.dumps(storages))
 
     def check(self, content: Any) -> None:
-        ForkingPickler.loads(self.pack(content))
+        _with_storages(_without_storages(content))
+
+
+def _storage(index: int) -> Any:
+    """Stands in the pickle for a storage. The unpickler looks up its own function instead."""
+    raise pickle.UnpicklingError("this pickle needs its storages")
+
+
+def _without_storages(batch: Any) -> tuple[bytes, list[Any]]:
+    storages: list[Any] = []
+
+    def set_apart(storage: Any) -> Any:
+        storages.append(storage)
+        return _storage, (len(storages) - 1,)
+
+    file = io.BytesIO()
+    pickler = ForkingPickler(file)
+    pickler.dispatch_table = {**pickler.dispatch_table, _torch.UntypedStorage: set_apart}
+    pickler.dump(batch)
+    return file.getvalue(), storages
+
+
+class _Unpickler(pickle.Unpickler):
+    storages: list[Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name == "_storage" and module == __name__:
+            return self.storages.__getitem__
+        return super().find_class(module, name)
+
+
+def _with_storages(packed: tuple[bytes, list[Any]]) -> Any:
+    unpickler = _Unpickler(io.BytesIO(packed[0]))
+    unpickler.storages = packed[1]
+    return unpickler.load()
 
 
 def _serve(recipe: Recipe, worker: int, jobs: Any, results: Any) -> None:
@@ -81,6 +121,10 @@ def _dismiss(workers: list[Any], jobs: list[Any], results: list[Any], pinner: Pi
         pinner.close()
 
 
+def _death_of(worker: int) -> WorkerDied:
+    return WorkerDied(f"worker {worker} died, and without a supervisor it can't be replaced")
+
+
 class PortableRunner:
     def __init__(
         self, recipe: Recipe, ledger: Ledger, reporter: Reporter, context: Any, window: int, pinner: Pinner | None
@@ -121,10 +165,12 @@ class PortableRunner:
         if worker is not None and tasks[0].outcome is None:
             alive = self._workers[worker].is_alive()
             try:
-                self._accept(worker, self._results[worker].get(timeout=seconds))
+                result = self._results[worker].get(timeout=seconds)
             except (queue.Empty, EOFError, OSError):
                 if not alive:
-                    tasks[0].fail(WorkerDied(f"worker {worker} died, and without a supervisor it can't be replaced"))
+                    tasks[0].fail(_death_of(worker))
+            else:
+                self._accept(worker, result)
         return first_finished(tasks)
 
     def _accept(self, worker: int, result: Outcome | Carrier | Notice) -> None:
@@ -136,12 +182,21 @@ class PortableRunner:
             task.fail(result.open())
         else:
             if result.batch is not None:
-                batch = ForkingPickler.loads(result.batch)
-                result.batch = batch if self._pinner is None else self._pinner.pin_later(batch)
+                self._unpack(task, worker, result)
             if result.ended and task.job.epoch == self._epoch:
                 self._rota.excused.add(worker)
             task.outcome = result
         self._pending[worker].popleft()
+
+    def _unpack(self, task: Task, worker: int, outcome: Outcome) -> None:
+        skeleton, shared = outcome.batch
+        try:
+            storages = pickle.loads(shared)
+        except Exception as error:  # they come from the worker, which may be dying, or descriptors have run out
+            self._workers[worker].join(_GRACE)
+            task.fail(error if self._workers[worker].is_alive() else _death_of(worker))
+        else:
+            unpack_into(outcome, _with_storages, (skeleton, storages), self._pinner)
 
     def dispatch(self) -> None:
         """`submit` has queued it, and the workers need no word at the end of an epoch."""
