@@ -78,10 +78,13 @@ def test_other_ways_of_saving_read_the_same(clean, reread, change):
 
 
 def test_a_last_line_cut_at_any_byte_is_passed_over(clean, reread):
+    """That is how a killed process leaves its events. A quarantine is saved whole, so there it is named."""
     data = clean.read_bytes()
+    named = [len(data.splitlines()) + 1] if clean == QUARANTINE else []
     last = next(line for line in data.splitlines() if not line.isascii())
     for length in range(1, len(last)):
-        assert reread(data + last[:length]) == (read(clean)[0], []), length
+        records, problems = reread(data + last[:length])
+        assert (records, [problem.line for problem in problems]) == (read(clean)[0], named), length
 
 
 @pytest.mark.parametrize(

@@ -198,6 +198,80 @@ def test_releases_and_edits_are_kept(tmp_path, logs, epoch, caplog):
     assert keys_of(released_early) == [[9]] and saved_in(logs) == {3: "error"}
 
 
+class ByNumberOrName:
+    robustloader_id = "1"
+
+    def __getitem__(self, key):
+        return fail() if int(key) in (1, 2) else (int(key), 0)
+
+
+NUMBERS, NAMES = list(range(12)), list(map(str, range(12)))
+
+
+@pytest.mark.parametrize("in_subset", [False, True])
+@pytest.mark.parametrize(
+    ("keys", "line"),
+    [
+        (NUMBERS, '{"key": "7", "reason": "crash"}\n'),
+        (NUMBERS, '{"key": "7", "reason": "crash", "error": "copied from another line"}\n'),
+        (NUMBERS, '{"key": [7], "reason": "crash"}\n'),
+        (NAMES, '{"key": 7, "reason": "crash"}\n'),
+        (NUMBERS, '{"key": 7, "reason": "crash}'),
+    ],
+    ids=["text", "copied", "list", "number", "unfinished"],
+)
+def test_an_edited_line_that_cannot_be_honoured_is_named_and_kept(keys, line, in_subset, logs, epoch, caplog):
+    def run(part):
+        dataset, sampler = (Subset(ByNumberOrName(), part), None) if in_subset else (ByNumberOrName(), part)
+        return epoch(dataset, sampler=sampler, num_workers=0)
+
+    run(keys[:2]), run(keys[:2])
+    (path,) = logs.glob("quarantine-*")
+    assert ".txt:" not in caplog.text
+    path.write_text(path.read_text() + line)
+    list(run(keys))
+    assert f"{path}:4: " in caplog.text and f"{path}:3: " not in caplog.text
+    assert caplog.text.count("can't match") <= 1
+    assert line.strip() in path.read_text().splitlines() and "broken" in path.read_text().splitlines()[-1]
+
+
+def test_a_line_whose_key_guarded_cannot_have_is_named(tmp_path, logs, epoch, caplog):
+    dataset = Shards(Files(tmp_path / "data", at6="fail"))
+    epoch(dataset)
+    (path,) = logs.glob("quarantine-*")
+    path.write_text(path.read_text() + '{"key": "7", "reason": "crash"}\n')
+    epoch(dataset)
+    assert f"{path}:4: " in caplog.text and f"{path}:3: " not in caplog.text
+
+
+@pytest.mark.parametrize("later", [{}, {30: fail}], ids=["no news", "news"])
+def test_a_folder_deleted_in_mid_run_gets_the_whole_quarantine_again(later, logs):
+    dataset = Samples(40, {1: fail, 2: fail, 20: fail, **later})
+    options = {"on_error": "skip", "retries": 0, "log_dir": logs}
+    list(DataLoader(dataset, sampler=[0, 20], **options))
+    loaders = [DataLoader(dataset, sampler=[0, key, 3, 4, 30], **options) for key in (1, 2)]  # as two ranks
+    epochs = list(map(iter, loaders))
+    for batches in epochs * 2:
+        next(batches)
+    shutil.rmtree(logs)
+    for batches in epochs:
+        list(batches)
+    assert set(saved_in(logs)) == {1, 2, 20, *later}
+    shutil.rmtree(logs)
+    for loader in loaders:
+        list(loader)
+    assert set(saved_in(logs)) == {1, 2, 20, *later}
+
+
+def test_a_quarantine_file_deleted_by_itself_stays_deleted(logs):
+    loader = DataLoader(Samples(8, {1: fail}), 4, retries=0, log_dir=logs)
+    batches = iter(loader)
+    next(batches)
+    next(logs.glob("quarantine-*")).unlink()
+    list(batches), list(loader)
+    assert not saved_in(logs)
+
+
 def test_a_newer_file_is_neither_used_nor_changed(tmp_path, logs, epoch, caplog):
     dataset = Files(tmp_path / "data", at1="fail")
     epoch(dataset)

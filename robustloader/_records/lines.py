@@ -47,8 +47,11 @@ def dump(record: Any) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in text)
 
 
-def read(path: str) -> Iterator[tuple[int, str]]:
-    """The numbered lines, less blank ones and a last one that was cut off. One that is too long comes in part."""
+def read(path: str, is_appended_to: bool = True) -> Iterator[tuple[int, str]]:
+    """The numbered lines, less blank ones. One that is too long comes in part.
+
+    In a file that is appended to, a last line that is cut off is no fault, and is left out.
+    """
     try:
         if not os.path.isfile(path):  # opening a pipe would block
             raise Refused(path, None, "it is not a file")
@@ -60,7 +63,9 @@ def read(path: str) -> Iterator[tuple[int, str]]:
                 if line[-1] != "\n" and len(line) > LONGEST_LINE:
                     _skip_rest(file, path, number)
                     yield number, line
-                elif (text := line.strip("\ufeff\0 \t\n")) and (line[-1] == "\n" or not _is_cut_off(text)):
+                elif text := line.strip("\ufeff\0 \t\n"):
+                    if is_appended_to and line[-1] != "\n" and _is_cut_off(text):
+                        return
                     yield number, text
     except OSError as error:
         raise Refused(path, None, f"it can't be read: {error.strerror}") from None

@@ -46,14 +46,18 @@ class Line(NamedTuple):
 
 def read(path: str, on_problem: Callable[[Problem], None]) -> Iterator[Line]:
     """Raises Refused for a file that must be left alone."""
-    for number, text in lines.read(path):
+    return (line for _, line in read_numbered(path, on_problem))
+
+
+def read_numbered(path: str, on_problem: Callable[[Problem], None]) -> Iterator[tuple[int, Line]]:
+    for number, text in lines.read(path, is_appended_to=False):
         content = None
         try:
             if not text.startswith("#") or len(text) > lines.LONGEST_LINE:
                 content = _content_of(lines.parse(text), path, number)
         except Damaged as damage:
             on_problem(Problem(path, number, str(damage)))
-        yield Line(text, content)
+        yield number, Line(text, content)
 
 
 def _content_of(record: dict[str, Any], path: str, number: int) -> Header | Saved:
@@ -89,7 +93,7 @@ def update(path: str, header: Header, added: Collection[str], removed: Collectio
     if not added and not os.path.exists(path):
         return
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    with _locked(os.path.join(os.path.dirname(path), ".quarantine.lock")):
+    with _locked(_lock_for(path)):
         present = list(read(path, lambda _: None)) if os.path.exists(path) else []
         if any(len(line.text) > lines.LONGEST_LINE for line in present):
             raise Refused(path, None, f"it has a line of over {lines.LONGEST_LINE} characters, which would be lost")
@@ -104,6 +108,19 @@ def update(path: str, header: Header, added: Collection[str], removed: Collectio
             top = lines.dump({"format": FORMAT, "version": VERSION, **header._asdict()})
             kept = [_PREAMBLE, top, *(text for text in kept if text != _PREAMBLE)]
         _replace(path, "".join(f"{text}\n" for text in (*kept, *added)))
+
+
+def _lock_for(path: str) -> str:
+    return os.path.join(os.path.dirname(path), ".quarantine.lock")
+
+
+def lock_identity(path: str) -> tuple[int, int] | None:
+    """The lock is never written or deleted, so a new one means a new folder. None if there is none."""
+    try:
+        facts = os.stat(_lock_for(path))
+    except OSError:
+        return None
+    return facts.st_ino, facts.st_mtime_ns
 
 
 def _replace(path: str, text: str) -> None:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import numbers
 import os
 import threading
 import time
 from dataclasses import replace
-from typing import Any, Callable, Hashable
+from typing import Any, Callable, Hashable, Sequence
 
 from .._policy.faults import DEADLY_REASONS
 from .._policy.keys import identify
 from .._policy.quarantine import Roll
 from .._records import quarantine_file
 from .._records.identity import Source
+from .._records.keys import Unstorable
 from .._records.lines import Problem, Refused
 from .._records.quarantine_file import Header, Saved
 from .._text import count, one_line, show_key
@@ -21,6 +24,7 @@ _TIME_SHARE = 0.02  # may go to saving, since each save writes the whole file
 _CREDIT = 100.0  # seconds whose share may be spent at once
 _AFTER_A_FAILURE = 60.0
 _PROBLEMS_SHOWN = 5
+_KINDS = ((numbers.Number, "a number"), (str, "text"), (tuple, "an array"), (type(None), "null"))
 Say = Callable[[str], None]
 
 
@@ -34,9 +38,15 @@ class Archive:
         self._read_as: tuple[int, ...] | None = None
         self._is_refused = self._has_unsaved_keys = False
         self._lock = threading.RLock()
+        # These are by the identity of the dataset's own key.
+        self._in_file: dict[Hashable, Saved] = {}  # as last read or written
+        self._to_restore: dict[Hashable, Saved] = {}  # since the folder was deleted
+        self._unchecked: dict[Hashable, tuple[int, Saved]] = {}  # with their line numbers, for `check_keys`
+        self._folder_lock: tuple[int, int] | None = None
 
     def read(self, say: Say) -> list[tuple[Any, Saved]]:
         """The entries with the loader's keys for them, if the file has changed since this was last asked."""
+        self._notice_deleted_folder()
         try:
             facts = os.stat(self.path)
         except OSError:
@@ -46,11 +56,11 @@ class Archive:
             return []
         self._read_as, self._is_refused = read_as, False
         problems: list[Problem] = []
-        entries: dict[Hashable, Saved] = {}
+        numbered: dict[Hashable, tuple[int, Saved]] = {}
         try:
-            for _, content in quarantine_file.read(self.path, problems.append):
+            for number, (_, content) in quarantine_file.read_numbered(self.path, problems.append):
                 if isinstance(content, Saved):
-                    entries[identify(content.record.key)] = content
+                    numbered[identify(content.record.key)] = number, content
                 elif isinstance(content, Header) and content.id != self.source.header.id:
                     raise Refused(self.path, None, f'its "id" is not {self.source.header.id}, as this dataset\'s is')
         except Refused as refusal:
@@ -59,6 +69,13 @@ class Archive:
         if problems:
             listed = "; ".join(map(str, problems[:_PROBLEMS_SHOWN]))
             say(f"passing over {count(len(problems), 'damaged line')} of the saved quarantine: {listed}")
+        entries = {identity: saved for identity, (_, saved) in numbered.items()}
+        self._unchecked = {
+            identity: line
+            for identity, line in numbered.items()
+            if identity in self._unchecked or identity not in self._in_file
+        }
+        self._in_file, self._folder_lock = entries, quarantine_file.lock_identity(self.path)
         found = self.source.loaders_keys({identity: saved.record.key for identity, saved in entries.items()})
         return [(key, entries[identity]) for key, identity in found]
 
@@ -89,6 +106,38 @@ class Archive:
         if changed:
             say(f"{count(changed, 'sample')} in the saved quarantine changed since, and will be loaded again.")
 
+    def check_keys(self, witnesses: Sequence[Any], say: Say) -> None:
+        """Name the new lines whose keys are of another kind than those that have loaded, as "7" is for 7."""
+        if not self._unchecked or not witnesses:
+            return
+        unchecked, self._unchecked = self._unchecked, {}
+        try:
+            good = [each[1] if self.source.is_stream else self.source.key_for(each) for each in witnesses]
+        except (ValueError, LookupError, TypeError):  # from a Subset
+            return
+        kinds = set(map(_kind_of, good))
+        problems = [
+            Problem(self.path, number, f"{show_key(saved.record.key)} is {_kind_of(saved.record.key)}")
+            for number, saved in unchecked.values()
+            if _is_mistyped(saved, kinds)
+        ]
+        if problems:
+            listed = "; ".join(map(str, problems[:_PROBLEMS_SHOWN]))
+            say(
+                f"{count(len(problems), 'line')} of the saved quarantine can't match this loader's keys, which are "
+                f"like {show_key(good[0])}: {listed}. Correct the key, or its sample is still loaded."
+            )
+
+    def _notice_deleted_folder(self) -> None:
+        """Deleting only the file is the user's wish. Another rank may already have made the folder again."""
+        with self._lock:
+            if not self._in_file:
+                return
+            lock = quarantine_file.lock_identity(self.path)
+            is_deleted = not os.path.exists(self.path) if lock is None else self._folder_lock not in (lock, None)
+            if is_deleted:
+                self._to_restore, self._in_file = {**self._to_restore, **self._in_file}, {}
+
     def _overrule_state(self, saved: set[Hashable]) -> None:
         """A checkpoint may list a deadly sample that has been let out of the file since."""
         roll = self._roll
@@ -102,12 +151,18 @@ class Archive:
         """Write the changes, and leave the rest to those who made it."""
         roll = self._roll
         with self._lock:
-            if not roll.changes or roll.is_provisional or self._is_refused:
+            self._notice_deleted_folder()
+            if not (roll.changes or self._to_restore) or roll.is_provisional or self._is_refused:
                 return
             began, changes = time.monotonic(), roll.changes.copy()
             added, removed = self._lines_for(changes, say)
+            for identity, saved in self._to_restore.items():
+                if identity not in removed:
+                    with contextlib.suppress(Unstorable):  # such as a NaN that the user wrote
+                        added[identity] = saved, quarantine_file.line_for(saved)
+            removed |= added.keys()
             try:
-                quarantine_file.update(self.path, self.source.header, added.values(), removed)
+                quarantine_file.update(self.path, self.source.header, [text for _, text in added.values()], removed)
             except Refused as refusal:
                 self._refuse(refusal, say)
             except OSError as error:
@@ -115,9 +170,16 @@ class Archive:
                 self._on_write_error(error)
             else:
                 roll.note_saved(changes)
+                self._in_file = {
+                    identity: saved for identity, saved in self._in_file.items() if identity not in removed
+                }
+                self._in_file.update((identity, saved) for identity, (saved, _) in added.items())
+                self._to_restore, self._folder_lock = {}, quarantine_file.lock_identity(self.path)
                 self.next_save = max(self.next_save, began - _CREDIT) + (time.monotonic() - began) / _TIME_SHARE
 
-    def _lines_for(self, changes: dict[Hashable, list[Any]], say: Say) -> tuple[dict[Hashable, str], set[Hashable]]:
+    def _lines_for(
+        self, changes: dict[Hashable, list[Any]], say: Say
+    ) -> tuple[dict[Hashable, tuple[Saved, str]], set[Hashable]]:
         added, removed = {}, set()
         for (key,) in changes.values():
             entry = self._roll.entry_of(key)
@@ -127,7 +189,7 @@ class Archive:
                 if entry is not None:
                     stamp = self.source.stamp(own_key) if entry.record.reason in DEADLY_REASONS else None
                     saved = Saved(replace(entry.record, key=own_key), entry.after, stamp)
-                    added[identify(own_key)] = quarantine_file.line_for(saved)
+                    added[identify(own_key)] = saved, quarantine_file.line_for(saved)
             except (ValueError, LookupError, TypeError):  # the last two from a Subset
                 if entry is not None and not self._has_unsaved_keys:
                     self._has_unsaved_keys = True
@@ -140,3 +202,17 @@ class Archive:
     def _refuse(self, refusal: Refused, say: Say) -> None:
         self._is_refused = True
         say(f"the saved quarantine is neither used nor changed: {refusal}")
+
+
+def _kind_of(key: Any) -> str:
+    identity = identify(key)
+    return next((name for kind, name in _KINDS if isinstance(identity, kind)), "an object")
+
+
+def _is_mistyped(saved: Saved, kinds: set[str]) -> bool:
+    """Loaders with keys of several kinds may share a file, so what one of them wrote is given the benefit of the doubt.
+
+    A line with no error was written by hand. Any line may be a copy in which a number gained or lost its quotes.
+    """
+    kind, record = _kind_of(saved.record.key), saved.record
+    return kind not in kinds and (record.error == record.reason or {kind, *kinds} == {"a number", "text"})

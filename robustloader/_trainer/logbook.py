@@ -127,9 +127,10 @@ class Logbook:
         if self._raised_at is not None and ledger.batches > self._raised_at:
             self._raised_at = None
             self.write("resumed")
-        if now >= self._next_vitals:
+        if vitals_are_due := now >= self._next_vitals:
             self._write_vitals(ledger, budget, waiting)
-        if ledger.quarantine.changes and now >= self.archive.next_save:
+        self.archive.check_keys(ledger.latest_good, say)
+        if (ledger.quarantine.changes or vitals_are_due) and now >= self.archive.next_save:  # the folder may be gone
             self.archive.save(say)
 
     def before_stopping(self, ledger: Ledger, budget: int | None, failed: bool) -> None:
