@@ -73,6 +73,16 @@ def test_minerl_cloning():
     assert len(quarantine) == 5 and last < first / 10
 
 
+def test_episodes():
+    done = subprocess.run([sys.executable, ROOT / "examples" / "episodes.py"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    losses = re.findall(r"loss from (\S+) to (\S+)", done.stdout)
+    assert len(losses) == 2 and all(float(last) < float(first) / 3 for first, last in losses)
+    assert "times as long" in done.stdout
+    assert len(re.findall("^WARNING ", done.stderr, re.MULTILINE)) <= 10
+    assert "episode_005.hdf5" in done.stderr and "episode_017.mp4" in done.stderr
+
+
 def test_ddp():
     output = run(sys.executable, *torchrun(2), ROOT / "examples" / "ddp.py")
     assert output.count("48 steps, weights [2.0, -3.0, 0.5]") == 2
