@@ -86,6 +86,19 @@ def test_keys_that_pass_a_file_size_limit():
     succeeds(train)
 
 
+def test_a_spawned_dataset_that_passes_a_file_size_limit(program):
+    source = """
+        import resource
+        from support import *
+        if __name__ == "__main__":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, MIB))
+            rows = np.arange(MIB // 2).reshape(8, -1)
+            loader = robust(rows, num_workers=1, multiprocessing_context="spawn")
+            print(np.array_equal(torch.cat(list(loader)), rows))
+    """
+    assert program(source).succeed() == "True\n"
+
+
 def test_a_message_whose_sender_dies_between_its_packets_never_arrives():
     def train():
         resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, MIB))
@@ -124,4 +137,14 @@ def test_killed_workers_under_gvisor(under_gvisor):
         loader = robust(Large(400), **options)
         assert_same(with_kills(loader, range(5, 90, 15)), clean_run(Large(400), batch_size=4))
         assert loader.health.restarts == 6 and not loader.health.quarantine
+    """)
+
+
+@pytest.mark.extras
+def test_a_slow_sample_under_gvisor(under_gvisor):
+    """After 10 s the supervisor reads /proc/PID/io, in which gVisor names a field differently."""
+    under_gvisor("""if True:
+        from support import *
+        loader = robust(Samples(2, {1: lambda: time.sleep(11.5)}), num_workers=1, multiprocessing_context="fork")
+        assert keys_of(loader) == [[0], [1]] and loader.health.restarts == 0
     """)

@@ -139,10 +139,9 @@ class Ward:
         with contextlib.suppress(psutil.Error):
             root = psutil.Process(self.pid)
             for process in (root, *root.children(recursive=True)):
-                with contextlib.suppress(psutil.Error, AttributeError):  # some kernels don't count I/O
+                with contextlib.suppress(psutil.Error):
                     cpu += sum(process.cpu_times()[:4])
-                    counters = process.io_counters()
-                    traffic += counters.read_chars + counters.write_chars + counters.read_bytes
+                    traffic += processes.io_bytes(process.pid)
         traffic -= os.fstat(self._stacks).st_size  # written at our request
         before, self._usage = self._usage, (now, cpu, traffic)
         if before is None:

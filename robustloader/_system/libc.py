@@ -26,7 +26,7 @@ def last_error() -> OSError:
 
 def memory_file(size: int = 0) -> int:
     """A descriptor of anonymous shared memory: it has no name to leak and no /dev/shm limit."""
-    if not rlimits.allows_file_of(size):  # trying would also bring SIGXFSZ
+    if size > rlimits.largest_file():  # trying would also bring SIGXFSZ
         raise OSError(errno.EFBIG, f"Shared memory of {size} bytes is over the file size limit: raise `ulimit -f`")
     if hasattr(library, "memfd_create"):
         fd: int = library.memfd_create(b"robustloader", _MFD_CLOEXEC)

@@ -13,6 +13,7 @@ import multiprocessing
 import multiprocessing.reduction
 import multiprocessing.util
 import os
+import re
 import signal
 import sys
 import time
@@ -21,6 +22,7 @@ from typing import Any, Callable, Iterator
 from . import signals
 
 _TIME_TO_DIE = 2.0
+_IO_COUNT = re.compile(rb"^(?:[rw]?char|read_bytes): (\d+)", re.MULTILINE)  # gVisor has "char" for "rchar"
 
 
 class Descriptor(int):
@@ -148,6 +150,15 @@ def _without_unreadable_main() -> Iterator[None]:
         yield
     finally:
         main.update(hidden)
+
+
+def io_bytes(pid: int) -> int:
+    """A count that grows as the process reads and writes. 0 where the kernel keeps none."""
+    try:
+        with open(f"/proc/{pid}/io", "rb") as file:
+            return sum(map(int, _IO_COUNT.findall(file.read())))
+    except OSError:
+        return 0
 
 
 def remove_openmp_file(pid: int) -> None:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import resource
+import sys
 from typing import Iterator, Sequence
 
 _SPARE_FOR_THREADS = 32
 _ALWAYS_RESERVED = 128
 
 
-def allows_file_of(size: int) -> bool:
+def largest_file() -> int:
     """`ulimit -f` holds for memory files too."""
     limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
-    return limit == resource.RLIM_INFINITY or size <= limit
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
 
 
 @contextlib.contextmanager

@@ -93,7 +93,7 @@ def _capacity(size: int) -> int:
     """Room to grow costs only address space, so there is none under `ulimit -v`."""
     may_grow = size > _SMALLEST_THAT_GROWS and resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY
     roomy = _size_class(size) * _ROOM_TO_GROW
-    return roomy if may_grow and rlimits.allows_file_of(roomy) else _size_class(size)
+    return roomy if may_grow and roomy <= rlimits.largest_file() else _size_class(size)
 
 
 class Arena:

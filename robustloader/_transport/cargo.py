@@ -20,7 +20,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any, Iterator, NamedTuple
 
 from .. import _torch
-from .._system import libc
+from .._system import libc, rlimits
 from .._system.processes import Descriptor, main_is_importable
 from .._text import show_error
 from .channel import close_all
@@ -29,7 +29,7 @@ _inherited: tuple[int, ...] = ()
 
 
 class Cargo(NamedTuple):
-    file: Descriptor
+    files: tuple[Descriptor, ...]  # several only if the pickle is over `ulimit -f`
     by_value: bool
     descriptors: tuple[Descriptor, ...]  # of shared tensors, queues and the like
     modules: list[str]  # that unpickling will import
@@ -37,14 +37,16 @@ class Cargo(NamedTuple):
     def load(self) -> Any:
         global _inherited
         _inherited = self.descriptors
-        with mmap.mmap(self.file, 0, access=mmap.ACCESS_READ) as pages:
+        with contextlib.ExitStack() as stack:
+            parts = [stack.enter_context(mmap.mmap(file, 0, access=mmap.ACCESS_READ)) for file in self.files]
+            pages = parts[0] if len(parts) == 1 else b"".join(parts)
             content, from_main = importlib.import_module("dill").loads(pages) if self.by_value else pickle.loads(pages)
         # So that samples and errors of a notebook's classes can be pickled by name on the way back.
         vars(sys.modules["__main__"]).update(from_main)
         return content
 
     def close(self) -> None:
-        close_all([self.file, *self.descriptors])
+        close_all([*self.files, *self.descriptors])
 
 
 class _Handle(NamedTuple):
@@ -111,8 +113,18 @@ def _stow(content: Any, by_value: bool) -> Cargo:
     file = io.BytesIO()
     with _collecting() as collector:
         _pickler(file, by_value, inspect).dump((content, from_main))  # the first item fills the second
-        pickled = Descriptor(libc.memory_file_of(file.getbuffer()))
+        pickled = _files_of(file.getbuffer())
     return Cargo(pickled, by_value, tuple(collector.descriptors), list(modules))
+
+
+def _files_of(content: memoryview) -> tuple[Descriptor, ...]:
+    files, step = [], max(1, rlimits.largest_file())
+    with contextlib.ExitStack() as on_failure:
+        for start in range(0, len(content), step):
+            files.append(Descriptor(libc.memory_file_of(content[start : start + step])))
+            on_failure.callback(os.close, files[-1])
+        on_failure.pop_all()
+    return tuple(files)
 
 
 class _KeepsBases:
