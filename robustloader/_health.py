@@ -109,6 +109,6 @@ def _describe(group: list[Entry]) -> str:
     first = group[0]
     keys = show_keys(entry.record.key if entry.dataset_key is None else entry.dataset_key for entry in group)
     whose = "" if first.dataset_key is None else " of the underlying dataset"
-    error = one_line(first.record.error, 120)
+    error = one_line(first.summary or first.record.error, 120)
     place = f" in {first.file}" if first.file else ""
     return f"{'keys' if len(group) > 1 else 'key'} {keys}{whose}{place} ({error})"

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import inspect
+import logging
 import os
 import random
 import signal
@@ -48,6 +49,19 @@ class Samples(torch.utils.data.Dataset):
             if result is not None:
                 return None if result is NONE else result
         return sample
+
+
+class Rows(torch.utils.data.Dataset):
+    """Sample k is `load(k)`."""
+
+    def __init__(self, length, load):
+        self.length, self.load = length, load
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, key):
+        return self.load(key)
 
 
 class Large(torch.utils.data.Dataset):
@@ -189,6 +203,15 @@ def clean_run(dataset, epochs=1, **options):
 
 def keys_of(batches):
     return [batch[0].tolist() for batch in batches]
+
+
+def flat(batches):
+    return [value for batch in batches for value in batch.tolist()]
+
+
+def warnings_in(caplog):
+    """The first line of each."""
+    return [record.getMessage().splitlines()[0] for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 def reasons(loader):

@@ -12,6 +12,7 @@ import pytest
 import torch
 from support import (
     HAS_GETITEMS,
+    Rows,
     Samples,
     assert_same,
     clean_run,
@@ -76,14 +77,16 @@ def test_quarantine_heals(tmp_path, workers, caplog):
 
 
 @pytest.mark.parametrize("retries", [0, 1, 3])
-def test_tries_are_counted(retries, workers, counter):
+@pytest.mark.parametrize("new_draws", [0, 8])
+def test_tries_are_counted(retries, new_draws, workers, counter):
     tries = counter()
-    dataset = Samples(40, {5: tries.counting(fail)})
+    broken = tries.counting(fail)
+    dataset = Samples(40, {5: broken}) if new_draws else Rows(40, lambda key: broken() if key == 5 else key)
     loader = robust(dataset, sampler=[*range(40), 5], batch_size=4, num_workers=workers, retries=retries)
     list(loader)
-    assert tries.value == 1 + retries
+    assert tries.value == 1 + retries + new_draws
     list(loader)
-    assert tries.value == 2 + retries
+    assert tries.value == 2 + retries + 2 * new_draws
 
 
 @pytest.mark.parametrize("key", [0, 6, 19])
@@ -211,11 +214,12 @@ def test_a_sample_that_differs_from_the_majority(key, change, description, worke
 
 def test_with_no_clear_majority_the_original_error_is_raised(workers):
     short = {"xyz": np.zeros((1200, 3), np.float32)}
-    loader = robust(Clouds({0: short, 1: short}), batch_size=4, num_workers=workers)
+    loader = robust(Clouds(dict.fromkeys([0, 1, 4, 5, 6, 7], short)), batch_size=4, num_workers=workers)
     batches = iter(loader)
     with pytest.raises(RuntimeError, match="equal size") as caught:
         next(batches)
     assert "obs.xyz is (1200, 3) in 2, (1250, 3) in 2 of 4 samples" in str(caught.value) + notes_of(caught.value)
+    assert "collate_fn" in str(caught.value) + notes_of(caught.value)
     assert len(list(batches)) == 2 and not loader.health.quarantine
 
 
@@ -313,7 +317,7 @@ def test_max_bad(max_bad, length, allowed, workers):
 
 def test_known_bad_samples_count_and_the_commonest_error_is_the_cause():
     dataset = Samples(12, {1: give_none, 5: fail, 6: fail})
-    loader = robust(dataset, batch_size=4, max_bad=3)
+    loader = robust(dataset, batch_size=4, max_bad=3, recovery_timeout=0.2)
     list(loader)
     dataset.faults[10] = fail
     with pytest.raises(TooManyBadSamples, match="3 x ValueError") as caught:
@@ -340,7 +344,7 @@ def test_an_endless_epoch_allows_a_share_of_recent_samples():
 @pytest.mark.parametrize(("length", "batch_size"), [(5, 2), (10000, 1), (10000, 2000)])
 def test_when_everything_fails_the_original_error_is_raised(length, batch_size, on_error, workers, counter):
     tries = counter()
-    dataset = Samples(length, always=tries.counting(fail))
+    dataset = Rows(length, lambda _, broken=tries.counting(fail): broken())
     loader = robust(dataset, batch_size=batch_size, num_workers=min(workers, 1), on_error=on_error, max_bad=0)
     with pytest.raises(ValueError, match="this sample is broken") as caught:
         next(iter(loader))

@@ -125,12 +125,12 @@ def test_a_kill_halfway_through_a_send(moment, counter):
 
 
 @pytest.mark.parametrize("fault", CRASHES + HANGS)
-def test_twice_on_one_sample_quarantines_it(fault, counter):
+def test_twice_on_one_sample_and_on_two_new_draws_quarantines_it(fault, counter):
     tries = counter()
     loader = robust(Samples(12, {6: tries.counting(fault)}), sample_timeout=timeout_for(fault), **OPTIONS)
     for _ in range(2):
         assert keys_of(loader) == [[0, 1, 2, 3], [4, 5, 4, 7], [8, 9, 10, 11]]
-        assert tries.value == loader.health.restarts == 2
+        assert tries.value == loader.health.restarts == 4
     (record,) = loader.health.quarantine
     assert (record.key, record.reason) == (6, "hang" if fault in HANGS else "crash")
     assert "in __getitem__" in record.traceback and "pytest" not in record.traceback
@@ -219,7 +219,7 @@ def test_deadly_samples_count_against_max_bad(counter):
     dataset = Samples(200, dict.fromkeys(range(101, 200), tries.counting(segfault)))
     with pytest.raises(TooManyBadSamples) as caught:
         list(robust(dataset, batch_size=100, num_workers=1, max_bad=2))
-    assert type(caught.value.__cause__) is WorkerDied and tries.value == 6
+    assert type(caught.value.__cause__) is WorkerDied and tries.value == 3 * 4
 
 
 def test_dying_while_starting():
@@ -236,7 +236,7 @@ def test_one_kill_while_starting_is_survived(counter):
 @pytest.mark.usefixtures("forking")
 def test_when_no_sample_survives_spawn_is_suggested(fault):
     loader = robust(Samples(always=fault), sample_timeout=0.5, max_bad=0, **OPTIONS)
-    with pytest.raises(WorkerDied, match=rf'(?s)none has loaded.*"spawn".*in {fault.__name__}'):
+    with pytest.raises(WorkerDied, match=rf'(?s)before any batch was done.*"spawn".*in {fault.__name__}'):
         next(iter(loader))
     assert not loader.health.quarantine
 

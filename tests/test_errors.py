@@ -163,12 +163,14 @@ def test_the_errors_share_a_base():
     assert all(issubclass(error, LoaderError) for error in errors) and issubclass(LoaderError, RuntimeError)
 
 
-def test_one_line_for_each_incident_and_one_traceback_for_each_kind(caplog, monkeypatch):
+def test_one_warning_and_one_traceback_for_each_cause(caplog, monkeypatch):
+    caplog.set_level("INFO")
     monkeypatch.setenv("RANK", "3")
     list(robust(Samples(12, {1: fail, 6: fail, 9: fail}), batch_size=4, num_workers=2, shuffle=False))
     first, second, third = [record.getMessage() for record in caplog.records if "Quarantined" in record.getMessage()]
     assert first.startswith("rank 3 worker 0 sample 1: ValueError: this sample is broken. Quarantined; replaced by")
     assert "Traceback" in first
+    assert [record.levelname for record in caplog.records if record.kind == "quarantine"] == ["WARNING", "INFO", "INFO"]
     assert "\n" not in second + third and third.endswith("(number 3 of this kind)")
     assert {record.name for record in caplog.records} == {"robustloader"}
 

@@ -3,6 +3,7 @@
 import ast
 import copy
 import math
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from robustloader._policy.backoff import Patience
 from robustloader._policy.blame import Blame, Case, Verdict
 from robustloader._policy.faults import Death, Failure, Phase
 from robustloader._policy.hangs import Pace, Stall
+from robustloader._policy.loaded_keys import LoadedKeys
 from robustloader._policy.quarantine import Roll
 
 
@@ -22,9 +24,13 @@ def death(reason="crash", phase=Phase.LOADING, position=1, **facts):
     return Death(0, 1, "died", reason, phase, 0, position, **{"passed": 1, "place": "here", **facts})
 
 
-def verdicts(*deaths):
-    blame, case = Blame(), Case()
-    return [blame.judge(each, case, each.position).name for each in deaths]
+def new_blame(convictions=None):
+    return Blame(Counter(convictions), has_delivered=False, forked=False, is_stream=False)
+
+
+def verdicts(*deaths, convictions=None, can_try_elsewhere=False):
+    blame, case = new_blame(convictions), Case()
+    return [blame.judge(each, case, each.position, can_try_elsewhere).name for each in deaths]
 
 
 def test_policy_imports_no_torch_and_no_system():
@@ -36,28 +42,52 @@ def test_policy_imports_no_torch_and_no_system():
 
 
 def test_blame():
-    assert verdicts(death(), death(position=2), death()) == ["REDO", "REDO", "CONVICT"]
+    redrawn = ["REDRAW", "REDRAW", "CONVICT"]
+    assert verdicts(death(), death(position=2), *[death()] * 3) == ["REDO", "REDO", *redrawn]
     assert verdicts(*[death(None)] * 5) == ["REDO"] * 4 + ["NO_PROGRESS"]
     assert verdicts(*[death("hang", crowded=True)] * 3) == ["REDO", "REDO", "CONVICT"]
-    assert verdicts(death("hang"), death("hang", Phase.WITNESS), death("hang")) == ["REDO", "OUTAGE", "REDO"]
-    assert verdicts(*[death(phase=Phase.BATCH)] * 2, death(phase=Phase.SIFTING)) == ["REDO", "REDO", "CONVICT"]
+    assert verdicts(*[death("hang", draws=True)] * 4) == ["REDO", *redrawn]
+    for reason in ("hang", "crash"):
+        assert verdicts(death(reason), death(reason, Phase.WITNESS), death(reason)) == ["REDO", "OUTAGE", "REDO"]
+    assert verdicts(*[death(phase=Phase.BATCH)] * 2, *[death(phase=Phase.SIFTING)] * 3) == ["REDO", "REDO", *redrawn]
     assert verdicts(*[death(phase=Phase.STARTING)] * 2) == ["REDO", "CANNOT_START"]
-    unproven = [death(position=position, passed=0) for position in (0, 0, 1, 1, 2, 2)]
+    unproven = [death("hang", position=position, passed=0) for position in (0, 0, 1, 1, 2, 2)]
     assert verdicts(*unproven)[1::2] == ["CONVICT", "CONVICT", "NOTHING_LOADS"]
+    assert verdicts(*unproven[:5], can_try_elsewhere=True)[-1] == "TRY_ELSEWHERE"
+
+
+@pytest.mark.parametrize(("convicted", "trace", "verdict"), [(2, "a", "REDO"), (3, "a", "CONVICT"), (3, "b", "REDO")])
+def test_one_death_is_enough_at_a_stack_with_three_convictions(convicted, trace, verdict):
+    assert verdicts(death(trace=trace), convictions={"a": convicted}) == [verdict]
 
 
 @pytest.mark.parametrize(
-    ("place", "is_lock"),
-    [("x.py, in f with self.cache_lock:", True), ("synchronize.py, in __enter__", True), ("x.py read(block)", False)],
+    ("place", "is_lock"), [("x.py, in acquire with self.lock:", False), ("multiprocessing/synchronize.py", True)]
 )
-def test_a_lock_is_told_from_storage(place, is_lock):
+def test_a_lock_is_told_by_pythons_own_code_and_by_no_name_of_the_users(place, is_lock):
     assert verdicts(death("hang", Phase.WITNESS, place=place)) == ["LOCK_HELD" if is_lock else "OUTAGE"]
+
+
+@pytest.mark.parametrize("form", [int, np.int64, str, lambda number: -number], ids=["int", "numpy", "str", "negative"])
+def test_the_keys_that_have_loaded_are_remembered(form):
+    keys = LoadedKeys()
+    for first in range(0, 10_000, 10):
+        keys.add([form(number) for number in range(first, first + 10)])
+    assert all(keys.has(form(number), False) for number in (0, 4095, 4096, 9999))
+    assert sum(keys.has(form(number), True) for number in range(10_000, 10_100)) < 5  # text goes by its hash
+
+
+def test_the_short_limit_is_a_tenth_but_allows_for_slow_samples():
+    pace = Pace()
+    assert [Stall(timeout, False, pace).short_limit() for timeout in ("auto", 5, None)] == [24, 0.5, math.inf]
+    pace.note(0.1, now=0)
+    assert [Stall(timeout, False, pace).short_limit() for timeout in ("auto", 5, 1)] == [24, 2, 1]
 
 
 @given(st.data())
 def test_any_run_of_deaths_on_one_batch_ends(data):
-    blame, case, left = Blame(), Case(), {0, 1, 2}
-    for _ in range(40):
+    blame, case, left = new_blame(), Case(), {0, 1, 2}
+    for _ in range(60):
         phase = data.draw(st.sampled_from([Phase.STARTING, Phase.IDLE, Phase.LOADING, Phase.BATCH, Phase.SIFTING]))
         each = death(
             data.draw(st.sampled_from([None, "crash", "hang"])), phase, data.draw(st.sampled_from(sorted(left)))
@@ -66,7 +96,7 @@ def test_any_run_of_deaths_on_one_batch_ends(data):
         if verdict is Verdict.CONVICT:
             assert each.reason is not None
             left.remove(each.position)
-        if not left or verdict not in (Verdict.REDO, Verdict.CONVICT):
+        if not left or verdict not in (Verdict.REDO, Verdict.REDRAW, Verdict.CONVICT):
             return
     raise AssertionError("it is still restarting")
 

@@ -200,10 +200,10 @@ def test_a_state_that_does_not_fit_is_refused():
         iter(shuffled)
 
 
-def kept_loaders():
+def kept_loaders(samples=Samples):
     """The loaders whose states, after five batches, are in data/state-1.pt. They must not change."""
     seed_all()
-    yield StatefulDataLoader(Samples(40, {1: fail, 30: fail}), batch_size=4, num_workers=2)
+    yield StatefulDataLoader(samples(40, {1: fail, 30: fail}), batch_size=4, num_workers=2)
     seed_all()
     yield StatefulDataLoader(Stateful(Samples(80)), batch_size=4, num_workers=2)
 
@@ -211,7 +211,12 @@ def kept_loaders():
 @pytest.mark.skipif(not SAFELY, reason="torch's generator has another state before 2")
 def test_a_version_1_state():
     states = torch.load(Path(__file__).parent / "data" / "state-1.pt", **SAFELY)
-    expected = [list(loader)[5:] for loader in kept_loaders()]
+
+    class AsSaved(Samples):
+        def __getitem__(self, key):
+            return fail() if key == 1 else super().__getitem__(key)  # it had left the saved generators unmoved
+
+    expected = [list(loader)[5:] for loader in kept_loaders(AsSaved)]
     for loader, state, rest in zip(kept_loaders(), states, expected):
         seed_all(99)
         loader.load_state_dict(state)

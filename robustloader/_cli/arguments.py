@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import builtins
 import contextlib
 import math
 import re
@@ -59,7 +60,7 @@ def _split_off_program(arguments: list[str]) -> list[str]:
     """argparse would read the script's flags as ours, and drop a `--` among them."""
     at = 1
     while at < len(arguments) and arguments[at].startswith("-") and arguments[at] not in ("-m", "--"):
-        takes_value = arguments[at][2:].replace("-", "_") in (*_LOADER_FLAGS, "validate")
+        takes_value = arguments[at][2:].replace("-", "_") in (*_LOADER_FLAGS, "validate", "raise_on")
         at += 1 + takes_value
     program = arguments[at:]
     del arguments[at:]
@@ -96,6 +97,15 @@ def _option_reader(name: str) -> Callable[[str], Any]:
     return read
 
 
+def _error_names(text: str) -> list[str]:
+    """Each as module:name."""
+    names = [name.strip() for name in text.split(",")]
+    for name in names:
+        if ":" not in name and objection_to("raise_on", getattr(builtins, name, name) or name) is not None:
+            raise argparse.ArgumentTypeError(f"{name!r} is not a built-in exception; give any other as module:name")
+    return [name if ":" in name else f"builtins:{name}" for name in names]
+
+
 def _value_of(text: str) -> Any:
     for kind in (int, float):
         with contextlib.suppress(ValueError):
@@ -122,6 +132,13 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The processes that it starts are protected too. The exit status is the script's."
     _add_loader_flags(parser, *_LOADER_FLAGS, sample_timeout=" (default: auto)")
     parser.add_argument(
+        "--raise-on",
+        type=_error_names,
+        default=[],
+        metavar="CLASSES",
+        help="errors to raise at once, such as NameError,AttributeError or package.errors:ConfigError",
+    )
+    parser.add_argument(
         "--lockstep", action="store_true", default=argparse.SUPPRESS, help="end or fail all ranks on the same step"
     )
 
@@ -135,6 +152,9 @@ def _add_scan(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--workers", type=_at_least(1), metavar="N", help="default: one for each core, up to 16; 1 for a stream"
+    )
+    parser.add_argument(
+        "--accept", action="store_true", help="have training replace the bad samples quietly, outside max_bad"
     )
     parser.add_argument("--any-shape", action="store_true", help="accept the few samples whose shapes differ")
     parser.add_argument("--start-method", choices=("fork", "spawn", "forkserver"), help="of the workers")

@@ -27,13 +27,15 @@ def main(options: argparse.Namespace) -> int:
     if log_dir := settings.pop("log_dir", None) or environment.get("ROBUSTLOADER_LOG_DIR"):
         environment["ROBUSTLOADER_LOG_DIR"] = os.path.abspath(os.path.expanduser(log_dir))
     validate = options.validate and ":".join(targets.split(options.validate))
+    raise_on = [":".join(targets.split(name)) for name in options.raise_on]
     paths = [path for path in environment.get("PYTHONPATH", "").split(os.pathsep) if path and path != _STARTUP]
     environment["PYTHONPATH"] = os.pathsep.join([_STARTUP, *paths])
     # A file with no name, in which any process of the job can say that it found a loader.
     with tempfile.TemporaryFile() as tally:
         os.set_inheritable(tally.fileno(), True)
         root = {"pid": os.getpid(), "fd": tally.fileno(), "inode": os.fstat(tally.fileno()).st_ino}
-        environment["ROBUSTLOADER_RUN"] = json.dumps({"options": settings, "validate": validate, **root})
+        job = {"options": settings, "validate": validate, "raise_on": raise_on, **root}
+        environment["ROBUSTLOADER_RUN"] = json.dumps(job)
         try:
             if sys.platform == "win32":  # whose exec doesn't keep the process
                 return subprocess.call(command, env=environment)

@@ -28,6 +28,8 @@ def main(options: argparse.Namespace) -> int:
     settings = {"sample_timeout": 60, **loader_options(options)}
     if log_dir := settings.get("log_dir") or os.environ.get("ROBUSTLOADER_LOG_DIR"):
         settings["log_dir"] = os.path.abspath(os.path.expanduser(log_dir))  # before the dataset can change folder
+    if options.accept and (not log_dir or options.key is not None):
+        raise UsageError("--accept marks a whole scan's findings in the log folder, so it needs --log-dir and no --key")
     if options.key is not None:
         return _load_one(options)
     output.end_on_sigterm_as_on_ctrl_c()
@@ -40,7 +42,7 @@ def main(options: argparse.Namespace) -> int:
                 bar.set_postfix_str(f"{len(findings.bad)} bad", refresh=False)
                 bar.update(findings.scanned - bar.n)
 
-            findings = scanner.run(show, options.any_shape)
+            findings = scanner.run(show, options.any_shape, options.accept)
     seconds = time.monotonic() - began
     shapes_vary = scanner.shapes.vary and not options.any_shape
     if options.json:
@@ -140,6 +142,7 @@ def _as_dict(findings: Findings) -> dict[str, Any]:
         "reached_limit": findings.reached_limit,
         "error": error and {"error": show_error(error), "traceback": format_error(error)},
         "saved_in": findings.saved_in,
+        "accepted": findings.accepted,
     }
 
 
@@ -167,3 +170,5 @@ def _as_text(findings: Findings, seconds: float, shapes_vary: bool) -> Iterator[
     )
     if findings.saved_in is not None:
         yield f"Saved in {one_line(findings.saved_in)}. A run with this log folder starts from it."
+    if findings.accepted:
+        yield "They are marked as accepted: such a run won't load them, warn of them or count them against max_bad."

@@ -14,7 +14,7 @@ import io
 import os
 import sys
 from collections import deque
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Iterator
 
 _LONGEST_PATH = 4096
@@ -42,7 +42,7 @@ def files_behind(chain: list[BaseException], steps: list[tuple[FrameType, int]])
         for frame, line in reversed(steps):
             if frame.f_locals is frame.f_globals:  # a module being imported
                 continue
-            names = _names_on(frame, line)
+            names = _names_on(frame.f_code, line)
             used = {file for name, value in frame.f_locals.items() if name in names for file in _file_of(value)}
             if len(used) == 1:
                 return used.pop(), []
@@ -69,10 +69,11 @@ def _record_opens() -> None:
     sys.addaudithook(hook)
 
 
-def _names_on(frame: FrameType, line: int) -> set[str]:
+@functools.lru_cache(maxsize=256)
+def _names_on(code: CodeType, line: int) -> set[str]:
     names: set[str] = set()
-    starts, at = dict(dis.findlinestarts(frame.f_code)), None
-    for instruction in dis.get_instructions(frame.f_code):
+    starts, at = dict(dis.findlinestarts(code)), None
+    for instruction in dis.get_instructions(code):
         at = starts.get(instruction.offset, at)
         if at == line and instruction.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
             names.update(instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval])

@@ -135,13 +135,20 @@ class Guard:
         if grudge is not None and (grudge.failure.after or 0) != given:
             grudge = None
         replaced = first_item is None and self._on_error == "replace"
+        redrawn_after = None
+        if grudge is not None and grudge.redraw:
+            _rng.branch(grudge.redraw)
+            redrawn_after, grudge = grudge.failure, None
         if grudge is not None and not self._is_due(grudge):
+            if grudge.has_drawn:
+                _rng.branch(0)
             return self._pass_over(Incident(name, "known" if grudge.known else "bad", grudge.failure, replaced))
         phase, position = self._heart.row[PHASE], self._heart.row[POSITION]
+        start = _rng.capture()
         self._show(note, given)
         try:
             loaded, sample, failure, redrawn = self._load(
-                attempts, witnesses, load, key, note, grudge is not None, given, first_item
+                attempts, witnesses, load, key, note, start, grudge is not None, given, first_item
             )
         finally:
             self._heart.row[NOTE] = 0
@@ -149,13 +156,18 @@ class Guard:
         if not loaded:
             assert failure is not None
             failure = dataclasses.replace(failure, after=given)
-            grudge = self._grudges[identify(name)] = Grudge(name, failure)
+            if has_drawn := _rng.capture() != start:  # to a state that a replay can reach without loading the key
+                _rng.restore(start)
+                _rng.branch(0)
+            grudge = self._grudges[identify(name)] = Grudge(name, failure, has_drawn=has_drawn)
             self._tried_at[identify(name)] = time.monotonic()
             self.new_grudges.append((identify(name), grudge))
             return self._pass_over(Incident(name, "bad", failure, replaced))
         if grudge is not None:
             del self._grudges[identify(name)]
             self.incidents.append(Incident(name, "healed", grudge.failure))
+        elif redrawn_after is not None:
+            self.incidents.append(Incident(name, "redrawn", redrawn_after))
         elif failure is not None:
             self.incidents.append(Incident(name, "redrawn" if redrawn else "cured", failure))
         witnesses.note(key)
@@ -171,6 +183,7 @@ class Guard:
         load: Callable[[Any], Any],
         key: Any,
         note: bytes,
+        start: _rng.RngState,
         known_bad: bool,
         given: int,
         first_item: Callable[[Any], Any] | None,
@@ -179,7 +192,7 @@ class Guard:
         if self._on_error == "raise":
             self._heart.beat(Phase.LOADING, position)
             return Loaded(True, load(key))
-        patience, start = None, _rng.capture()
+        patience = None
 
         def load_witness(key: Any) -> Any:
             with unchanged(self._in_use):

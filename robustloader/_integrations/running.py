@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copyreg
 import functools
 import os
 from typing import Any
@@ -16,7 +17,7 @@ from .patching import patch
 
 def protect(job: dict[str, Any]) -> None:
     validate = job["validate"] and _Named(job["validate"])
-    patch(**job["options"], validate=validate)
+    patch(**job["options"], validate=validate, raise_on=tuple(map(_error_named, job["raise_on"])))
     loader_class: Any = torch.utils.data.DataLoader
     begin = loader_class.__iter__
 
@@ -25,8 +26,8 @@ def protect(job: dict[str, Any]) -> None:
         _tell_the_first_process(job["pid"], job["fd"], job["inode"])
         if self.num_workers == 0 and torch.utils.data.get_worker_info() is None:
             _warn_of_no_workers()
-        if validate:
-            _function_named(job["validate"])  # so that a wrong name isn't held against the samples
+        for target in filter(None, [job["validate"], *job["raise_on"]]):
+            _function_named(target)  # so that a wrong name isn't held against the samples
         return begin(self)
 
     loader_class.__iter__ = begin_and_tell
@@ -57,6 +58,22 @@ class _Named:
 
     def __call__(self, sample: Any) -> Any:
         return _function_named(self._target)(sample)
+
+
+class _NamedError(type):
+    """Likewise for an exception class."""
+
+    target: str
+
+    def __instancecheck__(cls, error: object) -> bool:
+        return isinstance(error, _function_named(cls.target))
+
+
+def _error_named(target: str) -> _NamedError:
+    return _NamedError("NamedError", (Exception,), {"target": target})
+
+
+copyreg.pickle(_NamedError, lambda named: (_error_named, (named.target,)))  # for spawned workers
 
 
 @functools.lru_cache(maxsize=None)

@@ -160,7 +160,8 @@ class Blame:
 
     def _may_be_the_draw(self, death: Death) -> bool:
         """A crash is cheap to try again. A hang or a loss of memory is worth it only for a dataset that draws."""
-        return not self._is_stream and (death.reason == "crash" or death.draws)
+        has_a_key = not self._is_stream or bool(death.note)
+        return has_a_key and (death.reason == "crash" or death.draws)
 
     def _looks_general(self, death: Death, case: Case, suspect: int, sample: Hashable) -> bool:
         """A library that doesn't survive a fork may hang only on the samples that are large enough for its threads."""

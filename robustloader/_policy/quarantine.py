@@ -32,6 +32,7 @@ class Entry:
     tried_at: float
     accepted: bool = False  # by the user, after a scan: it isn't tried, warned of or counted
     cause: str = ""  # the same for samples that fail in the same way
+    summary: str = ""  # the error, less its files
     file: str | None = None
     dataset_key: Any = None  # if it differs from the loader's, as under a Subset
 
@@ -61,7 +62,7 @@ class Roll:
         known = self._entries.get(identity)
         record = Record(key, failure.reason, failure.line, sys.intern(failure.traceback))
         self._entries[identity] = Entry(
-            record, failure.after, epoch, now, False, failure.kind, failure.sole_file, dataset_key
+            record, failure.after, epoch, now, False, failure.kind, failure.summary, failure.sole_file, dataset_key
         )
         if positional and known is None:
             self._positions.append(identity)
@@ -84,9 +85,11 @@ class Roll:
     def reinstate(self, record: Record, after: int | None, tried_in: int, now: float) -> None:
         self._entries[identify(record.key)] = Entry(record, after, tried_in, now)
 
-    def accept(self, key: Any) -> None:
+    def accept(self, key: Any, accepted: bool = True, is_news: bool = False) -> None:
         if (entry := self.entry_of(key)) is not None:
-            entry.accepted = True
+            entry.accepted = accepted
+            if is_news and (entry.after is not None or identify(key) not in self._positions):
+                self.changes[identify(key)] = [key]
 
     def is_accepted(self, key: Any) -> bool:
         entry = self.entry_of(key)

@@ -33,6 +33,8 @@ class Grudge(NamedTuple):
     failure: Failure
     due: bool = False  # for one more try
     known: bool = False  # from an earlier epoch
+    has_drawn: bool = False  # so passing it over moves the generators, as its failure did
+    redraw: int = 0  # not bad yet: it has killed workers, and this new draw is due
 
 
 class Step(NamedTuple):

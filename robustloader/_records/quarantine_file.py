@@ -37,6 +37,7 @@ class Saved(NamedTuple):
     record: Record
     after: int | None = None  # for a key of `guarded`: how many of its items came first
     stamp: str | None = None  # of what the key stood for
+    accepted: bool = False  # by the user: it is neither loaded, warned of nor counted
 
 
 class Line(NamedTuple):
@@ -77,13 +78,16 @@ def _content_of(record: dict[str, Any], path: str, number: int) -> Header | Save
         raise Damaged(f'"after" can\'t be {show_key(after)}')
     error, traceback = field(record, "error", str, default=reason), field(record, "traceback", str, default="")
     found = Record(keys.decode(record["key"]), reason, error, sys.intern(traceback))
-    return Saved(found, after, field(record, "stamp", str, default=None))
+    return Saved(
+        found, after, field(record, "stamp", str, default=None), field(record, "accepted", bool, default=False)
+    )
 
 
 def line_for(saved: Saved) -> str:
     """Raises Unstorable."""
     record = saved.record
-    optional = {name: value for name, value in (("after", saved.after), ("stamp", saved.stamp)) if value is not None}
+    optional: dict[str, Any] = {"accepted": saved.accepted or None, "after": saved.after, "stamp": saved.stamp}
+    optional = {name: value for name, value in optional.items() if value is not None}
     fields = {"key": keys.encode(record.key), "reason": record.reason, "error": cut(record.error, _LONGEST_TEXT)}
     return lines.dump({**fields, **optional, "traceback": cut(record.traceback, _LONGEST_TEXT)})
 

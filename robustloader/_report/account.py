@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .._records.event_log import storable
-from .._text import one_line, show_key, users_frames
+from .._text import one_line, show_key, show_keys, users_frames
 from .diagnosis import diagnose, summary_of, title_of
 from .tally import Group, Quarantined, Tally
 
@@ -15,6 +15,7 @@ _TOTALS = {
     "skip": "known ones skipped",
     "release": "healed",
     "retry": "errors cured by a retry",
+    "redraw": "cured by a new random draw",
     "restart": "workers died",
     "recycle": "workers recycled",
     "supervisor": "supervisors died",
@@ -69,6 +70,10 @@ def _incident(group: Group) -> dict[str, Any]:
         "last": group.last,
         "example": summary_of(group),
         "samples": [{"key": key, "file": file or None} for key, file in group.keys.items()],
+        "files": [
+            {"file": file or None, "count": len(keys), "keys": show_keys(keys)}
+            for file, keys in sorted(group.keys_by_file.items(), key=lambda item: -len(item[1]))
+        ],
         "traceback": users_frames(group.traceback),
     }
 

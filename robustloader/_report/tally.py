@@ -23,6 +23,7 @@ _MOST_GROUPS = 200
 _MOST_RANKS = 2048
 _MOST_CURVES = 32
 _KEYS_KEPT = 20
+_KEYS_IN_RANGES = 100_000  # over all groups
 _RECORDS_KEPT = 1000
 _PROBLEMS_KEPT = 100
 _NO_INCIDENTS = frozenset(
@@ -44,6 +45,7 @@ class Group:
     traceback: str = ""
     ranks: Counter[int] = field(default_factory=Counter)
     keys: dict[str, str] = field(default_factory=dict)  # a few, each with the file that it was reading
+    keys_by_file: dict[str, set[int]] = field(default_factory=dict)  # under "" if the file isn't known
 
 
 class Vitals(NamedTuple):
@@ -77,6 +79,7 @@ class Tally:
         self.quarantines: list[Quarantined] = []
         self.problems: list[Problem] = []
         self.problem_count = self.rotated_away = 0
+        self._room_for_keys = _KEYS_IN_RANGES
         self._groups: dict[tuple[str, str], Group] = {}
         self._read_folder()
 
@@ -157,6 +160,17 @@ class Tally:
             group.example = entry
         if entry.key is not NO_KEY and len(group.keys) < _KEYS_KEPT:
             group.keys[show_key(entry.key)] = one_line(text_in(entry.details, "file"))
+        if kind == "quarantine":
+            self._add_to_ranges(group, entry)
+
+    def _add_to_ranges(self, group: Group, entry: Entry) -> None:
+        key, candidates = entry.details.get("dataset_key", entry.key), entry.details.get("candidates")
+        is_sole = type(candidates) is list and len(candidates) == 1 and type(candidates[0]) is str
+        file = one_line(candidates[0] if candidates and is_sole else text_in(entry.details, "file"))
+        file = file if file in group.keys_by_file or len(group.keys_by_file) < _KEYS_KEPT else ""
+        if type(key) is int and self._room_for_keys and key not in group.keys_by_file.setdefault(file, set()):
+            group.keys_by_file[file].add(key)
+            self._room_for_keys -= 1
 
 
 TITLES = {
@@ -165,6 +179,7 @@ TITLES = {
     "uncaught": "program failed",
     "quarantine": "bad sample",
     "retry": "cured by a retry",
+    "redraw": "cured by a new random draw",
     "restart": "worker died",
     "supervisor": "supervisor died",
     "recycle": "worker recycled",

@@ -66,7 +66,10 @@ def _incidents(incidents: list[dict[str, Any]], already_shown: str) -> Iterator[
     for each in incidents[:_INCIDENTS_SHOWN]:
         yield f"\n{each['count']} x {each['title']}, on {name_ranks(each['ranks'])}, first at {moment(each['first'])}"
         yield f"  {each['example']}"
-        if each["count"] > 1 and each["samples"]:
+        if each["count"] > 1 and each["files"]:
+            for part in each["files"][:_SAMPLES_SHOWN]:
+                yield f"  Keys {part['keys']}" + (f" in {part['file']}" if part["file"] else "")
+        elif each["count"] > 1 and each["samples"]:
             yield "  Among the samples: " + ", ".join(sample["key"] for sample in each["samples"][:_SAMPLES_SHOWN])
         if each["traceback"] not in ("", already_shown):
             yield from (f"    {line}" for line in each["traceback"].split("\n")[-_FRAMES_SHOWN:])

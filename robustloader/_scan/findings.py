@@ -37,6 +37,7 @@ class Findings:
         self.interrupted = self.reached_limit = False
         self.error: BaseException | None = None  # that ended the scan early
         self.saved_in: str | None = None
+        self.accepted = False
 
     def add(self, finding: Finding, cause: str, traceback: str) -> None:
         self.causes.setdefault(cause, Cause(traceback)).findings.append(finding)

@@ -11,7 +11,7 @@ import random
 import sys
 import time
 from collections.abc import Mapping
-from typing import Any, Callable, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Hashable, Iterator, NamedTuple, Sequence
 
 import torch.utils.data
 
@@ -136,6 +136,7 @@ class Scanner:
         self._limit = limit
         self._batches = None if keys is None else _Batches(keys)
         self._good = 0
+        self._accepted: set[Hashable] = set()  # before this scan, which they outlast if they are still bad
         self._on_progress: Callable[[Findings], None] = lambda _: None
         self.shapes = Shapes()
         self.findings = Findings(type(data.dataset).__name__, None if keys is None else len(keys))
@@ -157,7 +158,7 @@ class Scanner:
         self._ledger.quarantine.is_provisional = True  # until a sample loads
         self._ledger.proven = keys is not None  # so that it lists even a dataset's every sample
 
-    def run(self, on_progress: Callable[[Findings], None], any_shape: bool = False) -> Findings:
+    def run(self, on_progress: Callable[[Findings], None], any_shape: bool = False, accept: bool = False) -> Findings:
         findings, self._on_progress = self.findings, on_progress
         self.shapes.vary = any_shape
         try:
@@ -172,16 +173,22 @@ class Scanner:
         findings.scanned = self._good + len(findings.bad)
         if findings.bad and not self._good and self._batches is not None:
             findings.error = findings.error or LoaderError("no sample loaded, so the code or the storage is at fault")
-        self._save(self._blame_odd_shapes())
+        self._save(self._blame_odd_shapes(), accept)
         return findings
+
+    def _start(self) -> Iterator[Any]:
+        batches = iter(self._loader)
+        if (logbook := self._ledger.logbook) is not None:
+            self._accepted = logbook.archive.accepted_keys()
+        return batches
 
     def _scan_keys(self, batches: _Batches) -> None:
         good = ([key for key in batch if identify(key) not in self.findings.bad] for batch in batches)
-        for outlines, keys in zip(self._loader, filter(None, good)):
+        for outlines, keys in zip(self._start(), filter(None, good)):
             self._count(keys, outlines if len(outlines) == len(keys) else [])
 
     def _scan_stream(self) -> None:
-        for outlines in self._loader:
+        for outlines in self._start():
             self._count([f"item {self._good + len(self.findings.bad)}"], outlines)
             if self.findings.scanned >= self._limit:
                 self.findings.reached_limit = True
@@ -208,7 +215,7 @@ class Scanner:
             self.findings.add(Finding(key, "collate", difference), f"collate {difference.partition(' is ')[0]}", "")
         return odd
 
-    def _save(self, odd: list[tuple[Any, str]]) -> None:
+    def _save(self, odd: list[tuple[Any, str]], accept: bool) -> None:
         """The saved quarantine gains the odd shapes, and loses the samples that have now loaded."""
         logbook, roll = self._ledger.logbook, self._ledger.quarantine
         if logbook is None:
@@ -230,9 +237,12 @@ class Scanner:
             for key, _ in logbook.archive.read(reporter.say):
                 if identify(key) not in self.findings.bad:
                     roll.release(key)
+        for record in roll:
+            if accept or identify(record.key) in self._accepted:
+                roll.accept(record.key, is_news=True)
         logbook.archive.save(reporter.say)
         if len(roll) and not roll.changes and os.path.exists(logbook.archive.path):
-            self.findings.saved_in = logbook.archive.path
+            self.findings.saved_in, self.findings.accepted = logbook.archive.path, accept
 
 
 @contextlib.contextmanager

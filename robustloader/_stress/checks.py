@@ -9,7 +9,7 @@ from .._text import count, duration, one_line, show_key
 from .faulty import STORAGE_DOWN
 from .material import Material
 from .schedule import DEATHS, REASONS, STREAM, Kind, Round
-from .trial import Observation
+from .trial import Observation, numbers_struck
 from .warden import TIME_TO_LEAVE, Verdict
 
 PROMISES = {
@@ -70,7 +70,7 @@ def _ending(seen: Observation, plan: Round, _: Material) -> Iterator[Breach]:
 
 def _bad_samples(seen: Observation) -> dict[int, str]:
     bad = (fault for fault in seen.faults if fault.kind in REASONS)
-    return {seen.clean[fault.batch].numbers[fault.position]: REASONS[fault.kind] for fault in bad}
+    return {number: REASONS[fault.kind] for fault in bad for number in numbers_struck(fault, seen.clean)}
 
 
 def _batches(seen: Observation, plan: Round, material: Material) -> Iterator[Breach]:
@@ -114,7 +114,9 @@ def _records(seen: Observation, plan: Round, material: Material) -> Iterator[Bre
         Counter((None if reason in unkeyed else key, reason) for key, reason in records.items())
         for records in (seen.quarantine, bad)
     )
-    if ours != due:
+    if not unkeyed and (good := [key for key in seen.ever_quarantined if key not in bad]):
+        yield Breach(3, f"good samples were quarantined: {show_key(good)}")
+    elif ours != due:
         yield Breach(3 if bad else 2, f"the quarantine is {show_key(seen.quarantine)}, not {show_key(bad)}")
     elif logged["quarantine"] != len(bad):
         yield Breach(4, f"{logged['quarantine']} of {count(len(bad), 'bad sample')} were logged")
@@ -126,6 +128,8 @@ def _records(seen: Observation, plan: Round, material: Material) -> Iterator[Bre
     for fault, (pid, parent) in zip(seen.faults, seen.victims):
         if fault.kind is Kind.LEAK:
             is_logged = bool(logged["recycle"] or pid in named)
+        elif fault.kind is Kind.UNLUCKY:
+            is_logged = bool(logged["redraw"])
         else:  # a worker that went with its supervisor is covered by that
             is_logged = fault.kind not in (*DEATHS, Kind.SUPERVISOR) or pid in named or parent in named
         if pid and not is_logged:

@@ -9,6 +9,7 @@ import fcntl
 import itertools
 import mmap
 import os
+import random
 import signal
 import time
 from typing import Any, Iterator, Sequence
@@ -23,8 +24,9 @@ from .material import Material
 from .schedule import BATCH_SIZE, REASONS, WORKERS, Fault, Kind
 
 STORAGE_DOWN = "the harness took the storage down"
-_DOWN_UNTIL, _LEAK_UNCHECKED = range(2)
+_DOWN_UNTIL, _PART_DOWN_UNTIL, _LEAK_UNCHECKED, _IS_OFF = range(4)
 _LONGEST_OUTAGE = 0.3
+_CRASHING_DRAWS = 0.3  # of the unlucky ones; the rest raise
 
 
 def shared_array(*shape: int) -> np.ndarray:
@@ -41,13 +43,20 @@ class Saboteur:
         self._at_sample = at_sample  # places in `faults`
         self._budget = material.memory_budget
         self._gate = None if material.is_builtin else os.path.join(scratch, f"gate-{os.getpid()}")
-        self._flags = shared_array(2)
+        self._flags = shared_array(4)
+        self._unlucky_draws = shared_array(len(faults))
         self._leaked: list[np.ndarray] | None = None
         self.victims = shared_array(len(faults), 2)  # the pid and its parent's, once a fault has happened
 
     @property
     def leak_went_unchecked(self) -> bool:
         return bool(self._flags[_LEAK_UNCHECKED])
+
+    @contextlib.contextmanager
+    def switched_off(self) -> Iterator[None]:
+        self._flags[_IS_OFF] = 1
+        yield
+        self._flags[_IS_OFF] = 0
 
     @contextlib.contextmanager
     def gate(self, exclusive: bool = False) -> Iterator[None]:
@@ -62,30 +71,50 @@ class Saboteur:
             finally:
                 fcntl.flock(file, fcntl.LOCK_UN)
 
-    def after_loading(self, number: int) -> bool:
+    def after_loading(self, number: int, drawn: float) -> bool:
         """So that the generators have moved, as they would have in a real failure. False spoils the sample."""
-        place = self._at_sample.get(number)
+        place = None if self._flags[_IS_OFF] else self._at_sample.get(number)
         kind = None
+        if place is not None and self._faults[place].kind is Kind.UNLUCKY:
+            self._fail_on_first_draw(place, drawn)
         if place is not None and (not self.victims[place, 0] or self._faults[place].kind in REASONS):
             self.victims[place] = os.getpid(), os.getppid()
             kind = self._faults[place].kind
             self._strike(kind, self._faults[place].draw)
         if time.monotonic() < self._flags[_DOWN_UNTIL]:
             raise OSError(errno.EIO, STORAGE_DOWN)
+        if time.monotonic() < self._flags[_PART_DOWN_UNTIL] and number % 3 == 0:
+            raise OSError(errno.ENOENT, STORAGE_DOWN)
         if self._leaked is not None:
             self._leak(self._leaked)
         return kind is not Kind.NONE
 
+    def _fail_on_first_draw(self, place: int, drawn: float) -> None:
+        if not self.victims[place, 0]:
+            self._unlucky_draws[place], self.victims[place] = drawn, (os.getpid(), os.getppid())
+        if drawn == self._unlucky_draws[place]:
+            if self._faults[place].draw < _CRASHING_DRAWS:
+                ctypes.string_at(0)
+            raise ValueError("the harness made this draw fail")
+
     def _strike(self, kind: Kind, draw: float) -> None:
-        if kind in (Kind.SEGFAULT, Kind.CRASHES):
+        """Faults that pass have lines of their own, since a line at which samples are bad gets only one try."""
+        if kind is Kind.SEGFAULT:
             ctypes.string_at(0)
+        elif kind is Kind.CRASHES:
+            ctypes.string_at(1)
         elif kind is Kind.FREEZE:
             os.kill(os.getpid(), signal.SIGSTOP)
-        elif kind in (Kind.HANG, Kind.HANGS):
-            while True:
-                (ctypes.PyDLL if draw < 0.5 else ctypes.CDLL)(None).sleep(1000)  # with and without the GIL
-        elif kind in (Kind.ERROR, Kind.RAISES):
+        elif kind is Kind.HANG:
+            _hang(holding_the_gil=draw < 0.5)
+        elif kind is Kind.HANGS:
+            _hang(holding_the_gil=draw >= 0.5)
+        elif kind is Kind.ERROR:
+            raise ValueError("the harness made this try fail")
+        elif REASONS.get(kind) == "error":
             raise ValueError("the harness made this sample fail")
+        elif kind is Kind.PARTIAL:
+            self._flags[_PART_DOWN_UNTIL] = time.monotonic() + _LONGEST_OUTAGE * (1 + draw)
         elif kind is Kind.OUTAGE:
             self._flags[_DOWN_UNTIL] = time.monotonic() + _LONGEST_OUTAGE * (0.1 + 0.9 * draw)
         elif kind is Kind.LOST_STORAGE:
@@ -101,17 +130,25 @@ class Saboteur:
             self._flags[_LEAK_UNCHECKED] = 1
 
 
+def _hang(holding_the_gil: bool) -> None:
+    while True:
+        (ctypes.PyDLL if holding_the_gil else ctypes.CDLL)(None).sleep(1000)
+
+
 class Numbered:
-    """Sample n is `(n, the material's sample)`.
+    """Sample n is `(n, the material's sample, 2)`.
 
     With a `seed`, a sample's augmentation follows from its number, and so isn't moved by a bad one before it.
+    If it `edits_in_place`, the 2 is a stored array that each load doubles, so a second load would show.
     """
 
     def __init__(self, material: Material, length: int, seed: int | None, saboteur: Saboteur | None = None) -> None:
         self.material = material
         self.length = length
         self.saboteur = saboteur
+        self.edits_in_place = False
         self._seed = seed
+        self._stored = np.ones((length, 1))
 
     def __len__(self) -> int:
         return self.length
@@ -121,21 +158,29 @@ class Numbered:
         return self.numbered(number, lambda: self.material.data.load(keys[number % len(keys)]))
 
     def numbered(self, number: int, load: Any) -> Any:
+        drawn = 0.0
         if self._seed is not None and not self.material.data.is_stream:
+            drawn = random.random()
             _rng.seed(self._seed, number)
         if self.saboteur is None:
-            return number, load()
+            return number, load(), self._doubled(number)
         with self.saboteur.gate():
             sample = load()
-        return (number, sample) if self.saboteur.after_loading(number) else None
+        return (number, sample, self._doubled(number)) if self.saboteur.after_loading(number, drawn) else None
+
+    def _doubled(self, number: int) -> np.ndarray:
+        stored: np.ndarray = self._stored[number] if self.edits_in_place else np.ones(1)
+        stored *= 2
+        return stored
 
     def collate(self, samples: list[Any]) -> Any:
-        numbers, contents = [number for number, _ in samples], [content for _, content in samples]
+        numbers, contents, doubled = map(list, zip(*samples))
+        edited = default_collate(doubled)
         if self.material.data.collate_fn is None:
-            return torch.tensor(numbers), contents if self.material.as_lists else default_collate(contents)
+            return torch.tensor(numbers), contents if self.material.as_lists else default_collate(contents), edited
         with _rng.preserved(), self.saboteur.gate() if self.saboteur else contextlib.nullcontext():
             _rng.seed(*numbers)
-            return torch.tensor(numbers), self.material.data.collate(contents)
+            return torch.tensor(numbers), self.material.data.collate(contents), edited
 
     def set_up_worker(self, worker: int) -> None:
         data = self.material.data

@@ -26,31 +26,44 @@ class Kind(Enum):
     NONE = "bad sample: None"
     CRASHES = "bad sample: crashes"
     HANGS = "bad sample: hangs"
+    BAD_RUN = "a run of bad samples"
+    IN_PLACE = "bad, edited in place"  # a bad sample in a dataset that edits its stored arrays as it loads
+    UNLUCKY = "unlucky draw"
+    PARTIAL = "partial outage"
     LOST_STORAGE = "storage lost for good"
     TRAINER = "killed trainer"
 
 
 REASONS = {Kind.RAISES: "error", Kind.NONE: "none", Kind.CRASHES: "crash", Kind.HANGS: "hang"}
+REASONS.update(dict.fromkeys((Kind.BAD_RUN, Kind.IN_PLACE), "error"))
+_SINGLE = (Kind.RAISES, Kind.NONE, Kind.CRASHES, Kind.HANGS)
+# These move the generators, so their rounds seed each sample.
+RESEEDED = (*REASONS, Kind.UNLUCKY, Kind.PARTIAL)
 FROM_OUTSIDE = (Kind.KILL, Kind.SUPERVISOR, Kind.TRAINER)
 DEATHS = (Kind.KILL, Kind.SEGFAULT, Kind.FREEZE, Kind.HANG)
 _PASSING = (*DEATHS, Kind.ERROR, Kind.OUTAGE, Kind.SUPERVISOR)
 # How often each comes beyond its one certain turn. Those that cost a timeout are rare.
 _WEIGHTS = {Kind.KILL: 30, Kind.SEGFAULT: 30, Kind.ERROR: 20, Kind.SUPERVISOR: 8, Kind.OUTAGE: 3}
 _WEIGHTS.update({Kind.FREEZE: 1, Kind.HANG: 1, Kind.RAISES: 15, Kind.NONE: 25, Kind.CRASHES: 15})
+_WEIGHTS.update({Kind.UNLUCKY: 30, Kind.BAD_RUN: 10, Kind.IN_PLACE: 30, Kind.PARTIAL: 10})
 
 MAP, STREAM, RANKS = LAYOUTS = ("map-style", "stream", "2 ranks")
 _CYCLE: list[tuple[str, tuple[Kind, ...]]] = [
     (MAP, ()),
     (MAP, _PASSING),
-    (MAP, (*REASONS, Kind.KILL, Kind.SEGFAULT)),
+    (MAP, (*_SINGLE, Kind.KILL, Kind.SEGFAULT)),
     (STREAM, _PASSING),
-    (STREAM, (*REASONS, Kind.KILL, Kind.SEGFAULT)),
+    (STREAM, (*_SINGLE, Kind.KILL, Kind.SEGFAULT)),
     (RANKS, (*_PASSING, Kind.RAISES, Kind.NONE, Kind.CRASHES)),
     (MAP, (Kind.LEAK,)),
     (STREAM, (Kind.LEAK,)),
     (STREAM, (Kind.LOST_STORAGE,)),
     (RANKS, (Kind.LOST_STORAGE,)),
     (MAP, (Kind.TRAINER,)),
+    (MAP, (Kind.UNLUCKY, Kind.BAD_RUN, Kind.ERROR, Kind.KILL, Kind.SEGFAULT)),
+    (STREAM, (Kind.UNLUCKY, Kind.BAD_RUN, Kind.KILL)),
+    (RANKS, (Kind.PARTIAL, Kind.UNLUCKY, Kind.KILL)),
+    (MAP, (Kind.IN_PLACE, Kind.NONE, Kind.BAD_RUN, Kind.ERROR, Kind.OUTAGE, Kind.KILL)),
 ]
 ROUNDS_IN_A_CYCLE = len(_CYCLE)
 
@@ -61,6 +74,11 @@ class Fault(NamedTuple):
     batch: int
     position: int
     draw: float  # from 0 to 1: which worker, or how long
+
+    @property
+    def samples(self) -> int:
+        """How many it strikes, in the order of delivery. A run takes in a whole batch."""
+        return 2 * BATCH_SIZE + int(self.draw * BATCH_SIZE) if self.kind is Kind.BAD_RUN else 1
 
 
 class Round(NamedTuple):
@@ -84,7 +102,7 @@ def round_at(seed: int, number: int, is_builtin: bool, is_stream: bool) -> Round
     layout, kinds = _CYCLE[number % len(_CYCLE)]
     if is_stream:  # only `guarded` lets a stream go on from a sample that always fails
         layout = STREAM if layout == MAP else layout
-        kinds = tuple(kind for kind in kinds if kind not in REASONS or kind is Kind.NONE)
+        kinds = tuple(kind for kind in kinds if kind not in RESEEDED or kind is Kind.NONE)
     rng = random.Random(f"{seed} {number}")
     chosen = list(kinds)
     if is_builtin and number >= len(_CYCLE) and len(kinds) > 1:
@@ -111,4 +129,4 @@ def _lay_out(rng: random.Random, number: int, layout: str, kinds: list[Kind]) ->
 
 def span_of(kind: Kind) -> int:
     """The batches within which the trainer feels it."""
-    return _LEAK_GAP if kind is Kind.LEAK else _GAP
+    return _LEAK_GAP if kind is Kind.LEAK else _GAP + 4 * (kind is Kind.BAD_RUN)

@@ -22,7 +22,7 @@ from .._text import show_error
 from .digest import digest
 from .faulty import Numbered, NumberedStream, Saboteur
 from .material import Material
-from .schedule import BATCH_SIZE, FROM_OUTSIDE, MAP, REASONS, STREAM, WORKERS, Fault, Kind, Round
+from .schedule import BATCH_SIZE, FROM_OUTSIDE, MAP, RESEEDED, STREAM, WORKERS, Fault, Kind, Round
 from .warden import TIME_TO_LEAVE, Desk, is_alive
 
 TorchLoader: Any = torch.utils.data.DataLoader
@@ -47,11 +47,17 @@ class Observation:
     changed: list[int] = field(default_factory=list)
     events: list[tuple[str, Any]] = field(default_factory=list)  # kinds, and the pids that they name
     quarantine: dict[Any, str] = field(default_factory=dict)
+    ever_quarantined: list[Any] = field(default_factory=list)
     error: str | None = None
     waited_for_error: float = 0.0
     has_torchs_rng_state: bool = True
     leak_went_unchecked: bool = False
     descriptors_left: list[str] = field(default_factory=list)
+
+
+def numbers_struck(fault: Fault, clean: list[Batch]) -> list[int]:
+    numbers = [number for batch in clean[fault.batch : fault.batch + 4] for number in batch.numbers]
+    return numbers[fault.position :][: fault.samples]
 
 
 class Trial:
@@ -67,9 +73,10 @@ class Trial:
         clean_rng = _rng.capture()
         faults = [fault for fault in self._plan.faults if fault.rank == self._rank and fault.batch < len(clean) - 4]
         at_sample = {
-            clean[fault.batch].numbers[fault.position]: place
+            number: place
             for place, fault in enumerate(faults)
             if fault.kind not in FROM_OUTSIDE
+            for number in numbers_struck(fault, clean)
         }
         self._saboteur = Saboteur(faults, at_sample, self._material, desk.scratch)
         self._seen = seen = Observation(clean, faults)
@@ -93,15 +100,16 @@ class Trial:
 
     def _samples(self, saboteur: Saboteur | None) -> Numbered:
         plan = self._plan
-        seed = plan.seed if plan.has(*REASONS) else None
+        seed = plan.seed if plan.has(*RESEEDED) else None
         return Numbered(self._material, plan.batches * BATCH_SIZE * plan.ranks, seed, saboteur)
 
     def _loader(self, kind: Any, saboteur: Saboteur | None, **options: Any) -> Any:
         plan, samples = self._plan, self._samples(saboteur)
+        samples.edits_in_place = plan.has(Kind.IN_PLACE)
         dataset: Any = samples
         if plan.layout == STREAM or self._material.data.is_stream:
             samples.length //= plan.ranks
-            dataset = NumberedStream(samples, is_guarded=plan.has(*REASONS))
+            dataset = NumberedStream(samples, is_guarded=plan.has(*RESEEDED))
         elif plan.layout == MAP:
             options["shuffle"] = True
         else:
@@ -117,22 +125,32 @@ class Trial:
         }
 
     def _protection(self) -> dict[str, Any]:
-        plan, material, events = self._plan, self._material, self._seen.events
+        plan, material = self._plan, self._material
         if self._loader_class is TorchLoader:
             return {}
         return {
-            "max_bad": None,
+            "max_bad": 0 if plan.has(Kind.PARTIAL) else None,  # which a partial outage has to reach
             "sample_timeout": material.sample_timeout if plan.has(Kind.FREEZE, Kind.HANG, Kind.HANGS) else "auto",
             "recovery_timeout": material.sample_timeout if plan.has(Kind.LOST_STORAGE) else 6 * material.patience,
             "memory_budget": material.memory_budget if plan.has(Kind.LEAK) else "auto",
             "lockstep": plan.lockstep,
-            "on_event": lambda event: events.append((event.kind, event.details.get("pid"))),
+            "on_event": self._note_event,
         }
+
+    def _note_event(self, event: Any) -> None:
+        self._seen.events.append((event.kind, event.details.get("pid")))
+        if event.kind == "quarantine":
+            self._seen.ever_quarantined.append(event.key)
 
     def _faulty_epoch(self) -> None:
         seen = self._seen
         loader = self._loader(self._loader_class, self._saboteur, **self._protection())
         health = getattr(loader, "health", None)
+        if self._plan.has(Kind.PARTIAL):  # it shows only in samples that have loaded before
+            with self._saboteur.switched_off():
+                for _ in loader:
+                    self._desk.beat()
+            _rng.seed(self._plan.seed, self._rank)
         held: deque[tuple[int, Any]] = deque()
         asked_at = time.monotonic()
         try:

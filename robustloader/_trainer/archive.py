@@ -87,24 +87,30 @@ class Archive:
             self._read_as = None
         entries = self.read(say)
         self._overrule_state({identify(key) for key, _ in entries})
-        for key, (record, after, stamp) in entries:
+        for key, (record, after, stamp, accepted) in entries:
             if identify(key) in roll.changes:
                 continue
             if stamp is not None and source.stamp(record.key) not in (stamp, None):
                 changed += 1
                 roll.release(key)
                 continue
-            if roll.holds(key):
-                continue
-            after = (after or 0) if source.is_stream else None
-            roll.reinstate(replace(record, key=key, error=one_line(record.error)), after, -1, time.monotonic())
-            reasons.append(record.reason)
+            if not roll.holds(key):
+                after = (after or 0) if source.is_stream else None
+                roll.reinstate(replace(record, key=key, error=one_line(record.error)), after, -1, time.monotonic())
+                reasons += [record.reason] * (not accepted)
+            roll.accept(key, accepted)
         if reasons:
             deadly = sum(reason in DEADLY_REASONS for reason in reasons)
             avoided = f" The {deadly} that crashed, hung or used up memory won't be loaded while listed there."
             say(f"{one_line(self.path)} lists {count(len(reasons), 'bad sample')}.{avoided * bool(deadly)}")
         if changed:
             say(f"{count(changed, 'sample')} in the saved quarantine changed since, and will be loaded again.")
+
+    def accepted_keys(self) -> set[Hashable]:
+        """The loader's, as the file has them now. It leaves any problem for the next `read` to name."""
+        accepted = {identify(key) for key, saved in self.read(lambda _: None) if saved.accepted}
+        self._read_as = None
+        return accepted
 
     def check_keys(self, witnesses: Sequence[Any], say: Say) -> None:
         """Name the new lines whose keys are of another kind than those that have loaded, as "7" is for 7."""
@@ -187,8 +193,9 @@ class Archive:
                 own_key = self.source.key_for(key)
                 removed.add(identify(own_key))
                 if entry is not None:
-                    stamp = self.source.stamp(own_key) if entry.record.reason in DEADLY_REASONS else None
-                    saved = Saved(replace(entry.record, key=own_key), entry.after, stamp)
+                    is_never_tried = entry.accepted or entry.record.reason in DEADLY_REASONS
+                    stamp = self.source.stamp(own_key) if is_never_tried else None
+                    saved = Saved(replace(entry.record, key=own_key), entry.after, stamp, entry.accepted)
                     added[identify(own_key)] = saved, quarantine_file.line_for(saved)
             except (ValueError, LookupError, TypeError):  # the last two from a Subset
                 if entry is not None and not self._has_unsaved_keys:

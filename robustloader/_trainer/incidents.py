@@ -36,6 +36,8 @@ class Incidents:
             has_substituted |= kind == "substitute"
             if self._admit(key, failure):
                 text = f"Quarantined; {action}."
+                if (own_key := self._reporter.dataset_key(key)) is not None:
+                    details["dataset_key"] = own_key
                 self._reporter.report_failure("quarantine", failure, text, task.worker, key, **details)
             elif stand_ins is not None:
                 text = f"still in quarantine; {action}."

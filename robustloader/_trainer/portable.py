@@ -20,8 +20,8 @@ from .. import _torch
 from .._carrier import Carrier
 from .._errors import LoaderError, WorkerDied
 from .._fetch.assembly import Packaging
-from .._fetch.attempts import Heart
 from .._fetch.fetchers import fetch_patiently, make_fetcher
+from .._fetch.heart import Heart
 from .._fetch.jobs import Notice, Outcome, Recipe
 from .._transport.board import private_row
 from .ledger import Ledger
@@ -155,7 +155,7 @@ class PortableRunner:
             task.worker = self._rota.take_turn()
         if task.worker is None:
             return False
-        job = task.job._replace(witnesses=self._ledger.witnesses, grudges=grudges_in(self._ledger))
+        job = task.job._replace(**self._ledger.known_good, grudges=grudges_in(self._ledger))
         self._jobs[task.worker].put(bytes(ForkingPickler.dumps((job, task.given))))
         self._pending[task.worker].append(task)
         return True

@@ -73,6 +73,9 @@ class Recovery:
             origin = self._reporter.origin(lane.worker, key)
             lane.give_up(obituaries.final_error(origin, death, verdict, self._may_be_the_fork))
         elif self._is_stream:
+            if verdict is Verdict.REDRAW and task is not None and task.case is not None:
+                failure = dataclasses.replace(obituaries.failure_of(death, again=False), after=death.items)
+                lane.convicted.append(Grudge(key, failure, redraw=task.case.redraws[death.position][0]))
             self._after_stream_death(lane, death, key, verdict is Verdict.CONVICT, had_work)
         else:
             if task is not None:

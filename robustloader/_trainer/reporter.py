@@ -110,6 +110,8 @@ class Reporter:
     def report_failure(
         self, kind: str, failure: Failure, action: str, worker: int | None, key: Any = NO_KEY, **details: Any
     ) -> None:
+        if failure.candidates:
+            details["candidates"] = list(failure.candidates)
         self.report(
             kind,
             f"{failure.line.rstrip('.')}. {action} {failure.hint}".rstrip(),
@@ -121,7 +123,6 @@ class Reporter:
             error=failure.summary,
             group=failure.sole_file,
             file=failure.file,
-            candidates=list(failure.candidates) or None,
             **details,
         )
 

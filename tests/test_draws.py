@@ -1,0 +1,132 @@
+"""Failures that are the random draw's fault, and not the sample's."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from support import (
+    HAS_GETITEMS,
+    Generated,
+    Rows,
+    Samples,
+    assert_same,
+    clean_run,
+    fail,
+    flat,
+    give_none,
+    hang_holding_the_gil,
+    own_share,
+    reasons,
+    robust,
+    segfault,
+    warnings_in,
+    with_kills,
+)
+from torch.utils.data import default_collate
+
+from robustloader import guarded
+
+GENERATORS = {"random": random.random, "numpy": np.random.rand, "torch": lambda: torch.rand(1).item()}
+
+
+class Together(Rows):
+    def __getitems__(self, keys):
+        return [self[key] for key in keys]
+
+
+def unlucky(rate, fault=fail, draw=random.random):
+    return lambda key: fault() if draw() < rate else key
+
+
+@pytest.mark.parametrize("generator", GENERATORS)
+@pytest.mark.parametrize("rate", [0.01, 0.5])
+def test_an_error_blames_no_sample_and_is_logged_once(generator, rate, workers, caplog):
+    dataset = Rows(600, unlucky(rate, draw=GENERATORS[generator]))
+    loader = robust(dataset, batch_size=20, num_workers=workers, max_bad=0)
+    assert flat(loader) == list(range(600)) and not loader.health.quarantine
+    first, *counts, summary = warnings_in(caplog)
+    assert "drawn again" in first and len(counts) <= 2
+    assert "random draws failed" in summary and "% of 600 samples" in summary
+
+
+@pytest.mark.parametrize("step", ["None", "validate", "shape", "collate_fn", "__getitems__", "guarded"])
+def test_in_any_step(step, workers):
+    if step == "__getitems__" and not HAS_GETITEMS:
+        pytest.skip("this torch doesn't call __getitems__")
+    dataset, options = {
+        "None": (Rows(200, unlucky(0.05, lambda: None)), {}),
+        "validate": (Rows(200, unlucky(0.05, lambda: -1)), {"validate": lambda sample: sample >= 0}),
+        "shape": (Rows(200, lambda key: torch.full([2] if random.random() < 0.03 else [], key)), {}),
+        "collate_fn": (range(200), {"collate_fn": lambda keys: unlucky(0.3)(default_collate(keys))}),
+        "__getitems__": (Together(200, unlucky(0.05)), {}),
+        "guarded": (Generated(lambda: guarded(unlucky(0.05), own_share(range(200)))), {}),
+    }[step]
+    events = []
+    loader = robust(dataset, batch_size=10, num_workers=workers, max_bad=0, on_event=events.append, **options)
+    assert sorted(flat(loader)) == list(range(200)) and not loader.health.quarantine
+    assert {event.kind for event in events} == {"redraw", "summary"}
+
+
+@pytest.mark.parametrize("step", ["__getitem__", "collate_fn", "guarded", "hang"])
+def test_a_draw_that_kills_the_worker(step):
+    def load(key):
+        return unlucky(0.02, hang_holding_the_gil if step == "hang" else segfault)(key)
+
+    dataset = {"collate_fn": range(120), "guarded": Generated(lambda: guarded(load, range(120)))}.get(step)
+    collate = (lambda keys: unlucky(0.15, segfault)(default_collate(keys))) if step == "collate_fn" else None
+    timeout = 0.7 if step == "hang" else "auto"
+    loader = robust(
+        dataset or Rows(120, load), batch_size=6, num_workers=1, max_bad=0, collate_fn=collate, sample_timeout=timeout
+    )
+    assert flat(loader) == list(range(120)) and not loader.health.quarantine
+    assert "random draw" in str(loader.health)
+
+
+def test_the_generators_move_on_past_a_bad_sample_as_if_it_had_loaded(workers):
+    options = {"batch_size": 4, "num_workers": workers}
+    ours, theirs = list(robust(Samples(40, {5: fail}), **options)), clean_run(Samples(40), **options)
+    assert_same(ours[2:], theirs[2:])
+
+
+def test_a_kill_after_new_draws_leaves_no_trace():
+    def load(key):
+        return unlucky(0.1)(key) + random.random()
+
+    options = {"batch_size": 4, "num_workers": 2}
+    expected = list(robust(Rows(200, load), **options))
+    assert_same(with_kills(robust(Rows(200, load), **options), [5, 20, 31]), expected)
+
+
+@pytest.mark.parametrize("fault", [fail, give_none])
+def test_a_fault_that_passes_is_not_given_a_new_draw(fault, workers, counter):
+    options = {"batch_size": 4, "num_workers": workers}
+    loader = robust(Samples(40, {22: counter().first(1, fault)}), **options)
+    assert_same(list(loader), clean_run(Samples(40), **options))
+    assert loader.health.as_dict()["retried"] == 1
+
+
+def test_a_dataset_that_begins_to_draw_in_the_batch_that_fails(workers, counter):
+    def dataset(fault):
+        return Rows(40, lambda key: (random.random() if key >= 20 else 0.0) + ((key == 22 and fault()) or 0))
+
+    options = {"batch_size": 4, "num_workers": workers}
+    assert_same(list(robust(dataset(counter().first(1, fail)), **options)), clean_run(dataset(int), **options))
+
+
+def test_a_sample_that_seeds_the_generators_gets_no_more_of_the_same(counter):
+    tries = counter()
+
+    def load(key):
+        np.random.seed(key)
+        return tries.counting(fail)() if key == 5 else np.random.rand()
+
+    loader = robust(Rows(12, load), batch_size=4, retries=0)
+    assert len(list(loader)) == 3 and reasons(loader) == {5: "error"} and tries.value == 2
+
+
+def test_new_persistent_workers_draw_new_numbers():
+    with robust(Rows(8, lambda _: random.random()), batch_size=4, num_workers=2, persistent_workers=True) as loader:
+        first = flat(loader)
+        loader.retries = 1
+        assert not set(first) & set(flat(loader))

@@ -1,0 +1,85 @@
+"""Datasets that edit their stored arrays in place, which is harmless while each sample is loaded once."""
+
+import numpy as np
+import pytest
+import torch
+from support import Rows, down_while, fail, outage_ending_after, reasons, robust, segfault
+from torch.utils.data import default_collate
+
+
+@pytest.fixture(params=["shared", "copied"])
+def boxes(request):
+    """Makes a dataset whose samples are all 50 at their first load. They share the stored array, or don't."""
+
+    def make(length, fault, draws=True):
+        stored = [np.full(4, 0.5) for _ in range(length)]
+
+        def load(key):
+            noise = np.random.rand() if draws else 0.0
+            if (spoiled := fault(key)) is not False:
+                return spoiled
+            stored[key] *= 100
+            return {"boxes": stored[key] if request.param == "shared" else torch.tensor(stored[key]), "noise": noise}
+
+        return Rows(length, load)
+
+    return make
+
+
+def values_in(batches):
+    return {value for batch in batches for value in batch["boxes"].flatten().tolist()}
+
+
+FAULTS = {"error": fail, "none": lambda: None, "collate": lambda: {"boxes": np.zeros(3), "noise": 0.0}}
+
+
+@pytest.mark.parametrize("reason", FAULTS)
+@pytest.mark.parametrize("collate_fn", [None, lambda samples: default_collate(samples)], ids=["default", "own"])
+def test_a_bad_sample_changes_no_other(reason, collate_fn, boxes, workers):
+    dataset = boxes(96, lambda key: key % 32 == 19 and FAULTS[reason]())
+    loader = robust(dataset, batch_size=8, shuffle=True, num_workers=workers, collate_fn=collate_fn, retries=1)
+    assert values_in(list(loader)) == {50} and reasons(loader) == dict.fromkeys([19, 51, 83], reason)
+
+
+@pytest.mark.parametrize("batch_size", [None, 4])
+@pytest.mark.parametrize("bad", [range(40), range(50, 62)], ids=["first", "later"])
+def test_nor_do_the_spares_for_a_whole_batch(batch_size, bad, boxes, workers):
+    dataset = boxes(120, lambda key: key in bad and fail())
+    loader = robust(dataset, batch_size=batch_size, num_workers=workers, max_bad=None, retries=0)
+    assert values_in(list(loader)) == {50} and sorted(reasons(loader)) == list(bad)
+
+
+def test_nor_does_an_outage(boxes, workers, tmp_path):
+    flag, begun = tmp_path / "down", tmp_path / "begun"
+
+    def fault(key):
+        if key == 22 and not begun.exists():
+            begun.touch(), flag.touch()
+        return bool(down_while(flag)())
+
+    loader = robust(boxes(48, fault), batch_size=4, num_workers=workers)
+    with outage_ending_after(flag, 0.5):
+        assert values_in(list(loader)) == {50} and not loader.health.quarantine
+
+
+def test_nor_does_the_search_for_a_sample_that_crashes_the_collate_fn(boxes):
+    def collate(samples):
+        return segfault() if "deadly" in samples else default_collate(samples)
+
+    loader = robust(boxes(16, lambda key: key == 6 and "deadly"), batch_size=4, num_workers=1, collate_fn=collate)
+    assert values_in(list(loader)) == {50} and reasons(loader) == {6: "crash"}
+
+
+def test_nor_does_a_witness_from_the_epoch_before(boxes):
+    bad = set()
+    loader = robust(boxes(16, lambda key: key in bad and fail(), draws=False), batch_size=4, num_workers=1)
+    list(loader)
+    bad.add(0)
+    assert values_in(list(loader)) == {50} and reasons(loader) == {0: "error"}
+
+
+def test_the_samples_before_a_bad_one_are_not_loaded_again(workers, counter):
+    loads = [counter() for _ in range(16)]
+    dataset = Rows(16, lambda key: loads[key].bump() + np.random.rand() + (key == 14 and fail()))
+    list(robust(dataset, batch_size=8, num_workers=min(workers, 1)))
+    assert [each.value for each in loads[1:14]] == [1] * 13  # sample 0 shows that the storage is up
