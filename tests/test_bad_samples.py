@@ -344,7 +344,7 @@ def test_an_endless_epoch_allows_a_share_of_recent_samples():
 @pytest.mark.parametrize(("length", "batch_size"), [(5, 2), (10000, 1), (10000, 2000)])
 def test_when_everything_fails_the_original_error_is_raised(length, batch_size, on_error, workers, counter):
     tries = counter()
-    dataset = Rows(length, lambda _, broken=tries.counting(fail): broken())
+    dataset = Rows(length, lambda _: tries.counting(fail)())
     loader = robust(dataset, batch_size=batch_size, num_workers=min(workers, 1), on_error=on_error, max_bad=0)
     with pytest.raises(ValueError, match="this sample is broken") as caught:
         next(iter(loader))

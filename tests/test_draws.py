@@ -40,7 +40,7 @@ def unlucky(rate, fault=fail, draw=random.random):
 
 
 @pytest.mark.parametrize("generator", GENERATORS)
-@pytest.mark.parametrize("rate", [0.01, 0.5])
+@pytest.mark.parametrize("rate", [0.03, 0.5])
 def test_an_error_blames_no_sample_and_is_logged_once(generator, rate, workers, caplog):
     dataset = Rows(600, unlucky(rate, draw=GENERATORS[generator]))
     loader = robust(dataset, batch_size=20, num_workers=workers, max_bad=0)
@@ -71,7 +71,7 @@ def test_in_any_step(step, workers):
 @pytest.mark.parametrize("step", ["__getitem__", "collate_fn", "guarded", "hang"])
 def test_a_draw_that_kills_the_worker(step):
     def load(key):
-        return unlucky(0.02, hang_holding_the_gil if step == "hang" else segfault)(key)
+        return unlucky(0.05, hang_holding_the_gil if step == "hang" else segfault)(key)
 
     dataset = {"collate_fn": range(120), "guarded": Generated(lambda: guarded(load, range(120)))}.get(step)
     collate = (lambda keys: unlucky(0.15, segfault)(default_collate(keys))) if step == "collate_fn" else None

@@ -171,7 +171,7 @@ def test_a_deadlock_after_fork_is_named(step, caplog):
 
 
 @pytest.mark.parametrize("on_error", ["replace", "skip"])
-@pytest.mark.parametrize(("bad", "batch_size"), [(300, 100), (300, 1), (6000, 64)])
+@pytest.mark.parametrize(("bad", "batch_size"), [(300, 100), (300, 1), (4300, 64)])
 def test_a_bad_first_episode(bad, batch_size, on_error, workers):
     sampler = range(bad + 200)  # the rest is validation data, say
     dataset = Rows(20_000, lambda key: fail() if key < bad else key)
@@ -320,7 +320,7 @@ def test_a_share_also_limits_the_draws_that_are_lost(max_bad, weight, stops, wor
     dataset = Rows(1000, lambda key: fail() if key < 5 else key)
     loader = robust(dataset, sampler=sampler, batch_size=50, num_workers=workers, max_bad=max_bad, retries=0)
     if stops:
-        with pytest.raises(TooManyBadSamples, match="draws of this epoch.*allows 400"):
+        with pytest.raises(TooManyBadSamples, match=r"draws of this epoch.*allows 400"):
             list(loader)
     else:
         assert len(list(loader)) == 80

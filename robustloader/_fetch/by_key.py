@@ -131,7 +131,7 @@ class KeyFetcher:
                 (keys[at], held) for at, held in candidates.items() if at not in draft.bad and held.live is not None
             ]
             if kept and not draft.redrawn and not draft.cured:
-                self._first_loads.reference = self._first_loads.reference or kept[0]
+                self._first_loads.note_reference(*kept[0])
                 self._spares = [(key, held.intact) for key, held in kept]
 
     def _release_old(self, keys: list[Any]) -> None:

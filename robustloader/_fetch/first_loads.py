@@ -58,6 +58,10 @@ class FirstLoads:
         while self._bytes > _MOST_BYTES and len(self._held) > 1:
             self._bytes -= self._held.pop(next(iter(self._held))).size
 
+    def note_reference(self, key: Any, held: _Held) -> None:
+        """If the key was loaded out of turn, `held` is of a copy, and what shares the dataset's memory is here."""
+        self.reference = self.reference or (key, self._held.get(identify(key), held))
+
     def forget(self, key: Any) -> None:
         if (held := self._held.pop(identify(key), None)) is not None:
             self._bytes -= held.size
