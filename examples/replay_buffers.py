@@ -65,7 +65,7 @@ def zeroed_file(folder, workers):
     buffer.tasks[1][17].write_bytes(bytes(200))
     with DataLoader(buffer, batch_size=16, num_workers=workers) as loader:
         seen = {number for batch in itertools.islice(loader, 200) for number in batch["number"].tolist()}
-    print(f"Sampled {len(seen)} of the 199 good transitions. {len(loader.health.quarantine)} draws were replaced.")
+    print(f"Sampled {len(seen)} of the 199 good transitions. Bad files: {len(loader.health.quarantine)}.")
 
 
 def empty_buffer(folder, counts):

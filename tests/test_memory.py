@@ -1,5 +1,6 @@
 """Budgets, leaks and OOM kills. Every worker here runs under a cap on its address space."""
 
+import collections
 import gc
 import itertools
 import logging
@@ -278,7 +279,9 @@ def test_the_trainer_and_the_supervisor_keep_nothing_for_each_batch(kind, monkey
     monkeypatch.setattr(logging.getLogger("robustloader"), "disabled", True)  # pytest keeps the records
     samples = Samples(50, {7: fail})
     options = {"sampler": itertools.cycle(range(50))} if kind == "map" else {}
-    with robust(samples if options else Sampler(samples), max_bad=None, **options, **OPTIONS) as loader:
+    kinds = collections.Counter()
+    options["on_event"] = lambda event: kinds.update([event.kind])
+    with robust(samples if kind == "map" else Sampler(samples), max_bad=None, **options, **OPTIONS) as loader:
         batches, sizes = iter(loader), []
         tracemalloc.start()
         try:
@@ -288,7 +291,7 @@ def test_the_trainer_and_the_supervisor_keep_nothing_for_each_batch(kind, monkey
                 sizes.append((tracemalloc.get_traced_memory()[0], anonymous_bytes(loader.health.supervisor_pid)))
         finally:
             tracemalloc.stop()
-    assert loader.health.as_dict()["substituted"] > 300
+    assert (loader.health.as_dict()["substituted"] if kind == "map" else kinds["resample"] + kinds["quarantine"]) > 300
     assert sizes[1][0] - sizes[0][0] < 80_000 and sizes[1][1] - sizes[0][1] < MIB
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import io
 import pickle
 import traceback
-from typing import Any, Iterator
+from typing import Any, Iterator, NamedTuple
 
 from .. import _torch
 from .._policy.faults import Failure, Phase
@@ -25,6 +26,7 @@ class Slot:
 
     failure: Failure | None = None
     stand_in = False  # `guarded` put a substitute here
+    print: int | None = None  # its fingerprint, from before a `collate_fn` could change it
 
     def __init__(self, item: Any) -> None:
         self.item = item
@@ -36,7 +38,21 @@ class Slot:
         return slot
 
     def fingerprint(self) -> int:
-        return RAISED if self.failure is not None else fingerprint(self.item)
+        if self.print is None:
+            self.print = RAISED if self.failure is not None else fingerprint(self.item)
+        return self.print
+
+    def is_unchanged(self) -> bool:
+        return self.print == fingerprint(self.item)
+
+
+class SetAside(NamedTuple):
+    """An iterator, and the dataset as that left it."""
+
+    items: Iterator[Any] | None
+    doubt: BaseException | None
+    attributes: Attributes
+    counts: Counts
 
 
 class Finished(Signal):
@@ -47,15 +63,40 @@ class Finished(Signal):
 
 
 class Cursor:
-    def __init__(self, dataset: Any, heart: Heart) -> None:
+    def __init__(self, dataset: Any, heart: Heart, none_is_fault: bool) -> None:
         self._dataset = dataset
+        self._none_is_fault = none_is_fault
         self._heart = heart
         self._items: Iterator[Any] | None = None
         self._doubt: BaseException | None = None  # an error that may have ended the iterator
         self._loaded: list[Changes] = []
         self.shared_seed: int | None = None
         self.has_yielded = False  # in this process
+        self.has_passed = False  # and that item has made it into a batch
+        self.is_spent = False  # `iter()` gave the same iterator again, untouched, so nothing starts over
         self.is_stateful = _has_state(dataset)
+
+    def twin(self) -> Cursor:
+        """For a second iterator over the same dataset."""
+        return Cursor(self._dataset, self._heart, self._none_is_fault)
+
+    def set_aside(self) -> SetAside:
+        return SetAside(self._items, self._doubt, self.attributes(), self.counts())
+
+    def take_up(self, earlier: SetAside) -> bool:
+        """Go on with an earlier iterator. False if the later ones may have moved a file that they share with it."""
+        if self.is_spent and self._items is earlier.items:  # there has been no other
+            return True
+        if any(isinstance(value, io.IOBase) for value in earlier.attributes.values()):
+            return False
+        self._items, self._doubt = earlier.items, earlier.doubt
+        earlier.attributes.put_back()
+        self.set_counts(earlier.counts)
+        return True
+
+    def close(self) -> None:
+        """Drop the iterator now, since its `finally` may change the dataset."""
+        self._items = None
 
     def unload_state(self) -> None:
         """A loaded state can stick, as Hugging Face's does, and the next epoch would start in the middle."""
@@ -65,7 +106,11 @@ class Cursor:
     def open(self) -> None:
         """Errors are the caller's."""
         self._doubt = None
-        self._items = iter(self._dataset)
+        fields = dict(getattr(self._items, "__dict__", {}))
+        items = iter(self._dataset)
+        was_reset = any(fields.get(name, _END) is not value for name, value in getattr(items, "__dict__", {}).items())
+        self.is_spent = items is self._items and not was_reset
+        self._items = items
         self.is_stateful |= _has_state(self._items)
 
     def reopen(self, state: bytes | None = None, from_the_start: bool = False) -> None:
@@ -87,6 +132,10 @@ class Cursor:
         if iterator_state is not None:
             self._items.load_state_dict(*iterator_state)  # type: ignore[union-attr]
 
+    def load(self, state: bytes) -> bool:
+        """Give the dataset a state for good. False if it raises."""
+        return self._heart.attempt(lambda: self._dataset.load_state_dict(*pickle.loads(state)[0]))[1] is None
+
     def attributes(self) -> Attributes:
         return Attributes(self._dataset)
 
@@ -96,9 +145,11 @@ class Cursor:
     def set_counts(self, counts: Counts) -> None:
         write_counts(self._dataset, counts)
 
-    def state(self) -> bytes | None:
+    def state(self, of_iterator: bool = True) -> bytes | None:
         """None if it can't be had."""
-        holders: tuple[Any, Any] = (self._dataset, self._items)
+        holders: tuple[Any, Any] = (self._dataset, self._items if of_iterator else None)
+        if not of_iterator and not _has_state(self._dataset):
+            return None
 
         def save() -> bytes:
             return pickle.dumps([(each.state_dict(),) if _has_state(each) else None for each in holders])
@@ -121,6 +172,8 @@ class Cursor:
                 raise Finished(self._doubt)
             return None
         self._doubt = None
+        if item is None and self._none_is_fault:
+            return Slot.of_failure(failures.of_none())
         if not self.has_yielded:
             self.has_yielded = True
             heart.row[PASSED] = 1

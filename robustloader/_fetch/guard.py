@@ -13,7 +13,7 @@ from .. import _rng
 from .._errors import LoaderError
 from .._policy.backoff import Patience
 from .._policy.budget import Budget, length_of
-from .._policy.faults import DEADLY_REASONS, HOPELESS_KEYS, Phase
+from .._policy.faults import DEADLY_REASONS, HOPELESS_KEYS, LONGEST_BAD_START, Phase
 from .._policy.keys import identify
 from .._policy.quarantine import RETRY_INTERVAL
 from .._policy.trail import Grudge
@@ -23,14 +23,14 @@ from . import failures
 from .attempts import Attempts, Loaded, Witnesses
 from .draft import duplicate
 from .first_loads import unchanged
+from .halt import Halt
 from .heart import Heart, Outage
 from .jobs import Incident, Recipe
-from .resumption import Halt
 
 _END: Any = object()
 _BAD: Any = object()
 _LONGEST_BAD_RUN = 100_000  # the keys may be a few bad ones, for ever
-_LONGEST_FIRST_RUN, _SECONDS_OF_FIRST_RUN = 4096, 3.0
+_SECONDS_OF_FIRST_RUN = 3.0
 current = threading.local()  # has `guard` while a loader is pulling from a stream
 
 
@@ -235,7 +235,7 @@ class Guard:
 
     def _is_hopeless(self, run: int) -> bool:
         if not self.proven:  # only reading on can show whether the keys beyond a bad first episode load
-            return run >= _LONGEST_FIRST_RUN or time.monotonic() - self._began > _SECONDS_OF_FIRST_RUN
+            return run >= LONGEST_BAD_START or time.monotonic() - self._began > _SECONDS_OF_FIRST_RUN
         budget = Budget(self._recipe.options.max_bad, lambda: length_of(self._recipe.dataset))
         budget.seen = _LONGEST_BAD_RUN
         return run >= _LONGEST_BAD_RUN or len(set(self._bad_run)) > budget.allowed

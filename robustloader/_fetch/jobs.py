@@ -117,6 +117,7 @@ class Outcome:
     incidents: Sequence[Incident] = ()
     witnesses: Sequence[tuple[str, Any]] = ()  # keys that `guarded` has loaded, each with the name of its `load`
     restarts: Sequence[Failure] = ()  # the causes of those that lost state
+    failed_draws: Sequence[tuple[int, Failure]] = ()  # a random sampler's, by position in the stream
     broken: Carrier | None = None  # to raise, ending the epoch
     barren: Failure | None = None  # it has never yielded
     exhausted: bool = False  # `guarded` met too many bad keys in a row

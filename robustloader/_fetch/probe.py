@@ -8,19 +8,23 @@ shuffle buffer, which is finite and must not be started over, can pass the first
 from __future__ import annotations
 
 import contextlib
-import itertools
 import time
-from typing import Sequence
+from typing import Any, Callable, Collection, MutableSequence, Sequence
 
 from .. import _rng
-from .._policy.faults import HOPELESS_KEYS, Phase
+from .._policy.faults import HOPELESS_KEYS, LONGEST_BAD_START, Failure, Phase
 from .._rng import RngState
+from .counters import Counts
 from .cursor import Cursor, Finished, Slot
 
 _ITEMS_OF_EVIDENCE = 3
 _MOST_DRAWS = 2000  # enough when nine draws in ten fail
 _MOST_FAILURES_AT_FIRST = 8 * HOPELESS_KEYS
 _SECONDS = 4.0
+_SECONDS_TO_COUNT = 30.0  # in an epoch
+_OVERTIME_WITH_LEN = 270.0
+_LONGEST_SLICE = 0.6  # seconds of counting for one batch
+_SHORTEST_SLICE = 0.01  # or changing iterators would take more time than counting
 
 
 class Probe:
@@ -32,13 +36,18 @@ class Probe:
         self._evidence: dict[int, RngState] = {}
         self.yielded = False
         self.ended = False  # with no failure
-        self.stumbled = False  # it failed before it yielded
+        self._failed_in: set[str | None] = set()  # the files, before it yielded
         self.iterators = 0
+        self.began = time.monotonic()
 
     @property
     def witnesses(self) -> list[RngState]:
         """States from which a draw succeeds."""
         return list(self._evidence.values())
+
+    def failed_elsewhere(self, failure: Failure) -> bool:
+        """Whether it failed before it yielded, and not just by meeting that failure's file again."""
+        return any(file is None or file != failure.likely_file for file in self._failed_in)
 
     def finds_random_sampler(self) -> bool:
         return self._gather() and all(self._repeats(*each) for each in self._evidence.items())
@@ -46,10 +55,11 @@ class Probe:
     def _gather(self) -> bool:
         deadline = time.monotonic() + _SECONDS
         since_opening = None
-        failed = 0
+        failed, has_later_item = 0, False
         for _ in range(_MOST_DRAWS):
             if failed >= _ITEMS_OF_EVIDENCE and time.monotonic() > deadline:
                 break
+            before = None
             try:
                 if since_opening is None:
                     self.iterators += 1
@@ -57,32 +67,48 @@ class Probe:
                     since_opening = 0
                 before = _rng.capture()
                 slot = self._pull()
-            except Finished:
+            except Finished as finished:
                 since_opening, failed = None, failed + 1
-                self.stumbled |= not self.yielded
+                self._note_failure(finished.failure)
+                # A tiny buffer may have fewer than three good items. A draw that fails can then serve as one.
+                if failed >= HOPELESS_KEYS and has_later_item and before is not None and self._fails_from(before):
+                    return True
                 if not self.yielded and failed >= _MOST_FAILURES_AT_FIRST:
                     break
                 continue
             if slot is not None and slot.failure is not None:
                 failed += 1
-                self.stumbled |= not self.yielded
-                if not self.yielded and failed >= HOPELESS_KEYS:
-                    break
+                self._note_failure(slot.failure)
             if slot is None and since_opening > 1 and self.yielded:  # a short epoch of draws, perhaps
                 since_opening = None
                 continue
             if slot is None:
-                self.ended = not self.stumbled
+                self.ended = not self._failed_in
                 break
             if slot.failure is None:
                 if _rng.capture() == before:
                     break
-                if since_opening:
+                # First items prove less. But where many draws fail, later ones are slow to come by.
+                if since_opening or (failed and len(self._evidence) < _ITEMS_OF_EVIDENCE - 1):
                     self._evidence[slot.fingerprint()] = before
+                has_later_item |= since_opening > 0
                 if len(self._evidence) >= _ITEMS_OF_EVIDENCE:
                     return True
             since_opening += 1
         return False
+
+    def _fails_from(self, state: RngState) -> bool:
+        try:
+            self._cursor.reopen()
+            _rng.restore(state)
+            self._pull()
+        except Finished:
+            return True
+        return False
+
+    def _note_failure(self, failure: Failure) -> None:
+        if not self.yielded:
+            self._failed_in.add(failure.likely_file)
 
     def _repeats(self, fingerprint: int, state: RngState) -> bool:
         with contextlib.suppress(Finished):
@@ -104,6 +130,22 @@ class Probe:
         return slot
 
 
+def first_good_item(
+    cursor: Cursor, spill: MutableSequence[Slot], objection_to: Callable[[Any], Failure | None], effort: int = 1
+) -> tuple[int, int] | None:
+    """Pull on to it. Gives the number of bad items before it and its fingerprint, or None if there is none near."""
+    deadline = time.monotonic() + effort * _SECONDS
+    with contextlib.suppress(Finished):
+        for passed in range(LONGEST_BAD_START):
+            slot = cursor.pull(Phase.WITNESS)
+            if slot is not None and slot.failure is None and objection_to(slot.item) is None:
+                spill.append(slot)
+                return passed, slot.fingerprint()
+            if slot is None or (passed >= HOPELESS_KEYS and time.monotonic() > deadline):
+                break
+    return None
+
+
 def count_failing(cursor: Cursor, witnesses: Sequence[RngState]) -> int:
     """How many of a random sampler's good draws fail before one succeeds. If all do, its storage is down."""
     with _rng.preserved():
@@ -120,29 +162,59 @@ def count_failing(cursor: Cursor, witnesses: Sequence[RngState]) -> int:
 class LengthSearch:
     """Finding where a random sampler ends, if it does, by making one good draw over and over.
 
-    Each new iterator counts from zero, so without this every bad sample would lengthen the epoch.
-    Most samplers are endless, so the search only keeps ahead of the stream, and has a time limit.
+    Each new iterator counts from zero, so without this every bad sample would lengthen the epoch. Most
+    samplers are endless, so a second iterator only keeps ahead of the stream, a slice of time for each batch.
     """
 
-    def __init__(self) -> None:
-        self._counted = 0
-        self._seconds_left = 30.0
+    def __init__(self, cursor: Cursor, counts: Counts, likely_lengths: Collection[int]) -> None:
+        self._stream = cursor
+        self._counter: Cursor | None = None
+        self._first_counts = self._counts = counts  # the dataset's numbers, as the second iterator has them
+        self._likely_lengths = likely_lengths
+        self._seconds_left = _SECONDS_TO_COUNT
+        self._slice_left = 0.0
+        self.counted = 0
+        self.is_stuck = False  # its draw failed, so it needs another
 
-    def look_ahead(self, cursor: Cursor, witness: RngState, position: int) -> int | None:
-        if self._counted > 2 * position or self._seconds_left <= 0:
+    @property
+    def has_given_up(self) -> bool:
+        """A `__len__` is reason to go on for longer, until that has been passed."""
+        may_end = self.counted <= max(self._likely_lengths, default=-1)
+        return self._seconds_left <= (-_OVERTIME_WITH_LEN if may_end else 0)
+
+    def allow_slice(self, spent: float = 0.0) -> None:
+        self._slice_left = max(_LONGEST_SLICE - spent, _LONGEST_SLICE / 4)
+
+    def look_ahead(self, witness: RngState, position: int) -> int | None:
+        """The length, if the end is met on the way past that position."""
+        # To go past the likely end unchecked would lengthen the epoch, which is worse than one slow batch.
+        seconds = max(self._slice_left, self._seconds_left if position in self._likely_lengths else 0.0)
+        if self.counted > position or self.is_stuck or seconds <= 0:
             return None
-        began = time.monotonic()
+        began, own_counts = time.monotonic(), self._stream.counts()
         try:
-            with _rng.preserved(), contextlib.suppress(Finished):
-                cursor.reopen()
-                for drawn in itertools.count():
-                    _rng.restore(witness)
-                    if cursor.pull(Phase.WITNESS) is None:
-                        return drawn
-                    self._counted = max(self._counted, drawn)
-                    spent = time.monotonic() - began
-                    if spent > self._seconds_left or (drawn > 4 * position and spent > 0.5):
-                        break
+            with _rng.preserved():
+                return self._count(witness, position, began, seconds)
+        except Finished:
+            self._counter, self.is_stuck = None, True
             return None
         finally:
+            self._counts = self._stream.counts()
+            self._stream.set_counts(own_counts)
+            self._slice_left -= time.monotonic() - began
             self._seconds_left -= time.monotonic() - began
+
+    def _count(self, witness: RngState, position: int, began: float, seconds: float) -> int | None:
+        self._stream.set_counts(self._first_counts if self._counter is None else self._counts)
+        if self._counter is None:
+            self._counter, self.counted = self._stream.twin(), 0
+            self._counter.reopen()
+        while (spent := time.monotonic() - began) < seconds and (self.counted <= position or spent < _SHORTEST_SLICE):
+            _rng.restore(witness)
+            if self._counter.pull(Phase.WITNESS) is None:
+                if self.counted:
+                    return self.counted
+                self._counter, self.is_stuck = None, True  # its files are away
+                break
+            self.counted += 1
+        return None

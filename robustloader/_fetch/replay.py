@@ -6,7 +6,7 @@ import math
 import time
 from collections import deque
 from enum import Enum, auto
-from typing import Callable, Mapping
+from typing import Any, Callable, Mapping
 
 from .. import _rng
 from .._policy.faults import Failure, Phase
@@ -16,6 +16,7 @@ from .._rng import RngState
 from .._text import duration
 from .attempts import Heart
 from .cursor import Cursor, Finished, Slot
+from .probe import first_good_item
 
 _SECONDS_TO_JUDGE_PACE = 2.0
 _PACE_MARGIN = 1.5
@@ -26,7 +27,9 @@ class Ending(Enum):
     MISMATCH = auto()  # the iterator can go on
     RAN_OUT = auto()
     FAILED = auto()  # on an item that had loaded
+    SPOILED = auto()  # an item that was good is None, invalid or can't be collated; the iterator can go on
     TOO_SLOW = auto()
+    NO_PATH = auto()  # the record doesn't lead there
 
 
 class Replay:
@@ -37,6 +40,7 @@ class Replay:
         trail: Trail,
         batch_size: int,
         collate: Callable[[list[Slot]], object],
+        objection_to: Callable[[Any], Failure | None],
         limit: float = math.inf,
     ) -> None:
         self._cursor = cursor
@@ -44,17 +48,22 @@ class Replay:
         self._trail = trail
         self._batch_size = batch_size
         self._collate = collate
+        self.objection_to = objection_to
         self._limit = limit
         # Read since the last item that matched. If the source is a queue, they are the only copies.
         self.unmatched: deque[Slot] = deque(maxlen=max(2 * batch_size, 1024))
         self.failure: Failure | None = None
+        self.reached = 0
+        self.matched: Slot | None = None  # the latest item that was good the first time, and is the same now
+        self.difference: tuple[int, int] | None = None  # where and how; None if it gives nothing good at all
 
     def run(
         self, start: Checkpoint, target: int, undelivered: Mapping[int, int], rng_at: Mapping[int, RngState]
     ) -> Ending:
         """`undelivered` has the fingerprints of the positions from the trail's end to the target.
 
-        `rng_at` has the generators' state before the positions at which the trainer had moved them.
+        `rng_at` has the generators' state before the positions at which the trainer had moved them, and
+        before those that follow a bad item.
         """
         try:
             _rng.restore(start.rng)
@@ -67,7 +76,8 @@ class Replay:
             return ending
         except Finished as finished:
             self.failure = finished.failure
-            return Ending.FAILED
+            # A random sampler's failed draws are passed over by `rng_at`, which is bounded.
+            return Ending.NO_PATH if self._trail.is_random else Ending.FAILED
 
     def _follow(
         self, first: int, target: int, undelivered: Mapping[int, int], rng_at: Mapping[int, RngState]
@@ -80,18 +90,18 @@ class Replay:
             expected = undelivered.get(position) if position >= trail.position else trail.print_at(position)
             if position in rng_at:
                 _rng.restore(rng_at[position])
-            slot = self._pull(expected)
+            self.reached = position
+            slot = self._cursor.pull(Phase.WITNESS)
             if slot is None:
-                return Ending.RAN_OUT
+                return Ending.NO_PATH if trail.is_random else Ending.RAN_OUT
             if slot.failure is None:
                 self.unmatched.append(slot)
             if expected is not None and expected != RAISED:
-                if slot.failure is not None:
-                    self.failure = slot.failure
-                    return Ending.FAILED
                 if slot.fingerprint() != expected:
-                    return Ending.MISMATCH
+                    return self._ending_at(slot)
                 self.unmatched.clear()
+                if position < trail.position:
+                    self.matched = slot
             if trail.collating_draws and position < trail.position:
                 batch.append(slot)
                 if len(batch) == self._batch_size:
@@ -111,15 +121,17 @@ class Replay:
                 )
         return Ending.REACHED
 
-    def _pull(self, expected: int | None) -> Slot | None:
-        try:
-            return self._cursor.pull(Phase.WITNESS)
-        except Finished as finished:
-            if expected != RAISED or not self._trail.is_random:
-                raise
-            with _rng.preserved():
-                self._cursor.reopen()  # as it did the first time
-            return Slot.of_failure(finished.failure)
+    def _ending_at(self, slot: Slot) -> Ending:
+        """For an item that is not what it was."""
+        if slot.failure is None:
+            self.difference, self.failure = (self.reached, slot.fingerprint()), self.objection_to(slot.item)
+            return Ending.MISMATCH if self.failure is None else Ending.SPOILED
+        self.failure = slot.failure
+        if slot.failure.reason != "none":
+            return Ending.FAILED
+        # One None is like another, so it takes the next good item to show whether the stream repeats itself.
+        self.difference = first_good_item(self._cursor, self.unmatched, self.objection_to)
+        return Ending.SPOILED
 
     def _will_overrun(self, spent: float, paced: float, done: int, left: int) -> bool:
         if paced < min(_SECONDS_TO_JUDGE_PACE, self._limit / 4):

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 DEADLY_REASONS = frozenset({"crash", "hang", "memory"})
 # If this many distinct keys fail before any has loaded, keys from all over the dataset are tried.
 HOPELESS_KEYS = 32
+# A stream can't be sampled from all over, so it is read this far instead, if that is quick.
+LONGEST_BAD_START = 4096
 # After this many bad samples at one line, another that fails there gets one try.
 CONVICTIONS_AT_A_LINE = 3
 WHOLE_BATCH = -1  # in place of a position

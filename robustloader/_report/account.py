@@ -13,6 +13,7 @@ _TOTALS = {
     "quarantine": "times a sample was found bad",
     "substitute": "known ones replaced",
     "skip": "known ones skipped",
+    "resample": "known ones drawn again",
     "release": "healed",
     "retry": "errors cured by a retry",
     "redraw": "cured by a new random draw",

@@ -27,7 +27,7 @@ _KEYS_IN_RANGES = 100_000  # over all groups
 _RECORDS_KEPT = 1000
 _PROBLEMS_KEPT = 100
 _NO_INCIDENTS = frozenset(
-    {"begin", "end", "vitals", "resumed", "exit", "summary", "substitute", "skip", "recovered", "release"}
+    {"begin", "end", "vitals", "resumed", "exit", "summary", "substitute", "skip", "resample", "recovered", "release"}
 )
 _FIGURES = re.compile(r"[\d.e+]*\d ?(?:[MG]iB|s|min|h)?")
 _PART = re.compile(r"(.*)\.(\d{1,9})\.jsonl")

@@ -12,7 +12,7 @@ from .._fetch.fingerprint import fingerprint
 from .._fetch.jobs import Outcome
 from .._policy.budget import Budget
 from .._policy.keys import identify
-from .._policy.trail import Checkpoint, Step, Trail
+from .._policy.trail import Checkpoint, EpochState, Step, Trail
 from .._rng import RngState
 from .._trainer.tasks import Task
 from .plain import NotPlain, plain_key, plain_rng, rng_from
@@ -114,11 +114,15 @@ _TRAIL_FACTS = (
 
 def _save_trail(trail: Trail) -> dict[str, Any]:
     """A dataset's state goes in as itself: hidden in a pickle, it would get past `weights_only`."""
+    start = trail.start_state
     return {
         **{name: getattr(trail, name) for name in _TRAIL_FACTS},
         "has_begun": trail.epoch >= 0,
         "origin": plain_rng(trail.origin),
         "prints": [list(pair) for pair in trail.outer_prints()],
+        "rng_at": {position: plain_rng(state) for position, state in trail.rng_at.items()},
+        "lacks_items": trail.lacks_items,
+        "start_state": start and [start.state and pickle.loads(start.state), start.counts],
         "checkpoints": [
             [position, plain_rng(rng), state and pickle.loads(state)] for position, rng, state in trail.checkpoints
         ],
@@ -134,6 +138,11 @@ def _load_trail(saved: dict[str, Any]) -> Trail:
     trail.advance(Step(saved["position"], [tuple(pair) for pair in saved["prints"]], None, {}, ()))
     vars(trail).update({name: saved[name] for name in _TRAIL_FACTS})
     trail.origin = rng_from(saved["origin"])
+    # Older states lack these three.
+    trail.rng_at = {position: rng_from(state) for position, state in saved.get("rng_at", {}).items()}
+    trail.lacks_items = saved.get("lacks_items", False)
+    if start := saved.get("start_state"):
+        trail.start_state = EpochState(start[0] and pickle.dumps(start[0]), start[1])
     for position, rng, state in saved["checkpoints"]:
         trail.checkpoints.append(Checkpoint(position, rng_from(rng), state and pickle.dumps(state)))
     return trail

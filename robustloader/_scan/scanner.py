@@ -30,7 +30,7 @@ STREAM_LIMIT = 100_000
 _SPREAD_FIRST = 16
 _BATCHES_AT_LEAST = 2000  # so that progress shows, and Ctrl-C loses little
 _LARGEST_BATCH = 64
-_TOLD_IN_THE_RESULT = ("quarantine", "restart", "substitute", "skip", "summary", "retry", "recycle")
+_TOLD_IN_THE_RESULT = ("quarantine", "restart", "substitute", "skip", "summary", "retry", "recycle", "resample")
 
 
 class Data(NamedTuple):

@@ -14,6 +14,7 @@ from .tasks import Task
 
 KNOWN = ", known"  # ends the kind of a failure that is recalled, not met
 NEIGHBOUR: Any = object()  # in place of the key of a substitute that has none
+RESAMPLED: Any = object()  # likewise, for a random sampler's item that was drawn again
 
 
 class Incidents:
@@ -63,6 +64,8 @@ class Incidents:
         """The kind of event, what was done in words, and its details."""
         if stand_ins is None:
             return "quarantine", "over the limit", {}
+        if stand_ins.get(position) is RESAMPLED:
+            return "resample", "drawn again", {}
         if position not in stand_ins:
             self._ledger.skipped += 1
             return "skip", "skipped", {}

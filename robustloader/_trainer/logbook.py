@@ -21,7 +21,7 @@ from .archive import Archive, Say
 if TYPE_CHECKING:
     from .ledger import Ledger
 
-_ROUTINE = frozenset({"begin", "vitals", "end", "resumed", "exit", "substitute", "skip"})
+_ROUTINE = frozenset({"begin", "vitals", "end", "resumed", "exit", "substitute", "skip", "resample"})
 _VITALS_INTERVALS = (1.0, 60.0)
 _VITALS_AGE_SHARE = 0.005  # of the run so far, between two
 

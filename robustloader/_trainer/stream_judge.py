@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+import time
+from typing import Any, Hashable
 
-from .._errors import StreamBroken
+from .._errors import StreamBroken, TooManyBadSamples
 from .._fetch.jobs import Outcome
 from .._fetch.resumption import USE_GUARDED
-from .._policy.faults import HOPELESS_KEYS, Failure
+from .._policy.faults import HOPELESS_KEYS, LONGEST_BAD_START, Failure
 from .._policy.keys import identify
 from .._policy.trail import Grudge
-from .incidents import NEIGHBOUR
+from .incidents import NEIGHBOUR, RESAMPLED
 from .judge import Errands, Judge, Ruling, recalled
 from .ledger import Ledger
 from .raising import original_error
 from .tasks import Fatal, Task
 
 _RESTARTS_AN_EPOCH = 3
+_SECONDS_FOR_A_BAD_START = 6.0
+# A random sampler may fail in up to this share of its draws. It is far enough above a half that chance won't get there.
+_MOST_FAILED_DRAWS = 0.65
+_FAILED_DRAWS_TO_JUDGE = 200
+_RECENT_DRAWS = 4000
 
 
 def grudges_in(ledger: Ledger) -> list[Grudge]:
@@ -30,9 +36,28 @@ def grudges_in(ledger: Ledger) -> list[Grudge]:
     ]
 
 
+class _BadStart:
+    """The bad batches from before anything loaded."""
+
+    def __init__(self) -> None:
+        self.batches: list[tuple[Task, dict[int, Failure]]] = []
+        self._keys: set[Hashable] = set()
+        self._began = time.monotonic()
+
+    def add(self, task: Task, failures: dict[int, Failure]) -> None:
+        self.batches.append((task, failures))
+        self._keys.update(identify(task.keys[position]) for position in failures)
+
+    @property
+    def is_hopeless(self) -> bool:
+        is_late = time.monotonic() - self._began > _SECONDS_FOR_A_BAD_START
+        return len(self._keys) >= (HOPELESS_KEYS if is_late else LONGEST_BAD_START)
+
+
 class StreamJudge(Judge):
     _restarts = 0
-    _held: tuple[tuple[Task, dict[int, Failure]], ...] = ()  # bad batches from before anything loaded
+    _held: _BadStart | None = None
+    _good_draws = _failed_draws = 0  # of a random sampler, lately
 
     def rule(self, task: Task, errands: Errands) -> Ruling:
         outcome = self._outcome_of(task)
@@ -40,6 +65,9 @@ class StreamJudge(Judge):
             self._count_restart(task, cause)
         if outcome.barren is not None:
             raise Fatal(self._barren_error(task, outcome.barren))
+        self._good_draws += outcome.size
+        if outcome.failed_draws or self._good_draws > _RECENT_DRAWS:
+            self._settle_redraws(task, outcome)
         if outcome.error is not None:
             return Ruling(error=self._error_of(task, Outcome(error=outcome.error)))
         if outcome.witnesses:
@@ -70,6 +98,29 @@ class StreamJudge(Judge):
         action = "Its stream was restarted with a new seed: its state is lost, and items may repeat or be missed."
         self._reporter.report_failure("stream", cause, action, task.worker)
 
+    def _settle_redraws(self, task: Task, outcome: Outcome) -> None:
+        """Failures in one file are one bad sample, so `max_bad` alone would let nearly every draw fail."""
+        self._failed_draws += len(outcome.failed_draws)
+        if outcome.failed_draws:
+            self._ledger.proven = True  # it takes good draws to show that a stream is a random sampler
+            task.keys = [
+                failure.likely_file or (task.worker or 0, position) for position, failure in outcome.failed_draws
+            ]
+            failures = dict(enumerate(failure for _, failure in outcome.failed_draws))
+            self._charge(task, failures)
+            self._record(task, failures, dict.fromkeys(failures, RESAMPLED))
+            failed, draws = self._failed_draws, self._failed_draws + self._good_draws
+            if failed > max(_FAILED_DRAWS_TO_JUDGE, self._budget.allowed, _MOST_FAILED_DRAWS * draws):
+                error = TooManyBadSamples(
+                    f"{self._reporter.origin(task.worker)}: {failed} of the random sampler's last {draws} draws "
+                    f"failed, the latest with {failures[len(failures) - 1].line}. Repair its files "
+                    "(loader.health.quarantine lists them), or pass max_bad=None to draw again without limit."
+                )
+                error.__cause__ = failures[len(failures) - 1].error.open()
+                raise Fatal(error)
+        if self._good_draws > _RECENT_DRAWS:
+            self._good_draws, self._failed_draws = self._good_draws // 2, self._failed_draws // 2
+
     def _barren_error(self, task: Task, failure: Failure) -> BaseException:
         origin = self._reporter.origin(task.worker)
         if not self._ledger.proven:
@@ -99,13 +150,14 @@ class StreamJudge(Judge):
                     stand_ins[len(task.keys)] = NEIGHBOUR
                 task.keys.append(incident.key)
         if not self._ledger.proven:
-            self._held += ((task, failures),) if failures else ()
-            failed = {identify(each.keys[at]) for each, its in self._held for at in its}
-            if len(failed) >= HOPELESS_KEYS or outcome.exhausted:
+            if failures:
+                self._held = self._held or _BadStart()
+                self._held.add(task, failures)
+            if self._held is not None and (self._held.is_hopeless or outcome.exhausted):
                 raise Fatal(self._hopeless())
             return
-        held, self._held = self._held, ()
-        for earlier, its in held:
+        held, self._held = self._held, None
+        for earlier, its in held.batches if held else ():
             self._charge(earlier, its)
             self._record(earlier, its, {})
         task.over_budget = outcome.exhausted
@@ -113,7 +165,8 @@ class StreamJudge(Judge):
         self._record(task, failures, stand_ins)
 
     def _hopeless(self) -> BaseException:
-        task, failures = self._held[0]
+        assert self._held is not None
+        task, failures = self._held.batches[0]
         position, failure = next(iter(failures.items()))
         origin = self._reporter.origin(task.worker, task.keys[position])
         return original_error(failure, f"Raised in {origin}. Nothing has loaded, so nothing is quarantined.")
