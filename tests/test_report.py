@@ -206,3 +206,11 @@ def test_a_loaders_own_network_error_is_not_taken_for_another_ranks(tmp_path):
     (routine,) = logs.glob("*rank0*routine*")
     routine.write_bytes(b"".join(routine.read_bytes().splitlines(True)[:3]))
     assert command("report", logs).out.startswith("Likely cause: Rank 1 failed in its loader")
+
+
+def test_a_bad_file_is_given_with_its_range_of_keys(job, tmp_path):
+    gone = tmp_path / "episode7.h5"
+    account = job(Samples(80, dict.fromkeys([*range(20, 50), 61], gone.read_bytes)), max_bad=None)
+    (incident,) = (each for each in account["incidents"] if each["kind"] == "quarantine")
+    assert incident["files"] == [{"file": str(gone), "count": 31, "keys": "20-49, 61"}]
+    assert f"Keys 20-49, 61 in {gone}" in command("report", tmp_path / "logs").out

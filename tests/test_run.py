@@ -6,7 +6,7 @@ import signal
 import sys
 
 import pytest
-from commands import events_in
+from commands import assert_usage_error, command, events_in
 from test_distributed import torchrun
 
 RUN = ["-m", "robustloader", "run"]
@@ -113,3 +113,27 @@ def main(config):
     done = program(source + MAIN + "main()", "+rate=3", "hydra.job.chdir=True", launcher=SKIP)
     assert done.finish() == 0 and PROTECTED in done.out and "Quarantined" in done.out
     assert ranks_in(tmp_path / "program0" / "logs") == [0]
+
+
+def test_raise_on_names_built_in_errors_and_the_scripts_own(program):
+    source = """
+        import json, torch
+
+        class Data:
+            def __len__(self):
+                return 4
+
+            def __getitem__(self, key):
+                return [lambda: 0, lambda: {}[key], lambda: json.loads(""), lambda: 1 / 0][key]()
+
+        if __name__ == "__main__":
+            batches = iter(torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_context="spawn"))
+            for _ in range(4):
+                try:
+                    print(next(batches).tolist())
+                except Exception as error:
+                    print(type(error).__name__)
+    """
+    job = program(source, launcher=[*RUN, "--raise-on", "LookupError,json:JSONDecodeError"])
+    assert job.finish() == 0 and job.out.split() == ["[0]", "KeyError", "JSONDecodeError", "[0]"]
+    assert_usage_error(command("run", "--raise-on", "KeyErorr", "train.py"), "not a built-in exception")

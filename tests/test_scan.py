@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pty
+import runpy
 import signal
 import subprocess
 import sys
@@ -189,3 +190,30 @@ def test_keys_come_from_the_sampler_if_they_are_not_indices(scan):
     assert found(scan("by_name", "--json")) == {"b": "error"}
     assert scan("by_batch", "--json").json["scanned"] == 3 and scan("by_batch").status == 0
     assert "several datasets" in scan("splits").err
+
+
+def test_accepted_findings_are_not_loaded_warned_of_or_counted(tmp_path, workers, caplog):
+    (tmp_path / "marked.py").write_text(
+        "import os\n"
+        "class Data:\n"
+        "    robustloader_id = 'v1'\n"
+        "    def __len__(self): return 40\n"
+        "    def __getitem__(self, key):\n"
+        f"        open({str(tmp_path / 'loaded')!r} + str(key), 'w').close()\n"
+        "        return 1 / 0 if key < 12 or key == 30 else key\n"
+    )
+    arguments = ["scan", "marked.py:Data", "--retries", 0, "--json"]
+    assert_usage_error(command(*arguments, "--accept", cwd=tmp_path), "needs --log-dir")
+    assert command(*arguments, "--log-dir", "logs", "--accept", cwd=tmp_path).json["accepted"]
+    assert len(command(*arguments, "--log-dir", "logs", cwd=tmp_path).json["bad"]) == 13  # and the marks stay
+    for path in tmp_path.glob("loaded*"):
+        path.unlink()
+    dataset = runpy.run_path(str(tmp_path / "marked.py"))["Data"]()
+    context = "fork" if workers else None
+    options = {"num_workers": workers, "multiprocessing_context": context, "log_dir": tmp_path / "logs"}
+    loader = robustloader.DataLoader(dataset, 4, max_bad=0, **options)
+    for _ in range(2):
+        delivered = [key for batch in loader for key in batch.tolist()]
+        assert len(delivered) == 40 and set(delivered) == set(range(12, 40)) - {30}
+    assert {int(path.name[6:]) for path in tmp_path.glob("loaded*")} == set(delivered)
+    assert loader.health.substituted(7) == [2] and not caplog.text
