@@ -104,15 +104,15 @@ def test_a_kill_halfway_through_a_send(moment, counter):
     def trap_sending(worker):
         send = channel.Channel.send
 
-        def deadly_send(self, message, fds=()):
+        def deadly_send(self, *message):
             if moment == "queued":  # the trainer hasn't read it yet
-                send(self, message, fds)
+                send(self, *message)
                 once()
             elif moment == "written":  # the batch is in the arena, and its description isn't sent
                 once()
-                send(self, message, fds)
+                send(self, *message)
             else:
-                send(self, message, fds)
+                send(self, *message)
 
         channel.Channel.send = deadly_send
 

@@ -122,7 +122,7 @@ def test_a_sample_that_seeds_the_generators_gets_no_more_of_the_same(counter):
         return tries.counting(fail)() if key == 5 else np.random.rand()
 
     loader = robust(Rows(12, load), batch_size=4, retries=0)
-    assert len(list(loader)) == 3 and reasons(loader) == {5: "error"} and tries.value == 2
+    assert len(list(loader)) == 3 and reasons(loader) == {5: "error"} and tries.value == 3  # two from its first state
 
 
 def test_new_persistent_workers_draw_new_numbers():
@@ -130,3 +130,15 @@ def test_new_persistent_workers_draw_new_numbers():
         first = flat(loader)
         loader.retries = 1
         assert not set(first) & set(flat(loader))
+
+
+@pytest.mark.parametrize("batch_size", [2, 4])
+def test_an_odd_shape_from_the_draw_with_no_majority_in_its_batch(batch_size, workers):
+    dataset = Rows(200, lambda _: torch.zeros(3 if random.random() < 0.1 else 4))
+    loader = robust(dataset, batch_size=batch_size, num_workers=workers, max_bad=0)
+    assert len(list(loader)) == 200 // batch_size and not loader.health.quarantine
+
+
+def test_a_none_from_the_draw_in_guarded(workers):
+    stream = Generated(lambda: guarded(unlucky(0.2, lambda: None), own_share(range(60))))
+    assert sorted(flat(robust(stream, batch_size=5, num_workers=workers, max_bad=0))) == list(range(60))

@@ -6,6 +6,8 @@ import torch
 from support import Rows, down_while, fail, outage_ending_after, reasons, robust, segfault
 from torch.utils.data import default_collate
 
+from robustloader import all_finite
+
 
 @pytest.fixture(params=["shared", "copied"])
 def boxes(request):
@@ -83,3 +85,42 @@ def test_the_samples_before_a_bad_one_are_not_loaded_again(workers, counter):
     dataset = Rows(16, lambda key: loads[key].bump() + np.random.rand() + (key == 14 and fail()))
     list(robust(dataset, batch_size=8, num_workers=min(workers, 1)))
     assert [each.value for each in loads[1:14]] == [1] * 13  # sample 0 shows that the storage is up
+
+
+@pytest.mark.parametrize("bad", [(0, 2), (0, 1, 3, 5), (7,)])
+@pytest.mark.parametrize("fault", ["error", "invalid"])
+def test_a_dataset_that_fills_one_buffer_for_every_sample(bad, fault, workers):
+    buffer = np.zeros(4)
+
+    def load(key):
+        buffer[:] = key if key not in bad else np.nan if fault == "invalid" else fail()
+        return buffer, key
+
+    loader = robust(Rows(16, load), num_workers=workers, validate=all_finite, retries=0, recovery_timeout=2)
+    assert all(data.unique().tolist() == label.tolist() for data, label in loader)
+    assert reasons(loader) == dict.fromkeys(bad, fault)
+
+
+@pytest.mark.parametrize("bad", [[5], [0, 1, 2, 3]], ids=["odd", "first batch"])
+def test_a_dataset_that_appends_to_its_stored_lists(bad, workers):
+    tokens = [[key] * (3 + (bad == [key])) for key in range(48)]
+
+    def load(key):
+        tokens[key].append(-1)
+        return fail() if len(bad) > 1 and key in bad else torch.tensor(tokens[key])
+
+    loader = robust(Rows(48, load), batch_size=4, num_workers=workers, retries=0)
+    assert {batch.shape for batch in loader} == {(4, 4)} and sorted(reasons(loader)) == bad
+
+
+@pytest.mark.parametrize("edit", ["pop", "convert"])
+def test_samples_that_can_be_loaded_only_once_are_no_outage(edit, workers):
+    records = [{"x": None if key == 13 else np.full(2, key)} for key in range(40)]
+
+    def load(key):
+        record = records[key]
+        record["y" if edit == "pop" else "x"] = torch.from_numpy(record.pop("x") if edit == "pop" else record["x"])
+        return dict(record)
+
+    loader = robust(Rows(40, load), batch_size=4, num_workers=workers, recovery_timeout=2)
+    assert len(list(loader)) == 10 and reasons(loader) == {13: "error"}

@@ -214,6 +214,7 @@ def test_an_interruption_at_any_line_gives_no_wrong_batch(program):
         import collections
         from support import *
         from robustloader import LoaderError
+        logging.disable(logging.WARNING)
         import robustloader._trainer.pool  # for a fork server to load once
         OPTIONS = {"batch_size": 4, "num_workers": 2}
 
@@ -237,7 +238,8 @@ def test_an_interruption_at_any_line_gives_no_wrong_batch(program):
             trainer, endings = os.getpid(), collections.Counter()
             expected = clean_run(Samples(32), **OPTIONS)
             for lines in range(1, 330, 2):
-                with robust(Samples(32), **OPTIONS) as loader:
+                events = []
+                with robust(Samples(32), on_event=events.append, **OPTIONS) as loader:
                     batches = iter(loader)
                     seen = [next(batches)]
                     with contextlib.suppress(KeyboardInterrupt):
@@ -248,7 +250,7 @@ def test_an_interruption_at_any_line_gives_no_wrong_batch(program):
                         assert "interrupted" in str(error)
                     assert_same(seen, expected[: len(seen)])
                     endings[len(seen) == len(expected)] += 1
-                    assert loader.health.restarts == 0
+                    assert loader.health.restarts == 2 * sum("Ctrl-C" in event.message for event in events) <= 2
             assert endings[True] > endings[False]
     """
     program(source, fresh=True).succeed()  # smaller, for its 500 forks

@@ -144,7 +144,7 @@ def test_a_folder_that_cannot_be_written_warns_once(logs, obstacle):
 
 def test_a_restarted_job_avoids_what_crashed_and_retries_what_raised(tmp_path, logs, epoch, caplog):
     first = epoch(Files(tmp_path / "data", at0="boom", at5="fail"))
-    assert first.health.restarts == 2 and saved_in(logs) == {0: "crash", 5: "error"}
+    assert first.health.restarts == 4 and saved_in(logs) == {0: "crash", 5: "error"}
     caplog.clear()
     again = epoch(Files(tmp_path / "data"))
     assert (again.keys, again.health.restarts, reasons(again)) == (first.keys, 0, reasons(first))
@@ -314,7 +314,7 @@ def test_a_stream_saves_the_keys_of_guarded_and_no_position(tmp_path, logs, epoc
     dataset = Shards(Files(tmp_path / "data", at6="boom"))
     first, again = epoch(dataset), epoch(dataset)
     assert saved_in(logs) == {6: "crash"}
-    assert (first.health.restarts, again.health.restarts, again.keys) == (2, 0, first.keys)
+    assert (first.health.restarts, again.health.restarts, again.keys) == (4, 0, first.keys)
 
 
 def test_ranks_that_save_at_once_lose_nothing(logs):

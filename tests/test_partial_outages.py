@@ -1,8 +1,10 @@
 """Storage that fails in a later step, in part, or only for new workers."""
 
+import math
 import mmap
 import multiprocessing
 import os
+import random
 import signal
 import time
 
@@ -165,3 +167,28 @@ def test_a_long_outage_takes_few_restarts(tmp_path):
     with pytest.raises(ValueError, match="broken") as caught:
         through_an_outage(loader, flag, 100)
     assert loader.health.restarts <= 9 and "readers or connections" in notes_of(caught.value)
+
+
+def test_an_outage_is_seen_through_a_generator_of_the_datasets_own(workers, tmp_path):
+    flag, events, rng = tmp_path / "down", [], random.Random(0)
+    dataset = Rows(120, lambda key: math.nan if flag.exists() else key + rng.random())
+    options = {"validate": math.isfinite, "max_bad": 0, "on_event": events.append, "recovery_timeout": 10}
+    loader = robust(dataset, batch_size=4, num_workers=workers, **options)
+    assert list(map(int, flat(through_an_outage(loader, flag, 0.3, once=lambda: events)))) == list(range(120))
+
+
+def test_a_collate_fn_that_needs_a_full_batch_is_no_outage(workers):
+    options = {"collate_fn": lambda keys: torch.tensor(keys).view(2, 4), "validate": lambda key: key % 8 != 3}
+    loader = robust(range(64), batch_size=8, num_workers=workers, recovery_timeout=2, **options)
+    assert len(list(loader)) == 8 and reasons(loader) == dict.fromkeys(range(3, 64, 8), "invalid")
+
+
+def test_oversampled_samples_that_are_away_are_waited_for(workers, tmp_path):
+    flag, events = tmp_path / "down", []
+    dataset = Rows(100, lambda key: fail() if key < 5 and flag.exists() else key)
+    sampler = torch.utils.data.WeightedRandomSampler([19] * 5 + [1] * 95, 800)
+    loader = robust(dataset, batch_size=8, sampler=sampler, num_workers=workers, retries=0, on_event=events.append)
+    list(loader)
+    flag.touch()
+    with outage_ending_after(flag, 0.3, once=lambda: any(event.kind == "outage" for event in events)):
+        assert len(list(loader)) == 100 and not loader.health.quarantine

@@ -47,8 +47,8 @@ def test_blame():
     assert verdicts(*[death(None)] * 5) == ["REDO"] * 4 + ["NO_PROGRESS"]
     assert verdicts(*[death("hang", crowded=True)] * 3) == ["REDO", "REDO", "CONVICT"]
     assert verdicts(*[death("hang", draws=True)] * 4) == ["REDO", *redrawn]
-    for reason in ("hang", "crash"):
-        assert verdicts(death(reason), death(reason, Phase.WITNESS), death(reason)) == ["REDO", "OUTAGE", "REDO"]
+    assert verdicts(death("hang"), death("hang", Phase.WITNESS), death("hang")) == ["REDO", "OUTAGE", "REDO"]
+    assert verdicts(death(), *[death(phase=Phase.WITNESS)] * 3, death())[2:] == ["REDO", "OUTAGE", "REDO"]
     assert verdicts(*[death(phase=Phase.BATCH)] * 2, *[death(phase=Phase.SIFTING)] * 3) == ["REDO", "REDO", *redrawn]
     assert verdicts(*[death(phase=Phase.STARTING)] * 2) == ["REDO", "CANNOT_START"]
     unproven = [death("hang", position=position, passed=0) for position in (0, 0, 1, 1, 2, 2)]

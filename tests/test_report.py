@@ -48,8 +48,8 @@ def test_a_run_that_ended_well(job):
     assert report["outcome"] == "survived" and "this sample is broken" in report["likely_cause"]
     assert "robustloader scan" in report["advice"]
     assert [(each["title"], each["count"], each["ranks"]) for each in report["incidents"][:3]] == [
+        ("worker died (crash)", 4, [3]),
         ("bad sample (error)", 3, [0, 3]),
-        ("worker died (crash)", 2, [3]),
         ("bad sample (crash)", 1, [3]),
     ]
 

@@ -367,7 +367,7 @@ def test_an_empty_buffer(workers):
 
 @pytest.mark.parametrize("unable", ["raises", "blocks"])
 def test_the_others_carry_on_while_a_new_worker_cannot_produce(unable, counter):
-    dry = multiprocessing.Value("b", 0, lock=False)
+    dry, starts = multiprocessing.Value("b", 0, lock=False), counter()
 
     def produce():
         worker = data.get_worker_info().id
@@ -376,14 +376,15 @@ def test_the_others_carry_on_while_a_new_worker_cannot_produce(unable, counter):
         while True:
             yield worker, os.urandom(4)
 
-    loader = robust(Generated(produce), batch_size=None, num_workers=2)
+    loader = robust(Generated(produce), batch_size=None, num_workers=2, worker_init_fn=lambda _: starts.bump())
     batches = iter(loader)
     list(itertools.islice(batches, 6))
     dry.value = 1
     kill(loader.health.worker_pids[1])
     assert {worker for worker, _ in itertools.islice(batches, 6, 200)} == {0}
     if unable == "raises":
-        wait_until(lambda: next(batches) and loader.health.restarts > 2)
+        wait_until(lambda: next(batches) and starts.value > 2 + 2)
+        assert loader.health.restarts == 1  # the later tries follow no death
     dry.value = 0
     wait_until(lambda: next(batches)[0] == 1)
     assert sorted(worker for worker, _ in itertools.islice(batches, 10, 30)) == [0] * 10 + [1] * 10

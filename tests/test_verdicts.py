@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 from support import (
+    HAS_GETITEMS,
     Generated,
     Rows,
     Samples,
@@ -409,3 +410,45 @@ def test_when_no_worker_of_a_stream_can_produce(counter, caplog):
         list(batches)
     assert "No other worker has delivered" in notes_of(caught.value)
     assert loader.health.restarts == 2 and "carry on" not in caplog.text
+
+
+def test_one_sample_that_is_bad_in_three_epochs_is_one_conviction(counter):
+    once = counter()
+
+    def load(key):
+        if key == 2 or (key == 9 and once.bump() == 4):
+            raise OSError(5, "Input/output error")
+        return key
+
+    with robust(Rows(12, load), batch_size=4, num_workers=1, persistent_workers=True) as loader:
+        assert [flat(loader)[9] for _ in range(4)] == [9] * 4 and reasons(loader) == {2: "error"}
+
+
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_a_sample_that_fails_alone_in_a_small_batch(batch_size, workers):
+    loader = robust(
+        range(12), batch_size=batch_size, num_workers=workers, collate_fn=lambda keys: [6 // (7 - key) for key in keys]
+    )
+    assert len(list(loader)) == 12 // batch_size and reasons(loader) == {7: "collate"}
+
+
+@pytest.mark.skipif(not HAS_GETITEMS, reason="this torch doesn't call __getitems__")
+def test_getitems_that_pads_to_the_longest_of_each_call(workers):
+    class Padded(Rows):
+        def __getitems__(self, keys):
+            return [torch.full([max(keys) + 1], self[key]) for key in keys]
+
+    loader = robust(Padded(16, lambda key: fail() if key == 10 else key), batch_size=8, num_workers=workers)
+    assert [batch.shape for batch in loader] == [(8, 8), (8, 16)] and reasons(loader) == {10: "error"}
+
+
+def test_an_error_that_was_only_being_handled_is_not_the_cause(caplog):
+    def load(key):
+        try:
+            return {}[key]
+        except KeyError:
+            return fail() if key == 3 else np.flaot if key == 6 else key
+
+    list(robust(Rows(8, load), batch_size=4, shuffle=False))
+    first, second = (text for text in warnings_in(caplog) if "Quarantined" in text)
+    assert "broken (while handling KeyError: 3)" in first and "bug" in second

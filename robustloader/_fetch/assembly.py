@@ -115,7 +115,7 @@ class Assembler:
             if not self._blame_nones(draft):
                 if (cured := self._collate_again(draft, start, error, inquiry)) is not None:
                     return cured
-                if not self._blame_for(error, draft):
+                if not self._blame_for(error, draft, inquiry):
                     return Outcome(error=Carrier(error), forms=draft.forms or {})
             if inquiry is not None:
                 accused, reviewed = draft.bad - bad_before - reviewed, reviewed | draft.bad
@@ -213,7 +213,7 @@ class Assembler:
             draft.blame(position, failures.of_none())
         return True
 
-    def _blame_for(self, error: BaseException, draft: Draft) -> bool:
+    def _blame_for(self, error: BaseException, draft: Draft, inquiry: Inquiry | None) -> bool:
         """Mark the samples that made collating fail. If none did, say on the error what is known."""
         if self.blame_unsendable(draft):
             return True
@@ -223,7 +223,7 @@ class Assembler:
         forms = {position: majority.form_of(sample) for position, sample in real.items()} if differ else {}
         unusual = majority.unusual_ones(forms, draft.usual_form) if draft.usual_form else {}
         odd = self._odd_ones(real, unusual) or self._odd_ones(real, comparison.odd)
-        culprits = odd or self._lone_failures(real, error)
+        culprits = odd or self._lone_failures(real, error, inquiry)
         if odd or not culprits:
             draft.forms = forms
         if not culprits and any(position not in draft.suspects for position in real):
@@ -249,10 +249,13 @@ class Assembler:
             if self._fails(position, model, samples[position]) or self._fails(position, samples[position], model)
         }
 
-    def _lone_failures(self, samples: dict[int, Any], error: BaseException) -> dict[int, str]:
+    def _lone_failures(self, samples: dict[int, Any], error: BaseException, inquiry: Inquiry | None) -> dict[int, str]:
+        """Those that fail in a batch of their own, if good samples don't: most of this batch, or one from before."""
         failing = [position for position, sample in samples.items() if self._fails(position, sample)]
         if not majority.is_clear_majority(len(samples) - len(failing), len(samples)):
-            return {}
+            failing = [position for position in failing if self._fails(position, samples[position], samples[position])]
+            if not failing or inquiry is None or not inquiry.a_good_sample_collates():
+                return {}
         return dict.fromkeys(failing, f"collating it raises {show_error(error)}")
 
     def _fails(self, position: int, *samples: Any, sent: bool = False) -> bool:

@@ -9,8 +9,8 @@ from __future__ import annotations
 import functools
 import os
 import time
-from collections import Counter
-from typing import Any, Callable, Iterator, NamedTuple, Sequence
+from collections import Counter, defaultdict
+from typing import Any, Callable, Hashable, Iterator, NamedTuple, Sequence
 
 from .. import _rng
 from .._policy.backoff import retry_pause
@@ -57,15 +57,21 @@ class Witnesses:
     def objection(self, load: Load, accused: Sequence[Any] = (), like: Failure | None = None) -> Failure | None:
         """How the witnesses fail, or None if one loads or there is none.
 
-        Keys that only the trainer has seen load may be from a dataset that has since changed, so they
-        count only if they fail `like` the accused did.
+        They count only if they fail `like` the accused did, or as storage does. Otherwise the dataset may have
+        changed its keys, or may have samples that can be loaded only once.
         """
         called = self._called(accused)
         self.were_lacking |= not called
         failure = None
         for key in called:
             failure = try_known_good(self._heart, functools.partial(self._failure_of, load, key))
-            if failure is None or (like is not None and not self.latest and not _are_alike(failure, like)):
+            if failure is None or not (
+                like is None or are_alike(failure, like) or (self.latest and is_storage(failure))
+            ):
+                return None
+        if failure is not None and accused and self.latest and not is_storage(failure):
+            unloaded = [key for key in self.nearby[-1:] if identify(key) not in map(identify, [*accused, *called])]
+            if unloaded and try_known_good(self._heart, functools.partial(self._failure_of, load, unloaded[0])) is None:
                 return None
         return failure
 
@@ -84,8 +90,15 @@ class Witnesses:
         return [*list(keys.values())[:_WITNESSES_CALLED], *nearby.values()] if keys else []
 
 
-def _are_alike(one: Failure, other: Failure) -> bool:
+def are_alike(one: Failure, other: Failure) -> bool:
     return one.reason == other.reason and type(one.error.open()) is type(other.error.open())
+
+
+def is_storage(failure: Failure) -> bool:
+    """Whether it fails as only storage makes a good sample fail."""
+    return failure.reason == "none" or any(
+        isinstance(each, OSError) for each in failures.chain_of(failure.error.open())
+    )
 
 
 def try_known_good(heart: Heart, trial: Callable[[], Failure | None]) -> Failure | None:
@@ -135,19 +148,23 @@ class Attempts:
         self._witnesses = witnesses
         self._retries = retries
         self._failing = 0
-        self._convictions: Counter[str] = Counter()  # by the kind of failure
+        self._convicted: defaultdict[str, set[Hashable]] = defaultdict(set)  # a few keys for each kind of failure
         self._cured_by_draws: Counter[str] = Counter()
 
     def is_proven_bad(self, failure: Failure) -> bool:
         """Whether so many samples have failed at that line that another needs no retry."""
-        return self._convictions[failure.kind] >= CONVICTIONS_AT_A_LINE
+        return len(self._convicted[failure.kind]) >= CONVICTIONS_AT_A_LINE
 
     def is_often_unlucky(self, failure: Failure) -> bool:
         """Whether new draws have cured so many failures at that line that another is worth no pause."""
         return self._cured_by_draws[failure.kind] >= CONVICTIONS_AT_A_LINE
 
-    def note_verdict(self, failure: Failure, redrawn: bool) -> None:
-        (self._cured_by_draws if redrawn else self._convictions)[failure.kind] += 1
+    def note_conviction(self, failure: Failure, key: Any) -> None:
+        if not self.is_proven_bad(failure):
+            self._convicted[failure.kind].add(identify(key))
+
+    def note_cure_by_draw(self, failure: Failure) -> None:
+        self._cured_by_draws[failure.kind] += 1
 
     def new_draws(self, failure: Failure) -> Iterator[int]:
         return new_draws(_NEW_DRAWS_IF_THEY_HAVE_HELPED if self._cured_by_draws[failure.kind] else _NEW_DRAWS)
@@ -175,7 +192,8 @@ class Attempts:
         failure, after = failures.from_error("error", error), _rng.capture()
         accused = [] if has_begun else [key]
         is_often_unlucky = self.is_often_unlucky(failure)
-        retries = 0 if known_bad or self.is_proven_bad(failure) else self._retries
+        # A new draw leaves a trace, so even with no retries the same state comes first.
+        retries = 0 if known_bad or self.is_proven_bad(failure) else self._retries or int(after != start)
         retries = min(retries, 1) if is_often_unlucky else retries
         doubt = None
         for made in range(1, 1 + retries):
@@ -198,14 +216,14 @@ class Attempts:
                 break
             sample, error = self._try(load, key, position)
             if error is None:
-                self.note_verdict(failure, redrawn=True)
+                self.note_cure_by_draw(failure)
                 return Loaded(True, sample, failure, redrawn=True)
             before, now = now, _rng.capture()
         _rng.restore(after)
         if not known_bad and now != after and self._witnesses.objection(load_witness, accused, failure):
             _rng.restore(start)
             raise Outage(failure)  # it began during the draws
-        self.note_verdict(failure, redrawn=False)
+        self.note_conviction(failure, key)
         return Loaded(False, None, failure)
 
     def _try(self, load: Load, key: Any, position: int) -> tuple[Any, BaseException | None]:

@@ -101,6 +101,8 @@ class KeyFetcher:
         return self._finish(job, keys, draft, inquiry)
 
     def _finish(self, job: Job, keys: list[Any], draft: Draft, inquiry: Inquiry) -> Outcome:
+        if job.usual_form:
+            draft.usual_form = job.usual_form
         self._assembler.screen(draft, inquiry)
         if job.round_trip:
             self._assembler.blame_unsendable(draft)
@@ -159,11 +161,24 @@ class KeyFetcher:
         if not draft.good():
             return draft
         if (draft.bad or draft.redrawn) and not any(isinstance(sample, Batched) for sample in draft.samples):
+            self._load_good_ones_together(keys, draft)
             return draft
         if draft.bad and self._recipe.validate is not None:
             draft.samples = [each.content[0] if isinstance(each, Batched) else each for each in draft.samples]
             self._assembler.screen(draft)
         return self._load_together_again(keys, given, draft, start)
+
+    def _load_good_ones_together(self, keys: list[Any], draft: Draft) -> None:
+        """If they differ in shape, since `__getitems__` may pad to the longest of each call."""
+        good = {position: sample for position, sample in draft.good().items() if sample is not None}
+        forms = list(map(majority.form_of, good.values()))
+        if any(form != forms[0] for form in forms):
+            together = Draft([])
+            samples, error = self._loader.call_getitems([keys[position] for position in good], together)
+            if error is None and are_samples(samples, len(good)):
+                together.take(samples)
+                for position, sample in zip(good, together.samples):
+                    draft.samples[position] = sample
 
     def _load_together_again(self, keys: list[Any], given: Any, draft: Draft, start: RngState) -> Draft | Outcome:
         """When each sample loads alone, or `__getitems__` makes the batch itself."""
@@ -188,7 +203,7 @@ class KeyFetcher:
         for _ in self._loader.attempts.new_draws(failure) if _rng.capture() != start else ():
             samples, failed = self._loader.call_getitems(given, draft)
             if failed is None:
-                self._loader.attempts.note_verdict(failure, redrawn=True)
+                self._loader.attempts.note_cure_by_draw(failure)
                 draft.redrawn = draft.redrawn or [(WHOLE_BATCH, failure)]
                 return samples
         raise Misuse(error)
@@ -233,7 +248,9 @@ class KeyFetcher:
     def _check_storage(self, job: Job) -> None:
         """Take a good sample through every step. If that hangs or crashes too, the heartbeat shows it."""
         for _ in range(1 + self._recipe.options.retries):
-            objection = self._witnesses.objection(self._first_loads.probe) or self._known_good.objection()
+            objection = self._witnesses.objection(self._first_loads.probe) or self._known_good.objection(
+                size=len(self._witnesses.nearby)
+            )
             if objection is None or not job.after_outage:
                 return
         assert objection is not None

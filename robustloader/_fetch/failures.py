@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import itertools
 import os
 import re
 import sys
@@ -25,7 +26,10 @@ DESCRIPTORS, MEMORY = "file descriptors", "memory"
 
 
 def from_error(reason: str, error: BaseException, summary: str = "") -> Failure:
-    chain = chain_of(error)
+    whole_chain = chain_of(error)
+    # An error that was only being handled, such as a cache's miss, may have nothing to do with it.
+    causes = itertools.takewhile(lambda pair: pair[0].__cause__ is pair[1], zip(whole_chain, whole_chain[1:]))
+    chain = [error, *(cause for _, cause in causes)]
     root = chain[-1]
     steps = [step for each in chain for step in _users_steps(each)]
     place = f"{steps[-1][0].f_code.co_filename}:{steps[-1][1]}" if steps else ""
@@ -33,7 +37,7 @@ def from_error(reason: str, error: BaseException, summary: str = "") -> Failure:
     file, candidates = files_behind(chain, steps)
     return Failure(
         reason=reason,
-        summary=summary or show_error(error) + (f" (caused by {show_error(root)})" if root is not error else ""),
+        summary=summary or _summary_of(error, root, whole_chain[-1]),
         traceback=format_error(error),
         kind=f"{reason} {type(root).__name__}{number} {place}",
         error=Carrier(error),
@@ -41,6 +45,11 @@ def from_error(reason: str, error: BaseException, summary: str = "") -> Failure:
         candidates=tuple(map(one_line, candidates)),
         hint=_bug_hint(root, steps),
     )
+
+
+def _summary_of(error: BaseException, cause: BaseException, deepest: BaseException) -> str:
+    text, behind = show_error(error), show_error(deepest)
+    return text if behind == text else f"{text} ({'caused by' if deepest is cause else 'while handling'} {behind})"
 
 
 def of_none() -> Failure:

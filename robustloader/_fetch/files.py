@@ -32,7 +32,7 @@ def note_failure(error: BaseException) -> None:
 
 def files_behind(chain: list[BaseException], steps: list[tuple[FrameType, int]]) -> tuple[str | None, list[str]]:
     """The file that was being read, or else the candidates, likeliest first."""
-    if not steps:
+    if not steps or isinstance(chain[-1], KeyError):  # a path on its line is the key that is missing
         return None, []
     with contextlib.suppress(Exception):  # the frames hold the user's objects, which may do anything
         for error in reversed(chain):

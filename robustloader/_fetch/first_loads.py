@@ -7,7 +7,7 @@ and changes the first load's too if that shares the array.
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, Hashable, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, ContextManager, Hashable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 import torch
@@ -26,35 +26,41 @@ _SCALARS = (type, str, bytes, int, float, type(None))
 
 class _Held(NamedTuple):
     live: Any  # may share memory with the dataset
-    intact: Any  # a copy, if a `collate_fn` has had the live one
+    intact: Any  # a copy
     size: int
 
 
+class _Reloaded(NamedTuple):
+    sample: Any  # a copy
+    repeats: bool  # so it is as good as the first load, from which only its random numbers can set it apart
+    edits_the_first: bool
+
+
 class FirstLoads:
-    def __init__(self, load: Callable[[Any], Any], collate_may_edit: bool) -> None:
+    def __init__(self, load: Callable[[Any], Any]) -> None:
         self._load = load
-        self._collate_may_edit = collate_may_edit
         self._held: dict[Hashable, _Held] = {}
         self._bytes = 0
+        self._latest: Any = None  # the sample held last
         self.reference: tuple[Any, _Held] | None = None  # a key that has passed every step, held for the whole epoch
 
     def clear(self) -> None:
-        self._held, self._bytes, self.reference = {}, 0, None
+        self._held, self._bytes, self._latest, self.reference = {}, 0, None, None
 
     def has_any(self, keys: Sequence[Any]) -> bool:
         return bool(self._held) and not self._held.keys().isdisjoint(identify_all(keys))
 
     def held_form(self, sample: Any, plain_only: bool = False) -> _Held:
         """Call it before a `collate_fn` gets the sample."""
-        intact = duplicate(sample, plain_only=plain_only) if self._collate_may_edit else sample
-        return _Held(sample, intact, 0 if plain_only else _BYTES_OF_A_PART + sum(map(_size_of, _parts_of(sample))))
+        size = 0 if plain_only else _BYTES_OF_A_PART + 2 * sum(map(_size_of, _parts_of(sample)))
+        return _Held(sample, duplicate(sample, plain_only=plain_only), size)
 
     def hold(self, key: Any, sample: Any) -> None:
         """Until the key's next turn, or until later samples need the room."""
         if sample is None or identify(key) in self._held:
             return
         held = self._held[identify(key)] = self.held_form(sample)
-        self._bytes += held.size
+        self._bytes, self._latest = self._bytes + held.size, sample
         while self._bytes > _MOST_BYTES and len(self._held) > 1:
             self._bytes -= self._held.pop(next(iter(self._held))).size
 
@@ -71,9 +77,9 @@ class FirstLoads:
         held = self._held.get(identify(key)) if self._held else None
         if held is None:
             return self._load(key)
-        sample, repeats = self._load_again(key, held)
+        again = self._load_again(key, held)
         self.forget(key)
-        return sample if repeats else held.intact
+        return again.sample if again.repeats else held.intact
 
     def load_instead_of(self, key: Any, spoiled: Any) -> Any:
         with unchanged(spoiled, arrays_only=True):
@@ -83,51 +89,62 @@ class FirstLoads:
         """Out of turn. The result is the caller's to change."""
         held = self._find(key)
         if held is None:
-            return duplicate(self.probe(key))
-        sample, repeats = self._load_again(key, held)
-        return duplicate(sample if repeats else held.intact)
+            return self._load_first(key)
+        again = self._load_again(key, held)
+        return again.sample if again.repeats else duplicate(held.intact)
+
+    def load_as_evidence(self, key: Any) -> Any:
+        """Likewise, but what the storage gives now, unless loading it is seen to edit the stored sample."""
+        held = self._find(key)
+        if held is None:
+            return self._load_first(key)
+        again = self._load_again(key, held)
+        return duplicate(held.intact) if again.edits_the_first and not again.repeats else again.sample
 
     def probe(self, key: Any) -> Any:
-        """Only to see whether it loads."""
+        """Only to see whether it loads, or is None."""
         held = self._find(key)
-        if held is not None:
-            with unchanged(held.live):
-                return self._load(key)
-        sample = self._load(key)
-        self.hold(key, sample)
-        return sample
+        if held is None:
+            return self._load_first(key)
+        with self._undoing(held):
+            return self._load(key)
 
     def loads_repeat(self) -> bool:
         """Whether the reference sample comes out the same each time, given the same random numbers."""
         assert self.reference is not None
-        key, held = self.reference
-        prints, before = set(), _rng.capture()
-        with unchanged(held.live):
-            for _ in range(2):
-                _rng.restore(before)
-                prints.add(fingerprint(self._load(key)))
-        return len(prints) == 1
+        return self._load_again(*self.reference).repeats
 
     def _find(self, key: Any) -> _Held | None:
         if self.reference is not None and identify(self.reference[0]) == identify(key):
             return self.reference[1]
         return self._held.get(identify(key))
 
-    def _load_again(self, key: Any, held: _Held) -> tuple[Any, bool]:
-        """A new load, and whether it is as good as the first: it may differ by its random numbers alone."""
-        before = _rng.capture()
-        with unchanged(held.live):
+    def _undoing(self, held: _Held | None = None) -> ContextManager[None]:
+        """A dataset may also fill one buffer for every sample, which the latest sample must then get back."""
+        samples = (held and held.live, self._latest, self.reference and self.reference[1].live)
+        return unchanged(tuple({id(sample): sample for sample in samples}.values()))
+
+    def _load_first(self, key: Any) -> Any:
+        with self._undoing():
             sample = self._load(key)
-        digest = fingerprint(sample)
-        if digest == fingerprint(held.intact):
-            return sample, True
-        if form_of(sample) != form_of(held.intact):  # the first may be from an outage, with None for a field
-            return sample, True
-        with _rng.preserved():
-            _rng.restore(before)
-            with unchanged(held.live):
-                third = self._load(key)
-        return sample, fingerprint(third) == digest
+            self.hold(key, sample)
+            return duplicate(sample)
+
+    def _load_again(self, key: Any, held: _Held) -> _Reloaded:
+        before, live_before = _rng.capture(), fingerprint(held.live)
+        with self._undoing(held):
+            sample = duplicate(self._load(key))
+            digest, edits_the_first = fingerprint(sample), fingerprint(held.live) != live_before
+            # A first load with None for a field may be from an outage.
+            if digest == fingerprint(held.intact) or _nones_in(sample) != _nones_in(held.intact):
+                return _Reloaded(sample, True, edits_the_first)
+            with _rng.preserved():
+                _rng.restore(before)
+                return _Reloaded(sample, fingerprint(self._load(key)) == digest, edits_the_first)
+
+
+def _nones_in(sample: Any) -> list[str]:
+    return [name for name, form in form_of(sample).items() if form == "None"]
 
 
 @contextlib.contextmanager
@@ -172,7 +189,7 @@ def _parts_of(value: Any, depth: int = 0) -> Iterator[Any]:
 
 def _attributes_of(value: Any, depth: int) -> Any:
     """Only near the top: deeper objects may lead back to the whole dataset."""
-    is_record = depth < 2 and type(value).__dictoffset__ and not callable(value)
+    is_record = depth < 3 and type(value).__dictoffset__ and not callable(value)
     return vars(value) if is_record and type(vars(value)) is dict else ()
 
 

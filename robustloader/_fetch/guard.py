@@ -30,7 +30,7 @@ from .jobs import Incident, Recipe
 _END: Any = object()
 _BAD: Any = object()
 _LONGEST_BAD_RUN = 100_000  # the keys may be a few bad ones, for ever
-_SECONDS_OF_FIRST_RUN = 3.0
+_SECONDS_OF_FIRST_RUN = 6.0
 current = threading.local()  # has `guard` while a loader is pulling from a stream
 
 
@@ -64,7 +64,7 @@ class Guard:
         self._none_is_fault = none_is_fault and self._on_error != "raise"
         self._grudges = {identify(grudge.key): grudge for grudge in grudges}
         self._tried_at: dict[Hashable, float] = {}
-        self._began = time.monotonic()
+        self._began = self._bad_since = time.monotonic()
         self._bad_run: list[Hashable] = []
         self._in_use: list[Any] = []  # the first and latest samples, which loading a witness must not change
         self.proven = False
@@ -87,6 +87,8 @@ class Guard:
                 yield duplicate(sample)
             owed = 0
             yield sample
+        if owed and not witnesses.latest:  # no key of this call loaded, so there is nothing to stand in
+            self.incidents[-owed:] = [incident._replace(replaced=False) for incident in self.incidents[-owed:]]
         for key in list(witnesses.latest) * owed:
             if (sample := self._try(attempts, witnesses, load, key, 0, None)) is not _BAD:
                 self.substituted = True
@@ -204,13 +206,26 @@ class Guard:
                 if result.is_good and result.sample is None and first_item is None and self._none_is_fault:
                     if not known_bad and witnesses.objection(load_witness, [key], failures.of_none()):
                         raise Outage(failures.of_none())
-                    return Loaded(False, None, failures.of_none())
+                    return self._draw_again_after_none(attempts, load, key, position, start)
                 return result
             except Outage as outage:
                 _rng.restore(start)
                 patience = patience or Patience(self._recipe.options.recovery_timeout)
                 if not self._heart.wait_out(outage.failure, patience):
                     raise Halt(outage=outage.failure) from None
+
+    def _draw_again_after_none(
+        self, attempts: Attempts, load: Callable[[Any], Any], key: Any, position: int, start: _rng.RngState
+    ) -> Loaded:
+        failure, before = failures.of_none(), start
+        for _ in attempts.new_draws(failure):
+            if before == (before := _rng.capture()):  # it drew nothing
+                break
+            self._heart.beat(Phase.LOADING, position)
+            if (sample := self._heart.attempt(load, key)[0]) is not None:
+                attempts.note_cure_by_draw(failure)
+                return Loaded(True, sample, failure, redrawn=True)
+        return Loaded(False, None, failure)
 
     def _show(self, note: bytes, given: int) -> None:
         """So that the key is known after a crash."""
@@ -226,6 +241,8 @@ class Guard:
     def _pass_over(self, incident: Incident) -> Any:
         """The trainer hears of bad keys only with a batch, so an endless run of them has to end here."""
         self.incidents.append(incident)
+        if not self._bad_run:
+            self._bad_since = time.monotonic()
         self._bad_run.append(identify(incident.key))
         run = len(self._bad_run)
         if run % HOPELESS_KEYS == 0 and self._is_hopeless(run):
@@ -235,7 +252,7 @@ class Guard:
 
     def _is_hopeless(self, run: int) -> bool:
         if not self.proven:  # only reading on can show whether the keys beyond a bad first episode load
-            return run >= LONGEST_BAD_START or time.monotonic() - self._began > _SECONDS_OF_FIRST_RUN
+            return run >= LONGEST_BAD_START or time.monotonic() - self._bad_since > _SECONDS_OF_FIRST_RUN
         budget = Budget(self._recipe.options.max_bad, lambda: length_of(self._recipe.dataset))
         budget.seen = _LONGEST_BAD_RUN
         return run >= _LONGEST_BAD_RUN or len(set(self._bad_run)) > budget.allowed

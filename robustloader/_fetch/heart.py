@@ -51,8 +51,8 @@ def describe_outage(patience: Patience, now: float) -> str | None:
     if patience.tries > 1 and patience.tries % 8:
         return None
     return (
-        "Samples that loaded before fail too, so the storage or the worker is at fault and nothing is "
-        f"quarantined. Trying again for up to {duration(patience.time_left(now))} (recovery_timeout)."
+        "Samples that loaded before fail too, so the storage or the worker is at fault, and not the "
+        f"samples. Trying again for up to {duration(patience.time_left(now))} (recovery_timeout)."
     )
 
 

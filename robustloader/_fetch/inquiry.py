@@ -7,7 +7,9 @@ Storage that is down doesn't always raise. It can show as a None, a field that i
 from __future__ import annotations
 
 import functools
+import itertools
 import random
+from dataclasses import replace
 from typing import Any, Callable, Iterable, Sequence
 
 from .. import _rng
@@ -15,7 +17,7 @@ from .._policy.faults import Failure, Phase
 from .._rng import RngState
 from . import failures
 from .assembly import Assembler
-from .attempts import try_known_good
+from .attempts import are_alike, is_storage, try_known_good
 from .draft import Draft, duplicate
 from .heart import Heart, Outage
 from .jobs import Job
@@ -35,15 +37,28 @@ class KnownGood:
         self.own: Sequence[Any] = ()  # the keys of this process's last good batch
         self.given: Sequence[Any] = ()  # and of the trainer's, which may be from a dataset that has since changed
 
-    def objection(self, like: Failure | None = None) -> Failure | None:
-        """How they fail, or None if one passes or there is none."""
+    def objection(self, like: Failure | None = None, size: int = 0) -> Failure | None:
+        """How they fail, or None if one passes or there is none. They must fail `like` the accused did."""
         batch = self.own or self.given
         self._loader.witnesses.were_lacking |= not batch
-        failure = self.failure_of_each(batch[:_KEYS_TRIED])
-        if failure is not None and failure.reason == "collate":  # a collate_fn may need samples that differ
-            failure = try_known_good(self._heart, functools.partial(self.failure_of, batch))
-        is_stale = failure is not None and failure.reason == "error" and like is not None and not self.own
-        return None if is_stale else failure
+        unloaded_first = sorted(batch[: 4 * _KEYS_TRIED], key=lambda key: self._loader.first_loads.has_any([key]))
+        failure = self.failure_of_each(unloaded_first[:_KEYS_TRIED])
+        if failure is None or (like is not None and not self._explains(failure, like)):
+            return None
+        if failure.reason == "collate":  # a collate_fn may need a full batch, or samples that differ
+            keys = list(itertools.islice(itertools.cycle(batch), max(size, len(batch))))
+            return try_known_good(self._heart, functools.partial(self.failure_of, keys))
+        return failure
+
+    def _explains(self, failure: Failure, accused: Failure) -> bool:
+        if failure.reason == accused.reason and not (failure.reason == "collate" and self._assembler.own_collate):
+            return True
+        return are_alike(failure, accused) or (bool(self.own) and is_storage(failure))
+
+    def one_collates(self) -> bool:
+        """Whether a good sample passes every step with no other in its batch."""
+        batch = self.own or self.given
+        return bool(batch) and self.failure_of_each(batch[:1]) is None
 
     def failure_of_any(self, keys: Sequence[Any]) -> Failure | None:
         """Of a few of them: other ones at each call, since some may be bad for good."""
@@ -61,11 +76,12 @@ class KnownGood:
         samples = []
         for key in keys:
             self._heart.beat(phase, position)
-            sample, error = self._heart.attempt(self._loader.first_loads.load_aside, key)
+            sample, error = self._heart.attempt(self._loader.first_loads.load_as_evidence, key)
             if error is not None:
                 return failures.from_error("error", error)
             content = sample.content[0] if isinstance(sample, Batched) and self._assembler.validates else sample
             if (failure := self._assembler.objection_to(content, position, phase)) is not None:
+                self._loader.first_loads.forget(key)  # or its own turn might get what the outage gave
                 return failure
             samples.append(sample)
         if isinstance(samples[0], Batched):
@@ -93,6 +109,9 @@ class Inquiry:
     def reload(self, draft: Draft) -> None:
         self._loader.reload(self._keys, draft, self._start)
 
+    def a_good_sample_collates(self) -> bool:
+        return self._known_good.one_collates()
+
     def check_storage(self, draft: Draft, failure: Failure) -> None:
         """Raises Outage."""
         self._loader.hold(self._keys, draft)
@@ -101,8 +120,8 @@ class Inquiry:
             objection = self._loader.witnesses.objection(self._loader.first_loads.probe, accused, failure)
         else:
             objection = None
-        if objection or self._known_good.objection(like=failure):
-            raise Outage(failure)
+        if objection or self._known_good.objection(failure, len(self._keys)):
+            raise Outage(replace(failure, hint="") if failure.reason == "collate" else failure)
 
     def review(self, draft: Draft, positions: Iterable[int], fails: Callable[[int, Any], bool]) -> None:
         """Load each accused sample again, and with new draws if it draws. Acquits those that then pass."""
@@ -137,7 +156,7 @@ class Inquiry:
                 return
             if not has_drawn:
                 break
-        attempts.note_verdict(failure, redrawn=False)
+        attempts.note_conviction(failure, self._keys[position])
 
     def _acquit(self, draft: Draft, position: int, sample: Any, has_drawn: bool) -> None:
         attempts, failure = self._loader.attempts, draft.failures[position]
@@ -148,4 +167,4 @@ class Inquiry:
         self.retried.pop(position, None)
         draft.acquit(position, sample, has_drawn)
         if has_drawn:
-            attempts.note_verdict(failure, redrawn=True)
+            attempts.note_cure_by_draw(failure)

@@ -71,6 +71,7 @@ class Job(NamedTuple):
     purpose: int = 0  # a `Purpose`; a plain int pickles faster
     good_batch: Sequence[Any] = ()  # keys that have passed every step together, sent with `witnesses`
     redraws: Mapping[int, tuple[int, str]] | None = None  # by position: which new draw to use, and after what death
+    usual_form: dict[str, str] | None = None  # of the dataset's samples, by which to judge shapes that differ
     wait: float = 0  # seconds for which to wait out an outage in this process
 
 

@@ -44,7 +44,7 @@ class KeyLoader:
         self._has_failed = False
         self.load_many: Any = _torch.batched_loader_of(recipe.dataset) if recipe.batched else None
         self.load_one = _one_at_a_time(recipe.dataset, self.load_many)
-        self.first_loads = FirstLoads(self.load_one, own_collate)
+        self.first_loads = FirstLoads(self.load_one)
         self.witnesses = Witnesses(heart, none_is_fault=not own_collate)
         self.attempts = Attempts(heart, self.witnesses, self._retries)
 
@@ -52,24 +52,24 @@ class KeyLoader:
         draft = Draft([], job.avoid, job.once)
         if job.avoid or job.once or job.check_first or job.redraws or self.first_loads.has_any(keys):
             return self.load_carefully(job, keys, draft)
-        marks: list[Any] = []
+        mark: list[Any] = [None]  # from before the latest sample
         self._tracker.begin_batch(start)
         self._heart.beat(Phase.LOADING)
-        _, error = self._heart.attempt(self._load_quickly, keys, draft.samples, marks)
+        _, error = self._heart.attempt(self._load_quickly, keys, draft.samples, mark)
         if error is None:
             return draft
         failed = len(draft.samples)
         if self._raises:
             raise Misuse(error, failed)
         self._has_failed = True
-        before = self._tracker.state_at(marks[failed] if marks else None) if failed else start
+        before = self._tracker.state_at(mark[0]) if failed else start
         if before is not None:
             return self.load_carefully(job, keys, draft, first_try=(before, error))
         self.hold(keys, draft)  # it has only now begun to draw, so the state is known only by going there again
         _rng.restore(start)
         return self.load_carefully(job, keys, Draft([]))
 
-    def _load_quickly(self, keys: list[Any], samples: list[Any], marks: list[Any]) -> None:
+    def _load_quickly(self, keys: list[Any], samples: list[Any], mark: list[Any]) -> None:
         dataset, row, append = self._dataset, self._heart.row, samples.append
         read = self._tracker.read if len(keys) > 1 else None
         is_tracking = read is not None or self._has_failed
@@ -78,7 +78,7 @@ class KeyLoader:
             if row[STOP]:
                 raise Stopped
             if is_tracking:
-                marks.append(read and read())
+                mark[0] = read and read()
                 files.opened.clear()
             append(dataset[key])
             row[PASSED] = position + 1

@@ -24,6 +24,7 @@ DEATHS_WITHOUT_PROGRESS = 5
 _CRASHES_WHILE_STARTING = 2
 _SAMPLES_AT_ONE_LINE = 3
 _NEW_DRAWS = 2
+_GOOD_SAMPLE_CRASHES = 3
 _TRIALS_THAT_HANG, _TRIALS_THAT_CRASH = 2, 6
 _PYTHONS_LOCKS = "multiprocessing/synchronize.py"
 
@@ -49,6 +50,7 @@ class Case:
     redraws: dict[int, tuple[int, str]] = field(default_factory=dict)  # as in `Job`
     unconfirmed: set[int] = field(default_factory=set)  # convicted, with no good sample loaded since
     furthest: int = -1
+    good_sample_crashes: int = 0  # in a row
     sift: bool = False
     check_first: bool = False  # load a good sample before the next try
     after_outage: bool = False
@@ -57,7 +59,8 @@ class Case:
     def note_outage(self) -> set[int]:
         """Forget what the outage may explain. Gives the convictions to take back."""
         self.strikes.clear()
-        self.redraws.clear()
+        if self.redraws:  # the deaths that they cured will come again, and are no sign of an outage
+            self.redraws, self.furthest = {}, -1
         self.check_first = self.after_outage = True
         doubted, self.unconfirmed = self.unconfirmed, set()
         return doubted
@@ -93,6 +96,9 @@ class Blame:
         if death.phase in (Phase.IDLE, Phase.WAITING) and case is None:
             return Verdict.REDO  # it owed nothing
         if case is not None and self._had_loaded(death, case):
+            case.good_sample_crashes += death.reason == "crash"
+            if death.reason == "crash" and case.good_sample_crashes < _GOOD_SAMPLE_CRASHES and not case.after_outage:
+                return Verdict.REDO  # it has new random numbers each time, which may be what crashed
             case.strikes.clear()
             is_on_a_lock = death.reason == "hang" and _PYTHONS_LOCKS in death.place
             return Verdict.LOCK_HELD if is_on_a_lock else Verdict.OUTAGE  # a killed holder never releases it
@@ -130,7 +136,7 @@ class Blame:
 
     def _strike(self, death: Death, case: Case, sample: Hashable, can_try_elsewhere: bool) -> Verdict:
         assert death.reason is not None
-        case.check_first = True
+        case.check_first, case.good_sample_crashes = True, 0
         case.unconfirmed.clear()
         suspect = WHOLE_BATCH if death.phase is Phase.BATCH else death.position
         case.strikes[suspect] += 1

@@ -38,7 +38,9 @@ class Budget:
             self._counts[failure.kind] += 1
 
     def refund(self, identity: Hashable) -> None:
-        self._met_at.pop(identity, None)
+        if identity in self._met_at:
+            self.lost_draws -= self.lost_draws // len(self._met_at)  # its share
+            del self._met_at[identity]
 
     def spent_with(self, identities: Iterable[Hashable]) -> int:
         return self.spent + sum(identity not in self._met_at for identity in identities)

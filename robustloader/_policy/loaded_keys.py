@@ -34,10 +34,10 @@ class LoadedKeys:
             self._enter_pending()
 
     def has(self, key: Any, has_had_an_epoch: bool) -> bool:
-        """Only whole numbers and text are recorded. Other keys are taken to have loaded in any earlier epoch."""
+        """Only numbers, text and tuples are recorded. Other keys are taken to have loaded in any earlier epoch."""
         self._enter_pending()
         identity = identify(key)
-        if self._has_other_keys or type(identity) not in (int, str):
+        if self._has_other_keys or type(identity) not in (int, str, tuple):
             return has_had_an_epoch
         number = identity if isinstance(identity, int) else hash(identity)
         return self._cells is not None and bool(self._cells[number % _CELLS])
@@ -48,7 +48,7 @@ class LoadedKeys:
         if not keys or self._has_other_keys:
             return
         try:
-            numbers = array("q", list(map(hash, keys)) if type(keys[0]) is str else keys)
+            numbers = array("q", list(map(hash, keys)) if type(keys[0]) in (str, tuple) else keys)
         except Exception:  # a key's own methods may raise anything
             self._has_other_keys = True
             return

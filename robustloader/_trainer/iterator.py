@@ -233,7 +233,7 @@ class LoaderIterator(_torch.BaseIterator):
             return Ruling(error=failure.with_traceback(self._failure_frames))
         self._finished = True
         delivered = count(self._num_yielded, "batch", "batches")
-        text = f"this epoch ends short, after {delivered}. Every next() since then has raised {show_error(failure)}"
+        text = f"this epoch ends short, after {delivered}, since the loader failed with {type(failure).__name__}."
         self._reporter.report("notice", text, level=logging.ERROR)
         return Ruling(error=StopIteration())
 

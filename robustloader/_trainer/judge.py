@@ -6,7 +6,6 @@ from typing import Any, Mapping, NamedTuple
 
 from .._carrier import Carrier, add_note
 from .._errors import RemoteError, TooManyBadSamples
-from .._fetch.assembly import odd_shape
 from .._fetch.failures import from_error
 from .._fetch.jobs import Outcome, Recipe
 from .._policy import majority
@@ -114,7 +113,7 @@ class Judge:
     def _settle(self, asides: Asides, outcome: Outcome) -> Outcome:
         """The outcome that stands, once the batch has been made again wherever that could change it."""
         task = asides.task
-        if self._options.on_error == "raise":
+        if self._options.on_error == "raise" or not task.keys:  # the sampler itself may have raised
             return outcome
         outcome = task.redone or self._second_look(asides, outcome)
         while True:
@@ -155,15 +154,11 @@ class Judge:
             forms = asides.those_that_load("usual form", keys)[1].forms if keys else {}
             self._usual_form = majority.usual_form(list(forms.values()))
         odd = majority.unusual_ones(outcome.forms, self._usual_form)
-        if not odd or (outcome.error is None and (outcome.forms.keys() & outcome.failures) <= odd.keys()):
+        accused = outcome.forms.keys() & {*outcome.failures, *dict(outcome.redrawn)}
+        if not odd or (outcome.error is None and accused <= odd.keys()):
             return outcome
-        earlier = {at: failure for at, failure in outcome.failures.items() if at not in outcome.forms}
-        second = asides.redo(("without the odd ones", task.redone_at), avoid={*task.job.avoid, *earlier, *odd})
-        if second.error is not None or not second.loaded or second.forms:
-            return outcome
-        found = {at: odd_shape(from_error("collate", ValueError(text), text)) for at, text in odd.items()}
-        second.failures = {**earlier, **found, **second.failures}
-        return second
+        second = asides.redo(("by the usual form", task.redone_at), usual_form=self._usual_form)
+        return second if second.error is None and second.loaded else outcome
 
     # Acting on it
 
@@ -219,8 +214,8 @@ class Judge:
             raise Fatal(
                 self._too_many(
                     f"{budget.lost_draws} of the {budget.seen} draws of this epoch so far were of bad samples, and "
-                    f"max_bad={self._options.max_bad!r} allows {budget.allowed_draws}. The sampler draws these "
-                    f"{count(budget.spent, 'bad sample')} often"
+                    f"max_bad={self._options.max_bad!r} allows {budget.allowed_draws}. The sampler keeps drawing "
+                    f"the same {count(budget.spent, 'bad sample')}"
                 )
             )
 

@@ -68,21 +68,24 @@ class PartialOutage:
         if good:
             task.cleared = {*task.cleared, *map(identify, good)}
             self._ended_at = asides.errands._next_serial()
-            text = f"{count(len(good), 'sample')} of those can be loaded again, and left the quarantine."
+            text = f"part of the storage is back: {count(len(good), 'sample')} that had failed can be loaded again."
             self._reporter.report("recovered", text, task.worker)
         return bool(good)
 
     def _suspects(self, task: Task, failures: Mapping[int, Failure]) -> list[Any]:
         budget, ledger = self._budget, self._ledger
         charged = {identify(task.keys[position]): task.keys[position] for position in failures}
-        if not charged or (budget.spent_with(charged) <= budget.allowed and not task.over_budget):
+        has_too_many = bool(charged) and (budget.spent_with(charged) > budget.allowed or task.over_budget)
+        if not charged or not (has_too_many or budget.lost_draws + len(failures) > budget.allowed_draws):
             return []
         for identity, _ in budget.charges():
             if (record := ledger.quarantine.record_by_identity(identity)) is not None:
                 charged.setdefault(identity, record.key)
+        has_had_an_epoch = ledger.epochs > 1 and ledger.samples >= (budget.epoch_size or 0) - budget.allowed
         suspects = [
             key
             for identity, key in charged.items()
-            if identity not in task.cleared and ledger.loaded_keys.has(key, has_had_an_epoch=ledger.epochs > 1)
+            if identity not in task.cleared and ledger.loaded_keys.has(key, has_had_an_epoch)
         ]
-        return suspects if budget.spent_with(charged) - len(suspects) <= budget.allowed else []
+        others = budget.spent_with(charged) - len(suspects)
+        return suspects if others <= (budget.allowed if has_too_many else len(suspects)) else []
