@@ -18,7 +18,7 @@ NOISE = 1.15
 # VmHWM starts again at exec, and ru_maxrss would start from this process's size.
 REPORT = """
 import sys
-from robustloader._cli.main import main
+from robustloader._tools.cli.main import main
 status = main(["report", sys.argv[1], "--json"])
 print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")), file=sys.stderr)
 sys.exit(status)

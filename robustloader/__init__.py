@@ -5,17 +5,17 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from ._errors import LoaderError, RankFailed, RemoteError, StreamBroken, TooManyBadSamples, WorkerDied
+from ._core.errors import LoaderError, RankFailed, RemoteError, StreamBroken, TooManyBadSamples, WorkerDied
 
 if TYPE_CHECKING:
     from . import minerl as minerl
-    from ._fetch.guard import guarded
-    from ._finite import all_finite
+    from ._api.finite import all_finite
+    from ._api.loader import DataLoader
+    from ._api.stateful import StatefulDataLoader
     from ._integrations.patching import patch
     from ._integrations.wrapping import wrap
-    from ._loader import DataLoader
-    from ._resume.loader import StatefulDataLoader
-    from ._stress.harness import stress
+    from ._sources.stream.guard import guarded
+    from ._tools.stress.harness import stress
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,12 +36,12 @@ __all__ = [
 
 # These need torch, which takes seconds to import.
 _HOMES = {
-    "DataLoader": "._loader",
-    "all_finite": "._finite",
-    "guarded": "._fetch.guard",
-    "StatefulDataLoader": "._resume.loader",
+    "DataLoader": "._api.loader",
+    "all_finite": "._api.finite",
+    "guarded": "._sources.stream.guard",
+    "StatefulDataLoader": "._api.stateful",
     "patch": "._integrations.patching",
-    "stress": "._stress.harness",
+    "stress": "._tools.stress.harness",
     "wrap": "._integrations.wrapping",
 }
 

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from robustloader._cli.main import main
+from robustloader._tools.cli.main import main
 
 
 class Forked:

@@ -18,7 +18,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from support import Counter, Program, is_fork_server, mapped_blocks, program_environment
 
-from robustloader._system import libc
+from robustloader._platform import libc
 
 os.environ.update(GLOO_SOCKET_IFNAME="lo", DO_NOT_TRACK="1", OMP_NUM_THREADS="1")
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
@@ -27,7 +27,14 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-PRELOADED = ["support", "pytest", "hypothesis.strategies", "dill", "robustloader._loader", "robustloader._trainer.pool"]
+PRELOADED = [
+    "support",
+    "pytest",
+    "hypothesis.strategies",
+    "dill",
+    "robustloader._api.loader",
+    "robustloader._engine.pool",
+]
 
 
 def pytest_collection_modifyitems(items):

@@ -8,18 +8,18 @@ import pickle
 from collections import deque
 from types import SimpleNamespace
 
-from robustloader import _rng
-from robustloader._fetch import attempts, heart
-from robustloader._fetch.assembly import Packaging
-from robustloader._fetch.by_key import KeyFetcher
-from robustloader._fetch.heart import Heart, Signal
-from robustloader._policy import backoff
-from robustloader._policy.faults import Death, Phase
-from robustloader._trainer import iterator, pool, recovery
-from robustloader._transport import parcel
+from robustloader._core import backoff
+from robustloader._core.faults import Death, Phase
+from robustloader._engine import iterator, pool, recovery
+from robustloader._platform import generators
+from robustloader._sources import attempts, heartbeat
+from robustloader._sources.assembly import Packaging
+from robustloader._sources.heartbeat import Heartbeat, Signal
+from robustloader._sources.keyed.fetcher import KeyFetcher
+from robustloader._transport import encoding
 from robustloader._transport.arena import Changes
-from robustloader._transport.board import JOB, PASSED, PHASE, POSITION, private_row
-from robustloader._transport.messages import Left, Order, Result, Resume, Started
+from robustloader._transport.messages import JobMessage, Left, Result, Resume, Started
+from robustloader._transport.status_page import JOB, PASSED, PHASE, POSITION, private_row
 
 
 class Die(Signal):
@@ -62,20 +62,24 @@ class Worker:
     dispatched, resumed, waking_since, epoch, known_good = 0, False, None, -1, 0
     loans = SimpleNamespace(update=lambda *_: None, settle=lambda: ([], []), has_large_returns=False)
 
-    def __init__(self, recipe):
+    def __init__(self, spec):
         self.channel, self.row = Mailbox(), private_row()
         self.send, self.close = self.channel.send, self.channel.flush
-        self._fetcher = KeyFetcher(recipe, Heart(self.row, True, self.channel.waiting.append), Packed())
+        self._fetcher = KeyFetcher(spec, Heartbeat(self.row, True, self.channel.waiting.append), Packed())
 
     def work(self):
         """False once it has left."""
         message = self.channel.sent.popleft()
         if isinstance(message, Resume):
             return True
-        job, keys, witnesses, *_ = Order.rebuild(message)
-        job = job._replace(**dict(zip(("witnesses", "good_batch"), parcel.decode(witnesses)))) if witnesses else job
+        job, keys, known_good_keys, *_ = JobMessage.rebuild(message)
+        job = (
+            job._replace(**dict(zip(("known_good_keys", "good_batch"), encoding.decode(known_good_keys))))
+            if known_good_keys
+            else job
+        )
         self.row[JOB] = job.serial
-        outcome = self._fetcher.fetch(job, parcel.decode(keys), _rng.capture())
+        outcome = self._fetcher.fetch(job, encoding.decode(keys), generators.capture())
         self.channel.waiting.append(Result(job.serial, outcome, Changes([], [])).flatten())
         return outcome.outage is None
 
@@ -88,27 +92,27 @@ class Worker:
 class World:
     def __init__(self, monkeypatch):
         self.clock = Clock()
-        for module in (attempts, heart, iterator, pool, recovery):
+        for module in (attempts, heartbeat, iterator, pool, recovery):
             monkeypatch.setattr(module, "time", self.clock)
         monkeypatch.setattr(backoff, "_jitter", SimpleNamespace(uniform=lambda low, high: low))
         monkeypatch.setattr(pool, "Crew", self._new_crew)
         monkeypatch.setattr(pool, "wait_for", self._step)
         self.turns, self.steps = [0], 0
 
-    def _new_crew(self, recipe, method, vitals):
-        self._recipe, self._workers = recipe, {}
+    def _new_crew(self, spec, method, vitals):
+        self._spec, self._workers = spec, {}
         self._crew = crew = SimpleNamespace(links={}, channel=Mailbox(), has_run=True, was_lost=False)
         crew.supervisor = SimpleNamespace(pid=1, poll=lambda: -9)
         crew.has_failed, crew.dismiss = lambda _: False, lambda by_force=False: []
         crew.connect = lambda worker, pid, fd: crew.links.update({worker: self._unheard[worker].popleft()})
-        self._unheard = [deque() for _ in range(recipe.workers)]
-        for worker in range(recipe.workers):
+        self._unheard = [deque() for _ in range(spec.workers)]
+        for worker in range(spec.workers):
             self._start(worker)
         return crew
 
     def _start(self, worker):
         if worker not in self._workers:
-            self._workers[worker] = Worker(self._recipe)
+            self._workers[worker] = Worker(self._spec)
             self._unheard[worker].append(self._workers[worker])
             self._crew.channel.waiting.append(Started(worker, 1))
 

@@ -33,7 +33,7 @@ from support import (
 from torch.utils import data
 
 from robustloader import LoaderError, TooManyBadSamples, WorkerDied
-from robustloader._policy import hangs
+from robustloader._core import hangs
 from robustloader._supervisor import main as supervisor
 from robustloader._transport import channel
 

@@ -72,7 +72,7 @@ def test_nor_does_the_search_for_a_sample_that_crashes_the_collate_fn(boxes):
     assert values_in(list(loader)) == {50} and reasons(loader) == {6: "crash"}
 
 
-def test_nor_does_a_witness_from_the_epoch_before(boxes):
+def test_nor_does_a_known_good_key_from_the_epoch_before(boxes):
     bad = set()
     loader = robust(boxes(16, lambda key: key in bad and fail(), draws=False), batch_size=4, num_workers=1)
     list(loader)

@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from robustloader._records import event_log, keys, quarantine_file
-from robustloader._records.lines import DEEPEST, LONGEST_LINE, Refused
-from robustloader._report.account import account_of
-from robustloader._report.tally import Tally
-from robustloader._report.text import as_text
+from robustloader._observe import event_file, json_keys, quarantine_file
+from robustloader._observe.json_lines import DEEPEST, LONGEST_LINE, Refused
+from robustloader._tools.report.account import account_of
+from robustloader._tools.report.tally import Tally
+from robustloader._tools.report.text import as_text
 
 VERSION_1 = Path(__file__).parent / "data" / "logs-1"
 EVENTS, QUARANTINE = next(VERSION_1.glob("*rank1*incidents*")), next(VERSION_1.glob("quarantine-*"))
@@ -23,7 +23,7 @@ EVENTS, QUARANTINE = next(VERSION_1.glob("*rank1*incidents*")), next(VERSION_1.g
 def read(path):
     problems = []
     if path.suffix == ".jsonl":
-        return list(event_log.read(str(path), problems.append)), problems
+        return list(event_file.read(str(path), problems.append)), problems
     records = []
     try:
         records.extend(line.content for line in quarantine_file.read(str(path), problems.append) if line.content)
@@ -173,7 +173,7 @@ def test_any_bytes_can_be_read(tmp_path, content):
 
 @given(st.recursive(st.integers() | st.text() | st.binary(), lambda inner: st.lists(inner).map(tuple), max_leaves=5))
 def test_a_key_comes_back_as_it_was(key):
-    assert keys.decode(json.loads(json.dumps(keys.encode(key)))) == key
+    assert json_keys.decode(json.loads(json.dumps(json_keys.encode(key)))) == key
 
 
 def test_memory_does_not_grow_with_the_log(tmp_path):

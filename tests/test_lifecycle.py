@@ -215,7 +215,7 @@ def test_an_interruption_at_any_line_gives_no_wrong_batch(program):
         from support import *
         from robustloader import LoaderError
         logging.disable(logging.WARNING)
-        import robustloader._trainer.pool  # for a fork server to load once
+        import robustloader._engine.pool  # for a fork server to load once
         OPTIONS = {"batch_size": 4, "num_workers": 2}
 
         def next_with_interrupt(batches, lines):

@@ -4,7 +4,7 @@ import psutil
 import pytest
 from support import GIB, V2_MOUNT, lay_out
 
-from robustloader._system.limits import Limits
+from robustloader._platform.limits import Limits
 
 HOST = {"proc/meminfo": f"MemTotal: {64 << 20} kB\nMemFree: 5 kB\nMemAvailable: {40 << 20} kB\n"}
 V1_MOUNT = "40 36 0:36 {top} /sys/fs/cgroup/memory rw,relatime shared:9 - cgroup cgroup rw,memory\n"

@@ -18,8 +18,8 @@ from support import Samples, TorchLoader, assert_same, clean_run, fail, keys_of,
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from robustloader import DataLoader, StatefulDataLoader, guarded, patch
-from robustloader._records import event_log, identity
-from robustloader._records.identity import Source
+from robustloader._observe import dataset_identity, event_file
+from robustloader._observe.dataset_identity import Source
 
 
 class Files:
@@ -115,11 +115,11 @@ def test_a_forked_trainer_has_files_of_its_own(logs):
 
 
 def test_the_log_is_bounded_and_routine_pushes_out_no_incident(logs, monkeypatch):
-    monkeypatch.setattr(event_log, "PART_BYTES", 4000)
+    monkeypatch.setattr(event_file, "PART_BYTES", 4000)
     for _ in range(100):  # a new loader for each epoch, as some programs make
         list(DataLoader(Samples(2, {1: fail}), 2, shuffle=True, retries=0, log_dir=logs))
     sizes = [path.stat().st_size for path in logs.glob("*.jsonl")]
-    assert len(sizes) == 2 * (1 + event_log.LATEST_PARTS) and max(sizes) <= 4000
+    assert len(sizes) == 2 * (1 + event_file.LATEST_PARTS) and max(sizes) <= 4000
     kinds = [event["kind"] for event in events_in(logs)]
     assert kinds[:2] == ["begin", "quarantine"] and "end" in kinds[-2:]
 
@@ -329,7 +329,7 @@ def test_ranks_that_save_at_once_lose_nothing(logs):
 
 MAKE = """
 import logging, multiprocessing, random, sys, threading, numpy, torch
-from robustloader._records.identity import Source
+from robustloader._observe.dataset_identity import Source
 
 class Data:
     def __init__(self):
@@ -432,7 +432,7 @@ def test_functions_are_told_apart_by_the_data_behind_them():
 
 def test_storage_that_hangs_does_not_hang_the_trainer(tmp_path, monkeypatch):
     source, mounted = Source(Files(tmp_path)), threading.Event()
-    monkeypatch.setattr(identity, "state_of_file", lambda path: mounted.wait())
-    monkeypatch.setattr(identity, "_TIME_TO_STAT", 0.01)
+    monkeypatch.setattr(dataset_identity, "state_of_file", lambda path: mounted.wait())
+    monkeypatch.setattr(dataset_identity, "_TIME_TO_STAT", 0.01)
     assert source.stamp(1) is None
     mounted.set()

@@ -30,11 +30,11 @@ from support import (
 from test_streams import Sampler, Stateful
 
 from robustloader import DataLoader, LoaderError, WorkerDied
-from robustloader._options import read_options
-from robustloader._policy import quarantine
-from robustloader._policy.memory import Trend
+from robustloader._core import quarantine
+from robustloader._core.memory import Trend
+from robustloader._core.options import read_options
+from robustloader._platform.memory import anonymous_bytes
 from robustloader._supervisor import memory as watch
-from robustloader._system.memory import anonymous_bytes
 
 hoard = []
 
@@ -272,10 +272,12 @@ def test_when_growth_calls_for_a_warning():
 def test_the_trainer_and_the_supervisor_keep_nothing_for_each_batch(kind, monkeypatch):
     """One key in 50 is bad, so there are events too."""
     monkeypatch.setattr(quarantine, "_MOST_POSITIONS", 20)
-    monkeypatch.setattr("robustloader._policy.trail._EARLY_PRINTS", 100)
-    monkeypatch.setattr("robustloader._policy.trail._RECENT_PRINTS", 10)
-    monkeypatch.setattr("robustloader._trainer.ledger._MOST_SUBSTITUTIONS", 20)
-    monkeypatch.setattr("robustloader._fetch.probe.LengthSearch.look_ahead", lambda *_: None)  # slow, and the workers'
+    monkeypatch.setattr("robustloader._core.stream_history._EARLY_PRINTS", 100)
+    monkeypatch.setattr("robustloader._core.stream_history._RECENT_PRINTS", 10)
+    monkeypatch.setattr("robustloader._observe.loader_state._MOST_SUBSTITUTIONS", 20)
+    monkeypatch.setattr(
+        "robustloader._sources.stream.probe.LengthSearch.look_ahead", lambda *_: None
+    )  # slow, and the workers'
     monkeypatch.setattr(logging.getLogger("robustloader"), "disabled", True)  # pytest keeps the records
     samples = Samples(50, {7: fail})
     options = {"sampler": itertools.cycle(range(50))} if kind == "map" else {}

@@ -11,13 +11,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from robustloader import _policy
-from robustloader._policy.backoff import Patience
-from robustloader._policy.blame import Blame, Case, Verdict
-from robustloader._policy.faults import Death, Failure, Phase
-from robustloader._policy.hangs import Pace, Stall
-from robustloader._policy.loaded_keys import LoadedKeys
-from robustloader._policy.quarantine import Roll
+from robustloader import _core
+from robustloader._core.backoff import Backoff
+from robustloader._core.blame import Blame, Evidence, Verdict
+from robustloader._core.faults import Death, Failure, Phase
+from robustloader._core.hangs import Pace, Stall
+from robustloader._core.loaded_keys import LoadedKeys
+from robustloader._core.quarantine import QuarantineList
 
 
 def death(reason="crash", phase=Phase.LOADING, position=1, **facts):
@@ -29,12 +29,12 @@ def new_blame(convictions=None):
 
 
 def verdicts(*deaths, convictions=None, can_try_elsewhere=False):
-    blame, case = new_blame(convictions), Case()
-    return [blame.judge(each, case, each.position, can_try_elsewhere).name for each in deaths]
+    blame, evidence = new_blame(convictions), Evidence()
+    return [blame.judge(each, evidence, each.position, can_try_elsewhere).name for each in deaths]
 
 
 def test_policy_imports_no_torch_and_no_system():
-    for path in Path(_policy.__file__).parent.glob("*.py"):
+    for path in Path(_core.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             names += [node.module or ""] if isinstance(node, ast.ImportFrom) else []
@@ -47,8 +47,8 @@ def test_blame():
     assert verdicts(*[death(None)] * 5) == ["REDO"] * 4 + ["NO_PROGRESS"]
     assert verdicts(*[death("hang", crowded=True)] * 3) == ["REDO", "REDO", "CONVICT"]
     assert verdicts(*[death("hang", draws=True)] * 4) == ["REDO", *redrawn]
-    assert verdicts(death("hang"), death("hang", Phase.WITNESS), death("hang")) == ["REDO", "OUTAGE", "REDO"]
-    assert verdicts(death(), *[death(phase=Phase.WITNESS)] * 3, death())[2:] == ["REDO", "OUTAGE", "REDO"]
+    assert verdicts(death("hang"), death("hang", Phase.KNOWN_GOOD), death("hang")) == ["REDO", "OUTAGE", "REDO"]
+    assert verdicts(death(), *[death(phase=Phase.KNOWN_GOOD)] * 3, death())[2:] == ["REDO", "OUTAGE", "REDO"]
     assert verdicts(*[death(phase=Phase.BATCH)] * 2, *[death(phase=Phase.SIFTING)] * 3) == ["REDO", "REDO", *redrawn]
     assert verdicts(*[death(phase=Phase.STARTING)] * 2) == ["REDO", "CANNOT_START"]
     unproven = [death("hang", position=position, passed=0) for position in (0, 0, 1, 1, 2, 2)]
@@ -65,7 +65,7 @@ def test_one_death_is_enough_at_a_stack_with_three_convictions(convicted, trace,
     ("place", "is_lock"), [("x.py, in acquire with self.lock:", False), ("multiprocessing/synchronize.py", True)]
 )
 def test_a_lock_is_told_by_pythons_own_code_and_by_no_name_of_the_users(place, is_lock):
-    assert verdicts(death("hang", Phase.WITNESS, place=place)) == ["LOCK_HELD" if is_lock else "OUTAGE"]
+    assert verdicts(death("hang", Phase.KNOWN_GOOD, place=place)) == ["LOCK_HELD" if is_lock else "OUTAGE"]
 
 
 @pytest.mark.parametrize("form", [int, np.int64, str, lambda number: -number], ids=["int", "numpy", "str", "negative"])
@@ -86,13 +86,13 @@ def test_the_short_limit_is_a_tenth_but_allows_for_slow_samples():
 
 @given(st.data())
 def test_any_run_of_deaths_on_one_batch_ends(data):
-    blame, case, left = new_blame(), Case(), {0, 1, 2}
+    blame, evidence, left = new_blame(), Evidence(), {0, 1, 2}
     for _ in range(60):
         phase = data.draw(st.sampled_from([Phase.STARTING, Phase.IDLE, Phase.LOADING, Phase.BATCH, Phase.SIFTING]))
         each = death(
             data.draw(st.sampled_from([None, "crash", "hang"])), phase, data.draw(st.sampled_from(sorted(left)))
         )
-        verdict = blame.judge(each, case, each.position)
+        verdict = blame.judge(each, evidence, each.position)
         if verdict is Verdict.CONVICT:
             assert each.reason is not None
             left.remove(each.position)
@@ -135,25 +135,27 @@ def test_a_stall_is_reported_as_it_goes_and_idleness_is_not():
 
 
 def test_patience_tries_until_the_limit_and_no_longer():
-    patience, now, waits = Patience(120), 0.0, []
-    while (wait := patience.next_wait(now)) is not None:
+    backoff, now, waits = Backoff(120), 0.0, []
+    while (wait := backoff.next_wait(now)) is not None:
         waits.append(wait)
         now += wait
     assert now == pytest.approx(120) and waits[0] <= 0.05 and max(waits) <= 5 and len(set(waits)) > 20
 
 
 def test_when_a_quarantined_sample_is_due():
-    roll = Roll()
+    quarantine = QuarantineList()
     for key, reason in enumerate(["error", "hang"]):
-        roll.admit(key, Failure(reason, "", "", "", None), epoch=1, now=0)
-    due = [roll.screen([0, 1, 0, 2], epoch, now)[1] for epoch, now in [(1, 1), (2, 2), (2, 3), (2, 602), (2, 603)]]
+        quarantine.admit(key, Failure(reason, "", "", "", None), epoch=1, now=0)
+    due = [
+        quarantine.screen([0, 1, 0, 2], epoch, now)[1] for epoch, now in [(1, 1), (2, 2), (2, 3), (2, 602), (2, 603)]
+    ]
     assert due == [set(), {0}, set(), {0}, set()]
-    assert set(roll.screen([0, 1, 0, 2], 3, 604)[0]) == {1, 2}
+    assert set(quarantine.screen([0, 1, 0, 2], 3, 604)[0]) == {1, 2}
 
 
 @pytest.mark.parametrize("bad", [7, "seven", (7, 8), [7, 8], {"key": 7}, np.int64(7), np.array([7, 8])], ids=repr)
 def test_a_quarantined_key_of_any_kind_is_found_among_plain_ones(bad):
-    roll = Roll()
-    roll.admit(bad, Failure("hang", "", "", "", None), epoch=1, now=0)
-    assert list(roll.screen([1, "two", copy.deepcopy(bad)], 1, 0)[0]) == [2]
-    assert roll.screen([1, "two", [3]], 1, 0) == roll.screen([1, "two"], 1, 0) == ({}, set())
+    quarantine = QuarantineList()
+    quarantine.admit(bad, Failure("hang", "", "", "", None), epoch=1, now=0)
+    assert list(quarantine.screen([1, "two", copy.deepcopy(bad)], 1, 0)[0]) == [2]
+    assert quarantine.screen([1, "two", [3]], 1, 0) == quarantine.screen([1, "two"], 1, 0) == ({}, set())

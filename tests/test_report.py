@@ -126,7 +126,7 @@ def test_damage_is_named_and_the_rest_is_reported(tmp_path):
 def test_only_the_page_needs_more_packages(tmp_path):
     def without_them(*flags):
         sys.modules.update(jinja2=None, matplotlib=None)
-        sys.modules.pop("robustloader._report.page", None)
+        sys.modules.pop("robustloader._tools.report.page", None)
         return sys.modules["commands"].main(["report", str(VERSION_1), *flags])
 
     assert Forked(without_them).finish().status == 0

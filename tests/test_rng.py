@@ -6,29 +6,29 @@ import numpy as np
 import pytest
 from support import assert_same, draws, rng_states, seed_all
 
-from robustloader import _rng
+from robustloader._platform import generators
 
 
 @pytest.mark.parametrize("public", [False, True])
 @pytest.mark.parametrize("drawn", [0, 1, 2, 701])
 def test_a_snapshot_is_the_whole_state(drawn, public, monkeypatch):
     if public:
-        monkeypatch.setattr(_rng, "_read_python", random.getstate)
-        monkeypatch.setattr(_rng, "_read_numpy", lambda: (_rng._PublicNumpyState(),))
+        monkeypatch.setattr(generators, "_read_python", random.getstate)
+        monkeypatch.setattr(generators, "_read_numpy", lambda: (generators._PublicNumpyState(),))
     seed_all()
     for _ in range(drawn):
         draws()
-    expected, snapshot = rng_states(), _rng.capture()
-    assert _rng.capture() == snapshot
+    expected, snapshot = rng_states(), generators.capture()
+    assert generators.capture() == snapshot
     np.random.normal()  # perhaps only the cached Gaussian
-    assert _rng.capture() != snapshot
+    assert generators.capture() != snapshot
     draws()
-    _rng.restore(snapshot)
+    generators.restore(snapshot)
     assert_same(rng_states(), expected)
 
 
 def test_the_quick_way_is_in_use():
-    assert all(isinstance(part[0], bytes) for part in _rng.capture()[:2])
+    assert all(isinstance(part[0], bytes) for part in generators.capture()[:2])
 
 
 @pytest.mark.skipif(not hasattr(np.random, "set_bit_generator"), reason="new in numpy 1.24")
@@ -36,7 +36,7 @@ def test_another_bit_generator():
     before = np.random.get_bit_generator()
     np.random.set_bit_generator(np.random.PCG64(1))
     try:
-        with _rng.preserved():
+        with generators.preserved():
             first = draws()
         assert_same(draws(), first)
     finally:

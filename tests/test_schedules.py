@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from simulation import Die, World
 
 from robustloader import DataLoader, TooManyBadSamples, WorkerDied
-from robustloader._policy.blame import DEATHS_WITHOUT_PROGRESS
+from robustloader._core.blame import DEATHS_WITHOUT_PROGRESS
 
 SCHEDULES_EACH = 2500
 PASSING = ["kill", "crash", "hang", "memory", "supervisor", "error", "outage", "long outage"]

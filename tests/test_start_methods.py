@@ -260,7 +260,7 @@ def test_the_import_needs_nothing_that_only_linux_has(program):
         loader = robustloader.DataLoader([1, None], 2)
         loader.on_error = "skip"
         print(list(loader), loader.health.as_dict()["skipped"])
-        import robustloader._cli.scan
+        import robustloader._tools.cli.scan
     """
     trainer = program(source)
     assert (trainer.finish(), trainer.out) == (0, "[tensor([1])] 1\n"), trainer.err

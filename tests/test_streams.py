@@ -170,7 +170,7 @@ class SlowToUnpickle(Ordered):
 
 
 def test_a_replacement_that_is_slow_to_start_keeps_its_turns(monkeypatch):
-    monkeypatch.setattr("robustloader._trainer.pool.FIRST_ITEM_WAIT", 1.0)
+    monkeypatch.setattr("robustloader._engine.pool.FIRST_ITEM_WAIT", 1.0)
     loader = robust(SlowToUnpickle(Samples(80)), multiprocessing_context="spawn", **OPTIONS)
     assert_same(with_kills(loader, [2]), clean_run(Ordered(Samples(80)), **OPTIONS))
 

@@ -13,8 +13,8 @@ from commands import Forked, assert_usage_error, command, start
 from support import is_gone, wait_until
 
 from robustloader import DataLoader
-from robustloader._stress import harness, material, rounds
-from robustloader._stress.schedule import ROUNDS_IN_A_CYCLE, Kind, round_at, round_of_one
+from robustloader._tools.stress import harness, rounds, workload
+from robustloader._tools.stress.schedule import ROUNDS_IN_A_CYCLE, Kind, round_at, round_of_one
 
 DATA = """
 import os, pickle, random, tempfile, time, torch
@@ -166,7 +166,7 @@ def is_silent(batches, _):
     ],
 )
 def test_a_broken_loader_is_caught(mangle, promise, words):
-    impatient = dataclasses.replace(material.builtin(), patience=3 if mangle is hangs else 60)
+    impatient = dataclasses.replace(workload.builtin(), stuck_after=3 if mangle is hangs else 60)
     _, breaches = rounds.play(round_of_one(0, Kind.SEGFAULT, False), impatient, broken(mangle))
     assert any(breach.promise == promise and words in breach.text for breach in breaches), breaches
 
@@ -187,12 +187,14 @@ def test_a_broken_promise_is_exit_status_1(monkeypatch):
     ],
 )
 def test_how_torch_fares(kind, fate):
-    patience = {Kind.HANG: 8, Kind.ERROR: 30}.get(kind, 100)  # torch takes 10 s to clean up after an error
-    assert rounds.fate_of_torch(0, kind, dataclasses.replace(material.builtin(), patience=patience)).startswith(fate)
+    stuck_after = {Kind.HANG: 8, Kind.ERROR: 30}.get(kind, 100)  # torch takes 10 s to clean up after an error
+    assert rounds.fate_of_torch(0, kind, dataclasses.replace(workload.builtin(), stuck_after=stuck_after)).startswith(
+        fate
+    )
 
 
 def test_compare_has_a_line_for_every_fault(monkeypatch):
-    monkeypatch.setattr(rounds, "fate_of_torch", lambda seed, kind, material: f"fate of {kind.name}")
+    monkeypatch.setattr(rounds, "fate_of_torch", lambda seed, kind, workload: f"fate of {kind.name}")
     done = command("stress", "--round", 0, "--compare")
     assert done.status == 0 and all(f"fate of {kind.name}\n" in done.out for kind in Kind)
 

@@ -102,16 +102,16 @@ def test_each_tensor_has_its_own_storage_and_labels_pin_no_block():
 def test_a_forked_child_keeps_its_batch():
     batches = iter(robust(Large(400), **OPTIONS))
     images, _ = next(batches)
-    wake, signal = os.pipe()
+    find_position, signal = os.pipe()
     child = os.fork()
     if child == 0:
-        os.read(wake, 1)
+        os.read(find_position, 1)
         os._exit(0 if images[:, 0].tolist() == [0, 1, 2, 3] and len(mapped_blocks()) <= 8 else 1)
     del images
     assert sum(1 for _ in batches) == 99
     os.write(signal, b"!")
     assert os.waitpid(child, 0)[1] == 0
-    os.close(wake), os.close(signal)
+    os.close(find_position), os.close(signal)
 
 
 @pytest.mark.parametrize("room", [None, 20])

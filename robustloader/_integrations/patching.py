@@ -8,12 +8,12 @@ from typing import Any
 
 import torch.utils.data
 
-from .. import _torch
-from .._health import Health
-from .._loader import DataLoader
-from .._protection import Protection, check_options, inherited_health, tag_loader
-from .._trainer.iterator import LoaderIterator
-from .._trainer.ledger import Ledger
+from .._api.health import Health
+from .._api.loader import DataLoader
+from .._api.protection import Protection, check_options, inherited_health, tag_loader
+from .._engine.iterator import LoaderIterator
+from .._observe.loader_state import LoaderState
+from .._platform import torch_internals
 from .subclasses import can_protect
 
 _TorchLoader: Any = torch.utils.data.DataLoader
@@ -60,7 +60,7 @@ def _install() -> None:
 
     @functools.wraps(begin)
     def begin_protected(self: Any) -> Any:
-        if _in_force and type(getattr(self, "_iterator", None)) is _torch.WorkerIterator:
+        if _in_force and type(getattr(self, "_iterator", None)) is torch_internals.WorkerIterator:
             self._iterator = None  # persistent workers from before the patch
         return begin(self)
 
@@ -77,7 +77,7 @@ def _install() -> None:
         options = {name: value for each in _in_force for name, value in each._options.items()}
         return LoaderIterator(self, Protection(**options, health=self.health))
 
-    health = functools.cached_property(lambda _: Health(Ledger()))  # for loaders that were built earlier
+    health = functools.cached_property(lambda _: Health(LoaderState()))  # for loaders that were built earlier
     health.__set_name__(_TorchLoader, "health")
     _TorchLoader.__iter__ = begin_protected
     _TorchLoader.__init__, _TorchLoader._get_iterator, _TorchLoader.health = (

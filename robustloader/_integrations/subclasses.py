@@ -6,7 +6,7 @@ import inspect
 import weakref
 from typing import Any
 
-from .._trainer.reporter import logger
+from .._observe.reporter import logger
 
 _named: weakref.WeakSet[type] = weakref.WeakSet()
 

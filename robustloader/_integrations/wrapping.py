@@ -7,9 +7,9 @@ from typing import Any
 
 import torch.utils.data
 
-from .. import _torch
-from .._loader import DataLoader
-from .._protection import OPTION_NAMES, Protection, check_options, tag_loader
+from .._api.loader import DataLoader
+from .._api.protection import OPTION_NAMES, Protection, check_options, tag_loader
+from .._platform import torch_internals
 from .subclasses import can_protect
 
 _TorchLoader: Any = torch.utils.data.DataLoader
@@ -30,7 +30,7 @@ def wrap(loader: Any, **options: Any) -> Any:
     if not can_protect(loader, by_patch=False):
         return loader
     state = {**vars(loader), "_iterator": None}
-    for name in ("_live_iterators", "_bookmark", "__pl_saved_args", "__pl_saved_kwargs"):  # these are the original's
+    for name in ("_live_iterators", "_epoch_position", "__pl_saved_args", "__pl_saved_kwargs"):  # these are the original's
         state.pop(name, None)
     own = () if isinstance(loader, DataLoader) else [name for name in OPTION_NAMES if hasattr(loader, name)]
     twin = _blank(kind, protection, frozenset(own) | getattr(loader, "_foreign_names", frozenset()))
@@ -40,7 +40,7 @@ def wrap(loader: Any, **options: Any) -> Any:
     if twin._wrapped_with is not None:
         type(twin)._wrapped_tag = vars(twin)["timeout"]
     for name, value in state.items():
-        if isinstance(value, _torch.BaseIterator):  # it keeps one iterator for all its epochs
+        if isinstance(value, torch_internals.BaseIterator):  # it keeps one iterator for all its epochs
             vars(twin)[name] = _TorchLoader.__iter__(twin)
     return twin
 

@@ -11,14 +11,14 @@ from typing import Any, Callable, NamedTuple
 import torch
 import torch.distributed as dist
 
-from .. import _torch
-from .._errors import RankFailed
+from .._core.errors import RankFailed
+from .._platform import torch_internals
 
 _LONGEST_CAUSE = 2000
 _STEP_MASK = (1 << 30) - 1
 _PATIENCE = datetime.timedelta(days=1)  # a rank may be evaluating or saving; a dead one is noticed at once
 _SLICE = datetime.timedelta(seconds=0.25)  # a wait inside gloo is deaf to Ctrl-C
-_assemblies: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Assembly]] = weakref.WeakKeyDictionary()
+_vote_groups: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], VoteGroup]] = weakref.WeakKeyDictionary()
 
 
 class Vote(IntEnum):
@@ -43,15 +43,15 @@ class Ballot(NamedTuple):
         return (~self.step & _STEP_MASK) << 32 | (self.step & _STEP_MASK) << 2 | self.vote
 
 
-def assembly_of(group: Any) -> Assembly:
-    ranks = _torch.ranks_of(None if group is True else group)
-    assemblies = _assemblies.setdefault(dist.group.WORLD, {})
-    if ranks not in assemblies:
-        assemblies[ranks] = Assembly(ranks)
-    return assemblies[ranks]
+def vote_group_of(group: Any) -> VoteGroup:
+    ranks = torch_internals.ranks_of(None if group is True else group)
+    vote_groups = _vote_groups.setdefault(dist.group.WORLD, {})
+    if ranks not in vote_groups:
+        vote_groups[ranks] = VoteGroup(ranks)
+    return vote_groups[ranks]
 
 
-class Assembly:
+class VoteGroup:
     """A gloo group of the loaders' own, so that its messages can't come between the model's.
 
     Every wait calls `meanwhile` now and then. If that raises, the vote stays open for the next call.
@@ -83,7 +83,7 @@ class Assembly:
 
     def _meet(self, meanwhile: Callable[[], None]) -> None:
         """Unlike `new_group`, this needs no call from the ranks outside the group, and can be interrupted."""
-        store = _torch.job_store(f"lockstep/{hash(self._ranks)}")
+        store = torch_internals.job_store(f"lockstep/{hash(self._ranks)}")
         pause = 0.005
         while True:
             try:

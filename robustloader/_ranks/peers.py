@@ -8,13 +8,13 @@ from typing import Any, Callable
 
 import torch.distributed as dist
 
-from .._errors import RankFailed
-from .._policy.hangs import FIRST_REPORT
-from .._text import duration, show_error
-from .._trainer.judge import Ruling
-from .._trainer.reporter import Reporter
-from .lockstep import Ballot, Vote, assembly_of
-from .lookout import lookout
+from .._core.errors import RankFailed
+from .._core.hangs import FIRST_REPORT
+from .._core.text import duration, show_error
+from .._observe.reporter import Reporter
+from .._sources.judge import Ruling
+from .failure_watcher import failure_watcher
+from .lockstep import Ballot, Vote, vote_group_of
 
 
 def peers_for(lockstep: Any, on_error: str, reporter: Reporter) -> InStep | Apart | None:
@@ -39,26 +39,26 @@ class Apart:
     """No collective is started, since the loader may be in use on this rank alone."""
 
     def __init__(self) -> None:
-        self._lookout = lookout()
-        self._lookout.note_start(self)
+        self._failure_watcher = failure_watcher()
+        self._failure_watcher.note_start(self)
 
     def settle(self, ruling: Ruling, check_time: Callable[[], None]) -> Ruling:
         if ruling.error is None or isinstance(ruling.error, StopIteration):
-            self._lookout.note_progress()
+            self._failure_watcher.note_progress()
             if ruling.error is not None:
                 self.leave()
         else:
-            self._lookout.note_failure(_cause_of(ruling.error))
+            self._failure_watcher.note_failure(_cause_of(ruling.error))
         return ruling
 
     def leave(self) -> None:
-        self._lookout.note_end(self)
+        self._failure_watcher.note_end(self)
 
 
 class InStep:
     def __init__(self, group: Any, reporter: Reporter) -> None:
         self._reporter = reporter
-        self._assembly = assembly_of(group)
+        self._vote_group = vote_group_of(group)
         self._name = object()
         self._step = 0
         self._has_ended = False
@@ -81,7 +81,7 @@ class InStep:
 
         ballot = Ballot(self._name, self._step, vote, "" if error is None else _cause_of(error))
         try:
-            result = self._assembly.agree(ballot, meanwhile)
+            result = self._vote_group.agree(ballot, meanwhile)
         except RankFailed as failure:
             return ruling if vote is Vote.FAILURE else Ruling(error=failure)
         self._step += 1

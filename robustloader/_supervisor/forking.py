@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import torch
 
-from .._system import processes
+from .._platform import processes
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 

@@ -14,21 +14,33 @@ from typing import Any
 
 import psutil
 
-from .._fetch.jobs import Notice
-from .._policy.faults import ON_A_SAMPLE, Phase
-from .._policy.hangs import Pace, Stall
-from .._system import forks, libc, lifelines, processes, signals
-from .._system.heap import return_freed_memory
-from .._system.pages import map_shared
-from .._text import duration
-from .._transport.board import FAREWELL, HAS_HUNG, JOB, PHASE, PID, POSITION, PULSE, RESTARTS, SLOWEST, STOP, Board
-from .._transport.cargo import Cargo
+from .._core.faults import ON_A_SAMPLE, Phase
+from .._core.hangs import Pace, Stall
+from .._core.jobs import Notice
+from .._core.text import duration
+from .._platform import forks, libc, lifelines, processes, signals
+from .._platform.heap import return_freed_memory
+from .._platform.pages import map_shared
 from .._transport.channel import Channel, close_all, wait_for
-from .._transport.messages import Briefing, EnsureWorker, KnownHang, Left, Refused, Stalled, Started
+from .._transport.messages import EnsureWorker, KnownHang, Left, Refused, Stalled, Started, SupervisorConfig
+from .._transport.pickled_dataset import PickledDataset
+from .._transport.status_page import (
+    ENDING,
+    HAS_HUNG,
+    JOB,
+    PHASE,
+    PID,
+    POSITION,
+    RESTARTS,
+    SLOWEST,
+    STOP,
+    TICKS,
+    StatusPage,
+)
 from .._worker.isolation import OWNER_VARIABLE
 from .forking import can_fork_after_importing
 from .memory import MemoryWatch
-from .ward import Ward, process_state
+from .watched_worker import WatchedWorker, process_state
 
 _TICK, _SHORTEST_TICK = 0.25, 0.005
 _GRACE = 1.0  # for workers to finish the sample in hand
@@ -37,14 +49,14 @@ _UNASKED_STARTS = 3  # in a row, of a worker that dies before it is given a job
 _GONE = (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
 
 
-def supervise(briefing: Briefing, source: Any, board_file: int, channel_fd: int) -> None:
+def supervise(config: SupervisorConfig, source: Any, status_file: int, channel_fd: int) -> None:
     libc.name_process("robust-super")
     libc.adopt_orphans()
-    supervisor = _Supervisor(briefing, source, board_file, channel_fd)
+    supervisor = _Supervisor(config, source, status_file, channel_fd)
     try:
         supervisor.run()
     finally:
-        supervisor.dismiss_workers()
+        supervisor.stop_workers()
 
 
 class _Alarm:
@@ -68,39 +80,41 @@ class _Alarm:
 
 
 class _Supervisor:
-    def __init__(self, briefing: Briefing, source: Any, board_file: int, channel_fd: int) -> None:
-        self._briefing = briefing
+    def __init__(self, config: SupervisorConfig, source: Any, status_file: int, channel_fd: int) -> None:
+        self._config = config
         self._source = source
-        self._board_file = board_file
-        self._board = Board(map_shared(board_file).handle())
+        self._status_file = status_file
+        self._status_page = StatusPage(map_shared(status_file).handle())
         self._channel = Channel(channel_fd)
-        can_fork = not isinstance(source, Cargo) or can_fork_after_importing(source.modules)
+        can_fork = not isinstance(source, PickledDataset) or can_fork_after_importing(source.modules)
         self._method = "fork" if can_fork else "spawn"
         lifelines.continue_instead(channel_fd)  # from here on it can see for itself whether the trainer lives
         processes.remove_openmp_file(os.getpid())
-        if briefing.options.budget_bytes:
+        if config.options.budget_bytes:
             return_freed_memory()  # a worker that filled the trainer's free pages would not be seen to grow
         self._alarm = _Alarm()
-        self._wards: dict[int, Ward] = {}
-        self._unasked = [0] * briefing.workers
+        self._watched_workers: dict[int, WatchedWorker] = {}
+        self._unasked = [0] * config.workers
         self._pace = Pace()
-        self._memory = MemoryWatch(briefing, self._board, lambda text: self._channel.send(Notice("memory", text)))
-        self._reporting: set[Ward] = set()
+        self._memory = MemoryWatch(config, self._status_page, lambda text: self._channel.send(Notice("memory", text)))
+        self._reporting: set[WatchedWorker] = set()
         self._known_hangs: set[str] = set()
-        timeout = briefing.options.sample_timeout
+        timeout = config.options.sample_timeout
         self._tick = min(_TICK, max(timeout / 8, _SHORTEST_TICK)) if isinstance(timeout, (int, float)) else _TICK
 
     def run(self) -> None:
-        self._board.supervisor[PULSE] += 1
-        for worker in range(self._briefing.workers):
+        self._status_page.supervisor[TICKS] += 1
+        for worker in range(self._config.workers):
             self._start(worker)
         watched_at = time.monotonic()
         while True:
-            self._board.supervisor[PULSE] += 1
-            seconds = min(watched_at + self._tick - time.monotonic(), self._memory.interval(self._wards.values()))
+            self._status_page.supervisor[TICKS] += 1
+            seconds = min(
+                watched_at + self._tick - time.monotonic(), self._memory.interval(self._watched_workers.values())
+            )
             readable = wait_for([self._channel], seconds, self._alarm.fd)
             orders = list(iter(self._channel.receive, None)) if readable else []
-            if self._channel.ended or self._board.supervisor[STOP]:
+            if self._channel.ended or self._status_page.supervisor[STOP]:
                 return
             if readable:
                 self._alarm.clear()
@@ -109,9 +123,9 @@ class _Supervisor:
                 self._obey(order)
             now = time.monotonic()
             at_tick = now - watched_at >= self._tick
-            self._memory.look(self._wards.values(), now, at_tick)
+            self._memory.look(self._watched_workers.values(), now, at_tick)
             if at_tick:
-                trainer = process_state(self._briefing.trainer_pid)
+                trainer = process_state(self._config.trainer_pid)
                 if trainer in _GONE:
                     return
                 # A long gap means that this process was suspended, and the rest of the job with it.
@@ -125,61 +139,63 @@ class _Supervisor:
             self._start(order.worker, order.is_retry)
             return
         self._known_hangs.add(order.trace)
-        if isinstance(timeout := self._briefing.options.sample_timeout, (int, float)):
+        if isinstance(timeout := self._config.options.sample_timeout, (int, float)):
             self._tick = min(self._tick, max(timeout / 50, _SHORTEST_TICK))
 
     def _start(self, worker: int, is_retry: bool = False) -> None:
-        if worker in self._wards or self._board.supervisor[STOP]:
+        if worker in self._watched_workers or self._status_page.supervisor[STOP]:
             return
-        row = self._board.workers[worker]
+        row = self._status_page.workers[worker]
         is_restart = row[PID] != 0 and not is_retry
-        options = self._briefing.options
-        stall = Stall(options.sample_timeout, self._briefing.is_stream, self._pace)
-        ward = Ward(worker, self._board, stall, options.budget_bytes)
+        options = self._config.options
+        stall = Stall(options.sample_timeout, self._config.is_stream, self._pace)
+        watched = WatchedWorker(worker, self._status_page, stall, options.budget_bytes)
         try:
-            trainers_end = ward.start(self._method, self._source, self._board_file)
+            trainers_end = watched.start(self._method, self._source, self._status_file)
         except OSError as error:
             self._channel.send(Refused(worker, error))
             return
-        self._wards[worker] = ward
-        self._board.supervisor[RESTARTS] += is_restart
-        self._board.supervisor[PULSE] += 1
-        self._channel.send(Started(worker, ward.pid), [trainers_end])
+        self._watched_workers[worker] = watched
+        self._status_page.supervisor[RESTARTS] += is_restart
+        self._status_page.supervisor[TICKS] += 1
+        self._channel.send(Started(worker, watched.pid), [trainers_end])
 
-    def _ended_wards(self) -> list[tuple[Ward, int | None]]:
+    def _reap_children(self) -> list[tuple[WatchedWorker, int | None]]:
         """Reaps every child that has ended, adopted orphans too."""
         ended = []
         with contextlib.suppress(ChildProcessError):
             while (news := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) is not None:
-                ward = next((ward for ward in self._wards.values() if ward.pid == news.si_pid), None)
-                if ward is None:
+                watched = next(
+                    (watched for watched in self._watched_workers.values() if watched.pid == news.si_pid), None
+                )
+                if watched is None:
                     os.waitpid(news.si_pid, 0)
                 else:
-                    ended.append((self._wards.pop(ward.worker), ward.reap()))
+                    ended.append((self._watched_workers.pop(watched.worker), watched.reap()))
         return ended
 
     def _reap(self) -> None:
-        ended = self._ended_wards()
-        for ward, status in ended:
-            self._bury(ward, status)
+        ended = self._reap_children()
+        for watched, status in ended:
+            self._report_end(watched, status)
         if ended:
             self._kill_strays()
 
-    def _bury(self, ward: Ward, status: int | None) -> None:
-        worker, phase = ward.worker, ward.row[PHASE]
-        death = None if phase == Phase.LEFT else ward.post_mortem(status, self._memory.explain_sigkill)
+    def _report_end(self, watched: WatchedWorker, status: int | None) -> None:
+        worker, phase = watched.worker, watched.row[PHASE]
+        death = None if phase == Phase.LEFT else watched.describe_death(status, self._memory.explain_sigkill)
         self._channel.send(death or Left(worker))
-        ward.vacate()
-        self._reporting.discard(ward)
-        self._unasked[worker] = 0 if ward.row[JOB] >= 0 else self._unasked[worker] + 1
+        watched.release_memory()
+        self._reporting.discard(watched)
+        self._unasked[worker] = 0 if watched.row[JOB] >= 0 else self._unasked[worker] + 1
         if death is None or self._unasked[worker] >= _UNASKED_STARTS:
             return  # the trainer says when
-        if death.reason is None or phase not in (Phase.STARTING, Phase.WITNESS):
+        if death.reason is None or phase not in (Phase.STARTING, Phase.KNOWN_GOOD):
             self._start(worker)
 
     def _kill_strays(self) -> None:
         """End the descendants of dead workers that had left their process group."""
-        living = {ward.pid for ward in self._wards.values()}
+        living = {watched.pid for watched in self._watched_workers.values()}
         for child in psutil.Process().children():
             with contextlib.suppress(psutil.Error, OSError):
                 if child.pid in living or os.getpgid(child.pid) in living:
@@ -189,78 +205,80 @@ class _Supervisor:
                         process.kill()
 
     def _watch(self, elapsed: float, now: float) -> None:
-        for ward in self._wards.values():
-            is_sample = ward.row[PHASE] not in (Phase.STARTING, Phase.IDLE, Phase.LEFT)
-            ward.stall.observe(ward.beat, ward.owes_work, elapsed, now, is_sample)
-            if ward.row[SLOWEST]:
-                self._pace.note(ward.row[SLOWEST] / 1e6, now)
-                ward.row[SLOWEST] = 0
-        for ward in list(self._wards.values()):
-            if ward.enforce(now):
-                self._bury(self._wards.pop(ward.worker), None)
-            elif ward.sentence is None:
-                self._check_progress(ward, elapsed, now)
+        for watched in self._watched_workers.values():
+            is_sample = watched.row[PHASE] not in (Phase.STARTING, Phase.IDLE, Phase.LEFT)
+            watched.stall.observe(watched.beat, watched.owes_work, elapsed, now, is_sample)
+            if watched.row[SLOWEST]:
+                self._pace.note(watched.row[SLOWEST] / 1e6, now)
+                watched.row[SLOWEST] = 0
+        for watched in list(self._watched_workers.values()):
+            if watched.enforce(now):
+                self._report_end(self._watched_workers.pop(watched.worker), None)
+            elif watched.kill_reason is None:
+                self._check_progress(watched, elapsed, now)
 
-    def _check_progress(self, ward: Ward, elapsed: float, now: float) -> None:
-        stall = ward.stall
+    def _check_progress(self, watched: WatchedWorker, elapsed: float, now: float) -> None:
+        stall = watched.stall
         if not stall.seconds:
-            ward.forget_usage()
-            ward.stack_check = None
-            self._reporting.discard(ward)
+            watched.forget_usage()
+            watched.stack_check = None
+            self._reporting.discard(watched)
             return
-        if ward.row[PHASE] == Phase.LEFT:  # a thread of the dataset's may keep it from ending
+        if watched.row[PHASE] == Phase.LEFT:  # a thread of the dataset's may keep it from ending
             if stall.seconds > _GRACE:
-                ward.kill()
+                watched.kill()
             return
-        if (stall.seconds - elapsed) // _USAGE_INTERVAL < stall.seconds // _USAGE_INTERVAL and ward.has_been_busy(now):
+        if (stall.seconds - elapsed) // _USAGE_INTERVAL < stall.seconds // _USAGE_INTERVAL and watched.has_been_busy(
+            now
+        ):
             stall.note_busy()
-        stopped = ward.is_stopped
-        limit = stall.limit(starting=ward.row[PHASE] == Phase.STARTING and not stopped)
-        if stall.seconds >= limit or (not stopped and self._hangs_again(ward)):
-            others = (other for other in self._wards.values() if other is not ward)
+        stopped = watched.is_stopped
+        limit = stall.limit(starting=watched.row[PHASE] == Phase.STARTING and not stopped)
+        if stall.seconds >= limit or (not stopped and self._hangs_again(watched)):
+            others = (other for other in self._watched_workers.values() if other is not watched)
             crowded = any(other.stall.seconds >= stall.seconds / 2 for other in others)
             state = "was frozen by a signal" if stopped else "hung, with no progress"
-            ward.condemn("hang", f"{state} for {duration(stall.seconds)}, and was killed", crowded)
-        elif ward in self._reporting:  # it has had a tick to write its stack
-            self._reporting.remove(ward)
-            position = ward.row[POSITION] if ward.row[PHASE] in ON_A_SAMPLE else None
-            facts = (stall.seconds, limit, stopped, ward.stack().text)
-            self._channel.send(Stalled(ward.worker, ward.row[JOB], position, *facts))
+            watched.order_kill("hang", f"{state} for {duration(stall.seconds)}, and was killed", crowded)
+        elif watched in self._reporting:  # it has had a tick to write its stack
+            self._reporting.remove(watched)
+            position = watched.row[POSITION] if watched.row[PHASE] in ON_A_SAMPLE else None
+            facts = (stall.seconds, limit, stopped, watched.stack().text)
+            self._channel.send(Stalled(watched.worker, watched.row[JOB], position, *facts))
         elif stall.report_is_due():
             if not stopped:
-                ward.ask_for_stack()
-            self._reporting.add(ward)
+                watched.ask_for_stack()
+            self._reporting.add(watched)
 
-    def _hangs_again(self, ward: Ward) -> bool:
+    def _hangs_again(self, watched: WatchedWorker) -> bool:
         """Whether it has stalled for the short limit, on a sample that has hung before or where others have."""
-        if ward.row[PHASE] not in ON_A_SAMPLE or ward.stall.seconds < ward.stall.short_limit():
+        if watched.row[PHASE] not in ON_A_SAMPLE or watched.stall.seconds < watched.stall.short_limit():
             return False
-        if ward.row[HAS_HUNG]:
+        if watched.row[HAS_HUNG]:
             return True
-        if not self._known_hangs or ward.stack_check == "read":
+        if not self._known_hangs or watched.stack_check == "read":
             return False
-        if ward.stack_check is None:
-            ward.stack_check = "asked"
-            ward.ask_for_stack()
+        if watched.stack_check is None:
+            watched.stack_check = "asked"
+            watched.ask_for_stack()
             return False
-        stack = ward.stack()
+        stack = watched.stack()
         if stack.text:  # otherwise it hasn't been written yet
-            ward.stack_check = "read"
+            watched.stack_check = "read"
         return stack.trace in self._known_hangs
 
-    def dismiss_workers(self) -> None:
-        self._board.supervisor[FAREWELL] = 1
-        self._board.order_stop()
+    def stop_workers(self) -> None:
+        self._status_page.supervisor[ENDING] = 1
+        self._status_page.order_stop()
         deadline = time.monotonic() + _GRACE
-        while self._wards and time.monotonic() < deadline:
-            for ward, status in self._ended_wards():
-                if status and ward.row[PHASE] != Phase.LEFT:
-                    self._channel.send(ward.post_mortem(status, self._memory.explain_sigkill))
-            if self._wards:
+        while self._watched_workers and time.monotonic() < deadline:
+            for watched, status in self._reap_children():
+                if status and watched.row[PHASE] != Phase.LEFT:
+                    self._channel.send(watched.describe_death(status, self._memory.explain_sigkill))
+            if self._watched_workers:
                 wait_for([], deadline - time.monotonic(), self._alarm.fd)
                 self._alarm.clear()
-        for ward in self._wards.values():
-            ward.kill()
+        for watched in self._watched_workers.values():
+            watched.kill()
         deadline = time.monotonic() + _GRACE / 2
         while self._has_children() and time.monotonic() < deadline:
             self._kill_strays()
@@ -269,7 +287,7 @@ class _Supervisor:
         self._channel.leave_open_until_exit()
 
     def _has_children(self) -> bool:
-        self._ended_wards()
+        self._reap_children()
         try:
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         except ChildProcessError:

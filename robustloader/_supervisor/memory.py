@@ -5,19 +5,31 @@ from __future__ import annotations
 import math
 from typing import Callable, Collection
 
-from .._policy import memory
-from .._policy.faults import ON_A_SAMPLE, Phase
-from .._system.limits import Limit, Limits
-from .._text import duration, size
-from .._transport.board import BATCHES, CLAIM, FOR_MEMORY, FRESH, LIMIT, PHASE, RECYCLE, ROOM, SIZE, STOP, Board
-from .._transport.messages import Briefing
-from .ward import Ward
+from .._core import memory
+from .._core.faults import ON_A_SAMPLE, Phase
+from .._core.text import duration, size
+from .._platform.limits import Limit, Limits
+from .._transport.messages import SupervisorConfig
+from .._transport.status_page import (
+    BATCHES,
+    CLAIM,
+    FOR_MEMORY,
+    FRESH,
+    LIMIT,
+    PHASE,
+    RECYCLE,
+    ROOM,
+    SIZE,
+    STOP,
+    StatusPage,
+)
+from .watched_worker import WatchedWorker
 
 SYSTEM_ROOT = "/"
 _BUSY_INTERVAL, _IDLE_INTERVAL = 0.008, 0.06  # between looks, under an explicit budget
 _LIMITS_INTERVAL = 2.0
 _KILL_LASTS = 60.0  # a large process takes a while to die after the kernel has counted it
-_IN_USER_CODE = (*ON_A_SAMPLE, Phase.BATCH, Phase.WITNESS, Phase.STARTING)
+_IN_USER_CODE = (*ON_A_SAMPLE, Phase.BATCH, Phase.KNOWN_GOOD, Phase.STARTING)
 
 
 class _Tally:
@@ -44,11 +56,11 @@ class _Tally:
 
 
 class MemoryWatch:
-    def __init__(self, briefing: Briefing, board: Board, warn: Callable[[str], None]) -> None:
-        self._budget = briefing.options.budget_bytes
-        self._acts = briefing.options.memory_budget is not None
-        self._is_stream = briefing.is_stream
-        self._board = board
+    def __init__(self, config: SupervisorConfig, status_page: StatusPage, warn: Callable[[str], None]) -> None:
+        self._budget = config.options.budget_bytes
+        self._acts = config.options.memory_budget is not None
+        self._is_stream = config.is_stream
+        self._status_page = status_page
         self._warn = warn
         self._limits = Limits(SYSTEM_ROOT)
         self._in_cgroup, self._on_host = map(_Tally, self._limits.oom_kills())
@@ -57,57 +69,61 @@ class MemoryWatch:
         self._trend = memory.Trend()
         self._warned_of_brink = False
 
-    def interval(self, wards: Collection[Ward]) -> float:
+    def interval(self, watched_workers: Collection[WatchedWorker]) -> float:
         if self._budget is None:
             return math.inf
-        return _BUSY_INTERVAL if any(ward.row[PHASE] != Phase.IDLE for ward in wards) else _IDLE_INTERVAL
+        return (
+            _BUSY_INTERVAL if any(watched.row[PHASE] != Phase.IDLE for watched in watched_workers) else _IDLE_INTERVAL
+        )
 
-    def look(self, wards: Collection[Ward], now: float, at_tick: bool) -> None:
+    def look(self, watched_workers: Collection[WatchedWorker], now: float, at_tick: bool) -> None:
         if self._budget is not None:
-            self._keep_to_budget(wards, self._budget, at_tick)
+            self._keep_to_budget(watched_workers, self._budget, at_tick)
         elif at_tick:
-            for ward in wards:
-                ward.row[SIZE] = ward.measure()
-                if ward.row[BATCHES] and not ward.row[FRESH]:
-                    ward.row[FRESH] = ward.size
+            for watched in watched_workers:
+                watched.row[SIZE] = watched.measure()
+                if watched.row[BATCHES] and not watched.row[FRESH]:
+                    watched.row[FRESH] = watched.size
         if at_tick:
-            self._follow_limits(wards, now)
+            self._follow_limits(watched_workers, now)
 
-    def _keep_to_budget(self, wards: Collection[Ward], budget: int, at_tick: bool) -> None:
+    def _keep_to_budget(self, watched_workers: Collection[WatchedWorker], budget: int, at_tick: bool) -> None:
         """The workers keep to it between batches. This is for growth that they didn't expect."""
-        busy = [ward for ward in wards if ward.row[PHASE] != Phase.IDLE]
-        for ward in wards if at_tick else busy:
-            row = ward.row
-            row[SIZE] = ward.measure()
-            row[CLAIM] = max(row[CLAIM], ward.size)
+        busy = [watched for watched in watched_workers if watched.row[PHASE] != Phase.IDLE]
+        for watched in watched_workers if at_tick else busy:
+            row = watched.row
+            row[SIZE] = watched.measure()
+            row[CLAIM] = max(row[CLAIM], watched.size)
             if not row[BATCHES]:
-                row[FRESH] = max(row[FRESH], ward.size_before_sample)
+                row[FRESH] = max(row[FRESH], watched.size_before_sample)
         if not busy and not at_tick:
             return
-        loads = self._board.loads()
-        for ward in busy:
-            if ward.row[PHASE] in _IN_USER_CODE and memory.is_runaway(
-                loads, ward.worker, ward.growth_in_sample, budget
+        loads = self._status_page.loads()
+        for watched in busy:
+            if watched.row[PHASE] in _IN_USER_CODE and memory.is_runaway(
+                loads, watched.worker, watched.growth_in_sample, budget
             ):
-                self._stop_runaway(ward, f"memory_budget is {size(budget)}")
+                self._stop_runaway(watched, f"memory_budget is {size(budget)}")
         if not memory.is_overrun(loads, budget):
             return
         largest = memory.largest_recyclable(loads, budget)
         if largest is not None:
-            self._board.workers[largest][RECYCLE] = FOR_MEMORY
+            self._status_page.workers[largest][RECYCLE] = FOR_MEMORY
             if not self._is_stream:  # whose items in hand may be the only copies
-                self._board.workers[largest][STOP] = FOR_MEMORY
+                self._status_page.workers[largest][STOP] = FOR_MEMORY
         elif memory.fresh_total(loads) > budget:
-            for ward in busy:
-                ward.row[STOP] = FOR_MEMORY
+            for watched in busy:
+                watched.row[STOP] = FOR_MEMORY
 
-    def _stop_runaway(self, ward: Ward, against: str) -> None:
-        if ward.sentence is None:
-            ward.condemn("memory", f"took {size(ward.growth_in_sample)} in one step ({against}), and was killed")
+    def _stop_runaway(self, watched: WatchedWorker, against: str) -> None:
+        if watched.kill_reason is None:
+            watched.order_kill(
+                "memory", f"took {size(watched.growth_in_sample)} in one step ({against}), and was killed"
+            )
 
-    def _follow_limits(self, wards: Collection[Ward], now: float) -> None:
-        total = sum(ward.size for ward in wards)
-        if all(ward.row[BATCHES] for ward in wards) or self._trend.has_begun:
+    def _follow_limits(self, watched_workers: Collection[WatchedWorker], now: float) -> None:
+        total = sum(watched.size for watched in watched_workers)
+        if all(watched.row[BATCHES] for watched in watched_workers) or self._trend.has_begun:
             self._trend.note(now, total)
         moved = self._limit is not None and abs(total - self._total_then) > self._limit.room / 50
         if moved or now - self._read_at >= _LIMITS_INTERVAL:
@@ -126,18 +142,20 @@ class MemoryWatch:
                 f"{nearest.name} ({size(nearest.total)}) will be reached in {left}."
             )
         if self._budget is None and limit.room < memory.brink(limit.total, self._trend.burst):
-            self._act_at_brink(wards, limit, total)
+            self._act_at_brink(watched_workers, limit, total)
 
-    def _act_at_brink(self, wards: Collection[Ward], limit: Limit, total: int) -> None:
+    def _act_at_brink(self, watched_workers: Collection[WatchedWorker], limit: Limit, total: int) -> None:
         if not self._is_stream:  # its worker may hold the only copy of a replay buffer
-            for ward in wards:
-                if ward.row[PHASE] in _IN_USER_CODE and ward.growth_in_sample > max(2 * limit.room, limit.total / 8):
-                    self._stop_runaway(ward, f"{limit.name} is {size(limit.total)}")
+            for watched in watched_workers:
+                if watched.row[PHASE] in _IN_USER_CODE and watched.growth_in_sample > max(
+                    2 * limit.room, limit.total / 8
+                ):
+                    self._stop_runaway(watched, f"{limit.name} is {size(limit.total)}")
                     return
-            loads = self._board.loads()
+            loads = self._status_page.loads()
             largest = memory.worth_recycling(loads, limit.total)
             if largest is not None:
-                self._board.workers[largest][RECYCLE] = FOR_MEMORY
+                self._status_page.workers[largest][RECYCLE] = FOR_MEMORY
             if largest is not None or any(load.leaving for load in loads):
                 return
         if not self._warned_of_brink and limit.room < memory.brink(limit.total, 0):
@@ -152,7 +170,10 @@ class MemoryWatch:
         self._read_at = now
         self._limit = limit = self._limits.tightest()
         if limit is not None:
-            self._board.supervisor[ROOM], self._board.supervisor[LIMIT] = max(0, int(limit.room)), int(limit.total)
+            self._status_page.supervisor[ROOM], self._status_page.supervisor[LIMIT] = (
+                max(0, int(limit.room)),
+                int(limit.total),
+            )
         self._count_kills(now)
 
     def _count_kills(self, now: float) -> None:
@@ -160,13 +181,15 @@ class MemoryWatch:
         self._in_cgroup.note(kills.in_cgroup, now)
         self._on_host.note(kills.on_host, now)
 
-    def explain_sigkill(self, ward: Ward, now: float) -> tuple[str, str | None]:
+    def explain_sigkill(self, watched: WatchedWorker, now: float) -> tuple[str, str | None]:
         """How the worker ended, and what a sample would be quarantined as."""
         self._count_kills(now)
         limit = self._limit or self._limits.tightest()  # as it was: the death has made room
         against = f"{limit.name} ({size(limit.total)})" if limit else "a memory limit"
-        grown = f". It had gone from {size(ward.first_size)} to {size(ward.size)} in {duration(now - ward.born)}"
-        grown = grown if ward.first_size else ""  # it died before it was measured
+        grown = (
+            f". It had gone from {size(watched.first_size)} to {size(watched.size)} in {duration(now - watched.born)}"
+        )
+        grown = grown if watched.first_size else ""  # it died before it was measured
         in_cgroup, on_host = self._in_cgroup.claim(), self._on_host.claim()
         if in_cgroup:
             return f"was killed by the kernel's OOM killer (SIGKILL): {against} was reached{grown}", "memory"

@@ -9,7 +9,7 @@ import re
 from typing import NamedTuple
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_HARNESS = _PACKAGE + "_stress"  # its datasets stand for a user's
+_HARNESS = os.path.join(_PACKAGE, "_tools", "stress")  # its datasets stand for a user's
 _FRAME = re.compile(r'  File "(.*)", line (\d+|\?\?\?) in (.*)')
 _THREAD = re.compile(r"^(?=(?:Current thread|Thread|Stack) )", re.MULTILINE)
 

@@ -13,15 +13,15 @@ import time
 import weakref
 from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
-from .._system import forks, libc, rlimits
-from .._system.pages import HUGE, Filler, Pages, map_shared
+from .._platform import forks, libc, rlimits
+from .._platform.pages import HUGE, Filler, Pages, map_shared
 
 SMALLEST_BLOCK = 32 << 10  # below this, copying is cheaper than lending
 _MOST_BLOCKS = 512
 _MOST_NEW_BLOCKS = 64  # their descriptors go in one message
 _UNUSED_FOR = 32  # batches
 _SPARE_BATCHES = 4
-_MOST_PATIENCE = 0.2  # seconds
+_MOST_WAITING = 0.2  # seconds
 _ROOM_TO_GROW = 3
 _BATCHES_ALWAYS_OUT = 2  # one with the trainer, and one being made
 _SMALLEST_THAT_GROWS = 2 * HUGE  # from here on, a size class is a whole number of huge pages
@@ -100,7 +100,7 @@ class Arena:
     def __init__(self, await_returns: Callable[[float], bool]) -> None:
         """`await_returns` waits up to that many seconds to call `take_back`, and is false if it never will."""
         self._await_returns = await_returns
-        self._patience = 0.0  # seconds
+        self._wait_allowance = 0.0  # seconds
         self._blocks: dict[int, Block] = {}
         self._by_address: dict[int, Block] = {}
         self._free: dict[int, list[Block]] = {}  # by size
@@ -221,12 +221,12 @@ class Arena:
         In all, a worker waits no longer than it took to make those two.
         """
         block = None
-        while block is None and size >= HUGE and self._patience > 0 and self._batch >= _BATCHES_ALWAYS_OUT:
+        while block is None and size >= HUGE and self._wait_allowance > 0 and self._batch >= _BATCHES_ALWAYS_OUT:
             if not any(each.lent and each.suits(size) and each.has_room_for(size) for each in self._blocks.values()):
                 break
             began = time.monotonic()
-            may_come = self._await_returns(self._patience)
-            self._patience = self._patience - (time.monotonic() - began) if may_come else 0.0
+            may_come = self._await_returns(self._wait_allowance)
+            self._wait_allowance = self._wait_allowance - (time.monotonic() - began) if may_come else 0.0
             block = self._reuse(size) or self._regrow(size)
         return block
 
@@ -235,7 +235,7 @@ class Arena:
         self._filler.fill(block.pages, block.size, _size_class(size), size)
         block.size = _size_class(size)
         if self._batch < _BATCHES_ALWAYS_OUT:
-            self._patience = min(self._patience + time.monotonic() - began, _MOST_PATIENCE)
+            self._wait_allowance = min(self._wait_allowance + time.monotonic() - began, _MOST_WAITING)
 
     def _make(self, size: int) -> Block:
         fd = libc.memory_file(_capacity(size))

@@ -18,7 +18,7 @@ import socket
 from collections import deque
 from typing import Any, Callable, NamedTuple, Sequence
 
-from .._system import forks, libc, rlimits
+from .._platform import forks, libc, rlimits
 
 LARGEST_PACKET = 64 << 10
 MOST_DESCRIPTORS = 128

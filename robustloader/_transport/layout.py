@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Optional, Tuple
 import numpy as np
 import torch
 
-from .. import _torch
+from .._platform import torch_internals
 
 _ALIGNMENT = 16  # the widest element, so that views of any dtype can share an extent
 _CHEAP_GAP = 64 << 10
@@ -50,7 +50,7 @@ def lay_out(parts: list[Any]) -> tuple[list[Extent], list[View]]:
             views[index] = (len(extents), NAMES[part.dtype], tuple(part.shape), part.stride(), 0)
             extents.append(Extent(0, 0, 0, None))
         else:
-            by_storage.setdefault(_torch.storage_address(part), []).append(_span_of(part, index))
+            by_storage.setdefault(torch_internals.storage_address(part), []).append(_span_of(part, index))
     for storage, spans in by_storage.items():
         if len(spans) == 1 and _is_row_major(part := parts[spans[0].part]):
             start, end, index = spans[0]
@@ -123,7 +123,7 @@ def view_of(view: View, memories: list[Any]) -> Any:
         memory = memories[index] = small_tensor(memory, NAMES[torch.uint8], (len(memory),))
     if offset is None:
         return memory.numpy().view(dtype).reshape(shape, order=strides)
-    return _torch.tensor_on(memory, _DTYPES[dtype], offset, shape, strides or ())
+    return torch_internals.tensor_on(memory, _DTYPES[dtype], offset, shape, strides or ())
 
 
 def small_tensor(content: bytes, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:

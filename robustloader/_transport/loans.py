@@ -6,8 +6,8 @@ import weakref
 from collections import deque
 from typing import Any, Sequence
 
-from .._system import forks
-from .._system.pages import HUGE, Pages, map_shared
+from .._platform import forks
+from .._platform.pages import HUGE, Pages, map_shared
 from .arena import Changes
 from .channel import close_all
 

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._fetch.jobs import Job, Outcome
+from .._core.jobs import Job, Outcome
 from .arena import Changes
 
 if TYPE_CHECKING:
-    from .._carrier import Carrier
-    from .._options import Options
-    from .._policy.faults import Failure
-    from .._policy.trail import Trail
-    from .._rng import RngState
-    from .parcel import Sealed
+    from .._core.faults import Failure
+    from .._core.options import Options
+    from .._core.pickled_error import PickledError
+    from .._core.stream_history import StreamHistory
+    from .._platform.generators import RngState
+    from .encoding import Sealed
 
 
-class Briefing(NamedTuple):
+class SupervisorConfig(NamedTuple):
     """All that the supervisor knows of the loader."""
 
     trainer_pid: int
@@ -82,24 +82,24 @@ class Resume(NamedTuple):
     rng: RngState
 
 
-class Wake(NamedTuple):
+class FindPosition(NamedTuple):
     """The same for a stream, which answers before it is sent any job."""
 
     job: Job  # the next, for its epoch and batch size
     keys: Sealed
     rng: RngState | None
-    trail: Trail
+    history: StreamHistory
     cause: Failure
     deadly: int
     resuming: bool
 
 
-class Order(NamedTuple):
+class JobMessage(NamedTuple):
     """A job, if there is one, and news of the worker's blocks."""
 
     job: Job | None
     keys: Sealed | None
-    witnesses: Sealed | None
+    known_good_keys: Sealed | None
     freed: list[int]
     kept: list[int]
 
@@ -108,8 +108,8 @@ class Order(NamedTuple):
         return (self.job and tuple(self.job), *self[1:])
 
     @staticmethod
-    def rebuild(flat: tuple[Any, ...]) -> Order:
-        return Order(flat[0] and Job(*flat[0]), *flat[1:])
+    def rebuild(flat: tuple[Any, ...]) -> JobMessage:
+        return JobMessage(flat[0] and Job(*flat[0]), *flat[1:])
 
 
 # Worker to trainer. It and the supervisor may also send a `Notice`.
@@ -131,7 +131,7 @@ class Result(NamedTuple):
 
 
 class Unstartable(NamedTuple):
-    error: Carrier
+    error: PickledError
 
 
 class Recycled(NamedTuple):

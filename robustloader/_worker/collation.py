@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from .. import _torch
-from .._fetch.assembly import Packaging
-from .._transport import parcel
+from .._platform import torch_internals
+from .._sources.assembly import Packaging
+from .._transport import encoding
 from .._transport.arena import Arena
-from .shortcut import Shortcut
+from .fast_collate import FastCollate
 from .stacking import Stacker, can_stack
 from .steering import Steering
 
@@ -28,29 +28,33 @@ class ArenaPackaging(Packaging):
     def __init__(self, arena: Arena) -> None:
         self._stacker = Stacker(arena)
         self.steering = Steering(self._stacker)
-        shortcut = Shortcut(self._stacker)
-        self._shortcut = shortcut if _torch.has_stock_collate_rules(shortcut.rules) else None
+        shortcut = FastCollate(self._stacker)
+        self._fast_collate = shortcut if torch_internals.has_stock_collate_rules(shortcut.rules) else None
         self._stack_tensors: _Rule | None = None
-        _torch.replace_collate_rules({torch.Tensor: self._tensor_rule, np.ndarray: self._array_rule, int: _int_rule})
-        self._rules = dict(_torch.collate_rules)
+        torch_internals.replace_collate_rules(
+            {torch.Tensor: self._tensor_rule, np.ndarray: self._array_rule, int: _int_rule}
+        )
+        self._rules = dict(torch_internals.collate_rules)
 
-    def collate_and_pack(self, collate_fn: Callable[[Any], Any], samples: Any) -> parcel.Packed:
-        is_default = collate_fn is default_collate and type(samples) is list and _torch.collate_rules == self._rules
+    def collate_and_pack(self, collate_fn: Callable[[Any], Any], samples: Any) -> encoding.Packed:
+        is_default = (
+            collate_fn is default_collate and type(samples) is list and torch_internals.collate_rules == self._rules
+        )
         with self._stacker:
-            if is_default and self._shortcut is not None:
+            if is_default and self._fast_collate is not None:
                 try:
-                    return self._shortcut.pack(samples)
+                    return self._fast_collate.pack(samples)
                 except Exception:
                     pass  # the user should see the error that torch's own code gives
             with self.steering(samples):
                 batch = collate_fn(samples)
-        return parcel.pack(batch)
+        return encoding.pack(batch)
 
-    def pack(self, batch: Any) -> parcel.Packed:
-        return parcel.pack(batch)
+    def pack(self, batch: Any) -> encoding.Packed:
+        return encoding.pack(batch)
 
     def check(self, content: Any) -> None:
-        parcel.unpack(parcel.pack(content))
+        encoding.unpack(encoding.pack(content))
 
     def _tensor_rule(self, torchs_rule: _Rule) -> _Rule:
         def stack_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:

@@ -8,8 +8,8 @@ import io
 import os
 from typing import Any, Iterator
 
-from .._fetch.attributes import Attributes
-from .._text import one_line
+from .._core.text import one_line
+from .._sources.stream.attributes import Attributes
 
 
 class Inheritance:

@@ -9,7 +9,7 @@ import signal
 import threading
 from typing import Any, NoReturn
 
-from .._system import libc, lifelines, signals
+from .._platform import libc, lifelines, signals
 
 OWNER_VARIABLE = "ROBUSTLOADER_WORKER_PID"  # marks the programs that it runs, wherever they go
 

@@ -10,72 +10,80 @@ import time
 from collections import deque
 from typing import Any, Callable, Sequence
 
-from .. import _rng
-from .._carrier import Carrier, format_error
-from .._fetch import failures
-from .._fetch.fetchers import fetch_patiently, make_fetcher
-from .._fetch.heart import CLOSE_FILES, Exhausted, Heart, Stopped
-from .._fetch.jobs import Job, Outcome, Recipe
-from .._fetch.stream import StreamFetcher
-from .._policy.faults import Failure, Phase
-from .._system import processes
-from .._system.heap import Heap
-from .._system.pages import map_shared
-from .._text import duration, show_error, size
-from .._transport import parcel
+from .._core.faults import Failure, Phase
+from .._core.jobs import Job, LoaderSpec, Outcome
+from .._core.pickled_error import PickledError, format_error
+from .._core.text import duration, show_error, size
+from .._platform import generators, processes
+from .._platform.heap import Heap
+from .._platform.pages import map_shared
+from .._sources import failures
+from .._sources.fetchers import fetch_patiently, make_fetcher
+from .._sources.heartbeat import CLOSE_FILES, Exhausted, Heartbeat, Stopped
+from .._sources.stream.fetcher import StreamFetcher
+from .._transport import encoding
 from .._transport.arena import Arena
-from .._transport.board import BATCHES, BEAT, CLOSING, JOB, PHASE, RECYCLE, SIZE, STOP, TAKEN, Board
-from .._transport.cargo import Cargo
 from .._transport.channel import Channel, close_all, wait_for
-from .._transport.messages import Order, Recycled, Result, Resume, Unstartable, Wake
+from .._transport.messages import FindPosition, JobMessage, Recycled, Result, Resume, Unstartable
+from .._transport.pickled_dataset import PickledDataset
+from .._transport.status_page import BATCHES, BEAT, CLOSING, JOB, PHASE, RECYCLE, SIZE, STOP, TAKEN, StatusPage
 from .collation import ArenaPackaging
 from .inheritance import Inheritance
 from .isolation import isolate
-from .thrift import Thrift
+from .memory_budget import MemoryBudget
 
 _IDLE_BEFORE_TRIM = 10.0
 _BEAT_INTERVAL = 0.02
 
 
-def work(worker: int, source: Recipe | Cargo, board_file: int, channel_fd: int, lifeline: int, stacks: int) -> None:
+def work(
+    worker: int, source: LoaderSpec | PickledDataset, status_file: int, channel_fd: int, lifeline: int, stacks: int
+) -> None:
     isolate(lifeline, stacks)
-    board = Board(map_shared(board_file).handle())
-    close_all([board_file])
+    status_page = StatusPage(map_shared(status_file).handle())
+    close_all([status_file])
     channel = Channel(channel_fd, in_worker=True)
-    heart = Heart(board.workers[worker], True, channel.send, board.notes[worker])
+    heartbeat = Heartbeat(status_page.workers[worker], True, channel.send, status_page.notes[worker])
     try:
         with contextlib.suppress(Stopped):
-            loop, error = heart.attempt(_Loop, worker, source, board, heart, channel)
+            loop, error = heartbeat.attempt(_Loop, worker, source, status_page, heartbeat, channel)
             if error is None:
                 loop.run()
             else:
-                _send(channel, heart, Unstartable(Carrier(error)))
+                _send(channel, heartbeat, Unstartable(PickledError(error)))
     except BaseException as error:  # such as running out of memory, for the trainer to report
         with open(stacks, "w", closefd=False, errors="backslashreplace") as file:
             file.write(format_error(error))
         raise SystemExit(1) from None
-    heart.row[PHASE] = Phase.LEFT
+    heartbeat.row[PHASE] = Phase.LEFT
     channel.leave_open_until_exit()
 
 
 class _Loop:
-    def __init__(self, worker: int, source: Recipe | Cargo, board: Board, heart: Heart, channel: Channel) -> None:
-        recipe: Recipe = source.load() if isinstance(source, Cargo) else source
-        self._budget = budget = recipe.options.budget_bytes
-        self._heap = Heap(budget and budget // (8 * recipe.workers))
-        self._heart = heart
-        self._row = heart.row
+    def __init__(
+        self,
+        worker: int,
+        source: LoaderSpec | PickledDataset,
+        status_page: StatusPage,
+        heartbeat: Heartbeat,
+        channel: Channel,
+    ) -> None:
+        spec: LoaderSpec = source.load() if isinstance(source, PickledDataset) else source
+        self._budget = budget = spec.options.budget_bytes
+        self._heap = Heap(budget and budget // (8 * spec.workers))
+        self._heartbeat = heartbeat
+        self._row = heartbeat.row
         self._channel = channel
         self._inbox: deque[Any] = deque()
         self._born = time.monotonic()
-        self._inheritance = Inheritance(recipe.dataset, forked=recipe is source and recipe.workers > 1)
-        recipe.set_up_worker(worker)
+        self._inheritance = Inheritance(spec.dataset, forked=spec is source and spec.workers > 1)
+        spec.set_up_worker(worker)
         processes.remove_openmp_file(os.getpid())
         self._arena = Arena(self._await_returns)
         self._packaging = ArenaPackaging(self._arena)
-        self._fetcher = make_fetcher(recipe, heart, self._packaging)
-        self._thrift = Thrift(board, heart, budget) if budget else None
-        self._rng = _rng.capture()
+        self._fetcher = make_fetcher(spec, heartbeat, self._packaging)
+        self._memory_budget = MemoryBudget(status_page, heartbeat, budget) if budget else None
+        self._rng = generators.capture()
 
     def run(self) -> None:
         try:
@@ -86,9 +94,9 @@ class _Loop:
                 return
             self._make_room()
         except Exhausted as exhausted:
-            _send(self._channel, self._heart, _recycled_for(exhausted))
+            _send(self._channel, self._heartbeat, _recycled_for(exhausted))
         if not self._channel.ended:  # another is to take over
-            self._heart.row[PHASE] = Phase.LEFT
+            self._heartbeat.row[PHASE] = Phase.LEFT
             del self._fetcher
             self._inheritance.let_go_of_the_rest()
 
@@ -101,7 +109,7 @@ class _Loop:
             if self._inbox:
                 self._row[TAKEN] += 1
                 return self._inbox.popleft()
-            self._heart.beat(Phase.IDLE)
+            self._heartbeat.beat(Phase.IDLE)
             seconds = 0.05 if self._budget else 0.5  # another worker may be waiting for this one's memory
             idle += 0 if wait_for([self._channel], seconds) else seconds
             if idle > _IDLE_BEFORE_TRIM:
@@ -113,7 +121,7 @@ class _Loop:
         while (not self._inbox or self._arena.has_large_blocks) and (received := self._channel.receive()) is not None:
             message = received[0]
             if type(message) is tuple:
-                message = Order.rebuild(message)
+                message = JobMessage.rebuild(message)
                 self._arena.take_back(message.freed, message.kept)
             self._inbox.append(message)
 
@@ -125,73 +133,73 @@ class _Loop:
 
     def _obey(self, message: Any) -> bool:
         """False if this process should make way for another."""
-        if isinstance(message, (Resume, Wake)) and message.rng is not None:
-            _rng.restore(message.rng)
+        if isinstance(message, (Resume, FindPosition)) and message.rng is not None:
+            generators.restore(message.rng)
             self._rng = message.rng
         if isinstance(message, Resume):
             return True
-        if isinstance(message, Wake):
+        if isinstance(message, FindPosition):
             assert isinstance(self._fetcher, StreamFetcher)
             job = self._begin(message.job)
-            keys = parcel.decode(message.keys)
-            outcome = self._fetcher.wake(
-                job, keys, message.trail, message.cause, self._rng, message.deadly, message.resuming
+            keys = encoding.decode(message.keys)
+            outcome = self._fetcher.find_position(
+                job, keys, message.history, message.cause, self._rng, message.deadly, message.resuming
             )
         else:
-            order: Order = message
+            order: JobMessage = message
             if order.job is None or order.keys is None:
                 return True
             job = self._begin(order.job)
-            if order.witnesses is not None:
-                witnesses, good_batch = parcel.decode(order.witnesses)
-                job = job._replace(witnesses=witnesses, good_batch=good_batch)
-            outcome = self._make_batch(job, parcel.decode(order.keys))
+            if order.known_good_keys is not None:
+                known_good_keys, good_batch = encoding.decode(order.known_good_keys)
+                job = job._replace(known_good_keys=known_good_keys, good_batch=good_batch)
+            outcome = self._make_batch(job, encoding.decode(order.keys))
         changes, fds = self._arena.end_batch()
 
         def with_copies() -> object:
             return Result(job.serial, outcome, self._arena.copy_out(changes)).flatten()
 
-        _send(self._channel, self._heart, Result(job.serial, outcome, changes).flatten(), fds, with_copies)
+        _send(self._channel, self._heartbeat, Result(job.serial, outcome, changes).flatten(), fds, with_copies)
         # An outage may be this process's fault. A stream has waited one out in place, to keep its memory.
-        return outcome.dormant is None and (outcome.outage is None or isinstance(self._fetcher, StreamFetcher))
+        return outcome.not_ready is None and (outcome.outage is None or isinstance(self._fetcher, StreamFetcher))
 
     def _begin(self, job: Job) -> Job:
-        self._heart.beat(Phase.WAITING)
+        self._heartbeat.beat(Phase.WAITING)
         self._row[JOB] = job.serial
-        if self._thrift is not None:
-            self._thrift.before_batch()
+        if self._memory_budget is not None:
+            self._memory_budget.before_batch()
         return job
 
     def _make_batch(self, job: Job, keys: Any) -> Outcome:
-        self._heart.is_replaceable = self._row[BATCHES] > 0 and not job.once
+        self._heartbeat.is_replaceable = self._row[BATCHES] > 0 and not job.once
         if job.wait:
-            outcome = fetch_patiently(self._fetcher, self._heart, job, keys, job.wait, quiet=True)
+            outcome = fetch_patiently(self._fetcher, self._heartbeat, job, keys, job.wait, quiet=True)
         else:
             outcome = self._fetcher.fetch(job, keys, self._rng)
         self._row[PHASE] = Phase.BATCH
         if outcome.batch is not None:
-            outcome.batch = parcel.seal(outcome.batch, self._arena)
+            outcome.batch = encoding.seal(outcome.batch, self._arena)
             self._packaging.steering.note_batch(self._arena)
             if self._arena.copied:
                 self._heap.expect(self._arena.copied)
         if (outcome.failures or outcome.cured or outcome.outage) and (hint := self._inheritance.hint()):
             _add_hint(outcome, hint)
-        state = _rng.capture()
+        state = generators.capture()
         if state != self._rng:
             outcome.rng = self._rng = state
-        if self._thrift is not None and (error := self._thrift.after_batch()) is not None:
-            outcome.broken = Carrier(error)
+        if self._memory_budget is not None and (error := self._memory_budget.after_batch()) is not None:
+            outcome.broken = PickledError(error)
         self._row[BATCHES] += 1
         return outcome
 
     def _make_room(self) -> None:
         row = self._row
         row[STOP] = 0
-        error = self._thrift.after_batch(finished=False) if self._thrift is not None else None
+        error = self._memory_budget.after_batch(finished=False) if self._memory_budget is not None else None
         limit = "memory is nearly used up" if self._budget is None else f"memory_budget is {size(self._budget)}"
         age = duration(time.monotonic() - self._born)
         why = f"the worker (pid {os.getpid()}) had grown to {size(row[SIZE])} in {age}, and {limit}"
-        _send(self._channel, self._heart, Recycled(why) if error is None else Unstartable(Carrier(error)))
+        _send(self._channel, self._heartbeat, Recycled(why) if error is None else Unstartable(PickledError(error)))
 
 
 def _recycled_for(exhausted: Exhausted) -> Recycled:
@@ -213,13 +221,13 @@ def _add_hint(outcome: Outcome, hint: str) -> None:
 
 def _send(
     channel: Channel,
-    heart: Heart,
+    heartbeat: Heartbeat,
     message: object,
     fds: Sequence[int] = (),
     without_fds: Callable[[], object] | None = None,
 ) -> None:
     channel.send(message, fds, without_fds)
     while channel.backlog:
-        heart.beat(Phase.WAITING)
+        heartbeat.beat(Phase.WAITING)
         channel.wait_to_flush()
         channel.flush()

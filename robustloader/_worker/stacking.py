@@ -10,9 +10,9 @@ from typing import Any, MutableMapping, Sequence
 import numpy as np
 import torch
 
-from .. import _torch
+from .._platform import torch_internals
 from .._transport.arena import SMALLEST_BLOCK, Arena
-from .._transport.parcel import is_plain
+from .._transport.encoding import is_plain
 
 TORCH_DTYPES = {
     np.dtype(name): getattr(torch, name)
@@ -75,4 +75,4 @@ class Stacker:
         handle = block.handle()
         if handles is not None:
             handles[block.address] = handle
-        return _torch.tensor_on(torch.frombuffer(handle, dtype=torch.uint8, count=size), dtype, 0, shape, ())
+        return torch_internals.tensor_on(torch.frombuffer(handle, dtype=torch.uint8, count=size), dtype, 0, shape, ())

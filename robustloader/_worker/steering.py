@@ -16,9 +16,9 @@ from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import torch
 
-from .. import _torch
+from .._platform import torch_internals
 from .._transport.arena import Arena
-from .._transport.parcel import is_plain
+from .._transport.encoding import is_plain
 from .stacking import Stacker
 
 _WORTH_STEERING = 512 << 10
@@ -31,7 +31,7 @@ _TO_NUMPY = frozenset({torch.Tensor.numpy, torch.Tensor.__array__})
 
 class Steering:
     def __init__(self, stacker: Stacker) -> None:
-        self._mode = _Mode(stacker) if _torch.HAS_FUNCTION_MODES else None
+        self._mode = _Mode(stacker) if torch_internals.HAS_FUNCTION_MODES else None
         self._batches = self._profit = 0
         self._has_looked = False
 
@@ -49,7 +49,7 @@ class Steering:
     @contextlib.contextmanager
     def _under(self, mode: _Mode) -> Iterator[None]:
         try:
-            with _torch.unnoticed(mode), mode:
+            with torch_internals.unnoticed(mode), mode:
                 yield
         except RuntimeError as error:
             if _is_refusal_to_grow(error):  # by a storage, whose methods no mode sees; the retry gets torch's own
@@ -68,7 +68,7 @@ class Steering:
             mode.steers = False
 
 
-class _Mode(_torch.FunctionMode):  # type: ignore[misc]
+class _Mode(torch_internals.FunctionMode):  # type: ignore[misc]
     """Each rule gives None for a call that it can't answer bit for bit and stride for stride."""
 
     def __init__(self, stacker: Stacker) -> None:
@@ -80,7 +80,7 @@ class _Mode(_torch.FunctionMode):  # type: ignore[misc]
         self._rules: dict[Any, Callable[..., torch.Tensor | None]] = {
             torch.stack: self._stack,
             **dict.fromkeys((torch.cat, torch.concat), self._cat),
-            _torch.pad_sequence: self._pad,
+            torch_internals.pad_sequence: self._pad,
             **dict.fromkeys((torch.zeros, torch.ones), self._constant),
             **dict.fromkeys((torch.Tensor.new_zeros, torch.Tensor.new_ones), self._constant_like),
             torch.full: self._full,

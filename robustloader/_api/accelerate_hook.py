@@ -1,0 +1,59 @@
+"""Keeping the protection through Accelerate, which builds a plain torch loader from a loader's arguments."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+import torch.utils.data
+
+from .._observe.reporter import logger
+from .protection import Tagged, tag_loader
+
+_TorchLoader: Any = torch.utils.data.DataLoader
+
+
+class _Builder(type):
+    """Makes a class that passes for torch's DataLoader, but builds ours from our arguments."""
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, _TorchLoader)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return issubclass(subclass, _TorchLoader)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        tag = kwargs.get("timeout")
+        if not isinstance(tag, Tagged) or tag.options is None:
+            return _TorchLoader(*args, **kwargs)
+        from .loader import DataLoader
+        from .stateful import StatefulDataLoader
+
+        kind: Any = StatefulDataLoader if tag.is_stateful else DataLoader
+        loader = kind(*args, **kwargs, **tag.options)
+        tag_loader(loader, tag.health)  # its dataset may be a shard of the first one's
+        return loader
+
+
+def hook_if_imported() -> None:
+    """Called when Accelerate reads a loader's `timeout`, which it does just before it builds."""
+    module: Any = sys.modules.get("accelerate.data_loader")
+    if module is None or isinstance(getattr(module, "DataLoader", None), _Builder):
+        return
+    module.DataLoader = _Builder("DataLoader", (), {})
+    if not hasattr(module, "DataLoaderAdapter"):
+        logger.warning("This Accelerate's prepare() drops robustloader's protection. Upgrade it, or call patch().")
+        return
+    build = module.DataLoaderAdapter.__init__
+
+    @functools.wraps(build)
+    def build_or_warn(self: Any, *args: Any, **kwargs: Any) -> None:
+        build(self, *args, **kwargs)
+        if self.use_stateful_dataloader and isinstance(kwargs.get("timeout"), Tagged):
+            logger.warning(
+                "With use_stateful_dataloader, Accelerate builds torchdata's StatefulDataLoader, which is not "
+                "protected. Turn that off and pass a robustloader.StatefulDataLoader to prepare()."
+            )
+
+    module.DataLoaderAdapter.__init__ = build_or_warn

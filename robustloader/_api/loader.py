@@ -1,0 +1,171 @@
+"""The DataLoader."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import weakref
+from typing import TYPE_CHECKING, Any, Callable, Literal, Sequence, TypeVar
+
+import torch.utils.data
+
+from .._engine.iterator import LoaderIterator
+from .._observe.loader_state import LoaderState
+from .accelerate_hook import hook_if_imported
+from .health import Health
+from .protection import OPTION_NAMES, Protection, check_options, inherited_health, tag_loader, tagged
+
+if TYPE_CHECKING:
+    from .._observe.reporter import Event
+
+_T_co = TypeVar("_T_co", covariant=True)
+_Self = TypeVar("_Self", bound="DataLoader[Any]")
+_TORCHS_CONTEXT: Any = torch.utils.data.DataLoader.multiprocessing_context
+
+
+class DataLoader(torch.utils.data.DataLoader[_T_co]):
+    """torch's DataLoader, with supervised workers. It takes all of torch's arguments, and these:
+
+    Args:
+        on_error: For a bad sample: "replace" it, "skip" it, or "raise" at once as torch does.
+        max_bad: The distinct bad samples allowed in an epoch: a count, a share, or None for any number.
+        retries: Further tries for a sample that raises.
+        raise_on: An exception class, or a tuple of them, to raise at once and hold against no sample.
+        validate: Called with each sample, in the worker. Raising or returning False marks it bad.
+        sample_timeout: Seconds without progress before a worker counts as hung; "auto"; or None for never.
+        recovery_timeout: Seconds that one recovery may go without progress before its cause is raised.
+        memory_budget: Private memory for all the workers together: bytes, text such as "8G", "auto" or None.
+        stream_recovery: For an IterableDataset: "auto", "replay", "restart" or "raise".
+        lockstep: True or a process group: all its ranks end each epoch, or fail, on the same step.
+        log_dir: A folder for the event log and the saved quarantine. It falls back on ROBUSTLOADER_LOG_DIR.
+        on_event: Called in the trainer with each event.
+    """
+
+    _is_stateful = False
+    # `wrap` sets these on the class that it makes: the options, and their names that the subclass uses itself.
+    _wrapped_with: Protection | None = None
+    _foreign_names: frozenset[str] = frozenset()
+    _wrapped_tag: Any = None  # and its health, for an `__init__` that doesn't pass `timeout` on
+
+    on_error: str
+    max_bad: float | None
+    retries: int
+    raise_on: Any
+    validate: Callable[[Any], Any] | None
+    sample_timeout: float | str | None
+    recovery_timeout: float
+    memory_budget: float | str | None
+    stream_recovery: str
+    lockstep: Any
+    log_dir: str | os.PathLike[str] | None
+    on_event: Callable[[Event], object] | None
+
+    def __init__(
+        self,
+        dataset: Any,
+        *args: Any,
+        on_error: Literal["replace", "skip", "raise"] = "replace",
+        max_bad: float | None = 0.01,
+        retries: int = 2,
+        raise_on: type[BaseException] | Sequence[type[BaseException]] = (),
+        validate: Callable[[Any], Any] | None = None,
+        sample_timeout: float | Literal["auto"] | None = "auto",
+        recovery_timeout: float = 120,
+        memory_budget: float | str | None = "auto",
+        stream_recovery: Literal["auto", "replay", "restart", "raise"] = "auto",
+        lockstep: Any = False,
+        log_dir: str | os.PathLike[str] | None = None,
+        on_event: Callable[[Event], object] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        options = {
+            "on_error": on_error,
+            "max_bad": max_bad,
+            "retries": retries,
+            "raise_on": raise_on,
+            "validate": validate,
+            "sample_timeout": sample_timeout,
+            "recovery_timeout": recovery_timeout,
+            "memory_budget": memory_budget,
+            "stream_recovery": stream_recovery,
+            "lockstep": lockstep,
+            "log_dir": log_dir,
+            "on_event": on_event,
+        }
+        check_options("DataLoader", options)
+        wrapped = self._wrapped_with
+        if wrapped is not None:  # a framework is rebuilding it
+            options = {name: value for name, value in wrapped.options().items() if name not in self._foreign_names}
+        vars(self).update(options)  # frameworks rebuild a loader from the attributes named as its arguments are
+        super().__init__(dataset, *args, **kwargs)
+        inherited = inherited_health(vars(self)["timeout"], self.dataset)
+        tag_loader(self, inherited or inherited_health(self._wrapped_tag, self.dataset) or self.health)
+
+    def _protection(self) -> Protection:
+        """The defaults serve a subclass that calls torch's `__init__` and not this one."""
+        own = {
+            name: vars(self)[name] for name in OPTION_NAMES if name in vars(self) and name not in self._foreign_names
+        }
+        options = self._wrapped_with.options() if self._wrapped_with is not None else {}
+        return Protection(**{**options, **own}, health=self.health)
+
+    @functools.cached_property
+    def health(self) -> Health:
+        """What has happened so far. It is live during and after iteration."""
+        return Health(LoaderState())
+
+    @property
+    def timeout(self) -> Any:
+        if not sys._getframe(1).f_globals.get("__name__", "").startswith("accelerate."):
+            return vars(self)["timeout"] + 0  # the number alone, which a user may put in a checkpoint
+        hook_if_imported()
+        facts = {"options": self._protection().options(), "is_stateful": self._is_stateful}
+        return tagged(vars(self)["timeout"], self.health, self.dataset, **facts)
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        vars(self)["timeout"] = seconds
+
+    @functools.cached_property
+    def _live_iterators(self) -> weakref.WeakSet[LoaderIterator]:
+        return weakref.WeakSet()
+
+    @property
+    def multiprocessing_context(self) -> Any:
+        return _TORCHS_CONTEXT.fget(self)
+
+    @multiprocessing_context.setter
+    def multiprocessing_context(self, context: Any) -> None:
+        twin = sys.modules.get("multiprocess.context")
+        if twin is not None and isinstance(context, twin.BaseContext):
+            context = context.get_start_method()  # its pickling is used whenever it is needed
+        _TORCHS_CONTEXT.fset(self, context)
+
+    def _get_iterator(self) -> LoaderIterator:
+        if self.num_workers > 0:
+            self.check_worker_number_rationality()
+        iterator = self._make_iterator()
+        self._live_iterators.add(iterator)
+        return iterator
+
+    def _make_iterator(self) -> LoaderIterator:
+        return LoaderIterator(self, self._protection())
+
+    def close(self) -> None:
+        """Stop the workers. The loader can be iterated again, which starts new ones."""
+        self._iterator = None
+        for iterator in list(self._live_iterators):
+            iterator._shutdown_workers()
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no workers."""
+        state = {**vars(self), "_iterator": None}
+        state.pop("_live_iterators", None)
+        return state

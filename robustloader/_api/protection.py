@@ -1,0 +1,90 @@
+"""A loader's options and health as one value, and how that reaches the loaders that frameworks rebuild."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Callable
+
+from .._core.options import read_options
+from .._observe.loader_state import LoaderState
+from .health import Health
+
+
+@dataclass(frozen=True)
+class Protection:
+    on_error: str = "replace"
+    max_bad: float | None = 0.01
+    retries: int = 2
+    validate: Callable[[Any], Any] | None = None
+    sample_timeout: float | str | None = "auto"
+    recovery_timeout: float = 120
+    memory_budget: float | str | None = "auto"
+    stream_recovery: str = "auto"
+    lockstep: Any = False
+    log_dir: Any = None
+    on_event: Callable[[Any], object] | None = None
+    raise_on: Any = ()
+    health: Health = field(default_factory=lambda: Health(LoaderState()))
+
+    def options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in OPTION_NAMES}
+
+
+OPTION_NAMES = tuple(each.name for each in fields(Protection) if each.name != "health")
+
+
+def check_options(function: str, options: dict[str, Any]) -> None:
+    for name in options.keys() - OPTION_NAMES:
+        raise TypeError(f"{function} has no option {name!r}. It takes {', '.join(OPTION_NAMES)}.")
+    read_options(Protection(**options))
+
+
+class Tagged:
+    """A loader's `timeout`, which is the number that it was and also says where it came from.
+
+    Lightning and Accelerate make a new loader from the old one's arguments, and pass this one on unread.
+    """
+
+    health: Health
+    dataset_id: int
+    options: dict[str, Any] | None = None
+    is_stateful = False
+
+
+class _TaggedInt(Tagged, int):
+    pass
+
+
+class _TaggedFloat(Tagged, float):
+    pass
+
+
+def tagged(timeout: Any, health: Health, dataset: Any, **more: Any) -> Any:
+    tag = _TaggedInt(timeout) if isinstance(timeout, int) else _TaggedFloat(timeout)
+    vars(tag).update(health=health, dataset_id=id(dataset), **more)
+    return tag
+
+
+def inherited_health(timeout: Any, dataset: Any) -> Health | None:
+    """A quarantine holds for one dataset only, and a user may pass a timeout on for its value alone."""
+    return timeout.health if isinstance(timeout, Tagged) and timeout.dataset_id == id(dataset) else None
+
+
+def tag_loader(loader: Any, health: Health) -> None:
+    """Call once torch's `__init__` has run."""
+    state = vars(loader)
+    state["health"] = health
+    state["timeout"] = tag = tagged(state["timeout"], health, loader.dataset)
+    # A loader made inside one of Lightning's hooks is rebuilt from the arguments that Lightning saved.
+    saved = state.get("__pl_saved_kwargs")
+    if saved is not None and _takes_timeout_by_keyword(loader, state["__pl_saved_args"]):
+        saved["timeout"] = tag
+
+
+def _takes_timeout_by_keyword(loader: Any, positional: tuple[Any, ...]) -> bool:
+    """Only torch's own signature and ours are known to pass it on."""
+    owner = next(kind for kind in type(loader).__mro__ if "__init__" in vars(kind))
+    return owner.__module__.partition(".")[0] in ("torch", "robustloader") and len(positional) <= _TIMEOUT_POSITION
+
+
+_TIMEOUT_POSITION = 9

@@ -1,0 +1,96 @@
+"""The facts that decisions are made from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .pickled_error import PickledError
+
+# Trying such a sample again would cost a worker.
+DEADLY_REASONS = frozenset({"crash", "hang", "memory"})
+# If this many distinct keys fail before any has loaded, keys from all over the dataset are tried.
+FAILURES_BEFORE_SEARCH = 32
+# A stream can't be sampled from all over, so it is read this far instead, if that is quick.
+LONGEST_BAD_START = 4096
+# After this many bad samples at one line, another that fails there gets one try.
+CONVICTIONS_AT_A_LINE = 3
+WHOLE_BATCH = -1  # in place of a position
+
+
+class Phase(IntEnum):
+    """What a worker is doing, as its heartbeat shows it."""
+
+    STARTING = 0
+    IDLE = 1
+    LOADING = 2  # the sample at the heartbeat's position
+    BATCH = 3  # something of the whole batch: __getitems__, collating, pickling
+    SIFTING = 4  # taking the sample at that position through those steps alone
+    KNOWN_GOOD = 5  # loading a sample that is known to be good
+    WAITING = 6  # for the trainer, or before a retry
+    CHECKING = 7  # validating that sample, or trying it in a batch
+    LEFT = 8  # ending by choice
+
+
+ON_A_SAMPLE = (Phase.LOADING, Phase.SIFTING, Phase.CHECKING)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why one sample is bad."""
+
+    reason: str
+    summary: str
+    traceback: str
+    kind: str  # the same for failures that have one cause
+    error: PickledError
+    file: str | None = None  # that was being read, if that is known
+    hint: str = ""
+    after: int | None = None  # for a key of `guarded`: how many of its items came first
+    candidates: tuple[str, ...] = ()  # if the file isn't known, those that were in use, likeliest first
+
+    @property
+    def likely_file(self) -> str | None:
+        return self.file or next(iter(self.candidates), None)
+
+    @property
+    def sole_file(self) -> str | None:
+        """The file by which failures are grouped."""
+        return self.file or (self.candidates[0] if len(self.candidates) == 1 else None)
+
+    def without_files(self) -> Failure:
+        """For a failure that no file is to blame for."""
+        return replace(self, file=None, candidates=())
+
+    @property
+    def line(self) -> str:
+        if self.candidates:
+            return f"{self.summary} (files in use: {', '.join(self.candidates)})"
+        return self.summary if not self.file or self.file in self.summary else f"{self.summary} (reading {self.file})"
+
+
+@dataclass(frozen=True)
+class Death:
+    """How one worker ended."""
+
+    worker: int
+    pid: int
+    how: str  # completes "the worker ..."
+    reason: str | None  # what a sample would be quarantined as; None if no sample can have done it
+    phase: Phase
+    job: int
+    position: int
+    passed: int = 0  # if a sample had loaded in this worker, one more than its position
+    crowded: bool = False  # other workers were stalled too
+    note: bytes = b""  # the pickled key that `guarded` was loading
+    items: int = 0  # how many that key had given
+    stack: str = ""
+    place: str = ""  # the innermost frame, or failing that `how`
+    trace: str = ""  # all the frames of the user's code, which tell two callers of one library function apart
+    draws: bool = False  # the dataset was seen to draw random numbers
+
+    def between_jobs(self) -> Death:
+        """For a worker that had sent its last result, whatever its heartbeat still showed."""
+        return replace(self, phase=Phase.IDLE)

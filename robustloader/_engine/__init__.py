@@ -1,0 +1,1 @@
+"""The trainer's side: the iterator and its pool of workers."""

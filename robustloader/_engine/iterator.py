@@ -1,0 +1,426 @@
+"""The iterator: drawing keys when torch would, and handing out batches in order."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import math
+import os
+import threading
+import time
+from collections import deque
+from dataclasses import replace
+from typing import Any, Hashable, Iterator, Sequence
+
+from .._api.health import Health
+from .._api.protection import Protection
+from .._core.budget import Budget, length_of
+from .._core.errors import LoaderError
+from .._core.jobs import Job, LoaderSpec, Outcome, Purpose
+from .._core.options import error_classes, read_options
+from .._core.pickled_error import PickledError
+from .._core.tasks import Fatal, Runner, Task
+from .._core.text import count, show_error
+from .._observe.dataset_identity import unwrap_subsets
+from .._observe.epoch_log import EpochLog, begin_epoch_log
+from .._observe.event_log import details_of
+from .._observe.reporter import Reporter
+from .._platform import generators, torch_internals
+from .._ranks.peers import peers_for
+from .._sources.judge import Judge, Ruling
+from .._sources.sampling import EpochSize, is_unshuffled
+from .._sources.stream.judge import StreamJudge
+from .pinning import Pinner, Pinning
+from .runners import make_runner
+
+_POLL = 0.25
+_REPEATS_WITH_NO_LENGTH = 100
+END: Any = object()
+
+
+class LoaderIterator(torch_internals.BaseIterator):
+    """torch's base class draws the seeds and starts the sampler, so the trainer's RNG state is torch's."""
+
+    _keeps_epoch_position = False
+    _epoch_log: EpochLog | None = None
+
+    def __init__(self, loader: Any, protection: Protection) -> None:
+        self._protection = protection
+        self._loader_state = protection.health._loader_state
+        self._reporter = Reporter(torch_internals.rank(), protection.on_event, self._loader_state.reported)
+        with self._among_peers():
+            self._set_up(loader, protection)
+
+    @contextlib.contextmanager
+    def _among_peers(self) -> Iterator[None]:
+        """For starting an epoch, since the other ranks must hear of an error from `iter()` too."""
+        self._peers = peers_for(self._protection.lockstep, self._protection.on_error, self._reporter)
+        try:
+            yield
+        except Exception as error:
+            if self._reporter.event_log is not None:
+                self._reporter.event_log.note_raised(error, self._loader_state.batches)
+            if self._peers is not None:
+                self._peers.settle(Ruling(error=error), lambda: None)
+            raise
+
+    def _set_up(self, loader: Any, protection: Protection) -> None:
+        options = read_options(protection)
+        super().__init__(loader)
+        if self._num_workers == 0 and self._timeout != 0:
+            raise AssertionError("timeout needs num_workers > 0, as in torch")
+        self._in_order = getattr(loader, "in_order", True)
+        self._spec = LoaderSpec(
+            dataset=self._dataset,
+            collate_fn=self._collate_fn,
+            worker_init_fn=torch_internals.sharding_init_fn(self, loader.worker_init_fn),
+            validate=protection.validate,
+            options=options,
+            is_stream=self._dataset_kind == torch_internals.STREAM,
+            batched=self._auto_collation,
+            drop_last=self._drop_last,
+            workers=self._num_workers,
+            base_seed=int(self._base_seed),
+            shared_seed=getattr(self, "_shared_seed", None),
+            resumable=self._keeps_epoch_position,
+            raise_on=error_classes(protection.raise_on),
+        )
+        self._reporter.subset_indices = unwrap_subsets(self._dataset)[1]
+        self._runner: Runner | None = None
+        self._owner = os.getpid()
+        self._serials = itertools.count()
+        self._inside = threading.RLock()  # held during next()
+        self._busy = self._closing = False
+        self._deadline = math.inf
+        if self._num_workers == 0:
+            torch_internals.shard_inline(self)
+            self._begin_epoch(loader)
+        else:
+            self._reset(loader, first_iter=True)
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        if not first_iter:
+            self._summarise()
+            if self._epoch_log is not None:
+                self._epoch_log.end("left")
+            self._follow_options(loader)
+        with contextlib.nullcontext() if first_iter else self._among_peers():
+            super()._reset(loader, first_iter)
+            self._begin_epoch(loader)
+
+    def _follow_options(self, loader: Any) -> None:
+        """Persistent workers are replaced only if an option that they use has changed."""
+        if hasattr(loader, "_protection"):  # a patched loader's are those of its patch
+            self._protection = loader._protection()
+        spec, protection, options = self._spec, self._protection, read_options(self._protection)
+        new = replace(spec, options=options, validate=protection.validate, raise_on=error_classes(protection.raise_on))
+        has_same_options = replace(options, max_bad=spec.options.max_bad) == spec.options
+        if not has_same_options or (new.validate, new.raise_on) != (spec.validate, spec.raise_on):
+            self._stop()
+        if self._runner is None:  # or the new workers would draw the first epoch's numbers again
+            new.base_seed = generators.derive_seed(spec.base_seed, self._loader_state.epochs)
+        self._spec = new
+        self._reporter.on_event = protection.on_event
+
+    def _prepare_epoch(self, loader: Any) -> None:
+        spec = self._spec
+        self._tasks: deque[Task] = deque()  # submitted, in order
+        self._drawn: deque[Task] = deque()  # drawn early, in a search for substitutes
+        self._empty_draws = 0  # torch asks a sampler that has ended again, once for each batch
+        self._finished = self._closing = self._drawing = False
+        self._failure: BaseException | None = None
+        self._failure_frames: Any = None
+        self._repeats_left = self._handled = 0
+        self._box: list[Any] = []
+        self._boxed: Any = None  # the task that it was last filled from
+        source = self._dataset if spec.is_stream else self._index_sampler
+        self._size = EpochSize(source, spec.batched and not spec.is_stream)
+        self._budget = Budget(spec.options.max_bad, self._size)
+        judge = StreamJudge if spec.is_stream else Judge
+        self._judge = judge(spec, self._loader_state, self._reporter, self._budget, is_unshuffled(self._index_sampler))
+
+    def _begin_epoch(self, loader: Any) -> None:
+        self._prepare_epoch(loader)
+        spec = self._spec
+        log_dir = self._protection.log_dir
+        self._epoch_log = begin_epoch_log(self, log_dir, spec, self._loader_state, self._reporter, self._runner is None)
+        if self._runner is None:
+            self._pinner = Pinner(self._pin_memory_device, spec.options.recovery_timeout) if self._pin_memory else None
+            self._runner = make_runner(loader, spec, self._loader_state, self._reporter, self._pinner)
+            self._epoch = 0
+        else:
+            self._epoch += 1
+        runner = self._runner
+        try:
+            runner.begin_epoch()
+            self._set_going(runner)
+        except BaseException:
+            self._stop()
+            raise
+
+    def _set_going(self, runner: Runner) -> None:
+        self._top_up(runner, runner.window)
+        runner.await_workers(self._timeout or math.inf)
+
+    def __next__(self) -> Any:
+        if (
+            self._IterableDataset_len_called is not None or torch_internals.profiler_is_on()
+        ):  # need the base class's extras
+            return super().__next__()
+        box = self._next_box()
+        self._num_yielded += 1
+        return box.pop()
+
+    def _next_data(self) -> Any:
+        return self._next_box().pop()
+
+    def _next_box(self) -> list[Any]:
+        """A list that holds the batch. Until it is emptied the batch is still due, so Ctrl-C can't lose it."""
+        began = self._began = time.monotonic()
+        self._deadline = began + self._timeout if self._timeout else math.inf
+        with self._inside:
+            try:
+                self._busy = True
+                ruling = self._own_ruling()
+                if self._peers is not None:
+                    ruling = self._peers.settle(ruling, self._check_time)
+                    if self._box and isinstance(ruling.error, StopIteration):
+                        self._finish()
+            finally:
+                self._busy = False
+                self._loader_state.wait_seconds += time.monotonic() - began
+                if self._epoch_log is not None:
+                    self._epoch_log.catch_up()
+                if self._failure is not None or self._closing:
+                    self._stop()
+        if ruling.error is None:
+            self._note_handled(self._boxed, self._boxed.outcome, delivered=True)
+            return self._box
+        try:
+            if self._reporter.event_log is not None and not isinstance(ruling.error, StopIteration):
+                self._reporter.event_log.note_raised(
+                    ruling.error, self._loader_state.batches, ruling.error is self._failure
+                )
+            raise ruling.error
+        finally:
+            del ruling  # or the traceback's cycle would keep a dropped iterator's workers alive
+
+    def _own_ruling(self) -> Ruling:
+        try:
+            return self._next_ruling()
+        except Fatal as fatal:
+            self._failure, self._failure_frames = fatal.error, fatal.error.__traceback__
+            self._repeats_left = self._batches_left() - 1
+            text = f"giving up: {show_error(fatal.error)}"
+            self._reporter.report("failure", text, level=logging.INFO, **details_of(fatal.error))
+            return Ruling(error=fatal.error)
+        except Exception as error:  # the other ranks must hear of a timeout too
+            return Ruling(error=error)
+
+    def _batches_left(self) -> int:
+        length = length_of(self._dataset if self._spec.is_stream else self._index_sampler)
+        if length is None:
+            return _REPEATS_WITH_NO_LENGTH
+        if self._spec.is_stream and self._spec.batched:
+            length = -(-length // self._index_sampler.batch_size)
+        return length - max(self._handled, self._num_yielded)
+
+    def _fail_again(self, failure: BaseException) -> Ruling:
+        """A loop that catches every error must not take the epoch for whole, and must not spin for ever."""
+        if self._repeats_left > 0:
+            self._repeats_left -= 1
+            return Ruling(error=failure.with_traceback(self._failure_frames))
+        self._finished = True
+        delivered = count(self._num_yielded, "batch", "batches")
+        text = f"this epoch ends short, after {delivered}, since the loader failed with {type(failure).__name__}."
+        self._reporter.report("notice", text, level=logging.ERROR)
+        return Ruling(error=StopIteration())
+
+    def _next_ruling(self) -> Ruling:
+        runner = self._runner
+        if self._finished:
+            return Ruling(error=StopIteration())
+        if self._failure is not None:
+            return self._fail_again(self._failure)
+        if runner is None or self._closing:
+            raise LoaderError("the loader was closed before this epoch ended; iterate it again for a new one")
+        if self._drawing:
+            raise Fatal(LoaderError("the sampler was interrupted, so this epoch can't go on; iterate the loader again"))
+        if self._num_workers and os.getpid() != self._owner:
+            raise LoaderError("this iterator's workers belong to the process that this one was forked from")
+        if self._box:
+            return Ruling()
+        tasks = self._tasks
+        if self._boxed in tasks:
+            tasks.remove(self._boxed)
+        while True:
+            if not tasks:
+                self._top_up(runner, 1)
+            if not tasks:
+                self._judge.finish()
+                self._finish()
+                return Ruling(error=StopIteration())
+            task = self._wait(tasks if not self._in_order else (tasks[0],))
+            if task.ruling is None:
+                task.ruling = self._judge.rule(task, self)
+            ruling: Ruling = task.ruling if self._pinner is None else self._pinned(task.ruling, self._pinner)
+            if runner.window:
+                self._top_up(runner, runner.window + 1)
+            assert task.outcome is not None
+            self._handled += 1
+            if ruling.error is not None or ruling.dropped:
+                self._note_handled(task, task.outcome, delivered=False)
+                tasks.remove(task)
+            else:
+                self._box, self._boxed = [ruling.batch], task
+                task.outcome.batch = task.ruling = task.side_jobs = task.redone = None
+            if not ruling.dropped:
+                return ruling
+            if self._epoch_log is not None:
+                self._epoch_log.catch_up(waiting=time.monotonic() - self._began)
+
+    def _note_handled(self, task: Task, outcome: Outcome, delivered: bool) -> None:
+        """For an iterator that keeps a bookmark."""
+
+    def _wait(self, tasks: Sequence[Task]) -> Task:
+        assert self._runner is not None
+        while (task := self._runner.wait(tasks, self._time_to_wait())) is None:
+            self._check_time()
+        return task
+
+    def _time_to_wait(self) -> float:
+        return max(0.0, min(_POLL, self._deadline - time.monotonic())) if self._timeout else _POLL
+
+    def _check_time(self) -> None:
+        if self._epoch_log is not None:
+            self._epoch_log.catch_up(waiting=time.monotonic() - self._began)
+        if self._closing:
+            raise LoaderError("the loader was closed while it waited for a batch")
+        if time.monotonic() >= self._deadline:
+            raise LoaderError(f"DataLoader timed out after {self._timeout} seconds")
+
+    def _pinned(self, ruling: Ruling, pinner: Pinner) -> Ruling:
+        if ruling.error is not None or ruling.dropped:
+            return ruling
+        if not isinstance(ruling.batch, Pinning):
+            try:
+                return Ruling(pinner.pin(ruling.batch))
+            except Exception as error:
+                return Ruling(error=error)
+        while not ruling.batch.is_done(self._time_to_wait()):
+            self._check_time()
+        failure = ruling.batch.future.exception()
+        return Ruling(ruling.batch.future.result()) if failure is None else Ruling(error=failure)
+
+    def _top_up(self, runner: Runner, under_way: int) -> None:
+        self._drawing = True  # stays set if Ctrl-C ends the sampler's generator or loses its keys
+        while len(self._tasks) < under_way and (self._drawn or len(self._tasks) + self._empty_draws < under_way):
+            if not self._drawn and not self._draw():
+                continue
+            task = self._drawn.popleft()
+            if task.outcome is None and not runner.submit(task):
+                break
+            self._tasks.append(task)
+        self._drawing = False
+        runner.dispatch()
+
+    def _draw(self) -> bool:
+        try:
+            given = next(self._sampler_iter, END)
+            if given is END:
+                self._empty_draws += 1
+                return False
+            task = self._make_task(given, unproven=not self._loader_state.proven and not self._size.batches_drawn)
+        except Exception as error:  # raised in its turn, after the batches before it
+            task = Task(Job(-1), [], [], self._budget)
+            task.outcome = Outcome(error=PickledError(error))
+        else:
+            self._size.batches_drawn += 1
+            self._size.keys_drawn += len(task.keys)
+            if self._loader_state.quarantine and not self._spec.is_stream and self._spec.options.on_error != "raise":
+                known, once = self._loader_state.quarantine.screen(task.keys, self._judge.epoch, time.monotonic())
+                if known or once:
+                    task.known, task.job = known, task.job._replace(avoid=set(known), once=once)
+        self._drawn.append(task)
+        return True
+
+    def _make_task(self, given: Any, **job: Any) -> Task:
+        if not self._spec.batched and job.get("purpose", 0) < Purpose.TRIAL:
+            keys = [given.copy() if type(given) is list else given]  # a sampler may fill one list again
+            given = keys[0]
+        else:
+            keys = list(given)
+            if type(given) is list or isinstance(given, Iterator):
+                given = keys
+        seed = getattr(self, "_shared_seed", None)
+        return Task(
+            Job(next(self._serials), self._epoch, seed, proven=self._loader_state.proven, **job),
+            given,
+            keys,
+            self._budget,
+        )
+
+    def _run_side_job(self, task: Task, label: Hashable, keys: list[Any], **job: Any) -> Task:
+        assert self._runner is not None
+        task.side_jobs = task.side_jobs or {}
+        aside = task.side_jobs.get(label)  # there already if `timeout` cut the wait short
+        if aside is None:
+            is_one_key = not self._spec.batched and job.get("purpose", 0) < Purpose.TRIAL
+            aside = self._make_task(keys[0] if is_one_key else keys, aside=self._judge.side_job_seed, **job)
+            aside.worker = task.worker
+            self._runner.submit(aside)
+            task.side_jobs[label] = aside
+            self._runner.dispatch()
+        return self._wait((aside,))
+
+    def _next_serial(self) -> int:
+        return next(self._serials)
+
+    def _upcoming_batches(self, task: Task) -> Iterator[list[Any]]:
+        for other in (*self._tasks, *self._drawn):
+            if other is not task:
+                yield other.keys
+        while not self._empty_draws:
+            self._drawing = True
+            drew = self._draw()
+            self._drawing = False
+            if not drew or self._drawn[-1].outcome is not None:
+                return
+            yield self._drawn[-1].keys
+
+    def _finish(self) -> None:
+        self._finished, self._box = True, []
+        if self._epoch_log is not None:
+            self._epoch_log.end("finished")
+        if self._persistent_workers and self._runner is not None:
+            self._runner.end_epoch()
+            self._summarise()
+        else:
+            self._stop()
+
+    def _summarise(self) -> None:
+        if self._reporter.had_fault:
+            self._reporter.report("summary", f"end of an epoch that had faults. So far: {Health(self._loader_state)}.")
+            self._reporter.had_fault = False
+
+    def _stop(self) -> None:
+        runner, self._runner = self._runner, None
+        self._tasks.clear()
+        if self._epoch_log is not None:
+            self._epoch_log.end("left" if self._failure is None else "failed")
+        if runner is not None and (os.getpid() == self._owner or not self._num_workers):
+            runner.close()
+            self._summarise()
+
+    def _shutdown_workers(self) -> None:
+        """Frameworks know it by torch's name. Any thread may call it, and so may a signal handler."""
+        self._closing = True
+        if self._peers is not None:
+            self._peers.leave()
+        if self._inside.acquire(timeout=4 * _POLL + 2):
+            try:
+                if not self._busy:  # otherwise next() is below us on the stack, and stops on its way out
+                    self._stop()
+            finally:
+                self._inside.release()

@@ -1,0 +1,135 @@
+"""A folder of trajectories as a map-style dataset: minerl loads each, between checks that it doesn't make."""
+
+from __future__ import annotations
+
+import errno
+import importlib
+import json
+import os
+import re
+from typing import Any
+
+from .arrays import Layout, count_steps, read_headers
+from .printed_errors import eavesdrop
+
+FILES = ("recording.mp4", "rendered.npz", "metadata.json")
+
+
+class Recordings:
+    """Keyed by folder name. It holds the pipeline's class, since a pipeline can't be pickled."""
+
+    def __init__(self, pipeline: Any, root: str) -> None:
+        self._pipeline = pipeline
+        self.root = root
+        self.layout: Layout | None = None
+        self.frame_shape: tuple[int, ...] | None = None
+
+    def objection(self, name: str) -> str | None:
+        """Why minerl would refuse a trajectory for its name. It reads the whole path, where "conv1_" is version 1."""
+        if self._pipeline._is_blacklisted(name):
+            return "minerl's blacklist names this trajectory as corrupt"
+        version = importlib.import_module("minerl.data.version")
+        prefix = re.match(r"v(\d+)_", os.path.basename(name))
+        if prefix is None or int(prefix[1]) not in getattr(version, "ALLOWED_VERSIONS", [version.DATA_VERSION]):
+            try:
+                version.assert_prefix(os.path.join(self.root, name))
+            except Exception:
+                return (
+                    f"the folder's name lacks a version prefix that this minerl accepts, such as {version.FILE_PREFIX}"
+                )
+        return None
+
+    def __getitem__(self, name: str) -> Any:
+        folder = os.path.normpath(os.path.join(self.root, name))
+        video, arrays, metadata = paths = [os.path.join(folder, file) for file in FILES]
+        for path in paths:
+            if os.stat(path).st_size == 0:
+                raise OSError(errno.ENODATA, "The file is empty", path)
+        if (objection := self.objection(name)) is not None:
+            raise ValueError(objection)
+        steps = count_steps(_read_arrays(arrays), self.layout)
+        claimed = _claimed_frames(metadata)
+        try:
+            with eavesdrop() as heard:
+                _check_alignment(video, claimed, steps)
+                trajectory, read_it_all = self._load(folder)
+                if trajectory is None or not read_it_all:
+                    _check_alignment(video, claimed, steps, trust_header=False)
+        except ValueError as error:
+            if heard.decoder_errors:
+                error.args = (f"{error} (the decoder says: {heard.decoder_errors[0]})",)
+            raise
+        if heard.decoder_errors:
+            raise ValueError(f"recording.mp4 is corrupt (the decoder says: {heard.decoder_errors[0]})")
+        if trajectory is None:
+            raise heard.error or ValueError("minerl returned None for this trajectory, and gave no cause")
+        self._check_frames(trajectory[0]["pov"], steps)
+        return list(trajectory)
+
+    def _load(self, folder: str) -> tuple[Any, bool]:
+        """Also says whether minerl's reads ended just where the video does. It hides a last read that fails."""
+        owner = next(kind for kind in self._pipeline.__mro__ if "read_frame" in vars(kind))
+        original, read_frame = vars(owner)["read_frame"], owner.read_frame
+        last: list[Any] = []
+
+        def watched(video: Any) -> Any:
+            result = read_frame(video)
+            last[:] = video, result[0]
+            return result
+
+        owner.read_frame = staticmethod(watched)
+        try:
+            trajectory = self._pipeline._load_data_pyfunc(folder, -1, None)
+        finally:
+            owner.read_frame = original
+        return trajectory, bool(last) and last[1] and not last[0].grab()
+
+    def _check_frames(self, frames: Any, steps: int) -> None:
+        if len(frames) != steps or frames.dtype.kind == "O":
+            raise ValueError(f"recording.mp4 ends early: minerl got {len(frames)} frames for {steps} steps")
+        if self.frame_shape is not None and frames.shape[1:] != self.frame_shape:
+            raise ValueError(
+                f"recording.mp4 has frames of {frames.shape[1:]}; the environment's are {self.frame_shape}"
+            )
+
+
+def _read_arrays(path: str) -> Any:
+    try:
+        return read_headers(path)
+    except OSError:
+        raise
+    except Exception as error:
+        raise ValueError(f"rendered.npz is truncated or corrupt ({type(error).__name__}: {error})") from error
+
+
+def _claimed_frames(path: str) -> int:
+    with open(path) as file:
+        try:
+            facts = json.load(file)
+        except ValueError as error:
+            raise ValueError(f"metadata.json is not valid JSON ({error})") from error
+    claimed = facts.get("true_video_frame_count") if isinstance(facts, dict) else None
+    if not isinstance(claimed, int):
+        raise ValueError("metadata.json lacks a whole number for true_video_frame_count")
+    return claimed
+
+
+def _check_alignment(path: str, claimed: int, steps: int, trust_header: bool = True) -> None:
+    """minerl lines the frames up from the claimed end of the video, so any error in that shifts them all."""
+    cv2 = importlib.import_module("cv2")
+    video = cv2.VideoCapture(path)
+    try:
+        if not video.isOpened():
+            raise ValueError("recording.mp4 is truncated or corrupt, and can't be opened")
+        frames = int(video.get(cv2.CAP_PROP_FRAME_COUNT))
+        if frames != claimed or not trust_header:  # the header's count can be an estimate
+            frames = sum(1 for _ in iter(video.grab, False))
+    finally:
+        video.release()
+    if frames != claimed:
+        raise ValueError(
+            f"recording.mp4 has {frames} frames and metadata.json claims {claimed} (true_video_frame_count), "
+            "so the frames would be out of step with the actions"
+        )
+    if frames <= steps:
+        raise ValueError(f"recording.mp4 is too short: it has {frames} frames, and {steps} steps need {steps + 1}")

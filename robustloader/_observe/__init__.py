@@ -1,0 +1,1 @@
+"""Telling the user: events, log files, the saved quarantine, and the wording of messages."""

@@ -1,0 +1,116 @@
+"""Words for what happened to a process, and for what to do about it."""
+
+from __future__ import annotations
+
+import errno
+import math
+import resource
+
+from .._core.blame import DEATHS_WITHOUT_PROGRESS, Verdict
+from .._core.errors import LoaderError, WorkerDied
+from .._core.faults import Death, Failure, Phase
+from .._core.pickled_error import PickledError
+from .._core.text import duration
+from .._platform import signals
+from .._transport.messages import Stalled
+
+_SPAWN = (
+    "A library that doesn't survive fork is a common cause, since threads are not inherited (OpenCV, "
+    'tokenizers, fsspec, OpenMP, CUDA): try multiprocessing_context="spawn".'
+)
+ONLY_NEW_WORKERS_FAIL = (
+    "One new worker after another fails in this way, while a running one loads the same samples. So the storage is up, "
+    "and something that each worker needs is used up, such as a database's readers or connections. Allow more of "
+    "those, or lower num_workers."
+)
+_DOING = {
+    Phase.STARTING: " while starting",
+    Phase.BATCH: " in a step that takes the whole batch",
+    Phase.KNOWN_GOOD: " on a sample that had loaded before",
+}
+
+
+def describe(death: Death) -> str:
+    return f"the worker (pid {death.pid}) {death.how}{_DOING.get(death.phase, '')}"
+
+
+def failure_of(death: Death, again: bool = True) -> Failure:
+    summary = f"the worker {death.how}" + ", and not for the first time on this sample" * again
+    error = WorkerDied(f"{summary}\n{death.stack}".rstrip())
+    traceback = death.stack or "The worker left no stack."
+    return Failure(death.reason or "crash", summary, traceback, f"{death.reason} {death.place}", PickledError(error))
+
+
+def interruption(summary: str) -> Failure:
+    """For the end of a process that no sample caused."""
+    return Failure("crash", summary, "", "interruption", PickledError(WorkerDied(summary)))
+
+
+def final_error(origin: str, death: Death, verdict: Verdict, may_be_the_fork: bool) -> WorkerDied:
+    if verdict is Verdict.CANNOT_START:
+        why = "It did so twice, before any sample: look at worker_init_fn and the dataset's __iter__."
+    elif verdict is Verdict.NOTHING_LOADS:
+        why = (
+            f"Different samples ended at this line before any batch was done, so they are not to blame: {death.place}."
+        )
+    elif verdict is Verdict.LOCK_HELD:
+        why = (
+            "It is waiting for a lock, and no sample is to blame. A lock that a worker held when it was killed "
+            "stays held: use one that the kernel releases, such as fcntl.flock."
+        )
+    else:
+        why = f"It has died {DEATHS_WITHOUT_PROGRESS} times running with no progress."
+        if death.reason is None:
+            why += " Check dmesg for a lack of memory, and what else kills processes here, such as earlyoom."
+    if death.reason == "memory":
+        why += " New workers need more memory than there is: raise the limit, or lower num_workers."
+    elif may_be_the_fork and death.reason is not None:
+        why += " " + _SPAWN
+    return WorkerDied(f"{origin}: {describe(death)}. {why}\n{death.stack}".rstrip())
+
+
+def fork_hint(death: Death) -> str:
+    """For a death in a forked worker before any batch is done."""
+    return (
+        f" No batch is done yet, and it hung at {death.place}. {_SPAWN}"
+        if death.reason == "hang" and death.stack
+        else ""
+    )
+
+
+def describe_stall(stall: Stalled, may_be_the_fork: bool) -> str:
+    text = f"no progress for {duration(stall.seconds)}"
+    text += ": the process is stopped by a signal." if stall.stopped else "."
+    if math.isfinite(stall.limit):
+        text += f" Unless that changes it will be replaced in {duration(stall.limit - stall.seconds)}."
+    if may_be_the_fork and not stall.stopped:
+        text += f" No batch has been delivered yet. {_SPAWN}"
+    return text
+
+
+def describe_exit(status: int | None) -> str:
+    if status is None:
+        return "stopped responding"
+    return f"was killed by {signals.name_of(-status)}" if status < 0 else f"exited with status {status}"
+
+
+def is_passing(refusal: OSError) -> bool:
+    return refusal.errno in (errno.ENOMEM, errno.EAGAIN)
+
+
+def name_limit(refusal: OSError) -> str:
+    if refusal.errno == errno.ENOMEM:
+        return "it is out of memory, or of address space (`ulimit -v`), or vm.overcommit_memory is 2"
+    most = resource.getrlimit(resource.RLIMIT_NPROC)[0]
+    shown = "unlimited" if most == resource.RLIM_INFINITY else most
+    return f"a limit on processes is reached: `ulimit -u` (RLIMIT_NPROC, {shown}) or the container's pids.max"
+
+
+def refusal_error(origin: str, refusal: OSError, waited: float) -> BaseException:
+    if not is_passing(refusal):
+        return refusal
+    error: LoaderError = WorkerDied(
+        f"{origin}: the system refused a new process for {duration(waited)} (recovery_timeout): {name_limit(refusal)}."
+    )
+    error.__cause__ = refusal
+    return error

@@ -1,0 +1,162 @@
+"""What a loader writes to its log folder, and when. No failure to write stops it."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import logging
+import multiprocessing
+import multiprocessing.util
+import os
+import time
+from typing import TYPE_CHECKING, Any
+
+from .._core.pickled_error import format_error
+from .._core.text import one_line, show_error
+from .._platform import exit_error
+from .dataset_identity import Source
+from .event_file import NO_KEY, Entry, Writer
+from .quarantine_store import QuarantineStore, Say
+
+if TYPE_CHECKING:
+    from .loader_state import LoaderState
+
+_ROUTINE = frozenset({"begin", "vitals", "end", "resumed", "exit", "substitute", "skip", "resample"})
+_VITALS_INTERVALS = (1.0, 60.0)
+_VITALS_AGE_SHARE = 0.005  # of the run so far, between two
+
+
+class _Folder:
+    """As one process has it, for all of its loaders."""
+
+    def __init__(self, path: str, rank: int) -> None:
+        self.born = time.monotonic()
+        self.raised = ""  # the last error that a loader raised
+        self.open_epochs: list[object] = []
+        self._path = path
+        self._rank = rank
+        self._pid = os.getpid()
+        self._writer = Writer(path, rank)
+        self._has_warned = self._has_exited = False
+        atexit.register(self._note_exit)
+        if multiprocessing.parent_process() is not None:  # which may end without running atexit
+            multiprocessing.util.Finalize(None, self._note_exit, exitpriority=0)
+            exit_error.watch_this_child()
+
+    def write(self, entry: Entry) -> None:
+        if os.getpid() == self._pid:
+            try:
+                self._writer.write(entry, entry.kind in _ROUTINE)
+            except OSError as error:
+                self.warn(error)
+
+    def warn(self, error: OSError) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logging.getLogger("robustloader").warning(
+                "rank %d: can't write to the log folder %s (%s). Loading goes on, and this is said once.",
+                *(self._rank, one_line(self._path), show_error(error)),
+            )
+
+    def _note_exit(self) -> None:
+        """A log without this was ended by a signal."""
+        if self._has_exited or os.getpid() != self._pid:
+            return
+        self._has_exited = True
+        error = exit_error.final_error()
+        if error is not None and show_error(error) != self.raised:
+            text = f"rank {self._rank}: the program ended with {show_error(error)}"
+            self.write(Entry(time.time(), "uncaught", self._rank, None, NO_KEY, text, details_of(error)))
+        self.write(Entry(time.time(), "exit", self._rank, None, NO_KEY, "", {}))
+
+
+@functools.lru_cache(maxsize=None)
+def _folder_at(path: str, rank: int, pid: int) -> _Folder:
+    return _Folder(path, rank)
+
+
+def details_of(error: BaseException) -> dict[str, Any]:
+    notes = " ".join(map(str, vars(error).get("__notes__", [])))
+    return {"type": type(error).__name__, "error": show_error(error), "note": notes, "traceback": format_error(error)}
+
+
+def event_log_for(
+    loader_state: LoaderState, log_dir: Any, dataset: Any, rank: int, may_have_changed: bool
+) -> EventLog | None:
+    given = log_dir if log_dir is not None else os.environ.get("ROBUSTLOADER_LOG_DIR")
+    if not given:
+        loader_state.event_log = None
+        return None
+    path = os.path.abspath(os.path.join(loader_state.working_folder, os.path.expanduser(os.fsdecode(given))))
+    folder, event_log = _folder_at(path, rank, os.getpid()), loader_state.event_log
+    source = Source(dataset) if event_log is None or may_have_changed else event_log.store.source
+    if event_log is None or event_log.folder is not folder or not source.is_like(event_log.store.source):
+        loader_state.event_log = EventLog(
+            folder, QuarantineStore(path, source, loader_state.quarantine, folder.warn), loader_state, rank
+        )
+    return loader_state.event_log
+
+
+class EventLog:
+    def __init__(self, folder: _Folder, store: QuarantineStore, loader_state: LoaderState, rank: int) -> None:
+        self.folder = folder
+        self.store = store
+        self._rank = rank
+        self._name = store.source.label
+        self._counted = (time.monotonic(), loader_state.batches, loader_state.wait_seconds)
+        self._next_vitals = time.monotonic() + _VITALS_INTERVALS[0]
+        self._has_vitals = False
+        self._raised_at: int | None = None  # the count of batches then, until there is another
+
+    def write(self, kind: str, message: str = "", worker: int | None = None, key: Any = NO_KEY, **details: Any) -> None:
+        self.folder.write(Entry(time.time(), kind, self._rank, worker, key, message, details, loader=self._name))
+
+    def note_begin(self, epoch: int, workers: int) -> None:
+        self.folder.open_epochs.append(self)
+        self.write("begin", epoch=epoch, workers=workers)
+
+    def note_end(self, epoch: int, how: str, say: Say) -> None:
+        self.store.save(say)
+        self.folder.open_epochs.remove(self)
+        self.write("end", epoch=epoch, how=how, still_open=len(self.folder.open_epochs))
+
+    def note_raised(self, error: BaseException, batches: int, is_reported: bool = False) -> None:
+        self.folder.raised, self._raised_at = show_error(error), batches
+        if not is_reported:
+            self.write("raised", f"rank {self._rank}: the loader raised {show_error(error)}", **details_of(error))
+
+    def catch_up(self, loader_state: LoaderState, budget: int | None, say: Say, waiting: float = 0.0) -> None:
+        """Do what is due. `waiting` is the part of the present wait that the ledger hasn't yet counted."""
+        now = time.monotonic()
+        if self._raised_at is not None and loader_state.batches > self._raised_at:
+            self._raised_at = None
+            self.write("resumed")
+        if vitals_are_due := now >= self._next_vitals:
+            self._write_vitals(loader_state, budget, waiting)
+        self.store.check_keys(loader_state.latest_good, say)
+        if (
+            loader_state.quarantine.changes or vitals_are_due
+        ) and now >= self.store.next_save:  # the folder may be gone
+            self.store.save(say)
+
+    def before_stopping(self, loader_state: LoaderState, budget: int | None, failed: bool) -> None:
+        if failed or not self._has_vitals:
+            self._write_vitals(loader_state, budget, 0.0)
+
+    def _write_vitals(self, loader_state: LoaderState, budget: int | None, waiting: float) -> None:
+        now, (shortest, longest) = time.monotonic(), _VITALS_INTERVALS
+        before, self._counted = self._counted, (now, loader_state.batches, loader_state.wait_seconds + waiting)
+        seconds, batches, waited = (max(0, new - old) for new, old in zip(self._counted, before))
+        self._next_vitals = now + min(max(shortest, _VITALS_AGE_SHARE * (now - self.folder.born)), longest)
+        self._has_vitals = True
+        sizes, limit, room = loader_state.vitals.memory_as_watched()
+        self.write(
+            "vitals",
+            seconds=round(seconds, 3),
+            batches=batches,
+            wait_seconds=round(waited, 3),
+            worker_memory=sizes,
+            memory_budget=budget,
+            memory_limit=limit,
+            memory_room=room,
+        )

@@ -1,0 +1,94 @@
+"""Recording what became of a batch's bad samples: in the quarantine, the counts and the log."""
+
+from __future__ import annotations
+
+import logging
+import time
+from typing import Any, Mapping
+
+from .._core.faults import Failure
+from .._core.tasks import Task
+from .._core.text import show_key
+from .loader_state import LoaderState
+from .reporter import Reporter
+
+KNOWN = ", known"  # ends the kind of a failure that is recalled, not met
+NEIGHBOUR: Any = object()  # in place of the key of a substitute that has none
+RESAMPLED: Any = object()  # likewise, for a random sampler's item that was drawn again
+
+
+class Incidents:
+    def __init__(
+        self, loader_state: LoaderState, reporter: Reporter, epoch: int, is_stream: bool, unshuffled: bool
+    ) -> None:
+        self._loader_state = loader_state
+        self._reporter = reporter
+        self._epoch = epoch
+        self._is_stream = is_stream
+        self._unshuffled = unshuffled
+
+    def record(self, task: Task, batch: int, failures: Mapping[int, Failure], stand_ins: dict[int, Any] | None) -> None:
+        """With no `stand_ins`, the batch isn't delivered."""
+        has_substituted = False
+        for position, failure in failures.items():
+            key = task.keys[position]
+            kind, action, details = self._count(position, stand_ins)
+            details.update(batch=batch, position=position)
+            if self._loader_state.quarantine.is_accepted(key):
+                continue
+            has_substituted |= kind == "substitute"
+            if self._admit(key, failure):
+                text = f"Quarantined; {action}."
+                if (own_key := self._reporter.dataset_key(key)) is not None:
+                    details["dataset_key"] = own_key
+                self._reporter.report_failure("quarantine", failure, text, task.worker, key, **details)
+            elif stand_ins is not None:
+                text = f"still in quarantine; {action}."
+                self._reporter.report(
+                    kind, text, task.worker, key, level=logging.INFO, reason=failure.reason, **details
+                )
+        if has_substituted and self._unshuffled and self._reporter.is_first("duplicates"):
+            self._reporter.report(
+                "notice",
+                "this loader isn't shuffled, so it may be an evaluation, whose metrics will now count duplicates. "
+                'Mask them with loader.health.substituted(batch_index), or pass on_error="skip" or max_bad=0.',
+            )
+
+    def _admit(self, key: Any, failure: Failure) -> bool:
+        """Whether it is news."""
+        if failure.kind.endswith(KNOWN):
+            return False
+        positional = self._is_stream and failure.after is None
+        own_key = self._reporter.dataset_key(key)
+        return self._loader_state.quarantine.admit(key, failure, self._epoch, time.monotonic(), positional, own_key)
+
+    def _count(self, position: int, stand_ins: dict[int, Any] | None) -> tuple[str, str, dict[str, Any]]:
+        """The kind of event, what was done in words, and its details."""
+        if stand_ins is None:
+            return "quarantine", "over the limit", {}
+        if stand_ins.get(position) is RESAMPLED:
+            return "resample", "drawn again", {}
+        if position not in stand_ins:
+            self._loader_state.skipped += 1
+            return "skip", "skipped", {}
+        self._loader_state.substituted += 1
+        if stand_ins[position] is NEIGHBOUR:
+            return "substitute", "replaced by a neighbour", {}
+        return "substitute", f"replaced by sample {show_key(stand_ins[position])}", {"substitute": stand_ins[position]}
+
+    def record_cure(self, task: Task, key: Any, failure: Failure) -> None:
+        self._loader_state.retried += 1
+        self._reporter.report_failure("retry", failure, "A retry cured it.", task.worker, key)
+
+    def record_redraw(self, task: Task, key: Any, failure: Failure) -> None:
+        self._loader_state.redrawn += 1
+        text = (
+            "It fails with those random numbers and loads with others, so it was drawn again and nothing is "
+            "quarantined. Look for a random transform that can't handle one of its own draws."
+        )
+        self._reporter.report_failure("redraw", failure.without_files(), text, task.worker, key)
+
+    def record_healing(self, task: Task, key: Any) -> None:
+        if self._loader_state.quarantine.release(key):
+            text = "it loads again. Released from quarantine."
+            self._reporter.report("release", text, task.worker, key, level=logging.INFO)

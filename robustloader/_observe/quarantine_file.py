@@ -1,0 +1,170 @@
+"""The saved quarantine: one file for each dataset, which all ranks and its user may change."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+import time
+from typing import Any, Callable, Collection, Hashable, Iterator, NamedTuple
+
+from .._core.keys import identify
+from .._core.quarantine import Record
+from .._core.text import cut, show_key
+from . import json_keys, json_lines
+from .json_lines import Damaged, Problem, Refused, field
+
+FORMAT, VERSION = "robustloader.quarantine", 1
+PATTERN = "quarantine-*.txt"
+REASONS = ("error", "none", "invalid", "collate", "crash", "hang", "memory")
+_PREAMBLE = "# Bad samples, one to a line. Delete a line to give its sample another chance."
+_LONGEST_TEXT = 8000
+_LOCK_WAIT = 2.0
+
+
+class Header(NamedTuple):
+    dataset: str
+    length: int | None
+    id: str
+
+    @property
+    def file_name(self) -> str:
+        return f"quarantine-{re.sub('[^A-Za-z0-9_]', '_', self.dataset)[:60]}-{self.id}.txt"
+
+
+class Saved(NamedTuple):
+    record: Record
+    after: int | None = None  # for a key of `guarded`: how many of its items came first
+    stamp: str | None = None  # of what the key stood for
+    accepted: bool = False  # by the user: it is neither loaded, warned of nor counted
+
+
+class Line(NamedTuple):
+    text: str
+    content: Header | Saved | None  # None for a comment or damage
+
+
+def read(path: str, on_problem: Callable[[Problem], None]) -> Iterator[Line]:
+    """Raises Refused for a file that must be left alone."""
+    return (line for _, line in read_numbered(path, on_problem))
+
+
+def read_numbered(path: str, on_problem: Callable[[Problem], None]) -> Iterator[tuple[int, Line]]:
+    for number, text in json_lines.read(path, is_appended_to=False):
+        content = None
+        try:
+            if not text.startswith("#") or len(text) > json_lines.LONGEST_LINE:
+                content = _content_of(json_lines.parse(text), path, number)
+        except Damaged as damage:
+            on_problem(Problem(path, number, str(damage)))
+        yield number, Line(text, content)
+
+
+def _content_of(record: dict[str, Any], path: str, number: int) -> Header | Saved:
+    if "format" in record or "version" in record:
+        if record.get("format") != FORMAT:
+            raise Damaged(f'"format" must be "{FORMAT}"')
+        json_lines.check_version(record, VERSION, path, number)
+        return Header(
+            field(record, "dataset", str), field(record, "length", int, default=None), field(record, "id", str)
+        )
+    if "key" not in record:
+        raise Damaged('"key" is missing')
+    reason, after = field(record, "reason", str), field(record, "after", int, default=None)
+    if reason not in REASONS:
+        raise Damaged(f'"reason" must be one of {", ".join(REASONS)}, not {show_key(reason)}')
+    if after is not None and after < 0:
+        raise Damaged(f'"after" can\'t be {show_key(after)}')
+    error, traceback = field(record, "error", str, default=reason), field(record, "traceback", str, default="")
+    found = Record(json_keys.decode(record["key"]), reason, error, sys.intern(traceback))
+    return Saved(
+        found, after, field(record, "stamp", str, default=None), field(record, "accepted", bool, default=False)
+    )
+
+
+def line_for(saved: Saved) -> str:
+    """Raises Unstorable."""
+    record = saved.record
+    optional: dict[str, Any] = {"accepted": saved.accepted or None, "after": saved.after, "stamp": saved.stamp}
+    optional = {name: value for name, value in optional.items() if value is not None}
+    fields = {"key": json_keys.encode(record.key), "reason": record.reason, "error": cut(record.error, _LONGEST_TEXT)}
+    return json_lines.dump({**fields, **optional, "traceback": cut(record.traceback, _LONGEST_TEXT)})
+
+
+def update(path: str, header: Header, added: Collection[str], removed: Collection[Hashable]) -> None:
+    """Every other line stays as it is now. Raises OSError, Refused, or TimeoutError if another process has the lock."""
+    if not added and not os.path.exists(path):
+        return
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with _locked(_lock_for(path)):
+        present = list(read(path, lambda _: None)) if os.path.exists(path) else []
+        if any(len(line.text) > json_lines.LONGEST_LINE for line in present):
+            raise Refused(
+                path, None, f"it has a line of over {json_lines.LONGEST_LINE} characters, which would be lost"
+            )
+        kept = [
+            text
+            for text, content in present
+            if not isinstance(content, Saved) or identify(content.record.key) not in removed
+        ]
+        if not added and len(kept) == len(present):
+            return
+        if not any(isinstance(line.content, Header) for line in present):
+            top = json_lines.dump({"format": FORMAT, "version": VERSION, **header._asdict()})
+            kept = [_PREAMBLE, top, *(text for text in kept if text != _PREAMBLE)]
+        _replace(path, "".join(f"{text}\n" for text in (*kept, *added)))
+
+
+def _lock_for(path: str) -> str:
+    return os.path.join(os.path.dirname(path), ".quarantine.lock")
+
+
+def lock_identity(path: str) -> tuple[int, int] | None:
+    """The lock is never written or deleted, so a new one means a new folder. None if there is none."""
+    try:
+        facts = os.stat(_lock_for(path))
+    except OSError:
+        return None
+    return facts.st_ino, facts.st_mtime_ns
+
+
+def _replace(path: str, text: str) -> None:
+    draft = os.path.join(os.path.dirname(path), f".draft-{os.urandom(4).hex()}")
+    try:
+        with open(draft, "wb") as file:
+            file.write(text.encode(errors="surrogateescape"))
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+
+
+@contextlib.contextmanager
+def _locked(path: str) -> Iterator[None]:
+    """Where the file system has no locks, the later of two writers at one instant wins."""
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    deadline = time.monotonic() + _LOCK_WAIT
+    with open(path, "ab") as file:
+        while True:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"another process holds {path}") from None
+                time.sleep(0.005)
+                continue
+            except OSError:
+                pass
+            break
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # a process forked meanwhile shares the lock
+                fcntl.flock(file, fcntl.LOCK_UN)

@@ -1,0 +1,133 @@
+"""Telling the user: the log, and `on_event`."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from dataclasses import dataclass, field
+from typing import Any, Callable, Sequence
+
+from .._core.faults import Failure
+from .._core.jobs import Notice
+from .._core.keys import identify
+from .._core.repeats import Tally
+from .._core.text import lines, show_key
+from .dataset_identity import underlying_key
+from .event_file import NO_KEY as NO_KEY
+from .event_log import EventLog
+
+logger = logging.getLogger("robustloader")
+_ONE_WARNING_FOR_A_CAUSE = ("quarantine", "retry", "redraw", "recycle")
+
+
+@dataclass(frozen=True)
+class Event:
+    time: float
+    kind: str
+    rank: int
+    worker: int | None
+    key: Any
+    message: str
+    details: dict[str, Any] = field(repr=False)
+
+
+class Reporter:
+    def __init__(self, rank: int, on_event: Callable[[Event], object] | None, reported: Tally) -> None:
+        self._rank = rank
+        self.on_event = on_event
+        self._reported = reported
+        self.had_fault = False
+        self.event_log: EventLog | None = None
+        self.subset_indices: list[Sequence[Any]] = []
+
+    def dataset_key(self, key: Any) -> Any:
+        """The key in the dataset behind any Subsets; None if there are none."""
+        with contextlib.suppress(LookupError, TypeError):
+            return identify(underlying_key(self.subset_indices, key)) if self.subset_indices else None
+        return None
+
+    def origin(self, worker: int | None = None, key: Any = NO_KEY) -> str:
+        where = f"rank {self._rank}" if worker is None else f"rank {self._rank} worker {worker}"
+        if key is NO_KEY:
+            return where
+        own_key = self.dataset_key(key)
+        underlying = "" if own_key is None else f" ({show_key(own_key)} in the underlying dataset)"
+        return f"{where} sample {show_key(key)}{underlying}"
+
+    def is_first(self, what: str) -> bool:
+        """For what is said once in a loader's life."""
+        return self._reported.add(what) == 1
+
+    def report(
+        self,
+        kind: str,
+        text: str,
+        worker: int | None = None,
+        key: Any = NO_KEY,
+        *,
+        level: int = logging.WARNING,
+        cause: str = "",
+        traceback: str = "",
+        group: str | None = None,
+        **details: Any,
+    ) -> None:
+        """One line. Of the incidents with one `cause`, the first has its traceback and the rest a count.
+
+        Those that samples cause can come by the thousand, so most of their repeats are logged at INFO.
+        """
+        is_quiet_resumption = kind == "stream" and level < logging.WARNING
+        self.had_fault |= kind not in ("notice", "stall", "memory", "failure") and not is_quiet_resumption
+        message = logged = f"{self.origin(worker, key)}: {text}"
+        number = self._reported.add(f"{kind} {cause}") if cause and level >= logging.WARNING else 1
+        is_from_a_sample = kind in _ONE_WARNING_FOR_A_CAUSE or (kind == "restart" and details.get("reason"))
+        if is_from_a_sample and not self._reported.is_worth_a_warning(f"{kind} {cause}", group, time.monotonic()):
+            level = min(level, logging.INFO)
+        if number > 1:
+            logged += f" (number {number} of this kind)"
+        elif traceback and level >= logging.WARNING:
+            logged += "\n" + lines(traceback)
+        logger.log(level, "%s", logged, extra={"kind": kind})
+        if cause:
+            details["cause"] = cause
+        if self.event_log is not None:
+            self.event_log.write(kind, message, worker, key, **details, traceback=(number == 1 and traceback) or None)
+        if self.on_event is None:
+            return
+        if traceback:
+            details["traceback"] = traceback
+        try:
+            self.on_event(
+                Event(time.time(), kind, self._rank, worker, None if key is NO_KEY else key, message, details)
+            )
+        except Exception:
+            if self.is_first("on_event"):
+                logger.exception("%s: on_event raised. Loading goes on, and this is said once.", self.origin())
+
+    def say(self, text: str) -> None:
+        self.report("notice", text)
+
+    def report_failure(
+        self, kind: str, failure: Failure, action: str, worker: int | None, key: Any = NO_KEY, **details: Any
+    ) -> None:
+        if failure.candidates:
+            details["candidates"] = list(failure.candidates)
+        self.report(
+            kind,
+            f"{failure.line.rstrip('.')}. {action} {failure.hint}".rstrip(),
+            worker,
+            key,
+            cause=failure.kind,
+            traceback=failure.traceback,
+            reason=failure.reason,
+            error=failure.summary,
+            group=failure.sole_file,
+            file=failure.file,
+            **details,
+        )
+
+    def report_notice(self, notice: Notice, worker: int | None = None) -> None:
+        if notice.failure is not None:
+            self.report_failure(notice.kind, notice.failure, notice.text, worker)
+        else:
+            self.report(notice.kind, notice.text, worker, level=logging.INFO if notice.quiet else logging.WARNING)

@@ -1,0 +1,166 @@
+"""With no lockstep: telling the other ranks why this one's loader failed, and not waiting for one that has left.
+
+A rank whose loader raises posts the cause. If it then starts to exit, with no batch in between, it
+posts that too. A thread on each rank that is in mid-epoch reads the posts once a second. It ends its
+own process only if another rank is exiting after a failure and this one has been stuck for 20 s.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import logging
+import multiprocessing.util
+import os
+import sys
+import threading
+import time
+import weakref
+from typing import Any
+
+import torch.distributed as dist
+
+from .._core.text import duration, lines, one_line
+from .._observe.reporter import logger
+from .._platform import torch_internals
+from .shared_notices import Post, SharedNotices
+from .stuck import StuckClock
+
+_INTERVAL = 1.0
+_STUCK_FOR = 20.0
+_LINGER = 1.5  # so that every rank reads the post before the store goes with its host
+_SURVIVED_AFTER = 600.0
+_current: RankFailureWatcher | None = None
+
+
+def failure_watcher() -> RankFailureWatcher:
+    """This process's, for the present process group."""
+    global _current
+    if _current is None or not _current.is_current:
+        _current = RankFailureWatcher()
+    return _current
+
+
+class RankFailureWatcher:
+    def __init__(self) -> None:
+        self._world = weakref.ref(dist.group.WORLD)
+        self._pid = os.getpid()
+        self._rank = dist.get_rank()
+        self._notices: SharedNotices | None = SharedNotices()
+        self._in_mid_epoch: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._trainer = threading.current_thread()
+        self._batches = 0
+        self._failure: tuple[str, float] | None = None  # this rank's, until it has another batch
+        self._lingered_at = -_SURVIVED_AFTER
+        self._posts: dict[int, Post] = {}
+        self._hooks = self._collectives = 0
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="robustloader-lookout", daemon=True)
+        self._thread.start()
+        self._hear_of_exit()
+
+    @property
+    def is_current(self) -> bool:
+        return os.getpid() == self._pid and dist.is_initialized() and self._world() is dist.group.WORLD
+
+    def note_start(self, iterator: object) -> None:
+        self._trainer = threading.current_thread()
+        self._in_mid_epoch.add(iterator)
+
+    def note_end(self, iterator: object) -> None:
+        self._in_mid_epoch.discard(iterator)
+
+    def note_progress(self) -> None:
+        self._batches += 1
+        self._failure = None
+
+    def note_failure(self, cause: str) -> None:
+        now = time.monotonic()
+        self._failure, self._collectives = (cause, now), torch_internals.collectives_started()
+        self._hear_of_exit()  # again, so as to come before the hooks that have been added since
+        self._post(Post(self._rank, cause, exiting=False), linger=now - self._lingered_at > 60)
+
+    def _hear_of_exit(self) -> None:
+        """By every route, ahead of whatever may then stick: joining threads, joining children, atexit."""
+        if self._hooks < 2:
+            self._hooks += 1
+            atexit.register(self._at_exit)
+            multiprocessing.util.Finalize(None, self._at_exit, exitpriority=1000)
+            with contextlib.suppress(AttributeError, RuntimeError):  # new in Python 3.9
+                threading._register_atexit(self._at_exit)  # type: ignore[attr-defined]
+
+    def _at_exit(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        self._forget_survived_failure()
+        failure, self._failure = self._failure, None
+        if failure is not None and time.monotonic() - failure[1] < _SURVIVED_AFTER:
+            self._post(Post(self._rank, failure[0], exiting=True), linger=True)
+        self._done.set()
+        if threading.current_thread() is not self._thread:
+            self._thread.join(2)  # a daemon thread that is inside torch when Python ends aborts the process
+
+    def _forget_survived_failure(self) -> None:
+        """A rank that has gone through collectives since is still part of the job. One may be its clean-up's."""
+        if (
+            self._failure is not None
+            and self.is_current
+            and torch_internals.collectives_started() > self._collectives + 1
+        ):
+            self._failure = None
+
+    def _post(self, post: Post, linger: bool) -> None:
+        notices = self._notices
+        if notices is not None and os.getpid() == self._pid:
+            with contextlib.suppress(RuntimeError):
+                notices.post(post)
+                if linger and self._rank == 0:
+                    self._lingered_at = time.monotonic()
+                    time.sleep(_LINGER)
+
+    def _watch(self) -> None:
+        clock = StuckClock()
+        while not self._done.wait(_INTERVAL):
+            self._forget_survived_failure()
+            if not threading.main_thread().is_alive():  # how Python 3.8 shows that it is exiting
+                self._at_exit()
+            elif not self.is_current:
+                if self._failure is None:  # otherwise the exit is still to be posted
+                    self._notices = None
+                    return
+            elif self._in_mid_epoch:
+                self._read()
+                leaver = next((post for post in self._posts.values() if post.exiting), None)
+                if leaver is not None and clock.look(self._trainer, self._batches, time.monotonic()) >= _STUCK_FOR:
+                    self._end_this_rank(leaver, clock.stack)
+            else:
+                clock = StuckClock()
+
+    def _read(self) -> None:
+        if self._notices is None:
+            return
+        try:
+            posts = self._notices.read()
+        except RuntimeError:
+            self._notices = None
+            return
+        for post in posts:
+            if post.rank != self._rank and self._posts.get(post.rank) != post:
+                self._posts[post.rank] = post
+                what = "is exiting after its loader failed" if post.exiting else "reports that its loader failed"
+                logger.warning("rank %d: rank %d %s: %s", self._rank, post.rank, what, one_line(post.cause))
+
+    def _end_this_rank(self, leaver: Post, stack: str) -> None:
+        text = (
+            f"rank {self._rank}: exiting, since rank {leaver.rank} is leaving after its loader failed "
+            f"({one_line(leaver.cause)}), and this rank has been stuck for {duration(_STUCK_FOR)}, probably in a "
+            f"collective that can't finish now:\n{lines(stack)}"
+        )
+        with contextlib.suppress(Exception):
+            if logger.isEnabledFor(logging.CRITICAL):
+                logger.critical("%s", text)
+            else:
+                print(text, file=sys.stderr)
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(1)

@@ -1,1 +1,0 @@
-"""The files in a log folder. docs/formats.md describes them."""

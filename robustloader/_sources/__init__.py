@@ -1,0 +1,1 @@
+"""The two kinds of dataset, map-style (`keyed`) and `stream`, behind one interface."""

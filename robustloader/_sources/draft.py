@@ -1,0 +1,94 @@
+"""A batch's samples, before they are collated."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, Collection
+
+import numpy as np
+import torch
+
+from .._core.faults import Failure
+from .._core.jobs import Outcome
+from .._platform.generators import RngState
+
+
+class Draft:
+    order: list[int] | None = None  # the positions in which `__getitems__` gave them, if not the sampler's
+    usual_form: dict[str, str] | None = None  # of the epoch's samples, if that is known here
+    forms: dict[int, dict[str, str]] | None = None  # of these, if they differ and it isn't
+    held = 0  # how many of the samples are guarded against a second load
+
+    def __init__(self, samples: list[Any], avoid: Collection[int] = (), suspects: Collection[int] = ()) -> None:
+        self.samples = samples  # anything at a bad position
+        self.suspects = suspects  # known to have been bad before
+        self.bad = set(avoid)
+        self.failures: dict[int, Failure] = {}
+        self.cured: list[tuple[int, Failure]] = []
+        self.redrawn: list[tuple[int, Failure]] = []
+        self.rng_before: dict[int, RngState] = {}  # for the samples that were loaded carefully
+
+    def take(self, samples: list[Any]) -> None:
+        """What `__getitems__` gave, kept in the sampler's order so that a position names its key."""
+        self.samples = list(samples)
+        for position, sample in zip(self.order or (), samples):
+            self.samples[position] = sample
+
+    def blame(self, position: int, failure: Failure) -> None:
+        self.bad.add(position)
+        self.failures[position] = failure
+
+    def acquit(self, position: int, sample: Any, redrawn: bool) -> None:
+        self.bad.remove(position)
+        self.samples[position] = sample
+        (self.redrawn if redrawn else self.cured).append((position, self.failures.pop(position)))
+
+    def good(self) -> dict[int, Any]:
+        return {position: sample for position, sample in enumerate(self.samples) if position not in self.bad}
+
+    def substitutes(self) -> dict[int, int]:
+        """A good position for each bad one, taking turns so that none is repeated more than it must be."""
+        good = list(self.good())
+        return {position: good[turn % len(good)] for turn, position in enumerate(sorted(self.bad))}
+
+    def outcome(self, **fields: Any) -> Outcome:
+        if self.failures:
+            fields["failures"] = self.failures
+        if self.cured:
+            fields["cured"] = self.cured
+        if self.redrawn:
+            fields["redrawn"] = self.redrawn
+        if self.forms:
+            fields["forms"] = self.forms
+        return Outcome(**fields)
+
+
+def duplicate(sample: Any, depth: int = 0, plain_only: bool = False) -> Any:
+    """A copy that a `collate_fn` can change. `deepcopy` would copy the whole storage behind a view.
+
+    With `plain_only` none of the user's code runs: objects of other types are shared.
+    """
+    if plain_only and type(sample) not in (torch.Tensor, np.ndarray, tuple, list, dict):
+        return sample
+    if isinstance(sample, torch.Tensor):
+        return sample.detach().clone().requires_grad_(sample.requires_grad) if sample.is_leaf else sample
+    if isinstance(sample, np.ndarray):
+        return sample.copy(order="K")
+    try:
+        if depth > 8 or isinstance(sample, (type, str, bytes, int, float)):
+            return sample
+        if isinstance(sample, tuple):
+            parts = [duplicate(part, depth + 1, plain_only) for part in sample]
+            return type(sample)(*parts) if hasattr(sample, "_fields") else type(sample)(parts)
+        twin = copy.copy(sample)
+        if twin is sample:
+            return sample
+        if isinstance(sample, list):
+            twin[:] = [duplicate(part, depth + 1, plain_only) for part in sample]
+        else:
+            fields = twin if isinstance(sample, dict) else getattr(twin, "__dict__", {})
+            for name, part in list(fields.items()):
+                fields[name] = duplicate(part, depth + 1, plain_only)
+    except Exception:  # it can't be copied, so it is shared
+        return sample
+    return twin

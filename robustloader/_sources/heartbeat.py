@@ -1,0 +1,147 @@
+"""Running the user's code where the supervisor can see it, and the signals that unwind a fetcher."""
+
+from __future__ import annotations
+
+import bdb
+import os
+import time
+from typing import Any, Callable
+
+from .._core.backoff import Backoff
+from .._core.faults import ON_A_SAMPLE, Failure, Phase
+from .._core.jobs import LoaderSpec, Notice, Outcome
+from .._core.pickled_error import PickledError, add_note
+from .._core.text import duration
+from .._transport.status_page import BEAT, PHASE, POSITION, STOP, Row
+from . import failures, files
+
+CLOSE_FILES = "Close the files that the dataset opens, or keep fewer of them open, or raise `ulimit -n`."
+
+
+class Signal(BaseException):
+    """Unwinds a fetcher. It is never a sample's failure."""
+
+
+class Stopped(Signal):
+    """The loader is closing, or this worker is being recycled."""
+
+
+class Outage(Signal):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class Exhausted(Signal):
+    """This worker has run out of something that a new one will have."""
+
+    def __init__(self, resource: str, error: BaseException) -> None:
+        self.resource = resource
+        self.error = error
+
+
+class RaiseError(Signal):
+    """An error to be raised as it is, which says nothing about any sample."""
+
+    def __init__(self, error: BaseException, position: int | None = None, is_fatal: bool = False) -> None:
+        self.outcome = (
+            Outcome(broken=PickledError(error)) if is_fatal else Outcome(error=PickledError(error), error_at=position)
+        )
+
+
+def describe_outage(backoff: Backoff, now: float) -> str | None:
+    """For the first try, and now and then after it."""
+    if backoff.tries > 1 and backoff.tries % 8:
+        return None
+    return (
+        "Samples that loaded before fail too, so the storage or the worker is at fault, and not the "
+        f"samples. Trying again for up to {duration(backoff.time_left(now))} (recovery_timeout)."
+    )
+
+
+class Heartbeat:
+    """Shows the supervisor what this process is doing, and tells the user."""
+
+    def __init__(self, row: Row, in_worker: bool, post: Callable[[Notice], None], note: Any = None) -> None:
+        self.row = row
+        self.note = note  # shared bytes, for the key that `guarded` is loading
+        self._post = post
+        self.born = time.monotonic()
+        # In the trainer's process, a signal handler's sys.exit() surfaces inside the dataset.
+        self.caught: type[BaseException] = BaseException if in_worker else Exception
+        self.is_replaceable = False  # a new worker would have more room than this one
+        self._raise_on: tuple[type[BaseException], ...] | None = None
+        self._is_stream = False
+
+    def follow(self, spec: LoaderSpec) -> None:
+        """From here on, the errors that are no sample's fault unwind the fetcher."""
+        self._raise_on = None if spec.options.on_error == "raise" else spec.raise_on
+        self._is_stream = spec.is_stream
+
+    def beat(self, phase: Phase, position: int = 0) -> None:
+        row = self.row
+        row[POSITION] = position
+        row[PHASE] = phase
+        row[BEAT] += 1
+        if row[STOP]:
+            raise Stopped
+
+    def pause(self, seconds: float) -> None:
+        """Sleep without looking hung."""
+        until = time.monotonic() + seconds
+        while (left := until - time.monotonic()) > 0:
+            self.beat(Phase.WAITING)
+            time.sleep(min(left, 0.05))
+
+    def notify(self, kind: str, text: str, failure: Failure | None = None, quiet: bool = False) -> None:
+        self._post(Notice(kind, text, failure, quiet))
+
+    def wait_out(self, outage: Failure, backoff: Backoff, quiet: bool = False) -> bool:
+        """Pause before the next try. False if the time is up."""
+        wait = backoff.next_wait(now := time.monotonic())
+        if wait is not None:
+            if not quiet and (text := describe_outage(backoff, now)):
+                self.notify("outage", text, outage)
+            self.pause(wait)
+        return wait is not None
+
+    def attempt(self, action: Callable[..., Any], *arguments: Any) -> tuple[Any, BaseException | None]:
+        """The result or the error, which this way isn't the context of the next one."""
+        if files.opened:
+            files.opened.clear()
+        try:
+            return action(*arguments), None
+        except Signal:
+            raise
+        except self.caught as caught:
+            error = caught
+        try:
+            files.note_failure(error)
+            self._escalate(error)
+            return None, error
+        finally:
+            del error  # its traceback holds this frame
+
+    def _escalate(self, error: BaseException) -> None:
+        if self._raise_on is None:
+            return
+        if isinstance(error, self._raise_on) or isinstance(failures.chain_of(error)[-1], bdb.BdbQuit):
+            is_on_a_sample = self.row[PHASE] in ON_A_SAMPLE
+            # A generator that has raised is finished.
+            raise RaiseError(error, self.row[POSITION] if is_on_a_sample else None, is_fatal=self._is_stream)
+        resource = failures.exhausted_resource(error)
+        has_no_descriptor = resource == failures.DESCRIPTORS and not _can_open_a_file()
+        # A stream's state may be lost with its worker, so only what can't be the item's fault is worth that.
+        if self.is_replaceable and (has_no_descriptor or (resource is not None and not self._is_stream)):
+            assert resource is not None
+            raise Exhausted(resource, error)
+        if has_no_descriptor:
+            add_note(error, f"The process has run out of file descriptors, so no sample is to blame. {CLOSE_FILES}")
+            raise RaiseError(error, is_fatal=True)
+
+
+def _can_open_a_file() -> bool:
+    try:
+        os.close(os.open(os.devnull, os.O_RDONLY))
+    except OSError:
+        return False
+    return True

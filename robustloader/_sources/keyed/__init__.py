@@ -1,0 +1,1 @@
+"""Map-style datasets: samples that can be loaded again by key."""

@@ -1,0 +1,249 @@
+"""Loading a batch's samples from a map-style dataset.
+
+The usual batch costs a heartbeat for each sample, and a glance at the generators that the dataset uses.
+From a failure on, the rest is loaded carefully. The samples before it are kept, not loaded again.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, Callable
+
+from ..._core.backoff import retry_pause
+from ..._core.faults import FAILURES_BEFORE_SEARCH, WHOLE_BATCH, Phase
+from ..._core.jobs import Job, LoaderSpec
+from ..._core.keys import identify
+from ..._platform import generators, torch_internals
+from ..._platform.generators import RngState
+from ..._transport.status_page import DRAWS, HAS_HUNG, PASSED, POSITION, STOP
+from .. import failures, files
+from ..attempts import Attempts, KnownGoodKeys, timed_attempt
+from ..draft import Draft
+from ..first_loads import FirstLoads
+from ..heartbeat import Heartbeat, RaiseError, Signal, Stopped
+
+
+class Batched:
+    """What `__getitems__` gave for one key, when that is a batch and not a list of samples."""
+
+    def __init__(self, content: Any) -> None:
+        self.content = content
+
+
+def are_samples(result: Any, count: int) -> bool:
+    return type(result) is list and len(result) == count
+
+
+class KeyLoader:
+    def __init__(self, spec: LoaderSpec, heartbeat: Heartbeat, own_collate: bool) -> None:
+        self._dataset = spec.dataset
+        self._heartbeat = heartbeat
+        self._raises = spec.options.on_error == "raise"
+        self._retries = spec.options.retries
+        self._tracker = generators.Tracker()
+        self._has_failed = False
+        self.load_many: Any = torch_internals.batched_loader_of(spec.dataset) if spec.batched else None
+        self.load_one = _one_at_a_time(spec.dataset, self.load_many)
+        self.first_loads = FirstLoads(self.load_one)
+        self.known_good_keys = KnownGoodKeys(heartbeat, none_is_fault=not own_collate)
+        self.attempts = Attempts(heartbeat, self.known_good_keys, self._retries)
+
+    def load(self, job: Job, keys: list[Any], start: RngState) -> Draft:
+        draft = Draft([], job.avoid, job.once)
+        if job.avoid or job.once or job.check_first or job.redraws or self.first_loads.has_any(keys):
+            return self.load_carefully(job, keys, draft)
+        mark: list[Any] = [None]  # from before the latest sample
+        self._tracker.begin_batch(start)
+        self._heartbeat.beat(Phase.LOADING)
+        _, error = self._heartbeat.attempt(self._load_quickly, keys, draft.samples, mark)
+        if error is None:
+            return draft
+        failed = len(draft.samples)
+        if self._raises:
+            raise RaiseError(error, failed)
+        self._has_failed = True
+        before = self._tracker.state_at(mark[0]) if failed else start
+        if before is not None:
+            return self.load_carefully(job, keys, draft, first_try=(before, error))
+        self.hold(keys, draft)  # it has only now begun to draw, so the state is known only by going there again
+        generators.restore(start)
+        return self.load_carefully(job, keys, Draft([]))
+
+    def _load_quickly(self, keys: list[Any], samples: list[Any], mark: list[Any]) -> None:
+        dataset, row, append = self._dataset, self._heartbeat.row, samples.append
+        read = self._tracker.read if len(keys) > 1 else None
+        is_tracking = read is not None or self._has_failed
+        for position, key in enumerate(keys):
+            row[POSITION] = position
+            if row[STOP]:
+                raise Stopped
+            if is_tracking:
+                mark[0] = read and read()
+                files.opened.clear()
+            append(dataset[key])
+            row[PASSED] = position + 1
+
+    def hold(self, keys: list[Any], draft: Draft) -> None:
+        """Guard the good samples so far against the loads that a recovery makes."""
+        for position in range(draft.held, len(draft.samples)):
+            if position not in draft.bad:
+                self.first_loads.hold(keys[position], draft.samples[position])
+        draft.held = len(draft.samples)
+
+    def load_carefully(
+        self,
+        job: Job,
+        keys: list[Any],
+        draft: Draft,
+        first_try: tuple[RngState, BaseException] | None = None,
+        load: Callable[[Any], Any] | None = None,
+    ) -> Draft:
+        """Go on from the samples that the draft has. `first_try` has failed on the next, from that RNG state."""
+        load = load or self.first_loads.load
+        failed_keys = set()
+        if draft.samples and draft.samples[-1] is not None:
+            self.known_good_keys.note(keys[len(draft.samples) - 1])
+        for position in range(len(draft.samples), len(keys)):
+            key, sample = keys[position], None
+            if position in draft.bad:
+                draft.samples.append(None)
+                continue
+            error: BaseException | None
+            if first_try is None:
+                before, sample, error = self._try(job, load, key, position, draft)
+            else:
+                (before, error), first_try = first_try, None
+            if error is not None:
+                sample = self._recover(job, load, keys, draft, before, error)
+            draft.samples.append(sample)
+            if position not in draft.bad:
+                self._heartbeat.row[PASSED] = position + 1
+                if sample is not None:
+                    self.known_good_keys.note(key)
+                continue
+            failed_keys.add(identify(key))
+            if job.unproven and len(failed_keys) >= FAILURES_BEFORE_SEARCH and not draft.good():
+                break
+        return draft
+
+    def _try(
+        self, job: Job, load: Callable[[Any], Any], key: Any, position: int, draft: Draft
+    ) -> tuple[RngState, Any, BaseException | None]:
+        row = self._heartbeat.row
+        reason = self.redraw(job, position)
+        before = draft.rng_before[position] = generators.capture()
+        self._heartbeat.beat(Phase.LOADING, position)
+        row[HAS_HUNG] = reason == "hang"
+        sample, error = timed_attempt(self._heartbeat, load, key)
+        row[HAS_HUNG] = 0
+        if job.check_first and not row[DRAWS]:
+            row[DRAWS] = generators.capture() != before
+        return before, sample, error
+
+    def _recover(
+        self,
+        job: Job,
+        load: Callable[[Any], Any],
+        keys: list[Any],
+        draft: Draft,
+        before: RngState,
+        error: BaseException,
+    ) -> Any:
+        """The next sample, whose first try has failed; or None, with the draft marked."""
+        position = len(draft.samples)
+        if self._raises:
+            raise RaiseError(error, position)
+        is_known_bad = position in job.once
+        if not is_known_bad:
+            self.hold(keys, draft)
+
+        def load_again(key: Any) -> Any:
+            draft.rng_before[position] = generators.capture()
+            return load(key)
+
+        probe = self.first_loads.probe
+        result = self.attempts.load(load_again, keys[position], position, before, probe, is_known_bad, error)
+        assert result.failure is not None
+        if result.is_good:
+            (draft.redrawn if result.redrawn else draft.cured).append((position, result.failure))
+        else:
+            draft.blame(position, result.failure)
+            draft.rng_before[position + 1] = generators.capture()
+        return result.sample
+
+    def redraw(self, job: Job, position: int) -> str | None:
+        """Move the generators if this position has killed workers from their present state. Gives how it did."""
+        if not job.redraws or position not in job.redraws:
+            return None
+        number, reason = job.redraws[position]
+        generators.branch(number)
+        return reason
+
+    def reload(self, keys: list[Any], draft: Draft, start: RngState) -> None:
+        """Load the good samples again with the same random numbers, since a `collate_fn` has changed them."""
+        with generators.preserved():
+            generators.restore(start)
+            if self.load_many is not None and not draft.bad and not draft.redrawn:
+                samples, error = self.call_getitems(keys, draft)
+                if error is None:
+                    draft.take(samples)
+                    return
+            for position, sample in draft.good().items():
+                if position in draft.rng_before:
+                    generators.restore(draft.rng_before[position])
+                self.first_loads.forget(keys[position])
+                self._heartbeat.beat(Phase.LOADING, position)
+                again, error = self._heartbeat.attempt(self.first_loads.load_instead_of, keys[position], sample)
+                if error is not None:
+                    raise StartOver
+                draft.samples[position] = again
+            draft.held = 0
+
+    def call_getitems(self, given: Any, draft: Draft) -> tuple[Any, BaseException | None]:
+        """On a copy of the keys, and noting their new order: h5py's users sort them in place."""
+        passed = given.copy() if type(given) is list else given
+        self._heartbeat.beat(Phase.BATCH)
+        result = self._heartbeat.attempt(self.load_many, passed)
+        draft.order = _order_of(passed, given) if passed is not given else None
+        return result
+
+    def load_together(self, job: Job, given: Any, draft: Draft, start: RngState) -> tuple[bool, Any]:
+        """Through `__getitems__`, with retries. Whether it loaded, and what it gave."""
+        error = None
+        for made in range(1 if self._raises or job.once else 1 + self._retries):
+            if error is not None:
+                self._heartbeat.pause(retry_pause(made))
+            samples, failed = self.call_getitems(given, draft)
+            if failed is None:
+                if error is not None:
+                    draft.cured.append((WHOLE_BATCH, failures.from_error("error", error)))
+                return True, samples
+            if self._raises:
+                raise RaiseError(failed)
+            error = failed
+            generators.restore(start)
+        return False, None
+
+
+class StartOver(Signal):
+    """A fault has come or gone while the batch was being made, so it is made again from its first RNG state."""
+
+
+def _one_at_a_time(dataset: Any, load_many: Any) -> Callable[[Any], Any]:
+    def load_one(key: Any) -> Any:
+        if load_many is None:
+            return dataset[key]
+        samples = load_many([key])
+        return samples[0] if are_samples(samples, 1) else Batched(samples)
+
+    return load_one
+
+
+def _order_of(passed: list[Any], original: list[Any]) -> list[int] | None:
+    """Where each of the passed keys first stood, if they have been rearranged."""
+    if all(map(operator.is_, passed, original)) or sorted(map(id, passed)) != sorted(map(id, original)):
+        return None
+    places: dict[int, list[int]] = {}
+    for position, key in enumerate(original):
+        places.setdefault(id(key), []).append(position)
+    return [places[id(key)].pop() for key in passed]

@@ -1,0 +1,93 @@
+"""Waiting for part of the storage.
+
+With one of two folders away, good samples still load, so the others are quarantined. The sign is that
+they had loaded earlier in the run. It is acted on when they are about to pass `max_bad`.
+"""
+
+from __future__ import annotations
+
+import logging
+from typing import Any, Mapping
+
+from ..._core.budget import Budget
+from ..._core.faults import Failure
+from ..._core.jobs import Outcome, Purpose
+from ..._core.keys import identify
+from ..._core.tasks import Fatal, Task
+from ..._core.text import count, duration
+from ..._observe.loader_state import LoaderState
+from ..._observe.reporter import Reporter
+from .side_jobs import SideJobs
+
+
+class PartialOutage:
+    def __init__(self, loader_state: LoaderState, reporter: Reporter, budget: Budget, recovery_timeout: float) -> None:
+        self._loader_state = loader_state
+        self._reporter = reporter
+        self._budget = budget
+        self._limit = recovery_timeout
+        self._ended_at = 0  # the jobs with lower serials were done before the last one ended
+        self.waited_in_vain = 0  # for that many samples
+
+    def is_stale(self, task: Task) -> bool:
+        """Whether the batch's failures are from an outage that has ended."""
+        return max(task.job.serial, task.redone_at) < self._ended_at
+
+    def redo(self, side_jobs: SideJobs) -> Outcome:
+        task, serial = side_jobs.task, side_jobs.runner._next_serial()
+        task.known = {
+            at: record for at, record in task.known.items() if self._loader_state.quarantine.holds(task.keys[at])
+        }
+        task.convicted, task.over_budget, task.job = {}, False, task.job._replace(avoid=set(task.known))
+        task.redone = side_jobs.redo(("after an outage", self._ended_at))
+        task.redone_at = serial
+        return task.redone
+
+    def wait(self, side_jobs: SideJobs, failures: Mapping[int, Failure]) -> bool:
+        """If this batch's failures would pass `max_bad` and an outage may explain that. True once some load again."""
+        task, label = side_jobs.task, self._ended_at
+        suspects = self._suspects(task, failures)
+        if not suspects:
+            return False
+        if ("await", label) not in (task.side_jobs or ()):
+            self._reporter.report_failure(
+                "outage",
+                next(iter(failures.values())),
+                f"{count(len(suspects), 'sample')} that loaded earlier in this run would pass max_bad, so part of the "
+                f"storage may be down. Waiting for up to {duration(self._limit)} (recovery_timeout).",
+                task.worker,
+            )
+        try:
+            side_jobs.run(("await", label), suspects, purpose=int(Purpose.AWAIT))
+        except Fatal:
+            self.waited_in_vain = len(suspects)
+            return False
+        good, _ = side_jobs.those_that_load(("release", label), suspects)
+        for key in good:
+            self._budget.refund(identify(key))
+            if self._loader_state.quarantine.release(key):
+                self._reporter.report("release", "it loads again. Released.", task.worker, key, level=logging.INFO)
+        if good:
+            task.cleared = {*task.cleared, *map(identify, good)}
+            self._ended_at = side_jobs.runner._next_serial()
+            text = f"part of the storage is back: {count(len(good), 'sample')} that had failed can be loaded again."
+            self._reporter.report("recovered", text, task.worker)
+        return bool(good)
+
+    def _suspects(self, task: Task, failures: Mapping[int, Failure]) -> list[Any]:
+        budget, loader_state = self._budget, self._loader_state
+        charged = {identify(task.keys[position]): task.keys[position] for position in failures}
+        has_too_many = bool(charged) and (budget.spent_with(charged) > budget.allowed or task.over_budget)
+        if not charged or not (has_too_many or budget.lost_draws + len(failures) > budget.allowed_draws):
+            return []
+        for identity, _ in budget.charges():
+            if (record := loader_state.quarantine.record_by_identity(identity)) is not None:
+                charged.setdefault(identity, record.key)
+        has_had_an_epoch = loader_state.epochs > 1 and loader_state.samples >= (budget.epoch_size or 0) - budget.allowed
+        suspects = [
+            key
+            for identity, key in charged.items()
+            if identity not in task.cleared and loader_state.loaded_keys.has(key, has_had_an_epoch)
+        ]
+        others = budget.spent_with(charged) - len(suspects)
+        return suspects if others <= (budget.allowed if has_too_many else len(suspects)) else []

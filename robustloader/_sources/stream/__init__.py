@@ -1,0 +1,1 @@
+"""Iterable datasets: items that can only be read in order."""

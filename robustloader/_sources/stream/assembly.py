@@ -1,0 +1,113 @@
+"""From a stream's items to a batch. They can't be loaded again by key, so a substitute is one that is in hand."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from typing import Any, Callable
+
+from ..._core import shapes
+from ..._core.faults import FAILURES_BEFORE_SEARCH, LONGEST_BAD_START
+from ..._core.jobs import LoaderSpec, Outcome
+from ..._core.stream_history import RAISED
+from ..._platform import generators
+from ..assembly import Assembler, RaiseError
+from ..draft import Draft, duplicate
+from .cursor import Cursor, Slot
+from .progress import Progress
+from .trials import Trials
+
+_SECONDS_FOR_A_FIRST_SPARE = 3.0
+_FORMS_KEPT = 64
+
+
+class StreamAssembler:
+    def __init__(self, spec: LoaderSpec, assembler: Assembler, cursor: Cursor, trials: Trials) -> None:
+        self._on_error = spec.options.on_error
+        self._assembler = assembler
+        self._cursor = cursor
+        self._trials = trials
+        self._last_good: list[Any] = []
+        self._has_sought_spare = False
+        self._forms: deque[dict[str, str]] = deque(maxlen=_FORMS_KEPT)  # of a few items of the batches that collated
+        self._usual_form: dict[str, str] = {}
+        self._batches = self._next_look = 0
+
+    def _draft_of(self, slots: list[Slot]) -> Draft:
+        draft = Draft([slot.item for slot in slots])
+        draft.usual_form = self._usual_form
+        for position, slot in enumerate(slots):
+            if slot.failure is not None:
+                if self._on_error == "raise":
+                    raise RaiseError(slot.failure.error.open())
+                draft.blame(position, slot.failure)
+        self._assembler.screen(draft)
+        return draft
+
+    def assemble(self, slots: list[Slot], progress: Progress) -> Outcome:
+        """Raises `Misuse`."""
+        trials = self._trials
+        wants_copy = trials.runs_users_code and trials.first is None and self._on_error != "raise"
+        copy = Slot(duplicate(slots[0].item)) if wants_copy and slots[0].item is not None else None
+        before = generators.capture() if trials.runs_users_code and not progress.history.collating_draws else None
+        draft = self._draft_of(slots)
+        is_due = self._batches >= self._next_look and self._on_error != "raise"
+        forms = [shapes.form_of(draft.samples[at]) for at in (0, -1)] if is_due else []
+        outcome = self._assembler.assemble(draft)
+        self._batches += 1
+        if forms and not draft.bad and outcome.error is None:
+            self._forms.extend(forms)
+            self._usual_form = shapes.usual_form(self._forms)
+            self._next_look = self._batches + self._batches // 2  # ever more rarely, to cost a clean epoch nothing
+        if before is not None and before != generators.capture():
+            progress.note(collating_draws=True)
+        if outcome.loaded and outcome.error is None:
+            self._cursor.has_passed = True
+            trials.latest = slots[next(iter(draft.good())) if draft.bad else 0]
+            self._last_good = [trials.latest.item]
+            if copy is not None and 0 not in draft.bad:
+                trials.first = copy
+        if outcome.loaded and (stand_ins := [position for position, slot in enumerate(slots) if slot.stand_in]):
+            outcome.stand_ins = stand_ins
+        return outcome
+
+    def collate_again(self, slots: list[Slot]) -> None:
+        """In a replay, for what it draws from the generators."""
+        self._assembler.assemble(self._draft_of(slots))
+
+    def has_changed(self, slots: list[Slot]) -> bool:
+        """Whether a `collate_fn` that failed can be seen to have changed the items."""
+        known = (slot for slot in slots if slot.print not in (None, RAISED))
+        return self._assembler.own_collate and not all(slot.is_unchanged() for slot in known)
+
+    def leave_unchecked(self, pulled: list[Slot], outcome: Outcome) -> None:
+        """The generators' state after an item that failed late is not known, so a replay can't check what follows."""
+        late = [0] if outcome.error is not None else [at for at in outcome.failures if pulled[at].failure is None]
+        for at, slot in enumerate(pulled if late else ()):
+            if at >= min(late) or (slot.print is None and self._assembler.own_collate):
+                slot.print = RAISED
+
+    def from_a_spare(
+        self, outcome: Outcome, pulled: list[Slot], size: int, pull_one_more: Callable[[], bool]
+    ) -> Outcome:
+        """For a batch of that size with no good item."""
+        if self._on_error == "replace" and (spare := self._find_spare(pulled, size, pull_one_more)):
+            made = self._assembler.assemble(Draft([duplicate(spare[0]) for _ in range(size)]))
+            if made.loaded and made.error is None:
+                return Outcome(batch=made.batch, failures=outcome.failures, cured=outcome.cured, stand_ins=range(size))
+        return outcome
+
+    def _find_spare(self, pulled: list[Slot], size: int, pull_one_more: Callable[[], bool]) -> list[Any]:
+        """The next good item, which nobody can have changed yet, or else the last."""
+        reach, deadline = FAILURES_BEFORE_SEARCH, time.monotonic() + _SECONDS_FOR_A_FIRST_SPARE
+        if not self._last_good and not self._has_sought_spare:  # after a bad start, there is no last
+            reach, self._has_sought_spare = LONGEST_BAD_START, True
+        for position in range(size, size + reach):
+            is_late = position >= size + FAILURES_BEFORE_SEARCH and time.monotonic() > deadline
+            if is_late or (position >= len(pulled) and not pull_one_more()):
+                break
+            item = pulled[position].item
+            if item is not None and self._assembler.problem_with(item, position) is None:
+                self._last_good = self._last_good or [duplicate(item)]
+                return [item]
+        return self._last_good

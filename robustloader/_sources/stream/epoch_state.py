@@ -1,0 +1,80 @@
+"""Giving a new worker's dataset the state that its predecessor's had between two epochs.
+
+A state can't simply be loaded. Hugging Face's datasets, and others, take it for the place at which the next
+iterator starts, so the state at the end of an epoch would make the next one empty.
+"""
+
+from __future__ import annotations
+
+import pickle
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..._core.faults import Phase
+from ..._core.stream_history import RAISED, EpochState
+from ..._platform import generators
+from ..._platform.generators import RngState
+from .cursor import Cursor, Finished
+
+
+def read_epoch_state(cursor: Cursor) -> EpochState:
+    return EpochState(cursor.state(of_iterator=False), cursor.counts())
+
+
+def restore_epoch_state(cursor: Cursor, saved: EpochState, rng: RngState, first_print: int | None) -> None:
+    """Only on evidence. `first_print` is that of the epoch's first item, or None if the epoch has not begun."""
+    if saved.state is None or _has_state(cursor, saved.state):
+        return
+    attributes, counts = cursor.attributes(), cursor.counts()
+    cursor.set_counts(saved.counts)
+    if _has_state(cursor, saved.state):
+        return
+    cursor.set_counts(counts)
+    with generators.preserved():
+        is_right = cursor.load(saved.state) and _starts_well(cursor, saved.state, rng, first_print)
+        attributes.put_back()
+        if is_right:
+            cursor.load(saved.state)
+
+
+def _starts_well(cursor: Cursor, state: bytes, rng: RngState, first_print: int | None) -> bool:
+    # A dataset that keeps a loaded state for its next iterator doesn't show it until then.
+    shows_it = _has_state(cursor, state)
+    if first_print is None and not shows_it:
+        return False
+    generators.restore(rng)
+    try:
+        cursor.reopen(from_the_start=True)
+        slot = cursor.pull(Phase.KNOWN_GOOD)
+    except Finished:
+        return False
+    finally:
+        cursor.close()
+    if slot is None:
+        return False
+    return shows_it if first_print in (None, RAISED) else slot.fingerprint() == first_print
+
+
+def _has_state(cursor: Cursor, state: bytes) -> bool:
+    own = cursor.state(of_iterator=False)
+    try:
+        return own is not None and (own == state or _are_equal(pickle.loads(own), pickle.loads(state)))
+    except Exception:  # the states hold the user's objects, which may do anything
+        return False
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    """Equal states can have different pickles."""
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, dict):
+        return one.keys() == other.keys() and all(_are_equal(one[name], other[name]) for name in one)
+    if isinstance(one, (list, tuple)):
+        return len(one) == len(other) and all(map(_are_equal, one, other))
+    if isinstance(one, torch.Tensor):
+        return torch.equal(one, other)
+    if isinstance(one, np.ndarray):
+        return np.array_equal(one, other)
+    return bool(one == other) or pickle.dumps(one) == pickle.dumps(other)

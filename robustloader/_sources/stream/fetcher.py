@@ -1,0 +1,392 @@
+"""Fetching from an `IterableDataset`, and leaving the trail by which it can be resumed."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from typing import Any, Callable, Iterator
+
+from ..._core.faults import Failure, Phase
+from ..._core.jobs import Job, LoaderSpec, Outcome
+from ..._core.stream_history import ITEMS_TO_CHECK, MOST_RNGS, RAISED, Checkpoint, EpochState, Step, StreamHistory
+from ..._platform import generators
+from ..._platform.generators import RngState
+from ..assembly import Assembler, Packaging, RaiseError
+from ..attempts import Heartbeat
+from .assembly import StreamAssembler
+from .bad_runs import BadRuns
+from .counters import epochs_among
+from .cursor import Cursor, Finished, Slot
+from .epoch_state import read_epoch_state, restore_epoch_state
+from .guard import Guard, current
+from .halt import USE_GUARDED, Halt, broken
+from .resumption import Resumption
+from .trials import Trials
+
+_EVERY_PRINT_BEFORE = 64  # a queue shows itself at once; after that, each batch's first and last items do
+_CHECKPOINT_SHARE = 0.02  # of the time may go to `state_dict`
+_NEGLIGIBLE = 0.0002  # seconds
+
+
+class StreamFetcher:
+    _stream: Resumption  # these three are made anew for each epoch
+    _bad_runs: BadRuns
+    _guard: Guard
+
+    def __init__(self, spec: LoaderSpec, heartbeat: Heartbeat, packaging: Packaging) -> None:
+        self._spec = spec
+        self._heartbeat = heartbeat
+        self._assembler = Assembler(spec, heartbeat, packaging)
+        self._raises = spec.options.on_error == "raise"
+        self._cursor = Cursor(
+            spec.dataset, heartbeat, none_is_fault=not self._raises and not self._assembler.own_collate
+        )
+        self._trials = Trials(spec, heartbeat, self._assembler)
+        self._batches = StreamAssembler(spec, self._assembler, self._cursor, self._trials)
+        self._epoch = -1
+        self._origin: RngState | None = None
+        self._interrupted = False
+        self._first_item_seconds = 0.0
+        self.trainers_draws: dict[int, RngState] = {}
+        self._known_good_keys: list[tuple[str, Any]] = []
+        if spec.workers == 0:  # torch does this inside iter(loader)
+            self._origin, self._first_counts = generators.capture(), self._cursor.counts()
+            self._cursor.open()
+        self._rng_after = generators.capture()
+
+    def fetch(self, job: Job, keys: Any, start: RngState) -> Outcome:
+        return self._guarding(job, keys, None, lambda: self._next_batch(start))
+
+    def find_position(
+        self, job: Job, keys: Any, history: StreamHistory, cause: Failure, rng: RngState, deadly: int, resuming: bool
+    ) -> Outcome:
+        """In a replacement, before any job: find the position again, and see that an item can be had."""
+        self._restore_dataset(job, keys, history, rng)
+
+        def resume() -> Outcome:
+            stream = self._stream
+            stream.waiting.is_replacement = True
+            if deadly or (history.epoch == job.epoch and not history.ended):
+                try:
+                    if resuming and not deadly:
+                        stream.after_saving(rng)
+                    else:
+                        stream.after_death(cause, rng, deadly)
+                except Finished as finished:
+                    raise Halt(not_ready=finished.failure) from None
+                self._guard.incidents.clear()  # they were met on the way back, and are not news
+                self._guard.substituted = False
+                self._is_open = True
+            if self._spec.workers:
+                self._fill(1, Checkpoint(stream.position, generators.capture()))
+            return Outcome(awake=True)
+
+        return self._guarding(job, keys, history if history.epoch == job.epoch else None, resume)
+
+    def _restore_dataset(self, job: Job, keys: Any, history: StreamHistory, rng: RngState) -> None:
+        """To what it was before the epoch that is to be made. This process has it as it was at `iter()`."""
+        cursor = self._cursor
+        was_left = 0 <= history.epoch < job.epoch and not history.ended
+        follows = was_left and cursor.is_stateful and self._spec.options.stream_recovery in ("auto", "replay")
+        if follows or (history.epoch == job.epoch and not history.ended):
+            cursor.set_counts(history.epoch_counts or {})
+            if history.start_state is not None and history.origin is not None:
+                restore_epoch_state(cursor, history.start_state, history.origin, history.print_at(0))
+        else:
+            cursor.set_counts(history.later_counts or {})
+            if history.end_state is not None:
+                restore_epoch_state(cursor, history.end_state, rng, None)
+        if follows:  # the trainer left that epoch early, and the next may start where it stopped
+
+            def follow() -> Outcome:
+                self._stream.follow()
+                return Outcome()
+
+            with generators.preserved():
+                self._guarding(job._replace(epoch=history.epoch), keys, history, follow)
+            cursor.set_counts(history.later_counts or {})
+
+    def close(self) -> None:
+        """For a dataset that outlives this fetcher."""
+        self._cursor.unload_state()
+
+    @property
+    def _keeps_state(self) -> bool:
+        return self._spec.workers > 0 and self._spec.options.stream_recovery != "raise"
+
+    def _epoch_state(self) -> EpochState:
+        self._heartbeat.beat(Phase.BATCH)
+        with generators.preserved():
+            return read_epoch_state(self._cursor)
+
+    def _guarding(self, job: Job, keys: Any, history: StreamHistory | None, action: Callable[[], Outcome]) -> Outcome:
+        if job.epoch != self._epoch:
+            self._begin_epoch(job, len(keys) if self._spec.batched else 1, history)
+        self._known_good_keys[:0] = [] if self._known_good_keys else job.known_good_keys
+        self._stream.waiting.proven |= job.proven
+        self._guard.proven |= job.proven
+        outer, current.guard = getattr(current, "guard", None), self._guard
+        try:
+            outcome = action()
+        except (Halt, RaiseError) as halt:
+            outcome = halt.outcome
+        finally:
+            current.guard = outer
+        return outcome
+
+    def _begin_epoch(self, job: Job, size: int, history: StreamHistory | None) -> None:
+        self._cursor.unload_state()
+        self._cursor.shared_seed = job.shared_seed if job.epoch else self._spec.shared_seed
+        self._epoch, self._size = job.epoch, size
+        self._is_open, self._at_end = self._origin is not None, history is not None and history.ended
+        self._dead: Failure | None = None
+        self._checkpoint_at, self._checkpoint_after = 0.0, 0
+        self._stream = Resumption(
+            self._spec,
+            self._heartbeat,
+            self._cursor,
+            history or StreamHistory(),
+            size,
+            self._batches.collate_again,
+            self._trials,
+        )
+        self._stream.trainers_draws = self.trainers_draws
+        self._bad_runs = BadRuns(self._spec, self._heartbeat, self._cursor, self._stream, self._trials)
+        if history is None:
+            if self._origin is not None:
+                self._stream.first_counts = self._first_counts
+            counts = epochs_among(self._stream.first_counts)
+            self._stream.note(epoch=job.epoch, origin=self._origin or generators.capture(), epoch_counts=counts)
+            if job.epoch and self._keeps_state:
+                self._stream.note(start_state=self._epoch_state())
+        self._origin = None
+        bad_keys = [*job.bad_keys, *self._stream.history.bad_keys.values()]
+        self._guard = Guard(
+            self._spec, self._heartbeat, not self._assembler.own_collate, bad_keys, self._known_good_keys
+        )
+
+    def _fill(self, wanted: int, batch_start: Checkpoint) -> None:
+        """Pull until that many positions are in hand, or the data ends."""
+        stream, pulled, bad_runs = self._stream, self._stream.pulled, self._bad_runs
+        try:
+            while (len(pulled) < wanted or bad_runs.length) and not self._at_end:
+                try:
+                    slot, failure = self._pull(), None
+                    if slot is None and not stream.after_end(batch_start):
+                        continue
+                except Finished as finished:
+                    slot, failure = None, finished.failure
+                if failure is not None:  # not in the handler, where it would be the context of later errors
+                    self._recover(failure, batch_start)
+                    if stream.redraws.is_overdue:
+                        return
+                    continue
+                if slot is None:
+                    self._at_end = True
+                else:
+                    pulled.append(slot)
+                if slot is not None and slot.failure is None:
+                    bad_runs.length, bad_runs.is_checked = 0, False
+                elif self._raises:
+                    return
+                else:
+                    self._after_bad_item_or_end(None if slot is None else slot.failure, batch_start)
+                    if stream.redraws.is_overdue:
+                        return
+        except (KeyboardInterrupt, SystemExit):  # it has finished the generator, or left a recovery halfway
+            self._interrupted = True
+            raise
+
+    def _after_bad_item_or_end(self, failure: Failure | None, batch_start: Checkpoint) -> None:
+        stream = self._stream
+        if failure is not None:
+            stream.keep_rng()
+        if failure is not None and failure.reason == "error" and generators.capture() != batch_start.rng:
+            with self._without_news():
+                is_redrawn = self._bad_runs.rereader.is_to_be_redrawn(failure, batch_start)
+            if is_redrawn:
+                stream.drop_from(stream.position - 1)
+                self._recover(failure, batch_start)
+                return
+        with self._without_news():
+            if self._bad_runs.follow(self._at_end, batch_start):
+                self._at_end = False
+
+    def _pull(self) -> Slot | None:
+        stream, guard = self._stream, self._guard
+        if not self._is_open:
+            self._is_open = True
+            self._cursor.reopen(from_the_start=self._epoch > 0)
+        if self._interrupted:
+            raise Finished(KeyboardInterrupt("the stream was interrupted"))
+        if stream.history.is_random:
+            if stream.redraws.is_counting:
+                with self._without_news():
+                    stream.redraws.count_ahead()
+            if stream.history.length is not None and stream.position >= stream.history.length:
+                return None
+        slot = self._cursor.pull(Phase.LOADING, len(stream.pulled))
+        if not stream.history.first_item_seconds:
+            self._first_item_seconds = self._first_item_seconds or time.monotonic() - self._heartbeat.born
+            stream.note(first_item_seconds=self._first_item_seconds)
+        if guard.substituted and slot is not None:
+            slot.stand_in, guard.substituted = True, False
+        return slot
+
+    @contextlib.contextmanager
+    def _without_news(self) -> Iterator[None]:
+        """For a recovery. What `guarded` meets on the way back is not news."""
+        guard = self._guard
+        before, rng = list(guard.incidents), generators.capture()
+        try:
+            yield
+        except BaseException:
+            generators.restore(rng)  # with no workers, they are the trainer's
+            raise
+        guard.incidents[:] = before
+        guard.substituted = False
+
+    def _recover(self, failure: Failure, batch_start: Checkpoint) -> None:
+        if self._raises:
+            self._dead = failure
+            raise Halt(error=failure.error)
+        interrupted, self._interrupted, self._bad_runs.length = self._interrupted, False, 0
+        with self._without_news():
+            while True:
+                try:
+                    self._stream.after_error(failure, batch_start, interrupted)
+                    break
+                except Finished as finished:  # opening the new iterator raised
+                    failure = finished.failure
+
+    def _note_trainers_draws(self, position: int, start: RngState) -> None:
+        """A replay needs the state before each batch that drew from a generator that the trainer had moved."""
+        before, self._rng_after = self._rng_after, generators.capture()
+        if any(earlier != then != now for earlier, then, now in zip(before, start, self._rng_after)):
+            rng_at = self.trainers_draws
+            rng_at[position] = start
+            if len(rng_at) > MOST_RNGS:
+                del rng_at[next(iter(rng_at))]
+
+    def _next_batch(self, start: RngState) -> Outcome:
+        stream = self._stream
+        if self._dead is not None:
+            raise broken(f"the stream's generator has raised, so it has no more to give. {USE_GUARDED}", self._dead)
+        batch_start = Checkpoint(stream.position, start if not stream.pulled else generators.capture())
+        while True:
+            self._fill(self._size, batch_start)
+            if len(stream.pulled) < self._size and stream.redraws.failed and stream.redraws.is_overdue:
+                return self._with_news(Outcome(loaded=False), [], [])
+            if not stream.pulled or (self._spec.drop_last and len(stream.pulled) < self._size and self._at_end):
+                return self._end_epoch()
+            slots = stream.pulled[: self._size]
+            prints = self._fingerprints(slots)  # before a collate_fn can change them
+            before = generators.capture() if self._trials.runs_users_code else None
+            try:
+                outcome = self._batches.assemble(slots, stream)
+                if self._raises or not (outcome.failures or outcome.error):
+                    self._bad_runs.in_bad_batches = False
+                    break
+                if not self._is_to_be_made_again(slots, outcome, batch_start, before):
+                    prints = self._fingerprints(slots)
+                    break
+            except RaiseError as raised:
+                outcome = raised.outcome
+                break
+        if not outcome.loaded:
+            outcome = self._batches.from_a_spare(outcome, stream.pulled, len(slots), self._pull_one_more)
+        if len(stream.pulled) > len(slots):
+            stream.keep_rng()  # a replay won't pull ahead, so it collates at another point
+        stream.note_progress()
+        if self._spec.workers == 0:
+            self._note_trainers_draws(batch_start.position, start)
+        return self._with_news(outcome, slots, prints)
+
+    def _is_to_be_made_again(
+        self, slots: list[Slot], outcome: Outcome, batch_start: Checkpoint, before: RngState | None
+    ) -> bool:
+        """For a batch with faults, which may be an outage's. `before` is from before `validate` and `collate_fn`."""
+        stream, bad_runs = self._stream, self._bad_runs
+        if before is not None and (outage := bad_runs.wait_for_steps(slots, outcome)) is not None:
+            generators.restore(before)
+            if not self._batches.has_changed(slots) or self._pull_batch_again(outage, batch_start):
+                return True
+        self._batches.leave_unchecked(stream.pulled, outcome)
+        if not self._spec.workers:  # the trainer's draws are noted only once the batch is made
+            stream.new_rngs.setdefault(batch_start.position, batch_start.rng)
+        stream.keep_rng()
+        failure = bad_runs.run_from_batch(slots, outcome, self._pull_one_more)
+        return failure is not None and self._pull_batch_again(failure, batch_start)
+
+    def _pull_batch_again(self, failure: Failure, batch_start: Checkpoint) -> bool:
+        with self._without_news():
+            went_back = self._bad_runs.pull_batch_again(failure, batch_start)
+        self._at_end &= not went_back
+        return went_back
+
+    def _pull_one_more(self) -> bool:
+        stream = self._stream
+        wanted = len(stream.pulled) + 1
+        self._fill(wanted, Checkpoint(stream.position, generators.capture()))
+        return len(stream.pulled) >= wanted
+
+    def _end_epoch(self) -> Outcome:
+        stream = self._stream
+        self._cursor.unload_state()
+        if not stream.history.ended:
+            stream.note(ended=True)
+            if self._keeps_state and self._cursor.is_stateful:
+                stream.note(end_state=self._epoch_state())
+        return self._with_news(Outcome(ended=True), [], [])
+
+    def _fingerprints(self, slots: list[Slot]) -> list[tuple[int, int]]:
+        if self._spec.options.stream_recovery in ("restart", "raise") and not self._spec.resumable:
+            return []
+        first, last = self._stream.history.position, len(slots) - 1
+        every = first < _EVERY_PRINT_BEFORE or self._cursor.is_stateful
+        return [
+            (first + at, slot.fingerprint())
+            for at, slot in enumerate(slots)
+            if every or at in (0, last) or slot.failure is not None or slot.print == RAISED
+        ]
+
+    def _with_news(self, outcome: Outcome, slots: list[Slot], prints: list[tuple[int, int]]) -> Outcome:
+        stream, guard = self._stream, self._guard
+        del stream.pulled[: len(slots)]
+        position = stream.history.position + len(slots)
+        if len(stream.pulled) != stream.history.ahead:
+            stream.note(ahead=len(stream.pulled))
+        if stream.history.position == 0 or outcome.ended:  # a dataset counts its epochs at one end or the other
+            stream.note(later_counts=epochs_among(self._cursor.counts()))
+        rngs = stream.take_rngs(position) if stream.new_rngs else {}
+        step = Step(position, prints, self._checkpoint(position), stream.facts, guard.new_bad_keys, rngs)
+        stream.history.advance(step)
+        stream.facts, guard.new_bad_keys = {}, []
+        if stream.redraws.failed:
+            outcome.failed_draws, stream.redraws.failed = stream.redraws.failed, []
+        outcome.size, outcome.step = len(slots), tuple(step)
+        if guard.incidents:
+            outcome.incidents, guard.incidents = guard.incidents, []
+        if guard.new_known_good_keys:
+            outcome.known_good_keys, guard.new_known_good_keys = guard.new_known_good_keys, []
+        if stream.restarts:
+            outcome.restarts, stream.restarts = stream.restarts, []
+        return outcome
+
+    def _checkpoint(self, position: int) -> Checkpoint | None:
+        stream = self._stream
+        if stream.pulled or self._at_end or position < self._checkpoint_after:
+            return None
+        if self._spec.options.stream_recovery != "auto" and not self._spec.resumable:
+            return None
+        if stream.history.is_random:
+            self._checkpoint_after = position + ITEMS_TO_CHECK
+            return Checkpoint(position, generators.capture())
+        if not self._cursor.is_stateful or (began := time.monotonic()) < self._checkpoint_at:
+            return None
+        self._heartbeat.beat(Phase.BATCH)
+        state = self._cursor.state()
+        cost = time.monotonic() - began
+        self._checkpoint_at = began + cost / _CHECKPOINT_SHARE if cost > _NEGLIGIBLE else 0.0
+        self._checkpoint_after = position + ITEMS_TO_CHECK
+        return None if state is None else Checkpoint(position, generators.capture(), state)

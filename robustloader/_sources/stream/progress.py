@@ -1,0 +1,49 @@
+"""How far one worker's stream has got in an epoch, and what the trainer has yet to be told of that."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..._core.stream_history import StreamHistory
+from ..._platform import generators
+from ..._platform.generators import RngState
+from .counters import Counts
+from .cursor import Slot
+
+
+class Progress:
+    def __init__(self, history: StreamHistory, first_counts: Counts) -> None:
+        self.history = history
+        self.first_counts = first_counts  # before the epoch's first iterator
+        self.pulled: list[Slot] = []  # pulled, and not yet delivered
+        self.facts: dict[str, Any] = {}  # of the trail, for the trainer's copy
+        self.new_rngs: dict[int, RngState] = {}  # for the trail's `rng_at`
+        self.trainers_draws: dict[int, RngState] = {}  # where the trainer, in the same process, moved the generators
+        self.batch_start: dict[int, RngState] = {}  # of the batch that this process was making when the stream failed
+
+    @property
+    def position(self) -> int:
+        return self.history.position + len(self.pulled)
+
+    def note(self, **facts: Any) -> None:
+        vars(self.history).update(facts)
+        self.facts.update(facts)
+
+    def keep_rng(self) -> None:
+        """An item that failed may load in a replay, and draw other numbers. So keep the state to go on with."""
+        if self.pulled and self.pulled[-1].failure is not None:
+            self.new_rngs.pop(self.position - 1, None)  # a run of failures needs only its last
+        self.new_rngs[self.position] = generators.capture()
+
+    def take_rngs(self, position: int) -> dict[int, RngState]:
+        """Those up to that position. Later ones stay, since their items may yet be pulled again."""
+        return {at: self.new_rngs.pop(at) for at in list(self.new_rngs) if at <= position}
+
+    def drop_from(self, position: int) -> None:
+        """Forget what was pulled from there on, to pull it again."""
+        del self.pulled[position - self.history.position :]
+        self.new_rngs = {at: state for at, state in self.new_rngs.items() if at <= position}
+
+    def rngs_for_replay(self) -> dict[int, RngState]:
+        """Where two have a state for one position, the later named was taken later."""
+        return {**self.history.rng_at, **self.new_rngs, **self.trainers_draws, **self.batch_start}

@@ -1,1 +1,0 @@
-"""The thin layer over Linux and multiprocessing."""

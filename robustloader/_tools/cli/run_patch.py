@@ -1,0 +1,83 @@
+"""The patch that `robustloader run` makes in each process of a job."""
+
+from __future__ import annotations
+
+import contextlib
+import copyreg
+import functools
+import os
+from typing import Any
+
+import torch.utils.data
+
+from ..._integrations.patching import patch
+from ..._observe.reporter import logger
+from ..._platform import torch_internals
+
+
+def protect(job: dict[str, Any]) -> None:
+    validate = job["validate"] and _Named(job["validate"])
+    patch(**job["options"], validate=validate, raise_on=tuple(map(_error_named, job["raise_on"])))
+    loader_class: Any = torch.utils.data.DataLoader
+    begin = loader_class.__iter__
+
+    @functools.wraps(begin)
+    def begin_and_tell(self: Any) -> Any:
+        _tell_the_first_process(job["pid"], job["fd"], job["inode"])
+        if self.num_workers == 0 and torch.utils.data.get_worker_info() is None:
+            _warn_of_no_workers()
+        for target in filter(None, [job["validate"], *job["raise_on"]]):
+            _function_named(target)  # so that a wrong name isn't held against the samples
+        return begin(self)
+
+    loader_class.__iter__ = begin_and_tell
+
+
+@functools.lru_cache(maxsize=None)
+def _tell_the_first_process(pid: int, fd: int, inode: int) -> None:
+    path = f"/proc/{pid}/fd/{fd}"
+    with contextlib.suppress(OSError):
+        if os.stat(path).st_ino == inode:  # and not a file that has since been given that number
+            os.truncate(path, 1)
+
+
+@functools.lru_cache(maxsize=None)
+def _warn_of_no_workers() -> None:
+    logger.warning(
+        "rank %d: a DataLoader has no workers (num_workers=0). Bad samples are handled, but a crash or a hang "
+        "can't be caught without a second process.",
+        torch_internals.rank(),
+    )
+
+
+class _Named:
+    """A function that is imported on first use, when the script's own modules can be."""
+
+    def __init__(self, target: str) -> None:
+        self._target = target
+
+    def __call__(self, sample: Any) -> Any:
+        return _function_named(self._target)(sample)
+
+
+class _NamedError(type):
+    """Likewise for an exception class."""
+
+    target: str
+
+    def __instancecheck__(cls, error: object) -> bool:
+        return isinstance(error, _function_named(cls.target))
+
+
+def _error_named(target: str) -> _NamedError:
+    return _NamedError("NamedError", (Exception,), {"target": target})
+
+
+copyreg.pickle(_NamedError, lambda named: (_error_named, (named.target,)))  # for spawned workers
+
+
+@functools.lru_cache(maxsize=None)
+def _function_named(target: str) -> Any:
+    from .targets import find_function
+
+    return find_function(target)

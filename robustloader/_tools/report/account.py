@@ -1,0 +1,98 @@
+"""The report's content, as `--json` gives it. The text and the page are made from the same."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..._core.text import one_line, show_key, show_keys, users_frames
+from ..._observe.event_file import storable
+from .diagnosis import diagnose, summary_of, title_of
+from .tally import Group, Quarantined, Tally
+
+_TOTALS = {
+    "quarantine": "times a sample was found bad",
+    "substitute": "known ones replaced",
+    "skip": "known ones skipped",
+    "resample": "known ones drawn again",
+    "release": "healed",
+    "retry": "errors cured by a retry",
+    "redraw": "cured by a new random draw",
+    "restart": "workers died",
+    "recycle": "workers recycled",
+    "supervisor": "supervisors died",
+}
+
+
+def account_of(tally: Tally) -> dict[str, Any]:
+    """All text in it is safe to print."""
+    diagnosis, runs = diagnose(tally), tally.processes.runs()
+    processes = [process for run in runs for process in run]
+    return {
+        "outcome": diagnosis.outcome,
+        "likely_cause": diagnosis.cause,
+        "advice": diagnosis.advice,
+        "traceback": users_frames(diagnosis.traceback),
+        "folder": one_line(tally.folder),
+        "events": tally.events,
+        "runs": len(runs),
+        "ranks": sorted({process.rank for process in processes}),
+        "first": min((process.first for process in processes), default=None),
+        "last": max((process.last for process in processes), default=None),
+        "totals": {kind: tally.totals[kind] for kind in _TOTALS},
+        "incidents": [_incident(group) for group in tally.groups],
+        "loaders": [
+            {
+                "name": name,
+                "seconds": round(vitals.seconds, 3),
+                "wait_seconds": round(vitals.waited, 3),
+                "peak_worker_memory": int(vitals.memory),
+                "memory_available": int(vitals.ceiling) or None,
+            }
+            for name, vitals in sorted(tally.waits.items(), key=lambda item: (len(item[0]), item[0]))
+        ],
+        "quarantine": [_quarantine(each) for each in tally.quarantines],
+        "problems": [{"file": one_line(path), "line": line, "problem": text} for path, line, text in tally.problems],
+        "problem_count": tally.problem_count,
+        "parts_rotated_away": tally.rotated_away,
+    }
+
+
+def totals_in(account: dict[str, Any]) -> list[tuple[str, int]]:
+    return [(_TOTALS[kind], number) for kind, number in account["totals"].items() if number]
+
+
+def _incident(group: Group) -> dict[str, Any]:
+    return {
+        "kind": one_line(group.kind, 40),
+        "title": title_of(group),
+        "count": group.count,
+        "ranks": sorted(group.ranks),
+        "first": group.example.time,
+        "last": group.last,
+        "example": summary_of(group),
+        "samples": [{"key": key, "file": file or None} for key, file in group.keys.items()],
+        "files": [
+            {"file": file or None, "count": len(keys), "keys": show_keys(keys)}
+            for file, keys in sorted(group.keys_by_file.items(), key=lambda item: -len(item[1]))
+        ],
+        "traceback": users_frames(group.traceback),
+    }
+
+
+def _quarantine(found: Quarantined) -> dict[str, Any]:
+    return {
+        "file": one_line(found.path),
+        "dataset": one_line(found.dataset, 100),
+        "count": sum(found.reasons.values()),
+        "reasons": dict(found.reasons.most_common()),
+        "samples": [
+            {
+                "key": storable(record.key),
+                "shown_as": show_key(record.key),
+                "reason": record.reason,
+                "error": one_line(record.error),
+                "traceback": users_frames(record.traceback),
+            }
+            for record in found.records
+        ],
+    }

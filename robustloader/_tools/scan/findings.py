@@ -1,0 +1,79 @@
+"""What a scan has found so far."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any, Hashable, Iterator, NamedTuple, Tuple
+
+from ..._core import shapes
+from ..._core.keys import identify
+
+Outline = Tuple[Tuple[str, str], ...]
+_MOST_OUTLINES = 1000
+_ODD_SHARE = 0.1
+
+
+class Finding(NamedTuple):
+    key: Any
+    reason: str
+    error: str
+    file: str | None = None
+
+
+@dataclass
+class Cause:
+    traceback: str
+    findings: list[Finding] = field(default_factory=list)
+
+
+class Findings:
+    def __init__(self, dataset: str, total: int | None) -> None:
+        self.dataset = dataset
+        self.total = total
+        self.scanned = 0
+        self.causes: dict[str, Cause] = {}
+        self.bad: set[Hashable] = set()
+        self.interrupted = self.reached_limit = False
+        self.error: BaseException | None = None  # that ended the scan early
+        self.saved_in: str | None = None
+        self.accepted = False
+
+    def add(self, finding: Finding, cause: str, traceback: str) -> None:
+        self.causes.setdefault(cause, Cause(traceback)).findings.append(finding)
+        self.bad.add(identify(finding.key))
+
+    def by_cause(self) -> list[Cause]:
+        for cause in self.causes.values():
+            if all(type(finding.key) is int for finding in cause.findings):
+                cause.findings.sort(key=lambda finding: finding.key)
+        return sorted(self.causes.values(), key=lambda cause: -len(cause.findings))
+
+
+class Shapes:
+    """Finds the few samples whose form differs from the rest. If many do, that is the dataset's design."""
+
+    def __init__(self) -> None:
+        self._keys: defaultdict[Outline, list[Any]] = defaultdict(list)
+        self._counts: Counter[Outline] = Counter()
+        self._seen = 0
+        self.vary = False
+
+    def add(self, key: Any, outline: Outline) -> None:
+        if self.vary:
+            return
+        self._seen += 1
+        self._counts[outline] += 1
+        if self._counts[outline] <= max(1000, 2 * _ODD_SHARE * self._seen):
+            self._keys[outline].append(key)
+        self.vary = len(self._counts) > _MOST_OUTLINES
+
+    def odd_ones(self) -> Iterator[tuple[Any, str]]:
+        if self.vary or not self._counts:
+            return
+        usual, votes = self._counts.most_common(1)[0]
+        odd = self._seen - votes
+        self.vary = odd > max(2, _ODD_SHARE * self._seen) or (odd > 0 and votes <= 2 * odd)
+        for outline, keys in self._keys.items():
+            if outline != usual and not self.vary:
+                yield from ((key, shapes.difference(dict(outline), dict(usual))) for key in keys)

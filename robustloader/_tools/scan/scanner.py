@@ -1,0 +1,259 @@
+"""A scan is one epoch of a loader that skips bad samples and sends back only the outlines of good ones."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import os
+import pickle
+import random
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any, Callable, Hashable, Iterator, NamedTuple, Sequence
+
+import torch.utils.data
+
+from ..._api.loader import DataLoader
+from ..._core import shapes
+from ..._core.budget import length_of
+from ..._core.errors import LoaderError, TooManyBadSamples
+from ..._core.keys import identify
+from ..._observe.reporter import Event, Reporter, logger
+from ..._platform import torch_internals
+from ..._sources import failures
+from ..._sources.draft import duplicate
+from .findings import Finding, Findings, Outline, Shapes
+
+STREAM_LIMIT = 100_000
+_SPREAD_FIRST = 16
+_BATCHES_AT_LEAST = 2000  # so that progress shows, and Ctrl-C loses little
+_LARGEST_BATCH = 64
+_TOLD_IN_THE_RESULT = ("quarantine", "restart", "substitute", "skip", "summary", "retry", "recycle", "resample")
+
+
+class Data(NamedTuple):
+    """A dataset, with what its DataLoader adds if one was given."""
+
+    dataset: Any
+    collate_fn: Callable[[Any], Any] | None = None  # the user's own
+    worker_init_fn: Callable[[int], None] | None = None
+    is_batched: bool = True
+    sampler: Any = None  # of keys, or of batches of them
+
+    @staticmethod
+    def of(given: Any) -> Data:
+        if not isinstance(given, torch.utils.data.DataLoader):
+            return Data(given)
+        own = None if given.collate_fn in torch_internals.DEFAULT_COLLATES else given.collate_fn
+        return Data(given.dataset, own, given.worker_init_fn, given.batch_sampler is not None, given._index_sampler)
+
+    @property
+    def is_stream(self) -> bool:
+        return isinstance(self.dataset, torch.utils.data.IterableDataset)
+
+    def keys(self) -> Sequence[Any] | None:
+        """All that the dataset has. If they aren't its indices, only a sampler can tell."""
+        if isinstance(self.dataset, Mapping):
+            return list(self.dataset)
+        length = length_of(self.dataset)
+        if self.sampler is not None:
+            drawn = iter(itertools.chain.from_iterable(self.sampler) if self.is_batched else self.sampler)
+            first = list(itertools.islice(drawn, 1))
+            if length is None or any(type(identify(key)) is not int for key in first):
+                rest = itertools.islice(drawn, 10 * (length or STREAM_LIMIT))  # it may be endless
+                return list({identify(key): key for key in itertools.chain(first, rest)}.values())
+        return None if length is None else range(length)
+
+    def load(self, key: Any) -> Any:
+        load_many = torch_internals.batched_loader_of(self.dataset) if self.is_batched else None
+        if load_many is not None and type(samples := load_many([key])) is list:
+            return samples[0]
+        return self.dataset[key]
+
+    def collate(self, samples: list[Any]) -> Any:
+        assert self.collate_fn is not None
+        return self.collate_fn(samples) if self.is_batched else [self.collate_fn(sample) for sample in samples]
+
+
+class _Outliner:
+    """In place of a collate_fn. It raises for what a real loader couldn't deliver."""
+
+    def __init__(self, data: Data, validate: Callable[[Any], Any] | None) -> None:
+        self._data = data._replace(dataset=None, sampler=None)
+        self._validate = validate
+
+    def check(self, sample: Any) -> Any:
+        """In place of `validate`, where a failure of the user's `collate_fn` is held against this one sample."""
+        verdict = None if self._validate is None else self._validate(sample)
+        if self._data.collate_fn is not None and (verdict is None or verdict):
+            self._data.collate([duplicate(sample), duplicate(sample)])
+        return verdict
+
+    def __call__(self, samples: Any) -> list[Outline]:
+        if type(samples) is not list:  # `__getitems__` made the batch itself
+            return []
+        if any(sample is None for sample in samples):
+            if self._data.collate_fn is None:
+                raise TypeError("a sample is None")
+            self._data.collate(samples)
+        if self._data.collate_fn is not None:
+            return []
+        _pack(samples)
+        return [tuple(shapes.outline(sample)) for sample in samples]
+
+
+def _pack(samples: list[Any]) -> None:
+    """Raise what sending them to a trainer would."""
+    if sys.platform.startswith("linux"):
+        from ..._transport import encoding  # imports what only Linux has
+
+        encoding.pack(samples)
+    else:
+        pickle.dumps(samples)
+
+
+class _Batches:
+    """A few keys from all over come first, so that a run of bad ones can't pass for a dataset that is all bad."""
+
+    def __init__(self, keys: Sequence[Any]) -> None:
+        self._keys = keys
+        self._first = random.Random(0).sample(range(len(keys)), min(len(keys), _SPREAD_FIRST))
+        self._size = min(max(1, len(keys) // _BATCHES_AT_LEAST), _LARGEST_BATCH)
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        yield from ([self._keys[at]] for at in self._first)
+        first = set(self._first)
+        rest = (key for at, key in enumerate(self._keys) if at not in first)
+        yield from iter(lambda: list(itertools.islice(rest, self._size)), [])
+
+
+class Scanner:
+    """With no `keys`, the dataset is a stream."""
+
+    def __init__(self, data: Data, keys: Sequence[Any] | None, limit: int, **options: Any) -> None:
+        self._limit = limit
+        self._batches = None if keys is None else _Batches(keys)
+        self._good = 0
+        self._accepted: set[Hashable] = set()  # before this scan, which they outlast if they are still bad
+        self._on_progress: Callable[[Findings], None] = lambda _: None
+        self.shapes = Shapes()
+        self.findings = Findings(type(data.dataset).__name__, None if keys is None else len(keys))
+        validate = options.pop("validate", None)
+        outliner = _Outliner(data, validate)
+        self._loader: DataLoader[Any] = DataLoader(
+            data.dataset,
+            batch_sampler=self._batches,
+            collate_fn=outliner,
+            validate=outliner.check if validate or data.collate_fn else None,
+            worker_init_fn=data.worker_init_fn,
+            on_error="skip",
+            max_bad=limit if keys is None else None,
+            on_event=self._note,
+            **options,
+        )
+        self._loader_state = self._loader.health._loader_state
+        self._loader_state.recalls_saved_quarantine = False
+        self._loader_state.quarantine.is_provisional = True  # until a sample loads
+        self._loader_state.proven = keys is not None  # so that it lists even a dataset's every sample
+
+    def run(self, on_progress: Callable[[Findings], None], any_shape: bool = False, accept: bool = False) -> Findings:
+        findings, self._on_progress = self.findings, on_progress
+        self.shapes.vary = any_shape
+        try:
+            with _incidents_unlogged(), self._loader:
+                self._scan_stream() if self._batches is None else self._scan_keys(self._batches)
+        except KeyboardInterrupt:
+            findings.interrupted = True
+        except TooManyBadSamples:
+            findings.reached_limit = True
+        except Exception as error:
+            findings.error = error
+        findings.scanned = self._good + len(findings.bad)
+        if findings.bad and not self._good and self._batches is not None:
+            findings.error = findings.error or LoaderError("no sample loaded, so the code or the storage is at fault")
+        self._save(self._blame_odd_shapes(), accept)
+        return findings
+
+    def _start(self) -> Iterator[Any]:
+        batches = iter(self._loader)
+        if (event_log := self._loader_state.event_log) is not None:
+            self._accepted = event_log.store.accepted_keys()
+        return batches
+
+    def _scan_keys(self, batches: _Batches) -> None:
+        good = ([key for key in batch if identify(key) not in self.findings.bad] for batch in batches)
+        for outlines, keys in zip(self._start(), filter(None, good)):
+            self._count(keys, outlines if len(outlines) == len(keys) else [])
+
+    def _scan_stream(self) -> None:
+        for outlines in self._start():
+            self._count([f"item {self._good + len(self.findings.bad)}"], outlines)
+            if self.findings.scanned >= self._limit:
+                self.findings.reached_limit = True
+                return
+
+    def _count(self, good_keys: list[Any], outlines: list[Outline]) -> None:
+        for key, outline in zip(good_keys, outlines):
+            self.shapes.add(key, outline)
+        self._good += len(good_keys)
+        self._loader_state.quarantine.is_provisional = not self._good
+        self.findings.scanned = self._good + len(self.findings.bad)
+        self._on_progress(self.findings)
+
+    def _note(self, event: Event) -> None:
+        if event.kind == "quarantine":
+            details = event.details
+            finding = Finding(event.key, details["reason"], details["error"], details["file"])
+            self.findings.add(finding, details["cause"], details.get("traceback", ""))
+            self._count([], [])
+
+    def _blame_odd_shapes(self) -> list[tuple[Any, str]]:
+        odd = list(self.shapes.odd_ones())
+        for key, difference in odd:
+            self.findings.add(Finding(key, "collate", difference), f"collate {difference.partition(' is ')[0]}", "")
+        return odd
+
+    def _save(self, odd: list[tuple[Any, str]], accept: bool) -> None:
+        """The saved quarantine gains the odd shapes, and loses the samples that have now loaded."""
+        event_log, quarantine = self._loader_state.event_log, self._loader_state.quarantine
+        if event_log is None:
+            return
+        if not self._good:
+            if self.findings.error is not None:
+                event_log.note_raised(self.findings.error, self._loader_state.batches)
+            return
+        reporter = Reporter(torch_internals.rank(), None, self._loader_state.reported)
+        reporter.event_log = event_log
+        if self._batches is not None:
+            for key, difference in odd:
+                quarantine.admit(
+                    key, failures.from_error("collate", ValueError(difference), difference), 0, time.monotonic()
+                )
+            saved = {identify(key) for key, _ in event_log.store.read(reporter.say)}
+            for key in itertools.islice(itertools.chain.from_iterable(self._batches), self.findings.scanned):
+                if identify(key) in saved and identify(key) not in self.findings.bad:
+                    quarantine.release(key)
+        elif self.findings.error is None and not (self.findings.interrupted or self.findings.reached_limit):
+            for key, _ in event_log.store.read(reporter.say):
+                if identify(key) not in self.findings.bad:
+                    quarantine.release(key)
+        for record in quarantine:
+            if accept or identify(record.key) in self._accepted:
+                quarantine.accept(record.key, is_news=True)
+        event_log.store.save(reporter.say)
+        if len(quarantine) and not quarantine.changes and os.path.exists(event_log.store.path):
+            self.findings.saved_in, self.findings.accepted = event_log.store.path, accept
+
+
+@contextlib.contextmanager
+def _incidents_unlogged() -> Iterator[None]:
+    def is_news(record: logging.LogRecord) -> bool:
+        return getattr(record, "kind", None) not in _TOLD_IN_THE_RESULT
+
+    logger.addFilter(is_news)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)

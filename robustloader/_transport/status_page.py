@@ -1,0 +1,74 @@
+"""The shared page on which workers show their heartbeats.
+
+A heartbeat is a store into memory: it costs no system call, and it names the sample after a crash.
+A cell is one word, so nothing is locked.
+"""
+
+from __future__ import annotations
+
+from typing import Any, MutableSequence, cast
+
+from .._core.memory import Load
+
+# A worker's row. The worker writes:
+PHASE, JOB, POSITION, BEAT, TAKEN, PASSED, BATCHES = range(7)
+# ... the length of its note, which is the key that `guarded` is loading, and that key's items so far:
+NOTE, ITEMS = range(7, 9)
+# ... whether a sample has drawn random numbers, the slowest timed one in microseconds, and whether this
+# try is one more at a sample that has hung already:
+DRAWS, SLOWEST, HAS_HUNG = range(19, 22)
+# The trainer writes how many messages it has sent, and the supervisor the rest:
+SENT, PID, STOP = range(16, 19)
+# Memory, in bytes. See `_core.memory.Load` for the first four. The supervisor may write these too.
+SIZE, CLAIM, GROWTH, FRESH, INHERITED, RECYCLE = range(9, 15)
+# The supervisor's own row has STOP too, which the trainer writes, and:
+TICKS, RESTARTS, LIMIT, ROOM = range(4)  # the last two are the tightest memory limit, and what is left of it
+ENDING = 4  # it is ending of its own accord
+
+# Values of STOP and RECYCLE.
+CLOSING, FOR_MEMORY = 1, 2
+
+_CELLS = 24
+_ROW_BYTES = 2048  # whole cache lines, so that workers don't slow each other down
+LONGEST_NOTE = _ROW_BYTES - 8 * _CELLS
+_COUNT_BITS = 40
+Row = MutableSequence[int]
+
+
+def size_for(workers: int) -> int:
+    return (workers + 1) * _ROW_BYTES
+
+
+def sent_stamp(pid: int, messages: int) -> int:
+    """The value for SENT. It names the process, which may have been replaced unknown to the trainer."""
+    return pid << _COUNT_BITS | messages
+
+
+def has_unread_message(row: Row) -> bool:
+    pid, messages = divmod(row[SENT], 1 << _COUNT_BITS)
+    return pid == row[PID] and messages > row[TAKEN]
+
+
+def private_row() -> Row:
+    """For loading that nobody watches."""
+    return [0] * _CELLS
+
+
+class StatusPage:
+    def __init__(self, buffer: Any) -> None:
+        pages = memoryview(buffer).cast("B")
+        starts = range(0, len(pages), _ROW_BYTES)
+        rows = [cast(Row, pages[start : start + 8 * _CELLS].cast("q")) for start in starts]
+        self.notes = [pages[start + 8 * _CELLS : start + _ROW_BYTES] for start in starts[1:]]
+        self.supervisor = rows[0]
+        self.workers = rows[1:]
+
+    def loads(self) -> list[Load]:
+        return [
+            Load(row[SIZE], row[CLAIM], row[GROWTH], row[FRESH], row[BATCHES], bool(row[RECYCLE]))
+            for row in self.workers
+        ]
+
+    def order_stop(self) -> None:
+        for row in (self.supervisor, *self.workers):
+            row[STOP] = CLOSING

@@ -1,0 +1,79 @@
+"""Keeping to an explicit memory budget, from the worker's side: a look before and after each batch."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from .._core import memory
+from .._core.errors import LoaderError
+from .._core.text import size
+from .._platform.heap import return_freed_memory
+from .._platform.memory import Gauge
+from .._sources.heartbeat import Heartbeat, Stopped
+from .._transport.status_page import BATCHES, CLAIM, FOR_MEMORY, FRESH, GROWTH, RECYCLE, SIZE, StatusPage
+
+_LONGEST_WAIT = 10.0  # the worker that should make room may be waiting for the trainer, and that for us
+
+
+class MemoryBudget:
+    def __init__(self, status_page: StatusPage, heartbeat: Heartbeat, budget: int) -> None:
+        self._status_page = status_page
+        self._heartbeat = heartbeat
+        self._row = heartbeat.row
+        self._budget = budget
+        self._gauge = Gauge(
+            os.getpid(), heartbeat.row, tolerance=budget // (50 * len(status_page.workers)), time_share=0.05
+        )
+        self._before = self._measure()
+
+    def _measure(self, may_be_stale: bool = True) -> int:
+        now = self._row[SIZE] = self._row[CLAIM] = self._gauge.read(may_be_stale)
+        return now
+
+    def before_batch(self) -> None:
+        """Wait until there is room for the batch's expected growth, or leave to make room."""
+        row, status_page = self._row, self._status_page
+        worker = next(index for index, other in enumerate(status_page.workers) if other is row)
+        deadline = time.monotonic() + _LONGEST_WAIT
+        trimmed = False
+        while True:
+            self._before = self._measure()
+            row[CLAIM] = memory.next_claim(status_page.loads()[worker])  # first, so that two can't take the same room
+            loads = status_page.loads()
+            if memory.fits(loads, self._budget) or time.monotonic() > deadline:
+                return
+            if not trimmed:
+                trimmed = True
+                return_freed_memory()
+                continue
+            if not any(load.leaving for load in loads):
+                largest = memory.largest_recyclable(loads, self._budget)
+                if largest is None:
+                    return
+                status_page.workers[largest][RECYCLE] = FOR_MEMORY
+            row[CLAIM] = row[SIZE]
+            if row[RECYCLE]:
+                raise Stopped
+            self._heartbeat.pause(0.002)
+
+    def after_batch(self, finished: bool = True) -> LoaderError | None:
+        """The error to end the run with, if recycling can't help."""
+        row = self._row
+        now = self._measure(may_be_stale=row[BATCHES] > 0)
+        if row[BATCHES]:
+            row[GROWTH] = memory.expected_growth(row[GROWTH], now - self._before)
+            return None
+        row[FRESH] = now if finished else max(now, row[FRESH])
+        if finished and memory.fresh_total(self._status_page.loads()) > self._budget:
+            return_freed_memory()
+            row[FRESH] = self._measure(may_be_stale=False)
+        total = memory.fresh_total(self._status_page.loads())
+        if total <= self._budget:
+            return None
+        return LoaderError(
+            f"memory_budget is {size(self._budget)}, but new workers need {size(total)} or more "
+            "between them by the end of their first batch, so recycling them can't help. Raise memory_budget, "
+            "or lower num_workers or batch_size. A stream's first batch includes its replay, which leaks again "
+            'what the first pass did, unless the dataset has state_dict or stream_recovery is "restart".'
+        )
