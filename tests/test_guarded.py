@@ -88,7 +88,7 @@ def test_a_bad_record_costs_only_itself(fault, reason, on_error, counter):
         marked = [batch[0][at] for index, batch in enumerate(batches) for at in loader.health.substituted(index)]
         assert [keys.count(key) for key in marked] == [2] * (on_error == "replace")
     list(loader)
-    assert tries.value - before == {"error": 1 + 8, "none": 1}.get(reason, 0)  # an error gets its new draws
+    assert tries.value - before == (1 + 8) * (reason in ("error", "none"))  # one try, and the new draws
 
 
 def test_a_none_that_a_collate_fn_refuses_is_known_by_its_position():

@@ -19,7 +19,7 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from robustloader import DataLoader, StatefulDataLoader, guarded, patch
 from robustloader._observe import dataset_identity, event_file
-from robustloader._observe.dataset_identity import Source
+from robustloader._observe.dataset_identity import DatasetIdentity
 
 
 class Files:
@@ -329,7 +329,7 @@ def test_ranks_that_save_at_once_lose_nothing(logs):
 
 MAKE = """
 import logging, multiprocessing, random, sys, threading, numpy, torch
-from robustloader._observe.dataset_identity import Source
+from robustloader._observe.dataset_identity import DatasetIdentity
 
 class Data:
     def __init__(self):
@@ -340,13 +340,13 @@ class Data:
 
 
 def test_a_dataset_is_known_in_another_process_and_told_from_a_changed_one(program):
-    other = program(MAKE + "print(Source(Data()).header.id)", env={"PYTHONHASHSEED": "random"})
+    other = program(MAKE + "print(DatasetIdentity(Data()).header.id)", env={"PYTHONHASHSEED": "random"})
     exec(MAKE, made := {"__name__": "as_scan_imports_it"})
 
     def id_with(**changes):
         dataset = made["Data"]()
         vars(dataset).update(changes)
-        return Source(dataset).header.id
+        return DatasetIdentity(dataset).header.id
 
     assert id_with() == other.succeed().strip()
     variants = [{}, {"names": {"a", "b", "c", "e"}}, {"root": "valid"}, {"rows": -torch.arange(1e6).view(-1, 4)}]
@@ -369,7 +369,7 @@ def test_a_quarantine_of_version_1_still_finds_its_dataset(logs):
     dataset = Clips()
     dataset.rows = [(f"{key}.jpg", key / 4, {"mask": None}) for key in range(400)]
     dataset.more = {"root": Path("nowhere"), "ids": np.arange(1000), "tags": {"a", "b"}, "mean": torch.ones(2, 3)}
-    assert (Source(dataset).header.id, Source(dataset).stamp(7)) == ("b89a23201e19", "a90d1ff6646c")
+    assert (DatasetIdentity(dataset).header.id, DatasetIdentity(dataset).stamp(7)) == ("b89a23201e19", "a90d1ff6646c")
 
 
 class Wrapper:
@@ -404,7 +404,9 @@ def test_a_dataset_that_is_changed_in_place_gets_another_file(tmp_path, logs, ep
     dataset.paths = Files(tmp_path / "second", at3="boom").paths
     list(loader)
     (path,) = logs.glob("quarantine-*")
-    assert Source(dataset).header.id in path.name != Source(Files(tmp_path / "first")).header.file_name
+    assert (
+        DatasetIdentity(dataset).header.id in path.name != DatasetIdentity(Files(tmp_path / "first")).header.file_name
+    )
 
 
 @pytest.mark.parametrize("as_tensor", [False, True])
@@ -413,9 +415,9 @@ def test_a_mapped_file_is_told_apart_and_never_read(tmp_path, logs, as_tensor):
         np.arange(8192).tofile(path := tmp_path / "labels")
         labels = np.memmap(path, int, "r+")
         labels = torch.from_numpy(labels) if as_tensor else labels
-        identities = {Source(Wrapper(part)).header.id for part in (labels[:4096], labels[4096:], labels[::2])}
+        identities = {DatasetIdentity(Wrapper(part)).header.id for part in (labels[:4096], labels[4096:], labels[::2])}
         os.truncate(path, 4096)
-        assert len({*identities, Source(Wrapper(labels[:4096])).header.id}) == 4
+        assert len({*identities, DatasetIdentity(Wrapper(labels[:4096])).header.id}) == 4
         options = {"sampler": [1, 8000, 2], "collate_fn": lambda rows: list(map(int, rows)), "on_error": "skip"}
         options.update(num_workers=1, multiprocessing_context="fork", log_dir=logs)
         assert list(DataLoader(Wrapper(labels), **options)) == [[1], [2]]
@@ -427,11 +429,11 @@ def test_functions_are_told_apart_by_the_data_behind_them():
     splits = {"train": Wrapper(["a"]), "valid": Wrapper(["b"])}
     functions = [each.__getitem__ for each in splits.values()]
     functions += [eval(f"lambda key: {name}[key]", splits) for name in ("train", "valid")]
-    assert len({Source(Samples(always=function)).header.id for function in functions}) == 4
+    assert len({DatasetIdentity(Samples(always=function)).header.id for function in functions}) == 4
 
 
 def test_storage_that_hangs_does_not_hang_the_trainer(tmp_path, monkeypatch):
-    source, mounted = Source(Files(tmp_path)), threading.Event()
+    source, mounted = DatasetIdentity(Files(tmp_path)), threading.Event()
     monkeypatch.setattr(dataset_identity, "state_of_file", lambda path: mounted.wait())
     monkeypatch.setattr(dataset_identity, "_TIME_TO_STAT", 0.01)
     assert source.stamp(1) is None

@@ -1,17 +1,14 @@
 """The decisions, with no processes."""
 
-import ast
 import copy
 import math
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from robustloader import _core
 from robustloader._core.backoff import Backoff
 from robustloader._core.blame import Blame, Evidence, Verdict
 from robustloader._core.faults import Death, Failure, Phase
@@ -25,20 +22,12 @@ def death(reason="crash", phase=Phase.LOADING, position=1, **facts):
 
 
 def new_blame(convictions=None):
-    return Blame(Counter(convictions), has_delivered=False, forked=False, is_stream=False)
+    return Blame(Counter(convictions), has_delivered=False, forked=False, has_keys=True)
 
 
 def verdicts(*deaths, convictions=None, can_try_elsewhere=False):
     blame, evidence = new_blame(convictions), Evidence()
     return [blame.judge(each, evidence, each.position, can_try_elsewhere).name for each in deaths]
-
-
-def test_policy_imports_no_torch_and_no_system():
-    for path in Path(_core.__file__).parent.glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            names += [node.module or ""] if isinstance(node, ast.ImportFrom) else []
-            assert not {name.split(".")[0] for name in names} & {"torch", "os", "time", "psutil", "_system"}, path
 
 
 def test_blame():

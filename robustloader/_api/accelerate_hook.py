@@ -27,11 +27,7 @@ class _Builder(type):
         tag = kwargs.get("timeout")
         if not isinstance(tag, Tagged) or tag.options is None:
             return _TorchLoader(*args, **kwargs)
-        from .loader import DataLoader
-        from .stateful import StatefulDataLoader
-
-        kind: Any = StatefulDataLoader if tag.is_stateful else DataLoader
-        loader = kind(*args, **kwargs, **tag.options)
+        loader = tag.loader_class(*args, **kwargs, **tag.options)
         tag_loader(loader, tag.health)  # its dataset may be a shard of the first one's
         return loader
 

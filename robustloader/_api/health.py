@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter
 from typing import Any, Iterator
 
-from .._core.quarantine import Entry, Record
-from .._core.text import count, one_line, show_key, show_keys
+from .._core.quarantine import Record
+from .._core.text import show_key
 from .._observe.loader_state import LoaderState
-
-_INCIDENTS_SHOWN = 5
+from .._observe.summary import summary_of
 
 
 class Quarantine:
@@ -49,16 +47,16 @@ class Health:
     @property
     def restarts(self) -> int:
         """The workers started in place of another, over the loader's life."""
-        return self._loader_state.vitals.restarts
+        return self._loader_state.processes.restarts
 
     @property
     def worker_pids(self) -> list[int]:
         """By worker id. Empty while no workers are running."""
-        return self._loader_state.vitals.worker_pids
+        return self._loader_state.processes.worker_pids
 
     @property
     def supervisor_pid(self) -> int | None:
-        return self._loader_state.vitals.supervisor_pid
+        return self._loader_state.processes.supervisor_pid
 
     def substituted(self, batch_index: int) -> list[int]:
         """The positions that hold substitutes in that batch of this epoch, counting from 0."""
@@ -75,41 +73,11 @@ class Health:
             "retried": loader_state.retried,
             "restarts": self.restarts,
             "wait_seconds": loader_state.wait_seconds,
-            "worker_memory_bytes": loader_state.vitals.worker_memory(),
+            "worker_memory_bytes": loader_state.processes.worker_memory(),
         }
 
     def __str__(self) -> str:
-        loader_state = self._loader_state
-        reasons = Counter(record.reason for record in loader_state.quarantine)
-        by_reason = ", ".join(f"{number} {reason}" for reason, number in reasons.most_common())
-        return (
-            f"{count(loader_state.batches, 'batch', 'batches')}; "
-            f"{count(len(loader_state.quarantine), 'sample')} in quarantine{f' ({by_reason})' * bool(reasons)}; "
-            f"{loader_state.substituted} substituted, {loader_state.skipped} skipped, "
-            f"{loader_state.retried} cured by a retry; "
-            f"{count(self.restarts, 'worker restart')}{self._redraws()}{self._incidents()}"
-        )
-
-    def _redraws(self) -> str:
-        redrawn, samples = self._loader_state.redrawn, self._loader_state.samples
-        rate = f" ({100 * redrawn / samples:.2g}% of {samples} samples)" if samples else ""
-        return f"; {count(redrawn, 'random draw')} failed and got new numbers{rate}" if redrawn else ""
-
-    def _incidents(self) -> str:
-        groups = self._loader_state.quarantine.incidents()
-        shown = [_describe(group) for group in groups[:_INCIDENTS_SHOWN]]
-        if rest := groups[_INCIDENTS_SHOWN:]:
-            shown.append(f"{count(sum(map(len, rest)), 'sample')} more")
-        return f". Bad: {'; '.join(shown)}" if shown else ""
+        return summary_of(self._loader_state)
 
     def __repr__(self) -> str:
         return f"<health: {self}>"
-
-
-def _describe(group: list[Entry]) -> str:
-    first = group[0]
-    keys = show_keys(entry.record.key if entry.dataset_key is None else entry.dataset_key for entry in group)
-    whose = "" if first.dataset_key is None else " of the underlying dataset"
-    error = one_line(first.summary or first.record.error, 120)
-    place = f" in {first.file}" if first.file else ""
-    return f"{'keys' if len(group) > 1 else 'key'} {keys}{whose}{place} ({error})"

@@ -42,7 +42,6 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         on_event: Called in the trainer with each event.
     """
 
-    _is_stateful = False
     # `wrap` sets these on the class that it makes: the options, and their names that the subclass uses itself.
     _wrapped_with: Protection | None = None
     _foreign_names: frozenset[str] = frozenset()
@@ -102,6 +101,11 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         inherited = inherited_health(vars(self)["timeout"], self.dataset)
         tag_loader(self, inherited or inherited_health(self._wrapped_tag, self.dataset) or self.health)
 
+    @staticmethod
+    def _public_class() -> type:
+        """What a framework builds in place of this loader, whose own class may take other arguments."""
+        return DataLoader
+
     def _protection(self) -> Protection:
         """The defaults serve a subclass that calls torch's `__init__` and not this one."""
         own = {
@@ -120,7 +124,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         if not sys._getframe(1).f_globals.get("__name__", "").startswith("accelerate."):
             return vars(self)["timeout"] + 0  # the number alone, which a user may put in a checkpoint
         hook_if_imported()
-        facts = {"options": self._protection().options(), "is_stateful": self._is_stateful}
+        facts = {"options": self._protection().options(), "loader_class": self._public_class()}
         return tagged(vars(self)["timeout"], self.health, self.dataset, **facts)
 
     @timeout.setter

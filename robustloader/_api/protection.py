@@ -26,6 +26,10 @@ class Protection:
     raise_on: Any = ()
     health: Health = field(default_factory=lambda: Health(LoaderState()))
 
+    @property
+    def loader_state(self) -> LoaderState:
+        return self.health._loader_state
+
     def options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in OPTION_NAMES}
 
@@ -48,7 +52,7 @@ class Tagged:
     health: Health
     dataset_id: int
     options: dict[str, Any] | None = None
-    is_stateful = False
+    loader_class: Any = None  # to rebuild it as
 
 
 class _TaggedInt(Tagged, int):

@@ -27,7 +27,6 @@ _T_co = TypeVar("_T_co", covariant=True)
 class StatefulDataLoader(DataLoader[_T_co]):
     """A DataLoader that can be saved in mid-epoch and resumed, bit for bit, in another process."""
 
-    _is_stateful = True
     _epoch_position: EpochPosition | None = None
     _loaded: dict[str, Any] | None = None  # a state whose epoch the next `iter()` goes on with
 
@@ -110,6 +109,10 @@ class StatefulDataLoader(DataLoader[_T_co]):
             left_out = count(len(entries) - len(saved), "quarantined sample")
             logger.warning("The state leaves out %s: only keys made of numbers and text can be saved.", left_out)
         return saved
+
+    @staticmethod
+    def _public_class() -> type:
+        return StatefulDataLoader
 
     def _make_iterator(self) -> ResumableIterator:
         loaded = self._loaded

@@ -35,11 +35,14 @@ class Verdict(Enum):
     CONVICT = auto()  # the sample at the death's position
     OUTAGE = auto()
     TRY_ELSEWHERE = auto()  # in the dataset, before going on
-    # The rest end the run.
     CANNOT_START = auto()
     NO_PROGRESS = auto()
     NOTHING_LOADS = auto()
     LOCK_HELD = auto()
+
+    @property
+    def ends_the_run(self) -> bool:
+        return self in (Verdict.CANNOT_START, Verdict.NO_PROGRESS, Verdict.NOTHING_LOADS, Verdict.LOCK_HELD)
 
 
 @dataclass
@@ -67,11 +70,12 @@ class Evidence:
 
 
 class Blame:
-    def __init__(self, convictions: Counter[str], has_delivered: bool, forked: bool, is_stream: bool) -> None:
+    def __init__(self, convictions: Counter[str], has_delivered: bool, forked: bool, has_keys: bool) -> None:
         """`convictions` counts the samples convicted at each stack, over the loader's life."""
         self._convictions = convictions
         self._forked = forked
-        self._is_stream = is_stream
+        self._has_keys = has_keys
+        self.trials = 0  # of keys outside the batches that are under way
         self._streaks: Counter[int] = Counter()
         self._start_crashes: Counter[int] = Counter()
         self._deaths = self._failed_trials = 0
@@ -132,11 +136,7 @@ class Blame:
             is_earlier = death.phase is Phase.LOADING and 0 <= death.position < evidence.furthest
             return is_earlier or death.phase is Phase.KNOWN_GOOD
         # SIGBUS is how a mapped file fails. A stream makes untried draws in this phase too, which may crash.
-        return (
-            death.phase is Phase.KNOWN_GOOD
-            and death.reason == "crash"
-            and (not self._is_stream or "SIGBUS" in death.how)
-        )
+        return death.phase is Phase.KNOWN_GOOD and death.reason == "crash" and (self._has_keys or "SIGBUS" in death.how)
 
     def _after_trial(self, death: Death) -> Verdict:
         self._failed_trials += 1
@@ -176,12 +176,12 @@ class Blame:
 
     def _may_be_the_draw(self, death: Death) -> bool:
         """A crash is cheap to try again. A hang or a loss of memory is worth it only for a dataset that draws."""
-        has_a_key = not self._is_stream or bool(death.note)
+        has_a_key = self._has_keys or bool(death.note)
         return has_a_key and (death.reason == "crash" or death.draws)
 
     def _looks_general(self, death: Death, evidence: Evidence, suspect: int, sample: Hashable) -> bool:
         """A library that doesn't survive a fork may hang only on the samples that are large enough for its threads."""
-        may_be_the_fork = self._forked and death.reason == "hang" and not self._is_stream
+        may_be_the_fork = self._forked and death.reason == "hang" and self._has_keys
         if self.any_batch_done or (self.anything_loaded and not may_be_the_fork):
             return False
         if suspect == WHOLE_BATCH:

@@ -6,6 +6,7 @@ import math
 from collections import deque
 
 FIRST_REPORT = 30.0
+FIRST_ITEM_WAIT = 5.0  # seconds for which a stream's new worker keeps its turn while it has no item
 IDLE_LIMIT = 240.0  # two tries fit inside NCCL's ten-minute timeout
 BUSY_LIMIT = 1800.0
 START_ALLOWANCE = 10.0  # a tight limit for samples isn't meant for worker_init_fn
@@ -35,9 +36,9 @@ class Pace:
 class Stall:
     """One worker's time without progress."""
 
-    def __init__(self, sample_timeout: float | str | None, is_stream: bool, pace: Pace) -> None:
+    def __init__(self, sample_timeout: float | str | None, may_wait_for_data: bool, pace: Pace) -> None:
         self._timeout = sample_timeout
-        self._is_stream = is_stream
+        self._may_wait_for_data = may_wait_for_data
         self._pace = pace
         self._beat: object = None
         self._is_sample = True
@@ -65,7 +66,7 @@ class Stall:
         """The value of `seconds` at which the worker is to be killed."""
         if isinstance(self._timeout, (int, float)):
             return max(self._timeout, START_ALLOWANCE) if starting else self._timeout
-        if self._timeout is None or self._is_stream:  # a stream may be waiting for its producer
+        if self._timeout is None or self._may_wait_for_data:
             return math.inf
         return max(min(self._last_busy + IDLE_LIMIT, BUSY_LIMIT), _SLOWEST_FACTOR * self._pace.slowest)
 

@@ -9,6 +9,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Callable
 
+from .batch_rules import RULES, BatchRules
 from .text import show_key
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(ib|i|b)?|b|bytes)?")
@@ -25,6 +26,10 @@ class Options:
     recovery_timeout: float
     memory_budget: int | str | None  # bytes, or "auto"
     stream_recovery: str
+
+    @property
+    def rules(self) -> BatchRules:
+        return RULES[self.on_error]
 
     @property
     def budget_bytes(self) -> int | None:
@@ -94,7 +99,7 @@ def _is_path(value: Any) -> bool:
 _CALLBACK = (lambda value: value is None or callable(value), "a function of one argument, or None")
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "on_error": (
-        lambda value: _is_word(value, "replace", "skip", "raise"),
+        lambda value: _is_word(value, *RULES),
         '"replace", "skip" or "raise"',
     ),
     "max_bad": (

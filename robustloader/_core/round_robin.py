@@ -1,25 +1,32 @@
-"""Which worker gets the next task."""
+"""Which worker gets the next job."""
 
 from __future__ import annotations
 
-from typing import Collection, Sequence
+from typing import Sequence
 
 
 class RoundRobin:
-    """In strict turns, as in torch, since a batch depends on its worker's generators."""
+    """In strict turns, as in torch, since a batch depends on its worker's random generators."""
 
-    def __init__(self, workers: int, first: int = 0) -> None:
+    def __init__(self, workers: int) -> None:
         self._workers = workers
-        self._next = first
-        self.ended: set[int] = set()
+        self._next = 0
+        self.ended: set[int] = set()  # workers whose streams have no more in this epoch
+        self.passing: set[int] = set()  # workers that can't produce yet, and get a job only if no other can
 
-    def take_turn(self, loads: Sequence[int] | None = None, last_resort: Collection[int] = ()) -> int | None:
-        """With `loads`, for unordered loading, the turn goes to the least loaded."""
+    def begin_epoch(self, first: int = 0) -> None:
+        self._next, self.ended = first, set()
+
+    def others_deliver(self, worker: int) -> bool:
+        return len(self.ended | self.passing | {worker}) < self._workers
+
+    def take_turn(self, loads: Sequence[int] | None = None) -> int | None:
+        """None if every stream has ended. With `loads`, for unordered loading, the least loaded worker is next."""
         worker = self._next
-        if self.ended or loads or last_resort:
+        if self.ended or loads or self.passing:
             turns = [(worker + step) % self._workers for step in range(self._workers)]
             turns = [worker for worker in turns if worker not in self.ended]
-            turns = [worker for worker in turns if worker not in last_resort] or turns
+            turns = [worker for worker in turns if worker not in self.passing] or turns
             if not turns:
                 return None
             worker = min(turns, key=loads.__getitem__) if loads else turns[0]

@@ -1,82 +1,78 @@
-"""Making batches in the trainer's own process, for `num_workers=0`."""
+"""Doing the jobs in the trainer's own process, for `num_workers=0`."""
 
 from __future__ import annotations
 
 from typing import Any, Sequence
 
-from .._core.jobs import Job, LoaderSpec, Outcome
+from .._core.answers import Answer, EndOfStream, FatalError, NotReady, Ready
+from .._core.jobs import Job
+from .._core.rng_state import RngState
 from .._core.stream_history import StreamHistory
 from .._core.tasks import Task
 from .._observe.loader_state import LoaderState
 from .._observe.reporter import Reporter
 from .._platform import generators
-from .._platform.generators import RngState
 from .._sources.assembly import Packaging
-from .._sources.fetchers import fetch_patiently, make_fetcher
 from .._sources.heartbeat import Heartbeat
-from .._sources.stream.fetcher import StreamFetcher
-from .._sources.stream.judge import bad_keys_in
-from .._sources.stream.resumption import RESUMED
+from .._sources.interface import Source
+from .._sources.outages import fetch_unsupervised
+from .._transport.messages import FindPosition
 from .._transport.status_page import private_row
 
 
 class InlineRunner:
     window = 0
 
-    def __init__(self, spec: LoaderSpec, loader_state: LoaderState, reporter: Reporter) -> None:
+    def __init__(self, source: Source, loader_state: LoaderState, reporter: Reporter) -> None:
         self._heartbeat = Heartbeat(private_row(), False, reporter.report_notice)
-        self._fetcher = make_fetcher(spec, self._heartbeat, Packaging())
-        self._limit = spec.options.recovery_timeout
+        self._fetcher = source.make_fetcher(self._heartbeat, Packaging())
+        self._position = source.make_position(0, loader_state, reporter)  # only a saved state ever moves it
+        self._limit = source.spec.options.recovery_timeout
         self._loader_state = loader_state
-        self._briefed = False
-        self._saved_history: StreamHistory | None = None
-        self._ended = False
+        self._is_restored = self._has_begun = self._has_ended = False
 
     def submit(self, task: Task) -> bool:
-        return not self._ended
+        return not self._has_ended
 
     def wait(self, tasks: Sequence[Task], seconds: float) -> Task:
         task = tasks[0]
-        if task.outcome is None:
-            job = task.job
-            if not self._briefed:
-                job = job._replace(**self._loader_state.known_good, bad_keys=bad_keys_in(self._loader_state))
-            outcome = self._find_position(job, task.given) if self._saved_history is not None else None
-            task.outcome = outcome or fetch_patiently(self._fetcher, self._heartbeat, job, task.given, self._limit)
-            self._briefed = True
-            self._ended = task.outcome.ended
+        if task.answer is None:
+            job, answer = task.job, None
+            if not self._has_begun:
+                job = job._replace(**self._loader_state.known_good, bad_keys=self._position.bad_keys())
+                answer = self._restore(job, task.given)
+            answer = answer or fetch_unsupervised(self._fetcher, self._heartbeat, job, task.given, self._limit)
+            task.progress = self._fetcher.take_progress()
+            task.answer = answer
+            self._has_begun, self._has_ended = True, type(answer) is EndOfStream
         return task
 
-    def _find_position(self, job: Job, keys: Any) -> Outcome | None:
-        """The outcome, if it can't be found."""
-        assert isinstance(self._fetcher, StreamFetcher) and self._saved_history is not None
-        outcome = self._fetcher.find_position(
-            job, keys, self._saved_history, RESUMED, generators.capture(), 0, resuming=True
-        )
-        self._saved_history = None
-        if outcome.not_ready is not None:
-            return Outcome(broken=outcome.not_ready.error)
-        return None if outcome.awake else outcome
+    def _restore(self, job: Job, keys: Any) -> Answer | None:
+        """Go to a saved position, if there is one. Returns an answer only if it can't be found."""
+        requests: list[object] = []
+        if not self._is_restored:
+            self._position.restore(requests.append, (job, keys))
+        if not requests or not isinstance(requests[0], FindPosition):
+            return None
+        answer = self._fetcher.find_position(requests[0], keys, generators.capture())
+        self._is_restored = True
+        if isinstance(answer, NotReady):
+            return FatalError(answer.failure.error)
+        return None if isinstance(answer, Ready) else answer
 
     def settled_states(self) -> list[Any]:
         return []
 
     def resume(self, rngs: object, histories: list[StreamHistory], next_worker: int) -> None:
-        self._saved_history = histories[0] if histories[0].epoch >= 0 else None
+        self._position.load(None, histories[0])
 
-    def trainers_draws(self, saved: dict[int, RngState]) -> dict[int, RngState]:
-        if isinstance(self._fetcher, StreamFetcher):
-            self._fetcher.trainers_draws = saved
-        return saved
-
-    def begin_epoch(self) -> None:
-        self._briefed = self._ended = False
+    def follow_trainers_draws(self, states: dict[int, RngState]) -> None:
+        self._fetcher.follow_trainers_draws(states)
 
     def await_workers(self, seconds: float = 0) -> None:
-        """There is no process to wait for, feed or stop."""
+        """There is no process to wait for or to feed, and each epoch has a runner of its own."""
 
-    dispatch = end_epoch = await_workers
+    begin_epoch = dispatch = end_epoch = await_workers
 
     def close(self) -> None:
-        if isinstance(self._fetcher, StreamFetcher):
-            self._fetcher.close()
+        self._fetcher.close()

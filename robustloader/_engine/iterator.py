@@ -11,32 +11,53 @@ import threading
 import time
 from collections import deque
 from dataclasses import replace
-from typing import Any, Hashable, Iterator, Sequence
+from typing import Any, Callable, Hashable, Iterator, Protocol, Sequence
 
-from .._api.health import Health
-from .._api.protection import Protection
-from .._core.budget import Budget, length_of
+from .._core.answers import Batch, BatchError
+from .._core.batch_rules import RULES, Ruling
+from .._core.budget import Budget
 from .._core.errors import LoaderError
-from .._core.jobs import Job, LoaderSpec, Outcome, Purpose
+from .._core.jobs import Job, Purpose
 from .._core.options import error_classes, read_options
 from .._core.pickled_error import PickledError
-from .._core.tasks import Fatal, Runner, Task
+from .._core.tasks import Fatal, Task
 from .._core.text import count, show_error
 from .._observe.dataset_identity import unwrap_subsets
 from .._observe.epoch_log import EpochLog, begin_epoch_log
 from .._observe.event_log import details_of
+from .._observe.loader_state import LoaderState
 from .._observe.reporter import Reporter
+from .._observe.summary import summary_of
 from .._platform import generators, torch_internals
 from .._ranks.peers import peers_for
-from .._sources.judge import Judge, Ruling
-from .._sources.sampling import EpochSize, is_unshuffled
-from .._sources.stream.judge import StreamJudge
+from .._sources.choice import source_for
+from .._sources.spec import LoaderSpec
+from .choice import make_runner
 from .pinning import Pinner, Pinning
-from .runners import make_runner
+from .runner import Runner
 
 _POLL = 0.25
 _REPEATS_WITH_NO_LENGTH = 100
 END: Any = object()
+
+
+class Settings(Protocol):
+    """What the iterator reads of a loader's options, besides those that `read_options` checks and copies."""
+
+    @property
+    def on_error(self) -> str: ...
+    @property
+    def validate(self) -> Callable[[Any], Any] | None: ...
+    @property
+    def raise_on(self) -> Any: ...
+    @property
+    def lockstep(self) -> Any: ...
+    @property
+    def log_dir(self) -> Any: ...
+    @property
+    def on_event(self) -> Callable[[Any], object] | None: ...
+    @property
+    def loader_state(self) -> LoaderState: ...
 
 
 class LoaderIterator(torch_internals.BaseIterator):
@@ -45,17 +66,19 @@ class LoaderIterator(torch_internals.BaseIterator):
     _keeps_epoch_position = False
     _epoch_log: EpochLog | None = None
 
-    def __init__(self, loader: Any, protection: Protection) -> None:
-        self._protection = protection
-        self._loader_state = protection.health._loader_state
-        self._reporter = Reporter(torch_internals.rank(), protection.on_event, self._loader_state.reported)
+    def __init__(self, loader: Any, settings: Settings) -> None:
+        self._settings = settings
+        self._loader_state = settings.loader_state
+        self._reporter = Reporter(torch_internals.rank(), settings.on_event, self._loader_state.reported)
         with self._among_peers():
-            self._set_up(loader, protection)
+            self._set_up(loader, settings)
 
     @contextlib.contextmanager
     def _among_peers(self) -> Iterator[None]:
         """For starting an epoch, since the other ranks must hear of an error from `iter()` too."""
-        self._peers = peers_for(self._protection.lockstep, self._protection.on_error, self._reporter)
+        self._peers = peers_for(
+            self._settings.lockstep, RULES.get(self._settings.on_error, RULES["replace"]), self._reporter
+        )
         try:
             yield
         except Exception as error:
@@ -65,8 +88,8 @@ class LoaderIterator(torch_internals.BaseIterator):
                 self._peers.settle(Ruling(error=error), lambda: None)
             raise
 
-    def _set_up(self, loader: Any, protection: Protection) -> None:
-        options = read_options(protection)
+    def _set_up(self, loader: Any, settings: Settings) -> None:
+        options = read_options(settings)
         super().__init__(loader)
         if self._num_workers == 0 and self._timeout != 0:
             raise AssertionError("timeout needs num_workers > 0, as in torch")
@@ -75,16 +98,16 @@ class LoaderIterator(torch_internals.BaseIterator):
             dataset=self._dataset,
             collate_fn=self._collate_fn,
             worker_init_fn=torch_internals.sharding_init_fn(self, loader.worker_init_fn),
-            validate=protection.validate,
+            validate=settings.validate,
             options=options,
-            is_stream=self._dataset_kind == torch_internals.STREAM,
+            dataset_kind=self._dataset_kind,
             batched=self._auto_collation,
             drop_last=self._drop_last,
             workers=self._num_workers,
             base_seed=int(self._base_seed),
             shared_seed=getattr(self, "_shared_seed", None),
             resumable=self._keeps_epoch_position,
-            raise_on=error_classes(protection.raise_on),
+            raise_on=error_classes(settings.raise_on),
         )
         self._reporter.subset_indices = unwrap_subsets(self._dataset)[1]
         self._runner: Runner | None = None
@@ -112,16 +135,16 @@ class LoaderIterator(torch_internals.BaseIterator):
     def _follow_options(self, loader: Any) -> None:
         """Persistent workers are replaced only if an option that they use has changed."""
         if hasattr(loader, "_protection"):  # a patched loader's are those of its patch
-            self._protection = loader._protection()
-        spec, protection, options = self._spec, self._protection, read_options(self._protection)
-        new = replace(spec, options=options, validate=protection.validate, raise_on=error_classes(protection.raise_on))
+            self._settings = loader._protection()
+        spec, settings, options = self._spec, self._settings, read_options(self._settings)
+        new = replace(spec, options=options, validate=settings.validate, raise_on=error_classes(settings.raise_on))
         has_same_options = replace(options, max_bad=spec.options.max_bad) == spec.options
         if not has_same_options or (new.validate, new.raise_on) != (spec.validate, spec.raise_on):
             self._stop()
         if self._runner is None:  # or the new workers would draw the first epoch's numbers again
             new.base_seed = generators.derive_seed(spec.base_seed, self._loader_state.epochs)
         self._spec = new
-        self._reporter.on_event = protection.on_event
+        self._reporter.on_event = settings.on_event
 
     def _prepare_epoch(self, loader: Any) -> None:
         spec = self._spec
@@ -134,20 +157,28 @@ class LoaderIterator(torch_internals.BaseIterator):
         self._repeats_left = self._handled = 0
         self._box: list[Any] = []
         self._boxed: Any = None  # the task that it was last filled from
-        source = self._dataset if spec.is_stream else self._index_sampler
-        self._size = EpochSize(source, spec.batched and not spec.is_stream)
+        self._source = source_for(spec)
+        self._size = self._source.epoch_size(self._index_sampler)
         self._budget = Budget(spec.options.max_bad, self._size)
-        judge = StreamJudge if spec.is_stream else Judge
-        self._judge = judge(spec, self._loader_state, self._reporter, self._budget, is_unshuffled(self._index_sampler))
+        self._judge = self._source.make_judge(self._loader_state, self._reporter, self._budget, self._index_sampler)
 
     def _begin_epoch(self, loader: Any) -> None:
         self._prepare_epoch(loader)
         spec = self._spec
-        log_dir = self._protection.log_dir
-        self._epoch_log = begin_epoch_log(self, log_dir, spec, self._loader_state, self._reporter, self._runner is None)
+        log_dir = self._settings.log_dir
+        self._epoch_log = begin_epoch_log(
+            self,
+            log_dir,
+            spec.dataset,
+            spec.options,
+            spec.workers,
+            self._loader_state,
+            self._reporter,
+            self._runner is None,
+        )
         if self._runner is None:
             self._pinner = Pinner(self._pin_memory_device, spec.options.recovery_timeout) if self._pin_memory else None
-            self._runner = make_runner(loader, spec, self._loader_state, self._reporter, self._pinner)
+            self._runner = make_runner(loader, self._source, self._loader_state, self._reporter, self._pinner)
             self._epoch = 0
         else:
             self._epoch += 1
@@ -195,7 +226,7 @@ class LoaderIterator(torch_internals.BaseIterator):
                 if self._failure is not None or self._closing:
                     self._stop()
         if ruling.error is None:
-            self._note_handled(self._boxed, self._boxed.outcome, delivered=True)
+            self._note_handled(self._boxed, delivered=True)
             return self._box
         try:
             if self._reporter.event_log is not None and not isinstance(ruling.error, StopIteration):
@@ -219,12 +250,8 @@ class LoaderIterator(torch_internals.BaseIterator):
             return Ruling(error=error)
 
     def _batches_left(self) -> int:
-        length = length_of(self._dataset if self._spec.is_stream else self._index_sampler)
-        if length is None:
-            return _REPEATS_WITH_NO_LENGTH
-        if self._spec.is_stream and self._spec.batched:
-            length = -(-length // self._index_sampler.batch_size)
-        return length - max(self._handled, self._num_yielded)
+        length = self._source.batches_in_epoch(self._index_sampler)
+        return _REPEATS_WITH_NO_LENGTH if length is None else length - max(self._handled, self._num_yielded)
 
     def _fail_again(self, failure: BaseException) -> Ruling:
         """A loop that catches every error must not take the epoch for whole, and must not spin for ever."""
@@ -267,20 +294,21 @@ class LoaderIterator(torch_internals.BaseIterator):
             ruling: Ruling = task.ruling if self._pinner is None else self._pinned(task.ruling, self._pinner)
             if runner.window:
                 self._top_up(runner, runner.window + 1)
-            assert task.outcome is not None
             self._handled += 1
             if ruling.error is not None or ruling.dropped:
-                self._note_handled(task, task.outcome, delivered=False)
+                self._note_handled(task, delivered=False)
                 tasks.remove(task)
             else:
                 self._box, self._boxed = [ruling.batch], task
-                task.outcome.batch = task.ruling = task.side_jobs = task.redone = None
+                if isinstance(task.answer, Batch):  # so that only the user refers to the batch
+                    task.answer.content = None
+                task.ruling = task.side_jobs = task.redone = None
             if not ruling.dropped:
                 return ruling
             if self._epoch_log is not None:
                 self._epoch_log.catch_up(waiting=time.monotonic() - self._began)
 
-    def _note_handled(self, task: Task, outcome: Outcome, delivered: bool) -> None:
+    def _note_handled(self, task: Task, delivered: bool) -> None:
         """For an iterator that keeps a bookmark."""
 
     def _wait(self, tasks: Sequence[Task]) -> Task:
@@ -319,7 +347,7 @@ class LoaderIterator(torch_internals.BaseIterator):
             if not self._drawn and not self._draw():
                 continue
             task = self._drawn.popleft()
-            if task.outcome is None and not runner.submit(task):
+            if task.answer is None and not runner.submit(task):
                 break
             self._tasks.append(task)
         self._drawing = False
@@ -334,14 +362,11 @@ class LoaderIterator(torch_internals.BaseIterator):
             task = self._make_task(given, unproven=not self._loader_state.proven and not self._size.batches_drawn)
         except Exception as error:  # raised in its turn, after the batches before it
             task = Task(Job(-1), [], [], self._budget)
-            task.outcome = Outcome(error=PickledError(error))
+            task.answer = BatchError(PickledError(error))
         else:
             self._size.batches_drawn += 1
             self._size.keys_drawn += len(task.keys)
-            if self._loader_state.quarantine and not self._spec.is_stream and self._spec.options.on_error != "raise":
-                known, once = self._loader_state.quarantine.screen(task.keys, self._judge.epoch, time.monotonic())
-                if known or once:
-                    task.known, task.job = known, task.job._replace(avoid=set(known), once=once)
+            self._judge.prepare(task)
         self._drawn.append(task)
         return True
 
@@ -364,15 +389,15 @@ class LoaderIterator(torch_internals.BaseIterator):
     def _run_side_job(self, task: Task, label: Hashable, keys: list[Any], **job: Any) -> Task:
         assert self._runner is not None
         task.side_jobs = task.side_jobs or {}
-        aside = task.side_jobs.get(label)  # there already if `timeout` cut the wait short
-        if aside is None:
+        side_job = task.side_jobs.get(label)  # there already if `timeout` cut the wait short
+        if side_job is None:
             is_one_key = not self._spec.batched and job.get("purpose", 0) < Purpose.TRIAL
-            aside = self._make_task(keys[0] if is_one_key else keys, aside=self._judge.side_job_seed, **job)
-            aside.worker = task.worker
-            self._runner.submit(aside)
-            task.side_jobs[label] = aside
+            side_job = self._make_task(keys[0] if is_one_key else keys, side_seed=self._judge.side_job_seed, **job)
+            side_job.worker = task.worker
+            self._runner.submit(side_job)
+            task.side_jobs[label] = side_job
             self._runner.dispatch()
-        return self._wait((aside,))
+        return self._wait((side_job,))
 
     def _next_serial(self) -> int:
         return next(self._serials)
@@ -385,7 +410,7 @@ class LoaderIterator(torch_internals.BaseIterator):
             self._drawing = True
             drew = self._draw()
             self._drawing = False
-            if not drew or self._drawn[-1].outcome is not None:
+            if not drew or self._drawn[-1].answer is not None:
                 return
             yield self._drawn[-1].keys
 
@@ -401,7 +426,9 @@ class LoaderIterator(torch_internals.BaseIterator):
 
     def _summarise(self) -> None:
         if self._reporter.had_fault:
-            self._reporter.report("summary", f"end of an epoch that had faults. So far: {Health(self._loader_state)}.")
+            self._reporter.report(
+                "summary", f"end of an epoch that had faults. So far: {summary_of(self._loader_state)}."
+            )
             self._reporter.had_fault = False
 
     def _stop(self) -> None:

@@ -1,11 +1,7 @@
-"""Running tasks on supervised workers.
+"""Running tasks on workers: giving each task its worker, and turning what the workers say into events.
 
-    trainer ── keys, freed blocks ──▶ workers       a channel for each life of a worker
-       │    ◀── batch descriptions ──    ▲          batch bytes in the worker's arena
-       └──── deaths, stalls ──── supervisor
-
-There is no thread: messages are read, and errors raised, only inside `next()`. The lanes hold all
-that is needed to go on, so any process, or all of them, can be replaced at any moment.
+There is no thread. Messages are read, and errors raised, only inside `next()`. The slots hold all that is
+needed to go on, so any process, or all of them, can be replaced at any moment.
 """
 
 from __future__ import annotations
@@ -13,372 +9,301 @@ from __future__ import annotations
 import contextlib
 import time
 import weakref
-from typing import Any, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
+from .._core.answers import BatchError, NoBatchYet, NotReady, Outage, Ready, WorkerFailed
 from .._core.backoff import Backoff
 from .._core.blame import DEATHS_WITHOUT_PROGRESS
-from .._core.errors import WorkerDied
+from .._core.errors import LoaderError
 from .._core.faults import Death
-from .._core.hangs import FIRST_REPORT
-from .._core.jobs import Job, LoaderSpec, Notice, Outcome
+from .._core.hangs import FIRST_ITEM_WAIT, FIRST_REPORT
+from .._core.jobs import Job, Notice
 from .._core.pickled_error import PickledError
-from .._core.round_robin import RoundRobin
+from .._core.rng_state import RngState
 from .._core.stream_history import StreamHistory
 from .._core.tasks import Fatal, Task, first_finished
 from .._core.text import duration
+from .._core.worker_state import Event, State
 from .._observe import death_messages
 from .._observe.loader_state import LoaderState
 from .._observe.reporter import Reporter
-from .._platform.generators import RngState
-from .._sources.stream.resumption import FIRST_ITEM_WAIT, RESUMED
-from .._transport import encoding
-from .._transport.channel import wait_for
-from .._transport.messages import (
-    EnsureWorker,
-    KnownHang,
-    Left,
-    Recycled,
-    Refused,
-    Result,
-    Stalled,
-    Started,
-    Unstartable,
-)
+from .._sources.interface import Restoration, Source
+from .._transport.messages import Left, Recycled, Refused, Result, Stalled, Unstartable
 from .pinning import Pinner
-from .recovery import Recovery
-from .supervised import Link, SupervisorHandle
+from .worker_actions import WorkerActions
 from .worker_slot import WorkerSlot
+from .workers.interface import Connected, SupervisorLost, WorkerLost, Workers
 
 _NEWS_CAN_WAIT = 0.001  # seconds, when the batch is ready
+_WORKING, _ANSWERED = State.WORKING, Event.ANSWERED  # looked up for every batch
+_EVENT_FOR_ANSWER: dict[type, Event] = {Ready: Event.RESTORED, NotReady: Event.NOT_READY, Outage: Event.OUTAGE}
+_EVENT_FOR_MESSAGE: dict[type, Event] = {
+    Connected: Event.STARTED,
+    Refused: Event.REFUSED,
+    Unstartable: Event.SETUP_FAILED,
+    Recycled: Event.RECYCLED,
+    Left: Event.LEFT,
+    Death: Event.DIED,
+}
+
+
+class Platform(NamedTuple):
+    launch: Callable[[], Workers]
+    encode: Callable[[Any], Any]  # keys, for sending them to a worker
+    forks: bool
+    keeps_positions: bool  # its workers report their RNG states, and can be taken back to them
 
 
 class Pool:
     def __init__(
         self,
-        spec: LoaderSpec,
+        source: Source,
+        platform: Platform,
         loader_state: LoaderState,
         reporter: Reporter,
-        method: str,
+        pinner: Pinner | None,
         window: int,
         in_order: bool,
-        pinner: Pinner | None,
     ) -> None:
         self.window = window
-        self._spec = spec
+        self._platform = platform
         self._loader_state = loader_state
         self._reporter = reporter
-        self._method = method
-        self._in_order = in_order
         self._pinner = pinner
-        self._slots = [WorkerSlot(worker, spec.options.recovery_timeout) for worker in range(spec.workers)]
-        self._recovery = Recovery(spec, loader_state, reporter, self._slots, forked=method == "fork")
-        self._turns = RoundRobin(spec.workers)
-        self._epoch = -1
-        self._latest: tuple[Job, encoding.Sealed] | None = None  # to wake a stream that has no task
-        self._crew: SupervisorHandle | None = None
-        self._launch_backoff = Backoff(spec.options.recovery_timeout)
+        self._in_order = in_order
+        self._limit = source.spec.options.recovery_timeout
+        self._actions = WorkerActions(source, loader_state, reporter, pinner, platform.forks)
+        self._slots, self._turns = self._actions.slots, self._actions.turns
+        self._latest: tuple[Job, Any] | None = None  # a job, for restoring a worker that has given up its turns
+        self._workers: Workers | None = None
+        self._launch_backoff = Backoff(self._limit)
         self._launch_at = self._listened_at = 0.0
-        self._lost_supervisors = 0  # since the last result
+        self._lost_supervisors = 0  # since the last answer
         self._fatal: BaseException | None = None
         self._torn = False  # an exception, such as Ctrl-C, came between two steps that belong together
         if pinner is not None:
             weakref.finalize(self, pinner.close)
         self._launch()
 
+    # Tasks
+
     def begin_epoch(self) -> None:
-        """What the last epoch left pending is still done, as in torch: it moves the workers' generators."""
-        self._turns = RoundRobin(len(self._slots))
-        self._epoch += 1
+        """What the last epoch left pending is still done, as in torch, since it moves the workers' generators."""
+        self._turns.begin_epoch()
+        self._actions.epoch += 1
         for slot in self._slots:
-            slot.convicted.clear()
+            slot.position.begin_epoch()
 
     def submit(self, task: Task) -> bool:
         if task.worker is None:
-            loads = None if self._in_order else [len(slot.pending) for slot in self._slots]
-            parked = [slot.worker for slot in self._slots if slot.parked] if self._spec.is_stream else ()
-            task.worker = self._turns.take_turn(loads, parked)
+            task.worker = self._turns.take_turn(None if self._in_order else [len(slot.pending) for slot in self._slots])
             if task.worker is None:
                 return False
         slot = self._slots[task.worker]
-        if slot.fatal is not None:
-            task.fail(slot.fatal)
+        if slot.error is not None:
+            task.answer = WorkerFailed(slot.error)
             return True
         try:
-            task.encoded = encoding.encode(task.given)
+            task.encoded = self._platform.encode(task.given)
         except Exception as error:
-            task.outcome = Outcome(error=PickledError(error))
+            task.answer = BatchError(PickledError(error))
         else:
             slot.pending.append(task)
             self._latest = task.job, task.encoded
         return True
 
     def dispatch(self) -> None:
-        crew = self._crew
-        if crew is None or self._torn:
+        workers = self._workers
+        if workers is None or self._torn:
             return
         self._torn = True
         for slot in self._slots:
-            link = crew.links.get(slot.worker)
-            recovering = slot.cause is not None and (link is None or not link.resumed)
-            if recovering:
-                self._let_others_pass(slot, link)
-            if link is None:
-                if slot.start_at is not None and slot.start_at <= time.monotonic():
-                    slot.start_at = None
-                    crew.channel.send(EnsureWorker(slot.worker, is_retry=slot.parked))
-                continue
-            if link.channel.backlog:
-                link.flush()
-            if recovering:
-                slot.find_position(link, self._loader_state, self._latest)
-            elif link.dispatched < len(slot.pending):
-                slot.dispatch(link, self._loader_state)
-        crew.channel.flush()
+            if slot.state is not _WORKING:
+                self._bring_back(slot)
+            if slot.state is _WORKING:
+                slot.send_jobs(self._platform.encode, self._loader_state)
+        workers.flush()
         self._torn = False
 
-    def _others_deliver(self, slot: WorkerSlot) -> bool:
-        others = (other for other in self._slots if other is not slot)
-        return any(not other.parked and other.worker not in self._turns.ended for other in others)
+    def _bring_back(self, slot: WorkerSlot) -> None:
+        """Feed in the events that come from the clock, or from there being a job to restore the worker for."""
+        is_passing = slot.worker in self._turns.passing
+        if slot.state is State.BACKING_OFF and slot.restart_at <= time.monotonic():
+            self._actions.feed(slot, Event.TIME_UP)
+        elif slot.state is State.RESTORING and slot.process is not None and slot.process.asked_at is None:
+            next_job = (slot.pending[0].job, slot.pending[0].encoded) if slot.pending else None
+            restoration = slot.position.restore(
+                slot.process.link.send, next_job or (self._latest if is_passing else None)
+            )
+            if restoration is Restoration.DONE:
+                self._actions.feed(slot, Event.RESTORED)
+            elif restoration is Restoration.ASKED:
+                slot.process.asked_at = time.monotonic()
+        if slot.pending and slot.state is not _WORKING and self._turns.others_deliver(slot.worker):
+            if not is_passing:
+                self._check_pace_of_restoring(slot)
+            if slot.worker in self._turns.passing:
+                slot.answer_all(NoBatchYet())
 
-    def _others_are_up(self, slot: WorkerSlot) -> bool:
-        """As against being replaced themselves, with no answer yet."""
-        links = self._crew.links if self._crew is not None else {}
-        return any(
-            other is not slot
-            and not other.parked
-            and other.worker in links
-            and (other.cause is None or links[other.worker].resumed)
-            for other in self._slots
-        )
-
-    def _let_others_pass(self, slot: WorkerSlot, link: Link | None) -> None:
-        """A stream that can't produce yet may be waiting for the trainer, which must then not wait for it."""
-        if not slot.pending or not self._others_deliver(slot):
+    def _check_pace_of_restoring(self, slot: WorkerSlot) -> None:
+        process = slot.process
+        if slot.state is not State.RESTORING or process is None or process.asked_at is None or process.link.has_loaded:
             return
-        if not slot.parked and link is not None and link.waking_since is not None and not link.has_loaded:
-            if self._method != "fork" and not link.has_begun:  # importing and unpickling aren't the stream's time
-                link.waking_since = time.monotonic()
-            waited = time.monotonic() - link.waking_since
-            if waited > max(FIRST_ITEM_WAIT, 3 * slot.history.first_item_seconds):
-                slot.parked = True
-                text = f"the new worker has had no item for {duration(waited)}. It gives up its turns until it has one."
-                self._reporter.report("stream", text, slot.worker)
-        if slot.parked:
-            slot.pass_turns()
+        if process.link.is_setting_up:  # which isn't the dataset's time
+            process.asked_at = time.monotonic()
+        waited = time.monotonic() - process.asked_at
+        if waited > max(FIRST_ITEM_WAIT, 3 * slot.position.history.first_item_seconds):
+            self._actions.feed(slot, Event.SLOW_TO_RESTORE, waited)
 
     def await_workers(self, seconds: float) -> None:
-        """So that loading starts at `iter()`. Whatever goes wrong is left for `next()` to raise."""
-        began = time.monotonic()
-        next_report = FIRST_REPORT
-        while (crew := self._crew) is not None and (waited := time.monotonic() - began) < seconds:
-            if all(slot.worker in crew.links or slot.fatal or slot.backoff.tries for slot in self._slots):
+        began, next_report = time.monotonic(), FIRST_REPORT
+        while (workers := self._workers) is not None and (waited := time.monotonic() - began) < seconds:
+            if all(slot.process or slot.error or slot.wait.backoff.tries for slot in self._slots):
                 return
             if waited > next_report:
                 next_report *= 2
                 text = f"no workers after {duration(waited)}: the supervisor is importing the program."
-                self._reporter.report("stall", text, pid=crew.supervisor.pid, seconds=waited)
-            self._listen(crew, min(0.25, seconds - waited))
+                self._reporter.report("stall", text, pid=workers.supervisor_pid, seconds=waited)
+            self._listen(workers, min(0.25, seconds - waited), None)
 
     def wait(self, tasks: Sequence[Task], seconds: float) -> Task | None:
         if self._torn:
-            self._start_afresh()
-        if self._crew is None and self._fatal is None:
+            self._replace_after_interruption()
+        if self._workers is None and self._fatal is None:
             time.sleep(max(0, min(seconds, self._launch_at - time.monotonic())))
             if self._launch_at <= time.monotonic():
                 self._launch()
         task = first_finished(tasks)
         if task is not None and time.monotonic() - self._listened_at < _NEWS_CAN_WAIT:
             return task
-        if self._crew is not None:
-            self._listen(self._crew, 0 if task else seconds)
+        if self._workers is not None:
+            self._listen(self._workers, 0 if task else seconds, tasks[0].worker if tasks and not task else None)
         task = first_finished(tasks)
         if task is None and self._fatal is not None:
             raise Fatal(self._fatal)
         return task
 
-    def _start_afresh(self) -> None:
-        """What was half read can't be trusted, so the workers are replaced and their batches redone."""
-        how = "an exception, such as Ctrl-C, came while the trainer was talking to its workers"
-        self._dismiss(by_force=True, why=how)
-        self._loader_state.vitals.add_restarts(len(self._slots))
-        text = f"{how}. Starting new ones, from the dataset as it is now; no batch is lost."
-        self._reporter.report("supervisor", text)
-
     def end_epoch(self) -> None:
-        """Let the batches that the user still holds be freed as soon as they are dropped."""
-        if self._crew is not None and not self._torn:
+        if self._workers is not None and not self._torn:
             self._torn = True
-            for link in self._crew.links.values():
-                link.return_blocks(keep_all=True)
+            self._workers.return_blocks(at_end_of_epoch=True)
             self._torn = False
 
+    # Saved states
+
     def settled_states(self) -> list[tuple[RngState | None, Any]]:
+        if not self._platform.keeps_positions:
+            return []
         while any(slot.pending for slot in self._slots) and self._fatal is None:
             with contextlib.suppress(Fatal):  # next() raises it
                 self.wait((), 0.25)
-        return [(slot.rng, slot.history.later_counts) for slot in self._slots]
+        return [(slot.position.rng, slot.position.history.later_counts) for slot in self._slots]
 
     def resume(self, rngs: list[RngState | None], histories: list[StreamHistory], next_worker: int) -> None:
-        self._turns = RoundRobin(len(self._slots), next_worker)
+        if not self._platform.keeps_positions:
+            raise LoaderError("resuming in mid-epoch needs supervised workers, or num_workers=0")
+        self._turns.begin_epoch(next_worker)
         for slot, rng, history in zip(self._slots, rngs, histories):
-            slot.rng, slot.history = rng, history
-            if history.epoch >= 0 or history.later_counts:
-                slot.cause, slot.resuming = RESUMED, True
+            slot.position.load(rng, history)
 
-    def trainers_draws(self, saved: dict[int, RngState]) -> dict[int, RngState]:
-        return {}
+    def follow_trainers_draws(self, states: dict[int, RngState]) -> None:
+        states.clear()  # workers have generators of their own
 
-    def close(self) -> None:
-        crew = self._crew
-        for death in self._dismiss():
-            self._recovery.report_death(death, "No batch was lost.")
-        if crew is not None and crew.was_lost:
-            pid, how = crew.supervisor.pid, death_messages.describe_exit(crew.supervisor.poll())
-            self._reporter.report("supervisor", f"the supervisor (pid {pid}) {how}. No batch was lost.", pid=pid)
-        if self._pinner is not None:
-            self._pinner.close()
+    # Messages
+
+    def _listen(self, workers: Workers, seconds: float, for_worker: int | None) -> None:
+        if seconds > 0:
+            for slot in self._slots:
+                if slot.state is State.BACKING_OFF:
+                    seconds = min(seconds, slot.restart_at - time.monotonic())
+            self._torn = True
+            workers.return_blocks(at_end_of_epoch=False)
+            self._torn = False
+        began = time.monotonic()
+        workers.wait(seconds, for_worker)
+        self._listened_at = time.monotonic()
+        self._actions.waited += max(0.0, min(seconds, self._listened_at - began))  # any more was spent suspended
+        self._torn = True
+        for worker, message in workers.messages():
+            if type(message) is Result and worker is not None:
+                self._lost_supervisors = 0
+                self._actions.feed(self._slots[worker], _EVENT_FOR_ANSWER.get(type(message.answer), _ANSWERED), message)
+            else:
+                self._hear(worker, message)
+        self._torn = False
+        self.dispatch()
+
+    def _hear(self, worker: int | None, message: Any) -> None:
+        if isinstance(message, Notice):
+            self._reporter.report_notice(message, worker)
+        elif worker is None:
+            self._replace_supervisor(message)
+        elif isinstance(message, Stalled):
+            self._actions.report_stall(self._slots[worker], message)
+        elif isinstance(message, WorkerLost):
+            self._actions.feed(self._slots[worker], Event.GAVE_UP, message.error)
+        else:
+            self._actions.feed(self._slots[worker], _EVENT_FOR_MESSAGE[type(message)], message)
+
+    # All the workers at once
 
     def _launch(self) -> None:
         try:
-            self._crew = crew = SupervisorHandle(self._spec, self._method, self._loader_state.vitals)
+            self._workers = self._actions.workers = self._platform.launch()
         except OSError as refusal:
             now = time.monotonic()
             wait = self._launch_backoff.next_wait(now) if death_messages.is_passing(refusal) else None
             if wait is None:
-                limit = self._spec.options.recovery_timeout
-                self._fatal = death_messages.refusal_error(self._reporter.origin(), refusal, limit)
+                self._fatal = death_messages.refusal_error(self._reporter.origin(), refusal, self._limit)
                 return
             self._launch_at = now + wait
             if self._launch_backoff.tries == 1:
-                self._recovery.report_refusal(refusal, None)
+                self._reporter.report("refused", death_messages.describe_refusal(refusal), errno=refusal.errno)
             return
-        self._finalizer = weakref.finalize(self, crew.dismiss)
+        self._finalizer = weakref.finalize(self, self._workers.shut_down)
         self._launch_backoff.reset()
 
-    def _dismiss(self, by_force: bool = False, why: str = "the worker was lost with its supervisor") -> list[Death]:
-        deaths = []
-        if self._crew is not None:
-            deaths = self._crew.dismiss(by_force)
-            self._crew = None
+    def _shut_down(self, why: str, by_force: bool) -> list[Death | SupervisorLost]:
+        news = []
+        if self._workers is not None:
+            news = self._workers.shut_down(by_force)
+            self._workers = None
             self._finalizer.detach()
+            del self._actions.workers
         for slot in self._slots:
-            slot.catch_up()
-            slot.start_at = None
-            if self._spec.is_stream:
-                slot.cause = death_messages.interruption(why)
+            self._actions.feed(slot, Event.ALL_REPLACED, why)
         self._torn = False
-        return deaths
+        return news
 
-    def _listen(self, crew: SupervisorHandle, seconds: float) -> None:
-        for slot in self._slots:
-            if slot.start_at is not None and slot.worker not in crew.links:
-                seconds = min(seconds, slot.start_at - time.monotonic())
-        channels = [link.channel for link in crew.links.values()]
-        if seconds > 0:
-            self._return_blocks(crew)
-        channels.append(crew.channel)
-        began = time.monotonic()
-        readable = wait_for(channels, seconds)
-        self._listened_at = time.monotonic()
-        waited = max(0.0, min(seconds, self._listened_at - began))  # any more was spent suspended
-        self._recovery.waited += waited
-        self._torn = True
-        for worker, link in list(crew.links.items()):
-            if link.channel.fd in readable:
-                self._hear_worker(self._slots[worker], link)
-        if crew.channel.fd in readable:
-            for message, fds in iter(crew.channel.receive, None):
-                self._hear_supervisor(crew, message, fds)
-        if crew.channel.ended or (seconds > 0 and not readable and crew.has_failed(waited)):
-            self._replace_supervisor(crew)
-        self._torn = False
-        self.dispatch()
+    def _replace_after_interruption(self) -> None:
+        """What was half read can't be trusted, so the workers are replaced and their batches redone."""
+        why = "an exception, such as Ctrl-C, came while the trainer was talking to its workers"
+        self._shut_down(why, by_force=True)
+        self._loader_state.processes.add_restarts(len(self._slots))
+        self._reporter.report(
+            "supervisor", f"{why}. Starting new ones, from the dataset as it is now; no batch is lost."
+        )
 
-    def _return_blocks(self, crew: SupervisorHandle) -> None:
-        """With the next job they would come a batch too late, and each worker would need one more."""
-        self._torn = True
-        for link in crew.links.values():
-            if link.loans.has_large_returns:
-                link.return_blocks()
-        self._torn = False
-
-    def _hear_worker(self, slot: WorkerSlot, link: Link) -> None:
-        for message, fds in iter(link.channel.receive, None):
-            if isinstance(message, Unstartable):
-                self._recovery.after_failed_start(slot, message.error.open())
-            elif isinstance(message, Notice):
-                self._reporter.report_notice(message, slot.worker)
-            elif isinstance(message, Recycled):
-                self._recovery.after_recycling(slot, message)
-            else:
-                self._hear_result(slot, link, Result.rebuild(message), fds)
-
-    def _hear_result(self, slot: WorkerSlot, link: Link, result: Result, fds: Sequence[int]) -> None:
-        link.loans.update(result.changes, fds)
-        outcome = result.outcome
-        if link.waking_since is not None and not link.resumed:
-            link.resumed = outcome.not_ready is None
-            self._recovery.after_waking(slot, outcome, self._others_deliver(slot), self._others_are_up(slot))
-        elif outcome.outage is not None and not self._spec.is_stream:  # a stream has waited in place
-            self._recovery.after_outage(slot, outcome.outage)
-        else:
-            self._accept(slot, link, result)
-
-    def _accept(self, slot: WorkerSlot, link: Link, result: Result) -> None:
-        task = slot.accept(link, result, self._pinner)
-        self._lost_supervisors = 0
-        self._recovery.after_result(slot, task, result.outcome)
-        if task is not None and result.outcome.ended and task.job.epoch == self._epoch:
-            self._turns.ended.add(slot.worker)
-
-    def _hear_supervisor(self, crew: SupervisorHandle, message: Any, fds: Sequence[int]) -> None:
-        if isinstance(message, Notice):
-            self._reporter.report_notice(message)
-            return
-        slot = self._slots[message.worker]
-        if isinstance(message, Started):
-            crew.connect(slot.worker, message.pid, fds[0])
-            slot.start_at = None
-        elif isinstance(message, Refused):
-            self._recovery.after_refusal(slot, message.error)
-        elif isinstance(message, Stalled):
-            self._hear_worker(slot, crew.links[slot.worker])
-            self._recovery.report_stall(slot, message)
-        else:
-            link = crew.links[slot.worker]
-            self._hear_worker(slot, link)  # what it finished before it ended still counts
-            crew.links.pop(slot.worker).close()
-            if slot.fatal is not None:
-                return
-            waking = link.waking_since is not None and not link.resumed
-            if not isinstance(message, Left):
-                self._recovery.after_death(slot, message, had_work=link.dispatched > 0 or waking)
-                if message.reason == "hang" and self._recovery.blame.is_known(message):
-                    crew.channel.send(KnownHang(message.trace))
-            elif slot.start_at is None:
-                slot.start_at = 0.0
-
-    def _replace_supervisor(self, crew: SupervisorHandle) -> None:
-        for worker, link in crew.links.items():
-            self._hear_worker(self._slots[worker], link)
-        frozen = not crew.channel.ended and crew.supervisor.poll() is None
-        never_ran = not crew.has_run
-        self._dismiss(by_force=True)
-        status = None if frozen else crew.supervisor.poll()
-        text = f"the supervisor (pid {crew.supervisor.pid}) {death_messages.describe_exit(status)}"
+    def _replace_supervisor(self, loss: SupervisorLost) -> None:
+        self._shut_down("the worker was lost with its supervisor", by_force=True)
         self._lost_supervisors += 1
-        if never_ran and status is not None and status > 0:
-            self._fatal = WorkerDied(
-                f"{self._reporter.origin()}: {text} while starting; its error is on standard error. Under spawn it "
-                'imports the main script, which must iterate the loader only under `if __name__ == "__main__":`.'
-            )
+        what = death_messages.describe_supervisor(loss.pid, loss.status)
+        if loss.never_ran and loss.status is not None and loss.status > 0:
+            self._fatal = death_messages.supervisor_cannot_start(self._reporter.origin(), what)
         elif self._lost_supervisors >= DEATHS_WITHOUT_PROGRESS:
-            self._fatal = WorkerDied(
-                f"{self._reporter.origin()}: {text}, and so did the {DEATHS_WITHOUT_PROGRESS - 1} before it, "
-                "with no batch made in between."
-            )
+            self._fatal = death_messages.supervisors_keep_dying(self._reporter.origin(), what)
         else:
-            self._loader_state.vitals.add_restarts(len(self._slots))
-            text += ". Starting another, with new workers, from the dataset as it is now; no batch is lost."
-            self._reporter.report("supervisor", text, pid=crew.supervisor.pid)
+            self._loader_state.processes.add_restarts(len(self._slots))
+            text = f"{what}. Starting another, with new workers, from the dataset as it is now; no batch is lost."
+            self._reporter.report("supervisor", text, pid=loss.pid)
             self._launch()
+
+    def close(self) -> None:
+        for news in self._shut_down("the loader was closed", by_force=False):
+            if isinstance(news, Death):
+                self._actions.report_death(news, "No batch was lost.")
+            else:
+                text = f"{death_messages.describe_supervisor(news.pid, news.status)}. No batch was lost."
+                self._reporter.report("supervisor", text, pid=news.pid)
+        if self._pinner is not None:
+            self._pinner.close()

@@ -1,120 +1,122 @@
-"""One worker id over all its lives: its tasks, and what its next life must be told."""
+"""One worker id, over all the processes that have had it: its state, its jobs, and its place in the dataset."""
 
 from __future__ import annotations
 
-import time
 from collections import deque
+from typing import Any, Callable
 
+from .._core.answers import Answer, Batch, Unreadable, as_flawed
 from .._core.backoff import Backoff
-from .._core.faults import Failure
-from .._core.jobs import Job, Outcome
-from .._core.stream_history import BadKey, Step, StreamHistory
+from .._core.faults import WHOLE_BATCH
+from .._core.jobs import Job
+from .._core.pickled_error import PickledError
 from .._core.tasks import Task
+from .._core.worker_state import State
 from .._observe.loader_state import LoaderState
-from .._platform.generators import RngState
-from .._sources.stream.judge import bad_keys_in
-from .._transport import encoding
-from .._transport.encoding import Sealed
-from .._transport.loans import may_borrow
-from .._transport.messages import FindPosition, JobMessage, Result, Resume
+from .._sources.failures import from_error
+from .._sources.interface import WorkerPosition
+from .._transport.messages import Result
 from .pinning import Pinner
-from .supervised import Link
-from .unpacking import unpack_into
+from .workers.interface import Link
+
+_ALL_KNOWN_GOOD = 2
+
+
+class Process:
+    """What the worker's present process has been sent."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.jobs = 0  # how many of the slot's pending tasks
+        self.epoch = -1  # of the last job
+        self.known_good = 0  # nothing, known good keys (1), or a good batch too (2)
+        self.asked_at: float | None = None  # when it was asked to find its position
+
+
+class OutageWait:
+    """One worker's waiting for its storage or its system, from the first failure until an answer comes."""
+
+    def __init__(self, recovery_timeout: float) -> None:
+        self.backoff = Backoff(recovery_timeout)
+        self.seconds_in_place = 0.0  # for which the next process is to wait itself, before it is replaced too
+        self.second_opinion: Task | None = None  # a trial of the same keys on another worker
+        self.times_overruled = 0  # by such a trial that loaded them
 
 
 class WorkerSlot:
-    def __init__(self, worker: int, recovery_timeout: float) -> None:
+    def __init__(self, worker: int, position: WorkerPosition, recovery_timeout: float) -> None:
         self.worker = worker
+        self.state = State.STARTING
+        self.position = position
         self.pending: deque[Task] = deque()  # in the order in which the worker does them
-        self.backoff = Backoff(recovery_timeout)
-        self.start_at: float | None = None  # when to ask for a process, if it has none
-        self.fatal: BaseException | None = None
-        self.rng: RngState | None = None  # as of the last result
-        self.wait_in_place = 0.0  # seconds of an outage that its next process is to wait out itself
-        self.second_opinion: Task | None = None  # in an outage: a trial of the same keys on another worker
-        self.overruled = 0  # how often that has loaded them
-        # For a stream:
-        self.history = StreamHistory()
-        self.cause: Failure | None = None  # why its last process ended
-        self.resuming = False  # from a saved state, and not after a death
-        self.deadly = 0  # items of the next batch that killed two workers
-        self.convicted: list[BadKey] = []  # keys of `guarded` that did so this epoch
-        self.parked = False  # it can't produce yet, so it gives up its turns
+        self.process: Process | None = None  # while RESTORING, WORKING or LEAVING
+        self.restart_at = 0.0  # the end of BACKING_OFF
+        self.error: BaseException | None = None  # once FAILED
+        self.wait = OutageWait(recovery_timeout)
 
-    def find_position(self, link: Link, loader_state: LoaderState, latest: tuple[Job, Sealed] | None) -> None:
-        """Have a replacement find its stream's position. It gets no job until it has."""
-        upcoming = (self.pending[0].job, self.pending[0].encoded) if self.pending else latest if self.parked else None
-        if link.waking_since is None and upcoming is not None and self.cause is not None:
-            job = upcoming[0]._replace(
-                bad_keys=self._bad_keys(loader_state), known_good_keys=loader_state.known_good_keys
-            )
-            link.send(FindPosition(job, upcoming[1], self.rng, self.history, self.cause, self.deadly, self.resuming))
-            link.waking_since = time.monotonic()
+    def send_jobs(self, encode: Callable[[Any], Any], loader_state: LoaderState) -> None:
+        process = self.process
+        assert process is not None
+        while process.jobs < len(self.pending):
+            task = self.pending[process.jobs]
+            job, known_good = task.job if task.evidence is None else self._job_after_failure(task), None
+            if process.epoch != job.epoch:
+                process.epoch, job = job.epoch, job._replace(bad_keys=self.position.bad_keys())
+            if process.known_good < _ALL_KNOWN_GOOD:
+                level = bool(loader_state.latest_good) + bool(loader_state.good_batch)
+                if level > process.known_good:
+                    process.known_good, known_good = level, encode(loader_state.known_good)
+            process.link.send_job(job, task.encoded or encode(task.given), known_good)
+            process.jobs += 1
 
-    def _bad_keys(self, loader_state: LoaderState) -> list[BadKey]:
-        return [*bad_keys_in(loader_state), *self.convicted]
+    def _job_after_failure(self, task: Task) -> Job:
+        evidence = task.evidence
+        assert evidence is not None
+        return task.job._replace(
+            sift=evidence.sift,
+            check_first=evidence.check_first,
+            redraws=evidence.redraws or None,
+            after_outage=task.job.after_outage or evidence.after_outage,
+            wait=self.wait.seconds_in_place if evidence.after_outage else 0,
+        )
 
-    def pass_turns(self) -> None:
-        self.parked = True
-        while self.pending:
-            self.pending[0].outcome = Outcome(loaded=False)
-            self.pending.popleft()
-
-    def dispatch(self, link: Link, loader_state: LoaderState) -> None:
-        while link.dispatched < len(self.pending):
-            if not link.resumed and self.rng is not None:
-                link.send(Resume(self.rng))
-            link.resumed = True
-            task = self.pending[link.dispatched]
-            job, known_good_keys = task.job, None
-            if task.evidence is not None:
-                evidence = task.evidence
-                job = job._replace(
-                    sift=evidence.sift, check_first=evidence.check_first, redraws=evidence.redraws or None
-                )
-                job = job._replace(after_outage=job.after_outage or evidence.after_outage)
-                job = job._replace(wait=self.wait_in_place if evidence.after_outage else 0)
-            if link.epoch != job.epoch:
-                link.epoch, job = job.epoch, job._replace(bad_keys=self._bad_keys(loader_state))
-            if link.known_good < 2 and link.known_good < (
-                level := bool(loader_state.latest_good) + bool(loader_state.good_batch)
-            ):
-                known_good_keys, link.known_good = (
-                    encoding.encode((loader_state.known_good_keys, loader_state.good_batch)),
-                    level,
-                )
-            link.send(JobMessage(job, task.encoded, known_good_keys, *link.loans.settle()).flatten())
-            link.dispatched += 1
-
-    def accept(self, link: Link, result: Result, pinner: Pinner | None) -> Task | None:
-        """Give the result to its task, unless that has been settled without it."""
-        outcome = result.outcome
-        packed = outcome.batch and encoding.unseal(outcome.batch, link.loans, may_borrow())
-        if not self.pending or self.pending[0].job.serial != result.job:
-            return None
-        task = self.pending[0]
-        if packed is not None:
-            unpack_into(outcome, encoding.unpack, packed, pinner)
-        task.outcome = outcome
-        link.dispatched -= 1
-        self.catch_up()
+    def accept(self, result: Result, pinner: Pinner | None) -> Task:
+        """Give the result to its task."""
+        process, task, answer = self.process, self.pending[0], result.answer
+        assert process is not None and task.job.serial == result.serial
+        if isinstance(answer, Batch):
+            answer = _unpacked(answer, process.link, pinner)
+        task.rng, task.progress = result.rng, result.progress
+        task.answer = answer
+        process.jobs -= 1
+        self.drop_finished()
         return task
 
-    def catch_up(self) -> None:
-        """Move past the finished tasks. Safe to repeat, should a Ctrl-C cut it short."""
-        while self.pending and (outcome := self.pending[0].outcome) is not None:
-            self.rng = outcome.rng or self.rng
-            if outcome.step is not None:
-                step = Step(*outcome.step)
-                if step.facts.get("epoch", self.history.epoch) != self.history.epoch:
-                    self.history = StreamHistory()
-                self.history.advance(step)
-                self.deadly, self.resuming = 0, False
+    def drop_finished(self) -> None:
+        """Move past the tasks that have their answers. Safe to repeat, should Ctrl-C cut it short."""
+        while self.pending and self.pending[0].answer is not None:
+            self.position.advance(self.pending[0])
             self.pending.popleft()
 
-    def give_up(self, error: BaseException) -> None:
-        """The error is raised when this lane's turn comes, after the batches that are ready."""
-        self.fatal, self.start_at, self.parked = error, None, False
+    def answer_all(self, answer: Answer) -> None:
+        """In the worker's stead."""
         while self.pending:
-            self.pending[0].fail(error)
+            self.pending[0].answer = answer
             self.pending.popleft()
+
+
+def _unpacked(batch: Batch, link: Link, pinner: Pinner | None) -> Answer:
+    """The user's unpickling code gets a second try, as loading does."""
+    claimed: Any = link.claim(batch.content)
+    try:
+        batch.content = link.unpack(claimed)
+    except Exception as error:
+        try:
+            batch.content = link.unpack(claimed)
+        except Exception:
+            return Unreadable(PickledError(error))
+        batch = as_flawed(batch)
+        batch.faults.cured.append((WHOLE_BATCH, from_error("error", error)))
+    if pinner is not None:
+        batch.content = pinner.pin_later(batch.content)
+    return batch

@@ -30,7 +30,12 @@ def wrap(loader: Any, **options: Any) -> Any:
     if not can_protect(loader, by_patch=False):
         return loader
     state = {**vars(loader), "_iterator": None}
-    for name in ("_live_iterators", "_epoch_position", "__pl_saved_args", "__pl_saved_kwargs"):  # these are the original's
+    for name in (
+        "_live_iterators",
+        "_epoch_position",
+        "__pl_saved_args",
+        "__pl_saved_kwargs",
+    ):  # these are the original's
         state.pop(name, None)
     own = () if isinstance(loader, DataLoader) else [name for name in OPTION_NAMES if hasattr(loader, name)]
     twin = _blank(kind, protection, frozenset(own) | getattr(loader, "_foreign_names", frozenset()))

@@ -27,7 +27,7 @@ _DEEPEST = 4
 _TIME_TO_STAT = 2.0
 
 
-class Source:
+class DatasetIdentity:
     """The dataset behind any Subsets, which is where the keys of all its splits mean the same."""
 
     def __init__(self, dataset: Any) -> None:
@@ -43,7 +43,7 @@ class Source:
         self.header = Header(name, length, self._digester.digest([name, length, *content]))
         self.label = f"{name}-{self.header.id[:4]}" + "".join(f"[{len(each)}]" for each in self._indices[:1])
 
-    def is_like(self, other: Source) -> bool:
+    def is_like(self, other: DatasetIdentity) -> bool:
         is_same_split = list(map(id, self._indices)) == list(map(id, other._indices))
         return self._dataset is other._dataset and self.header == other.header and is_same_split
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import errno
 import math
-import resource
 
 from .._core.blame import DEATHS_WITHOUT_PROGRESS, Verdict
 from .._core.errors import LoaderError, WorkerDied
 from .._core.faults import Death, Failure, Phase
 from .._core.pickled_error import PickledError
 from .._core.text import duration
-from .._platform import signals
+from .._platform import descriptions
 from .._transport.messages import Stalled
 
 _SPAWN = (
@@ -88,10 +87,28 @@ def describe_stall(stall: Stalled, may_be_the_fork: bool) -> str:
     return text
 
 
-def describe_exit(status: int | None) -> str:
+def describe_supervisor(pid: int, status: int | None) -> str:
+    """`status` is None if it is still there."""
     if status is None:
-        return "stopped responding"
-    return f"was killed by {signals.name_of(-status)}" if status < 0 else f"exited with status {status}"
+        return f"the supervisor (pid {pid}) stopped responding"
+    how = f"was killed by {descriptions.signal_name(-status)}" if status < 0 else f"exited with status {status}"
+    return f"the supervisor (pid {pid}) {how}"
+
+
+def supervisor_cannot_start(origin: str, what: str) -> WorkerDied:
+    return WorkerDied(
+        f"{origin}: {what} while starting; its error is on standard error. Under spawn it imports the main "
+        'script, which must iterate the loader only under `if __name__ == "__main__":`.'
+    )
+
+
+def supervisors_keep_dying(origin: str, what: str) -> WorkerDied:
+    earlier = DEATHS_WITHOUT_PROGRESS - 1
+    return WorkerDied(f"{origin}: {what}, and so did the {earlier} before it, with no batch made in between.")
+
+
+def describe_refusal(refusal: OSError) -> str:
+    return f"the system refused a new process: {name_limit(refusal)}. Trying again."
 
 
 def is_passing(refusal: OSError) -> bool:
@@ -101,8 +118,7 @@ def is_passing(refusal: OSError) -> bool:
 def name_limit(refusal: OSError) -> str:
     if refusal.errno == errno.ENOMEM:
         return "it is out of memory, or of address space (`ulimit -v`), or vm.overcommit_memory is 2"
-    most = resource.getrlimit(resource.RLIMIT_NPROC)[0]
-    shown = "unlimited" if most == resource.RLIM_INFINITY else most
+    shown = descriptions.process_limit()
     return f"a limit on processes is reached: `ulimit -u` (RLIMIT_NPROC, {shown}) or the container's pids.max"
 
 

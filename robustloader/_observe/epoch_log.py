@@ -6,32 +6,53 @@ import os
 import weakref
 from typing import Any
 
-from .._core.jobs import LoaderSpec
+from .._core.options import Options
 from .._platform import torch_internals
-from .event_log import EventLog, event_log_for
+from .dataset_identity import DatasetIdentity
+from .event_log import EventLog, folder_at
 from .loader_state import LoaderState
+from .quarantine_store import QuarantineStore
 from .reporter import Reporter, logger
 
 
 def begin_epoch_log(
     iterator: object,
     log_dir: Any,
-    spec: LoaderSpec,
+    dataset: Any,
+    options: Options,
+    workers: int,
     loader_state: LoaderState,
     reporter: Reporter,
     has_new_workers: bool,
 ) -> EpochLog | None:
     """Persistent workers go on with the dataset as it was."""
-    event_log = reporter.event_log = event_log_for(
-        loader_state, log_dir, spec.dataset, torch_internals.rank(), has_new_workers
+    event_log = reporter.event_log = _event_log_for(
+        loader_state, log_dir, dataset, torch_internals.rank(), has_new_workers
     )
     if event_log is None:
         return None
-    event_log.note_begin(loader_state.epochs, spec.workers)
-    epoch_log = EpochLog(iterator, event_log, spec.options.budget_bytes, loader_state, reporter)
-    if loader_state.recalls_saved_quarantine and spec.options.on_error != "raise":
+    event_log.note_begin(loader_state.epochs, workers)
+    epoch_log = EpochLog(iterator, event_log, options.budget_bytes, loader_state, reporter)
+    if loader_state.recalls_saved_quarantine and not options.rules.raises:
         event_log.store.recall(reporter.say)
     return epoch_log
+
+
+def _event_log_for(
+    loader_state: LoaderState, log_dir: Any, dataset: Any, rank: int, may_have_changed: bool
+) -> EventLog | None:
+    given = log_dir if log_dir is not None else os.environ.get("ROBUSTLOADER_LOG_DIR")
+    if not given:
+        loader_state.event_log = None
+        return None
+    path = os.path.abspath(os.path.join(loader_state.working_folder, os.path.expanduser(os.fsdecode(given))))
+    folder, event_log = folder_at(path, rank, os.getpid()), loader_state.event_log
+    source = DatasetIdentity(dataset) if event_log is None or may_have_changed else event_log.store.source
+    if event_log is None or event_log.folder is not folder or not source.is_like(event_log.store.source):
+        loader_state.event_log = EventLog(
+            folder, QuarantineStore(path, source, loader_state.quarantine, folder.warn), loader_state, rank
+        )
+    return loader_state.event_log
 
 
 class EpochLog:

@@ -9,21 +9,29 @@ import multiprocessing
 import multiprocessing.util
 import os
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, Sequence
 
 from .._core.pickled_error import format_error
+from .._core.quarantine import QuarantineList
 from .._core.text import one_line, show_error
 from .._platform import exit_error
-from .dataset_identity import Source
 from .event_file import NO_KEY, Entry, Writer
+from .process_stats import ProcessStats
 from .quarantine_store import QuarantineStore, Say
-
-if TYPE_CHECKING:
-    from .loader_state import LoaderState
 
 _ROUTINE = frozenset({"begin", "vitals", "end", "resumed", "exit", "substitute", "skip", "resample"})
 _VITALS_INTERVALS = (1.0, 60.0)
 _VITALS_AGE_SHARE = 0.005  # of the run so far, between two
+
+
+class Progress(Protocol):
+    """What the log reads of a loader's state."""
+
+    batches: int
+    wait_seconds: float
+    latest_good: Sequence[Any]
+    quarantine: QuarantineList
+    processes: ProcessStats
 
 
 class _Folder:
@@ -71,7 +79,7 @@ class _Folder:
 
 
 @functools.lru_cache(maxsize=None)
-def _folder_at(path: str, rank: int, pid: int) -> _Folder:
+def folder_at(path: str, rank: int, pid: int) -> _Folder:
     return _Folder(path, rank)
 
 
@@ -80,25 +88,8 @@ def details_of(error: BaseException) -> dict[str, Any]:
     return {"type": type(error).__name__, "error": show_error(error), "note": notes, "traceback": format_error(error)}
 
 
-def event_log_for(
-    loader_state: LoaderState, log_dir: Any, dataset: Any, rank: int, may_have_changed: bool
-) -> EventLog | None:
-    given = log_dir if log_dir is not None else os.environ.get("ROBUSTLOADER_LOG_DIR")
-    if not given:
-        loader_state.event_log = None
-        return None
-    path = os.path.abspath(os.path.join(loader_state.working_folder, os.path.expanduser(os.fsdecode(given))))
-    folder, event_log = _folder_at(path, rank, os.getpid()), loader_state.event_log
-    source = Source(dataset) if event_log is None or may_have_changed else event_log.store.source
-    if event_log is None or event_log.folder is not folder or not source.is_like(event_log.store.source):
-        loader_state.event_log = EventLog(
-            folder, QuarantineStore(path, source, loader_state.quarantine, folder.warn), loader_state, rank
-        )
-    return loader_state.event_log
-
-
 class EventLog:
-    def __init__(self, folder: _Folder, store: QuarantineStore, loader_state: LoaderState, rank: int) -> None:
+    def __init__(self, folder: _Folder, store: QuarantineStore, loader_state: Progress, rank: int) -> None:
         self.folder = folder
         self.store = store
         self._rank = rank
@@ -125,7 +116,7 @@ class EventLog:
         if not is_reported:
             self.write("raised", f"rank {self._rank}: the loader raised {show_error(error)}", **details_of(error))
 
-    def catch_up(self, loader_state: LoaderState, budget: int | None, say: Say, waiting: float = 0.0) -> None:
+    def catch_up(self, loader_state: Progress, budget: int | None, say: Say, waiting: float = 0.0) -> None:
         """Do what is due. `waiting` is the part of the present wait that the ledger hasn't yet counted."""
         now = time.monotonic()
         if self._raised_at is not None and loader_state.batches > self._raised_at:
@@ -139,17 +130,17 @@ class EventLog:
         ) and now >= self.store.next_save:  # the folder may be gone
             self.store.save(say)
 
-    def before_stopping(self, loader_state: LoaderState, budget: int | None, failed: bool) -> None:
+    def before_stopping(self, loader_state: Progress, budget: int | None, failed: bool) -> None:
         if failed or not self._has_vitals:
             self._write_vitals(loader_state, budget, 0.0)
 
-    def _write_vitals(self, loader_state: LoaderState, budget: int | None, waiting: float) -> None:
+    def _write_vitals(self, loader_state: Progress, budget: int | None, waiting: float) -> None:
         now, (shortest, longest) = time.monotonic(), _VITALS_INTERVALS
         before, self._counted = self._counted, (now, loader_state.batches, loader_state.wait_seconds + waiting)
         seconds, batches, waited = (max(0, new - old) for new, old in zip(self._counted, before))
         self._next_vitals = now + min(max(shortest, _VITALS_AGE_SHARE * (now - self.folder.born)), longest)
         self._has_vitals = True
-        sizes, limit, room = loader_state.vitals.memory_as_watched()
+        sizes, limit, room = loader_state.processes.memory_as_watched()
         self.write(
             "vitals",
             seconds=round(seconds, 3),

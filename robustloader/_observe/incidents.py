@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
 from .._core.faults import Failure
 from .._core.tasks import Task
@@ -18,18 +18,22 @@ RESAMPLED: Any = object()  # likewise, for a random sampler's item that was draw
 
 
 class Incidents:
-    def __init__(
-        self, loader_state: LoaderState, reporter: Reporter, epoch: int, is_stream: bool, unshuffled: bool
-    ) -> None:
+    def __init__(self, loader_state: LoaderState, reporter: Reporter, epoch: int, unshuffled: bool) -> None:
         self._loader_state = loader_state
         self._reporter = reporter
         self._epoch = epoch
-        self._is_stream = is_stream
         self._unshuffled = unshuffled
 
-    def record(self, task: Task, batch: int, failures: Mapping[int, Failure], stand_ins: dict[int, Any] | None) -> None:
-        """With no `stand_ins`, the batch isn't delivered."""
-        has_substituted = False
+    def record(
+        self,
+        task: Task,
+        batch: int,
+        failures: Mapping[int, Failure],
+        stand_ins: dict[int, Any] | None,
+        is_keyed_by_position: Callable[[Failure], bool],
+    ) -> int:
+        """With no `stand_ins`, the batch isn't delivered. Returns the lost draws, less any accepted ones."""
+        has_substituted, lost = False, 0
         for position, failure in failures.items():
             key = task.keys[position]
             kind, action, details = self._count(position, stand_ins)
@@ -37,7 +41,8 @@ class Incidents:
             if self._loader_state.quarantine.is_accepted(key):
                 continue
             has_substituted |= kind == "substitute"
-            if self._admit(key, failure):
+            lost += kind in ("substitute", "skip")
+            if self._admit(key, failure, is_keyed_by_position(failure)):
                 text = f"Quarantined; {action}."
                 if (own_key := self._reporter.dataset_key(key)) is not None:
                     details["dataset_key"] = own_key
@@ -53,12 +58,12 @@ class Incidents:
                 "this loader isn't shuffled, so it may be an evaluation, whose metrics will now count duplicates. "
                 'Mask them with loader.health.substituted(batch_index), or pass on_error="skip" or max_bad=0.',
             )
+        return lost
 
-    def _admit(self, key: Any, failure: Failure) -> bool:
+    def _admit(self, key: Any, failure: Failure, positional: bool) -> bool:
         """Whether it is news."""
         if failure.kind.endswith(KNOWN):
             return False
-        positional = self._is_stream and failure.after is None
         own_key = self._reporter.dataset_key(key)
         return self._loader_state.quarantine.admit(key, failure, self._epoch, time.monotonic(), positional, own_key)
 

@@ -6,12 +6,12 @@ import contextlib
 import os
 import re
 import sys
-import time
 from typing import Any, Callable, Collection, Hashable, Iterator, NamedTuple
 
 from .._core.keys import identify
 from .._core.quarantine import Record
 from .._core.text import cut, show_key
+from .._platform.file_locks import locked
 from . import json_keys, json_lines
 from .json_lines import Damaged, Problem, Refused, field
 
@@ -20,7 +20,6 @@ PATTERN = "quarantine-*.txt"
 REASONS = ("error", "none", "invalid", "collate", "crash", "hang", "memory")
 _PREAMBLE = "# Bad samples, one to a line. Delete a line to give its sample another chance."
 _LONGEST_TEXT = 8000
-_LOCK_WAIT = 2.0
 
 
 class Header(NamedTuple):
@@ -97,7 +96,7 @@ def update(path: str, header: Header, added: Collection[str], removed: Collectio
     if not added and not os.path.exists(path):
         return
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    with _locked(_lock_for(path)):
+    with locked(_lock_for(path)):
         present = list(read(path, lambda _: None)) if os.path.exists(path) else []
         if any(len(line.text) > json_lines.LONGEST_LINE for line in present):
             raise Refused(
@@ -140,31 +139,3 @@ def _replace(path: str, text: str) -> None:
     finally:
         with contextlib.suppress(OSError):
             os.unlink(draft)
-
-
-@contextlib.contextmanager
-def _locked(path: str) -> Iterator[None]:
-    """Where the file system has no locks, the later of two writers at one instant wins."""
-    if sys.platform == "win32":
-        yield
-        return
-    import fcntl
-
-    deadline = time.monotonic() + _LOCK_WAIT
-    with open(path, "ab") as file:
-        while True:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"another process holds {path}") from None
-                time.sleep(0.005)
-                continue
-            except OSError:
-                pass
-            break
-        try:
-            yield
-        finally:
-            with contextlib.suppress(OSError):  # a process forked meanwhile shares the lock
-                fcntl.flock(file, fcntl.LOCK_UN)

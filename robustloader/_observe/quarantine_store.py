@@ -15,7 +15,7 @@ from .._core.keys import identify
 from .._core.quarantine import QuarantineList
 from .._core.text import count, one_line, show_key
 from . import quarantine_file
-from .dataset_identity import Source
+from .dataset_identity import DatasetIdentity
 from .json_keys import Unstorable
 from .json_lines import Problem, Refused
 from .quarantine_file import Header, Saved
@@ -30,7 +30,11 @@ Say = Callable[[str], None]
 
 class QuarantineStore:
     def __init__(
-        self, folder: str, source: Source, quarantine: QuarantineList, on_write_error: Callable[[OSError], None]
+        self,
+        folder: str,
+        source: DatasetIdentity,
+        quarantine: QuarantineList,
+        on_write_error: Callable[[OSError], None],
     ) -> None:
         self.source = source
         self._quarantine = quarantine

@@ -12,12 +12,12 @@ import ctypes
 import random
 import struct
 import sys
-from typing import Any, Callable, Iterator, NewType, Tuple
+from typing import Any, Callable, Iterator
 
 import numpy as np
 import torch
 
-RngState = NewType("RngState", Tuple[Any, ...])
+from .._core.rng_state import RngState
 
 _PYTHON_LAYOUT = struct.Struct("i624I")  # position, then words
 _NUMPY_LAYOUT = struct.Struct("624Ii")  # words, then position

@@ -6,8 +6,7 @@ import mmap
 import os
 import re
 import time
-
-from .._transport.status_page import INHERITED, Row
+from typing import MutableSequence
 
 _MAPPING = re.compile(rb"Private_Clean: +(\d+) kB\nPrivate_Dirty: +(\d+) kB\n(?:.*\n)*?Anonymous: +(\d+) kB")
 
@@ -32,12 +31,12 @@ class Gauge:
     fault that adds no memory, so the slow count is needed only once enough of those have passed.
     """
 
-    def __init__(self, pid: int, row: Row, tolerance: int, time_share: float) -> None:
+    def __init__(self, pid: int, inherited: MutableSequence[int], tolerance: int, time_share: float) -> None:
         self._pid = pid
-        self._row = row
+        self._inherited = inherited  # one cell, which the worker and the supervisor share
         self._tolerance = tolerance
         self._time_share = time_share
-        self._counted = (0, row[INHERITED])  # faults and anonymous bytes, at the last slow count
+        self._counted = (0, inherited[0])  # faults and anonymous bytes, at the last slow count
         self._next_count = 0.0
 
     def read(self, may_be_stale: bool = True) -> int:
@@ -47,21 +46,21 @@ class Gauge:
         if anonymous and (began >= self._next_count or not may_be_stale):
             faults = _faults(self._pid)
             unexplained = (faults - self._counted[0]) * mmap.PAGESIZE - (anonymous - self._counted[1])
-            if (unexplained > self._tolerance or not may_be_stale) and self._row[INHERITED] > self._tolerance:
+            if (unexplained > self._tolerance or not may_be_stale) and self._inherited[0] > self._tolerance:
                 cpu_before = time.thread_time()
                 self._count(anonymous)
                 self._next_count = began + (time.thread_time() - cpu_before) / self._time_share
                 self._counted = (faults, anonymous)
             elif unexplained < 0:  # growth in huge pages, which must not hide the copies to come
                 self._counted = (faults, anonymous)
-        return max(0, anonymous - self._row[INHERITED])
+        return max(0, anonymous - self._inherited[0])
 
     def _count(self, anonymous: int) -> None:
-        before = self._row[INHERITED]
+        before = self._inherited[0]
         # If it grows meanwhile, the inherited part comes out too small, and is counted as its own.
         inherited = max(0, min(anonymous, anonymous_bytes(self._pid)) - private_bytes(self._pid))
-        if self._pid == os.getpid() or self._row[INHERITED] == before:  # the worker's own count is the better
-            self._row[INHERITED] = inherited
+        if self._pid == os.getpid() or self._inherited[0] == before:  # the worker's own count is the better
+            self._inherited[0] = inherited
 
 
 def anonymous_bytes(pid: int) -> int:

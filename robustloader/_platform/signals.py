@@ -44,10 +44,3 @@ def held_back() -> Iterator[None]:
 
 def let_through() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {*OURS, signal.SIGCHLD})
-
-
-def name_of(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"

@@ -8,21 +8,21 @@ from typing import Any, Callable
 
 import torch.distributed as dist
 
+from .._core.batch_rules import BatchRules, Ruling
 from .._core.errors import RankFailed
 from .._core.hangs import FIRST_REPORT
 from .._core.text import duration, show_error
 from .._observe.reporter import Reporter
-from .._sources.judge import Ruling
 from .failure_watcher import failure_watcher
 from .lockstep import Ballot, Vote, vote_group_of
 
 
-def peers_for(lockstep: Any, on_error: str, reporter: Reporter) -> InStep | Apart | None:
+def peers_for(lockstep: Any, rules: BatchRules, reporter: Reporter) -> InStep | Apart | None:
     if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() == 1:
         return None
     if lockstep is not False:
         return InStep(lockstep, reporter)
-    if on_error == "skip" and reporter.is_first("skip"):
+    if rules.may_drop_batches and reporter.is_first("skip"):
         reporter.report(
             "notice",
             'with on_error="skip", a rank that drops a batch takes fewer steps than the others, which then hang '

@@ -4,30 +4,39 @@ from __future__ import annotations
 
 import functools
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Callable
+from typing import Any, Callable, Iterable, Protocol
 
 import numpy as np
 import torch
 
 from .._core import shapes
+from .._core.answers import Answer, Batch, BatchError, NoGoodSample, as_flawed
 from .._core.faults import WHOLE_BATCH, Failure, Phase
-from .._core.jobs import LoaderSpec, Outcome
 from .._core.pickled_error import PickledError, add_note
+from .._core.rng_state import RngState
 from .._core.text import show_error, show_key
 from .._platform import generators, torch_internals
-from .._platform.generators import RngState
 from . import failures
 from .attempts import new_draws
 from .draft import Draft, duplicate
 from .fingerprint import fingerprint
-from .heartbeat import Heartbeat
-from .heartbeat import RaiseError as RaiseError
-
-if TYPE_CHECKING:
-    from .keyed.review import SampleReview
+from .heartbeat import Heartbeat, RaiseError
+from .spec import LoaderSpec
 
 NEEDS_PADDING = "If the samples are meant to vary in length, they need a collate_fn that pads them."
 _MOST_COLLATE_DRAWS = 16
+
+
+class SampleReview(Protocol):
+    """What more can be found out if the samples can be loaded again. `keyed/review.py` does it."""
+
+    def reload(self, draft: Draft) -> None: ...
+
+    def a_good_sample_collates(self) -> bool: ...
+
+    def check_storage(self, draft: Draft, failure: Failure) -> None: ...
+
+    def review(self, draft: Draft, positions: Iterable[int], fails: Callable[[int, Any], bool]) -> None: ...
 
 
 class Packaging:
@@ -49,7 +58,7 @@ class Assembler:
         self._validate = spec.validate
         self.validates = spec.validate is not None
         self._batched = spec.batched
-        self._on_error = spec.options.on_error
+        self._rules = spec.options.rules
         self._retries = spec.options.retries
         self._heartbeat = heartbeat
         self._packaging = packaging
@@ -77,7 +86,7 @@ class Assembler:
         for position, sample in draft.good().items():
             failure = self.problem_with(sample, position)
             if failure is not None:
-                if self._on_error == "raise":
+                if self._rules.raises:
                     raise RaiseError(failure.error.open(), position)
                 draft.blame(position, failure)
         if review is not None and draft.bad != bad_before:
@@ -85,7 +94,7 @@ class Assembler:
 
     def problem_with(self, sample: Any, position: int, phase: Phase = Phase.CHECKING) -> Failure | None:
         if sample is None:
-            return None if self.own_collate or self._on_error == "raise" else failures.of_none()
+            return failures.of_none() if self._rules.none_is_bad(self.own_collate) else None
         if self._validate is None:
             return None
         self._heartbeat.beat(phase, position)
@@ -96,17 +105,17 @@ class Assembler:
             raise RaiseError(TypeError(f"validate must return True, False or None, not {show_key(verdict)}"), position)
         return None if verdict is None or verdict else failures.of_rejection()
 
-    def assemble(self, draft: Draft, review: SampleReview | None = None) -> Outcome:
+    def assemble(self, draft: Draft, review: SampleReview | None = None) -> Answer:
         """With no `inquiry`, the samples can't be loaded again."""
         if draft.bad and len(draft.bad) >= len(draft.samples):
-            return draft.outcome(loaded=False)
+            return NoGoodSample(draft.faults)
         start = generators.capture() if self.own_collate else None
         is_at_risk = review is None and self.own_collate and any(sample is None for sample in draft.samples)
-        outcome, error = self._collate_draft(draft, start, copy=is_at_risk)
+        answer, error = self._collate_draft(draft, start, copy=is_at_risk)
         if error is None:
-            return outcome
-        if self._on_error == "raise" or not draft.samples:
-            return Outcome(error=PickledError(error))
+            return answer
+        if self._rules.raises or not draft.samples:
+            return BatchError(PickledError(error))
         if self.own_collate and review is not None and self._has_changed_samples(draft, start, error):
             review.reload(draft)
         reviewed: set[int] = set()
@@ -116,24 +125,24 @@ class Assembler:
                 if (cured := self._collate_again(draft, start, error, review)) is not None:
                     return cured
                 if not self._blame_for(error, draft, review):
-                    return Outcome(error=PickledError(error), forms=draft.forms or {})
+                    return BatchError(PickledError(error), forms=draft.forms or {})
             if review is not None:
                 accused, reviewed = draft.bad - bad_before - reviewed, reviewed | draft.bad
                 models = list(draft.good().values())[:1]
                 review.review(draft, accused, functools.partial(self._is_unfit, models))
             if not draft.good():
-                return draft.outcome(loaded=False)
-            outcome, error = self._collate_draft(draft, start, copy=self.own_collate, rewind=True)
-        return outcome
+                return NoGoodSample(draft.faults)
+            answer, error = self._collate_draft(draft, start, copy=self.own_collate, rewind=True)
+        return answer
 
     def _collate_draft(
         self, draft: Draft, start: RngState | None, copy: bool, rewind: bool = False
-    ) -> tuple[Outcome, BaseException | None]:
+    ) -> tuple[Batch, BaseException | None]:
         if rewind and start is not None:
             generators.restore(start)
-        substitutes = draft.substitutes() if draft.bad and self._on_error == "replace" else {}
+        substitutes = self._rules.substitutes(len(draft.samples), draft.bad) if draft.bad else {}
         batch, error = self._heartbeat.attempt(self.collate, self._line_up(draft, substitutes, copy))
-        return draft.outcome(batch=batch, substitutes=substitutes) if draft.bad else draft.outcome(batch=batch), error
+        return draft.as_batch(batch, substitutes), error
 
     def _has_changed_samples(self, draft: Draft, start: RngState | None, error: BaseException) -> bool:
         """Whether the `collate_fn` edits its samples. Loading them again is no cure unless it does."""
@@ -148,7 +157,7 @@ class Assembler:
 
     def _collate_again(
         self, draft: Draft, start: RngState | None, error: BaseException, review: SampleReview | None
-    ) -> Outcome | None:
+    ) -> Batch | None:
         """Rule out the storage, a fault that passes and the `collate_fn`'s own draws. Gives the batch if one was it."""
         failure = failures.from_error("collate", error)
         if review is not None:
@@ -156,17 +165,19 @@ class Assembler:
         if start is None:
             return None
         for _ in range(self._retries):
-            outcome, failed = self._collate_draft(draft, start, copy=True, rewind=True)
+            answer, failed = self._collate_draft(draft, start, copy=True, rewind=True)
             if failed is None:
-                outcome.cured = [*outcome.cured, (WHOLE_BATCH, failure)]
-                return outcome
+                batch = as_flawed(answer)
+                batch.faults.cured.append((WHOLE_BATCH, failure))
+                return batch
         if review is not None:
             review.check_storage(draft, failure)
         for _ in new_draws(_MOST_COLLATE_DRAWS) if generators.capture() != start else ():
-            outcome, failed = self._collate_draft(draft, start, copy=True)
+            answer, failed = self._collate_draft(draft, start, copy=True)
             if failed is None:
-                outcome.redrawn = [*outcome.redrawn, (WHOLE_BATCH, failure)]
-                return outcome
+                batch = as_flawed(answer)
+                batch.faults.redrawn.append((WHOLE_BATCH, failure))
+                return batch
         return None
 
     def _line_up(self, draft: Draft, substitutes: dict[int, int], copy: bool) -> list[Any]:

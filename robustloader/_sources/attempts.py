@@ -15,13 +15,11 @@ from typing import Any, Callable, Hashable, Iterator, NamedTuple, Sequence
 from .._core.backoff import retry_pause
 from .._core.faults import CONVICTIONS_AT_A_LINE, Failure, Phase
 from .._core.keys import identify
+from .._core.rng_state import RngState
 from .._platform import generators
-from .._platform.generators import RngState
 from .._transport.status_page import DRAWS, SLOWEST
 from . import failures
-from .heartbeat import Heartbeat as Heartbeat
-from .heartbeat import Outage
-from .heartbeat import Signal as Signal
+from .heartbeat import Heartbeat, StorageDown
 
 _KNOWN_GOOD_KEYS_CALLED = 3
 _FAILURES_WORTH_A_PAUSE = 2  # in a row; with more, pausing would only delay the verdict
@@ -44,6 +42,7 @@ class KnownGoodKeys:
         self.first: Sequence[Any] = ()
         self.latest: Sequence[Any] = ()
         self.nearby: Sequence[Any] = ()  # the batch's keys: if any of them loads, the storage is up
+        self.load_only_once = False  # a second load of a good sample fails, while a first load succeeds
         self.were_lacking = False  # there was none to call but the accused, since this was last cleared
 
     def __bool__(self) -> bool:
@@ -70,11 +69,14 @@ class KnownGoodKeys:
             ):
                 return None
         if failure is not None and accused and self.latest and not is_storage(failure):
+            if self.load_only_once:
+                return None
             unloaded = [key for key in self.nearby[-1:] if identify(key) not in map(identify, [*accused, *called])]
             if (
                 unloaded
                 and try_known_good(self._heartbeat, functools.partial(self._failure_of, load, unloaded[0])) is None
             ):
+                self.load_only_once = True
                 return None
         return failure
 
@@ -212,7 +214,7 @@ class Attempts:
         self._failing += 1
         if not known_bad and (doubt or self._known_good_keys.objection(load_known_good_key, accused, failure)):
             generators.restore(start)
-            raise Outage(failure)
+            raise StorageDown(failure)
         before, now = start, after
         for _ in self.new_draws(failure):
             if now == before:  # it drew nothing, or it seeds the generators itself
@@ -225,7 +227,7 @@ class Attempts:
         generators.restore(after)
         if not known_bad and now != after and self._known_good_keys.objection(load_known_good_key, accused, failure):
             generators.restore(start)
-            raise Outage(failure)  # it began during the draws
+            raise StorageDown(failure)  # it began during the draws
         self.note_conviction(failure, key)
         return Loaded(False, None, failure)
 

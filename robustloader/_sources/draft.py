@@ -8,9 +8,9 @@ from typing import Any, Collection
 import numpy as np
 import torch
 
+from .._core.answers import Batch, Faults, FlawedBatch
 from .._core.faults import Failure
-from .._core.jobs import Outcome
-from .._platform.generators import RngState
+from .._core.rng_state import RngState
 
 
 class Draft:
@@ -46,21 +46,13 @@ class Draft:
     def good(self) -> dict[int, Any]:
         return {position: sample for position, sample in enumerate(self.samples) if position not in self.bad}
 
-    def substitutes(self) -> dict[int, int]:
-        """A good position for each bad one, taking turns so that none is repeated more than it must be."""
-        good = list(self.good())
-        return {position: good[turn % len(good)] for turn, position in enumerate(sorted(self.bad))}
+    @property
+    def faults(self) -> Faults:
+        return Faults(dict(self.failures), list(self.cured), list(self.redrawn), self.forms or {})
 
-    def outcome(self, **fields: Any) -> Outcome:
-        if self.failures:
-            fields["failures"] = self.failures
-        if self.cured:
-            fields["cured"] = self.cured
-        if self.redrawn:
-            fields["redrawn"] = self.redrawn
-        if self.forms:
-            fields["forms"] = self.forms
-        return Outcome(**fields)
+    def as_batch(self, content: Any, substitutes: dict[int, int]) -> Batch:
+        is_clean = not (self.bad or self.cured or self.redrawn or self.forms)
+        return Batch(content) if is_clean else FlawedBatch(content, self.faults, substitutes)
 
 
 def duplicate(sample: Any, depth: int = 0, plain_only: bool = False) -> Any:

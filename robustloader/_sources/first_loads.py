@@ -41,6 +41,7 @@ class FirstLoads:
         self._load = load
         self._held: dict[Hashable, _Held] = {}
         self._bytes = 0
+        self.second_loads_fail = False
         self._latest: Any = None  # the sample held last
         self.reference: tuple[Any, _Held] | None = None  # a key that has passed every step, held for the whole epoch
 
@@ -77,9 +78,9 @@ class FirstLoads:
         held = self._held.get(identify(key)) if self._held else None
         if held is None:
             return self._load(key)
-        again = self._load_again(key, held)
+        again = None if self.second_loads_fail else self._load_again(key, held)
         self.forget(key)
-        return again.sample if again.repeats else held.intact
+        return again.sample if again is not None and again.repeats else held.intact
 
     def load_instead_of(self, key: Any, spoiled: Any) -> Any:
         with unchanged(spoiled, arrays_only=True):

@@ -7,13 +7,15 @@ import os
 import time
 from typing import Any, Callable
 
+from .._core.answers import Answer, BatchError, FatalError
 from .._core.backoff import Backoff
 from .._core.faults import ON_A_SAMPLE, Failure, Phase
-from .._core.jobs import LoaderSpec, Notice, Outcome
+from .._core.jobs import Notice
 from .._core.pickled_error import PickledError, add_note
 from .._core.text import duration
 from .._transport.status_page import BEAT, PHASE, POSITION, STOP, Row
 from . import failures, files
+from .spec import LoaderSpec
 
 CLOSE_FILES = "Close the files that the dataset opens, or keep fewer of them open, or raise `ulimit -n`."
 
@@ -26,7 +28,7 @@ class Stopped(Signal):
     """The loader is closing, or this worker is being recycled."""
 
 
-class Outage(Signal):
+class StorageDown(Signal):
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
 
@@ -43,9 +45,7 @@ class RaiseError(Signal):
     """An error to be raised as it is, which says nothing about any sample."""
 
     def __init__(self, error: BaseException, position: int | None = None, is_fatal: bool = False) -> None:
-        self.outcome = (
-            Outcome(broken=PickledError(error)) if is_fatal else Outcome(error=PickledError(error), error_at=position)
-        )
+        self.answer: Answer = FatalError(PickledError(error)) if is_fatal else BatchError(PickledError(error), position)
 
 
 def describe_outage(backoff: Backoff, now: float) -> str | None:
@@ -70,12 +70,12 @@ class Heartbeat:
         self.caught: type[BaseException] = BaseException if in_worker else Exception
         self.is_replaceable = False  # a new worker would have more room than this one
         self._raise_on: tuple[type[BaseException], ...] | None = None
-        self._is_stream = False
+        self._has_state_to_lose = False
 
-    def follow(self, spec: LoaderSpec) -> None:
+    def follow(self, spec: LoaderSpec, has_state_to_lose: bool) -> None:
         """From here on, the errors that are no sample's fault unwind the fetcher."""
-        self._raise_on = None if spec.options.on_error == "raise" else spec.raise_on
-        self._is_stream = spec.is_stream
+        self._raise_on = None if spec.options.rules.raises else spec.raise_on
+        self._has_state_to_lose = has_state_to_lose
 
     def beat(self, phase: Phase, position: int = 0) -> None:
         row = self.row
@@ -127,11 +127,11 @@ class Heartbeat:
         if isinstance(error, self._raise_on) or isinstance(failures.chain_of(error)[-1], bdb.BdbQuit):
             is_on_a_sample = self.row[PHASE] in ON_A_SAMPLE
             # A generator that has raised is finished.
-            raise RaiseError(error, self.row[POSITION] if is_on_a_sample else None, is_fatal=self._is_stream)
+            raise RaiseError(error, self.row[POSITION] if is_on_a_sample else None, is_fatal=self._has_state_to_lose)
         resource = failures.exhausted_resource(error)
         has_no_descriptor = resource == failures.DESCRIPTORS and not _can_open_a_file()
         # A stream's state may be lost with its worker, so only what can't be the item's fault is worth that.
-        if self.is_replaceable and (has_no_descriptor or (resource is not None and not self._is_stream)):
+        if self.is_replaceable and (has_no_descriptor or (resource is not None and not self._has_state_to_lose)):
             assert resource is not None
             raise Exhausted(resource, error)
         if has_no_descriptor:

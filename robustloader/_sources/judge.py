@@ -1,46 +1,65 @@
-"""Ruling on each finished batch of an epoch, in the order of delivery, so that rulings repeat."""
+"""Deciding what `next()` does with each answer. It is done in the order of delivery, so that every run decides alike.
+
+This is the part that both kinds of dataset share: delivering, counting against `max_bad`, and recording.
+"""
 
 from __future__ import annotations
 
-from typing import Any, Mapping, NamedTuple
+from abc import ABC, abstractmethod
+from typing import Any, Hashable, Iterator, Mapping, Protocol
 
-from .._core import shapes
+from .._core.answers import Answer, BatchError, FatalError, Faults, OutageTimedOut, WorkerFailed
+from .._core.batch_rules import Ruling
 from .._core.budget import Budget
 from .._core.errors import RemoteError, TooManyBadSamples
-from .._core.faults import DEADLY_REASONS, FAILURES_BEFORE_SEARCH, Failure
-from .._core.jobs import LoaderSpec, Outcome
+from .._core.faults import Failure
 from .._core.keys import identify
 from .._core.pickled_error import PickledError, add_note
 from .._core.quarantine import Record
 from .._core.tasks import Fatal, Task
-from .._core.text import count, duration, show_key
-from .._observe.error_notes import fit_to_raise, original_error
+from .._core.text import count
+from .._observe.error_notes import final_error, fit_to_raise, outage_error
 from .._observe.incidents import KNOWN, Incidents
 from .._observe.loader_state import LoaderState, Substitutions
 from .._observe.reporter import NO_KEY, Reporter
-from .failures import from_error
-from .keyed.partial_outage import PartialOutage
-from .keyed.side_jobs import SideJobRunner as SideJobRunner
-from .keyed.side_jobs import SideJobs, outcome_of
-from .keyed.spares import NoSpares, Spares
-from .sampling import spread_keys
-
-_SAMPLES_OF_THE_USUAL_FORM = 16
+from .sampling import is_unshuffled
+from .spec import LoaderSpec
 
 
-class Ruling(NamedTuple):
-    batch: Any = None
-    error: BaseException | None = None
-    dropped: bool = False
+class SideJobRunner(Protocol):
+    """What a judge can ask of the iterator."""
+
+    def _run_side_job(self, task: Task, label: Hashable, keys: list[Any], **job: Any) -> Task:
+        """Do a job for these keys out of turn, and wait for it. The same label gives the same job."""
+
+    def _upcoming_batches(self, task: Task) -> Iterator[list[Any]]:
+        """The keys of the batches after this one, drawn from the sampler as they are needed."""
+
+    def _next_serial(self) -> int:
+        """Every job so far has a lower one."""
 
 
-class Judge:
+def answer_of(task: Task, reporter: Reporter, recovery_timeout: float) -> Answer:
+    """Raises Fatal if the answer ends the epoch."""
+    answer = task.answer
+    assert answer is not None
+    if isinstance(answer, WorkerFailed):
+        raise Fatal(answer.error)
+    if isinstance(answer, FatalError):
+        raise Fatal(final_error(answer.error, reporter.origin(task.worker)))
+    if isinstance(answer, OutageTimedOut):
+        raise Fatal(outage_error(answer.failure, reporter.origin(task.worker), recovery_timeout))
+    return answer
+
+
+class Judge(ABC):
+    """For one epoch."""
+
     def __init__(
-        self, spec: LoaderSpec, loader_state: LoaderState, reporter: Reporter, budget: Budget, unshuffled: bool
+        self, spec: LoaderSpec, loader_state: LoaderState, reporter: Reporter, budget: Budget, sampler: Any
     ) -> None:
         self._options = spec.options
-        self._is_stream = spec.is_stream
-        self._dataset = spec.dataset
+        self._rules = spec.options.rules
         self._loader_state = loader_state
         self._reporter = reporter
         self._budget = budget
@@ -48,188 +67,82 @@ class Judge:
         self._substitutions = loader_state.substitutions = Substitutions()
         loader_state.epochs += 1
         self.epoch = loader_state.epochs
-        self._incidents = Incidents(loader_state, reporter, self.epoch, spec.is_stream, unshuffled)
-        self._spares = Spares(spec.dataset, loader_state)
-        self._outage = PartialOutage(loader_state, reporter, budget, spec.options.recovery_timeout)
-        self._usual_form: dict[str, str] | None = None
+        self._incidents = Incidents(loader_state, reporter, self.epoch, is_unshuffled(sampler))
 
     @property
     def side_job_seed(self) -> int:
         return self.epoch << 32 | self._delivered
 
-    def resume(self, delivered: int, spares: list[list[Any]]) -> None:
+    def resume(self, delivered: int, recent_keys: list[list[Any]]) -> None:
+        """From a saved state, which has the good keys of the last few batches."""
         self._delivered = delivered
-        self._spares.recent.extend(spares)
-        if spares:
-            self._loader_state.first_good, self._loader_state.latest_good = spares[0][:1], spares[-1][-1:]
-            self._loader_state.good_batch = spares[-1]
 
+    def prepare(self, task: Task) -> None:  # noqa: B027
+        """Before the task goes to a worker."""
+
+    @abstractmethod
     def rule(self, task: Task, runner: SideJobRunner) -> Ruling:
-        outcome = self._outcome_of(task)
-        is_clean = outcome.loaded and not (outcome.error or outcome.failures or outcome.cured or outcome.redrawn)
-        if is_clean and not (task.job.avoid or task.job.once or task.redrawn):
-            self._budget.seen += len(task.keys)
-            return self._deliver(outcome.batch, task.keys)
-        side_jobs = SideJobs(task, runner, self._reporter, self._options.recovery_timeout)
-        try:
-            outcome = self._settle(side_jobs, outcome)
-            if outcome.error is not None:
-                return Ruling(error=self._error_of(task, outcome))
-            return self._rule_on_faults(side_jobs, outcome)
-        except NoSpares as lack:
-            raise Fatal(self._nothing_loads(task, outcome, lack)) from None
+        """Raises Fatal if the epoch can't go on. `timeout` may cut it short, and then it is called again."""
 
-    def finish(self) -> None:
-        """The epoch has no more batches."""
+    def finish(self) -> None:  # noqa: B027
+        """The epoch has no more batches. May raise Fatal."""
 
-    def _outcome_of(self, task: Task) -> Outcome:
-        return outcome_of(task, self._reporter, self._options.recovery_timeout)
+    def _answer_of(self, task: Task) -> Answer:
+        return answer_of(task, self._reporter, self._options.recovery_timeout)
 
-    def _error_of(self, task: Task, outcome: Outcome) -> BaseException:
-        assert outcome.error is not None
-        error = fit_to_raise(outcome.error.open(), may_stop=self._options.on_error == "raise")
-        if outcome.error_at is not None:
-            add_note(error, f"Raised in {self._reporter.origin(task.worker, task.keys[outcome.error_at])}.")
-        elif task.keys and not self._is_stream:
-            add_note(error, f"Raised in {self._reporter.origin(task.worker)}, for samples {show_key(task.keys)}.")
-        else:
-            add_note(error, f"Raised in {self._reporter.origin(task.worker)}.")
+    def _to_raise(self, answer: BatchError, origin: str) -> BaseException:
+        error = fit_to_raise(answer.error.open(), may_stop=self._rules.raises)
+        add_note(error, f"Raised in {origin}.")
         return error
 
-    def _deliver(self, batch: Any, good_keys: list[Any]) -> Ruling:
-        loader_state = self._loader_state
-        loader_state.proven, loader_state.substitutions = (
-            True,
-            self._substitutions,
-        )  # another iterator may have been made
-        if good_keys:
-            loader_state.latest_good, loader_state.good_batch = good_keys[-1:], good_keys
-            if not self._spares.recent:
-                loader_state.first_good = good_keys[:1]
-            self._spares.recent.append(good_keys)
-            loader_state.loaded_keys.add(good_keys)
-            loader_state.samples += len(good_keys)
+    def _deliver(self, batch: Any) -> Ruling:
+        state = self._loader_state
+        state.proven, state.substitutions = True, self._substitutions  # another iterator may have been made since
         self._delivered += 1
-        loader_state.batches += 1
+        state.batches += 1
         return Ruling(batch)
 
-    # Gathering the evidence that a worker lacks
-
-    def _settle(self, side_jobs: SideJobs, outcome: Outcome) -> Outcome:
-        """The outcome that stands, once the batch has been made again wherever that could change it."""
-        task = side_jobs.task
-        if self._options.on_error == "raise" or not task.keys:  # the sampler itself may have raised
-            return outcome
-        outcome = task.redone or self._second_look(side_jobs, outcome)
-        while True:
-            if self._outage.is_stale(task) and (outcome.failures or task.job.avoid or outcome.error):
-                outcome = self._outage.redo(side_jobs)
-            if outcome.forms:
-                outcome = self._judge_by_usual_form(side_jobs, outcome)
-            if not self._outage.wait(side_jobs, self._charged(task, _failures_of(task, outcome))):
-                return outcome
-
-    def _second_look(self, side_jobs: SideJobs, outcome: Outcome) -> Outcome:
-        task = side_jobs.task
-        if outcome.garbled:
-            assert outcome.error is not None
-            failure = from_error("error", outcome.error.open())
-            outcome = side_jobs.redo("round trip", round_trip=True)
-            if not outcome.failures:
-                outcome.cured = [(-1, failure)]
-        if (
-            outcome.unchecked and self._loader_state.known_good_keys
-        ):  # an outage, perhaps, before its worker had a witness
-            once = set(range(len(task.keys)))
-            second = side_jobs.redo("checked", once=once, check_first=True, after_outage=True)
-            outcome = second if second.loaded and second.error is None else outcome
-        if not outcome.loaded and not task.over_budget and (task.job.unproven or not self._loader_state.proven):
-            if not self._loader_state.proven and (len(task.keys) >= FAILURES_BEFORE_SEARCH or not task.job.unproven):
-                self._spares.check_that_something_loads(side_jobs)
-            if len(_failures_of(task, outcome)) < len(task.keys):  # its worker gave up early
-                outcome = side_jobs.redo("whole", once=set(outcome.failures))
-        return outcome
-
-    def _judge_by_usual_form(self, side_jobs: SideJobs, outcome: Outcome) -> Outcome:
-        """The worker went by the majority of the batch, which may be the odd ones."""
-        task = side_jobs.task
-        if self._usual_form is None:
-            recent = [key for batch in self._spares.recent for key in batch]
-            keys = spread_keys(self._dataset, task.keys[0], _SAMPLES_OF_THE_USUAL_FORM)
-            keys = keys or recent[:: len(recent) // _SAMPLES_OF_THE_USUAL_FORM + 1]
-            keys = [key for key in keys if not self._loader_state.quarantine.holds(key)]
-            forms = side_jobs.those_that_load("usual form", keys)[1].forms if keys else {}
-            self._usual_form = shapes.usual_form(list(forms.values()))
-        odd = shapes.unusual_ones(outcome.forms, self._usual_form)
-        accused = outcome.forms.keys() & {*outcome.failures, *dict(outcome.redrawn)}
-        if not odd or (outcome.error is None and accused <= odd.keys()):
-            return outcome
-        second = side_jobs.redo(("by the usual form", task.redone_at), usual_form=self._usual_form)
-        return second if second.error is None and second.loaded else outcome
-
-    # Acting on it
-
-    def _rule_on_faults(self, side_jobs: SideJobs, outcome: Outcome) -> Ruling:
-        task = side_jobs.task
-        failures = _failures_of(task, outcome)
-        good_keys = [key for position, key in enumerate(task.keys) if position not in failures]
-        stand_ins = {position: task.keys[source] for position, source in outcome.substitutes.items()}
-        batch = outcome.batch
-        if self._loader_state.proven or outcome.loaded or task.over_budget:
-            self._charge(task, failures)
-        if not outcome.loaded and (self._options.on_error == "replace" or not self._loader_state.proven):
-            is_deadly = any(failure.reason in DEADLY_REASONS for failure in failures.values())
-            batch, spare_keys = self._spares.make_batch(side_jobs, self._delivered, self._budget.epoch_size, is_deadly)
-            self._charge(task, failures)
-            stand_ins = dict(enumerate(spare_keys)) if self._options.on_error == "replace" else {}
-        self._budget.seen += len(task.keys)
-        self._record(task, failures, stand_ins)
-        self._record_cures(task, outcome, failures)
-        if not outcome.loaded and not stand_ins:
-            return Ruling(dropped=True)
-        self._substitutions.add(self._delivered, stand_ins)
-        return self._deliver(batch, good_keys if outcome.loaded else [])
-
     def _charged(self, task: Task, failures: Mapping[int, Failure]) -> dict[int, Failure]:
-        """Those that count against `max_bad`."""
+        """The failures that count against `max_bad`."""
         is_accepted = self._loader_state.quarantine.is_accepted
         return {position: failure for position, failure in failures.items() if not is_accepted(task.keys[position])}
 
-    def _charge(self, task: Task, failures: Mapping[int, Failure]) -> None:
+    def _charge(self, task: Task, failures: Mapping[int, Failure], seen: int) -> None:
+        """Raises Fatal if they pass `max_bad`. `seen` counts the epoch's samples, with this task's."""
         budget, charged = self._budget, self._charged(task, failures)
         self._loader_state.proven |= not task.over_budget
         for position, failure in charged.items():
             budget.charge(identify(task.keys[position]), failure)
         if charged and (task.over_budget or budget.spent > budget.allowed):
             self._record(task, failures, None)
-            seen = budget.seen + len(task.keys) * (not self._is_stream)
-            raise Fatal(
-                self._too_many(
-                    f"{count(budget.spent, 'bad sample')} among the {seen} of this epoch so far, "
-                    f"and max_bad={self._options.max_bad!r} allows {budget.allowed}"
-                )
+            text = (
+                f"{count(budget.spent, 'bad sample')} among the {seen} of this epoch so far, "
+                f"and max_bad={self._options.max_bad!r} allows {budget.allowed}"
             )
+            raise Fatal(self._too_many(text))
+
+    def _is_keyed_by_position(self, failure: Failure) -> bool:
+        """Such a key means nothing in another epoch, so it isn't saved."""
+        return False
 
     def _record(self, task: Task, failures: Mapping[int, Failure], stand_ins: dict[int, Any] | None) -> None:
-        """With no `stand_ins`, the batch isn't delivered."""
-        budget, loader_state = self._budget, self._loader_state
-        lost_before = loader_state.substituted + loader_state.skipped
-        self._incidents.record(task, self._delivered, failures, stand_ins)
-        accepted = len(failures) - len(self._charged(task, failures))
-        budget.lost_draws += max(0, loader_state.substituted + loader_state.skipped - lost_before - accepted)
+        """With no `stand_ins`, the batch isn't delivered. Raises Fatal if too many draws have been lost."""
+        budget = self._budget
+        budget.lost_draws += self._incidents.record(
+            task, self._delivered, failures, stand_ins, self._is_keyed_by_position
+        )
         if stand_ins is not None and failures and budget.lost_draws > budget.allowed_draws:
-            raise Fatal(
-                self._too_many(
-                    f"{budget.lost_draws} of the {budget.seen} draws of this epoch so far were of bad samples, and "
-                    f"max_bad={self._options.max_bad!r} allows {budget.allowed_draws}. The sampler keeps drawing "
-                    f"the same {count(budget.spent, 'bad sample')}"
-                )
+            text = (
+                f"{budget.lost_draws} of the {budget.seen} draws of this epoch so far were of bad samples, and "
+                f"max_bad={self._options.max_bad!r} allows {budget.allowed_draws}. The sampler keeps drawing "
+                f"the same {count(budget.spent, 'bad sample')}"
             )
+            raise Fatal(self._too_many(text))
 
-    def _record_cures(self, task: Task, outcome: Outcome, failures: Mapping[int, Failure]) -> None:
-        for position, failure in outcome.cured:
+    def _record_cures(self, task: Task, faults: Faults, failures: Mapping[int, Failure]) -> None:
+        for position, failure in faults.cured:
             self._incidents.record_cure(task, task.keys[position] if position >= 0 else NO_KEY, failure)
-        for position, failure in (*outcome.redrawn, *task.redrawn.items()):
+        for position, failure in (*faults.redrawn, *task.redrawn.items()):
             if position not in failures:
                 self._incidents.record_redraw(task, task.keys[position] if position >= 0 else NO_KEY, failure)
         for position in sorted(task.job.once):
@@ -239,11 +152,6 @@ class Judge:
     def _too_many(self, text: str) -> TooManyBadSamples:
         causes = self._budget.causes()
         listed = "".join(f"\n  {number} x {failure.line} {failure.hint}".rstrip() for failure, number in causes[:5])
-        if self._outage.waited_in_vain:
-            text += (
-                f". {self._outage.waited_in_vain} of them had loaded earlier in this run, and did not again in "
-                f"{duration(self._options.recovery_timeout)} (recovery_timeout), so part of the storage may be down"
-            )
         error = TooManyBadSamples(
             f"{self._reporter.origin()}: {text}. Repair them (loader.health.quarantine lists them), or raise "
             f"max_bad; None is no limit. The commonest causes:{listed}"
@@ -251,22 +159,8 @@ class Judge:
         error.__cause__ = causes[0][0].error.open() if causes else None
         return error
 
-    def _nothing_loads(self, task: Task, outcome: Outcome, lack: NoSpares) -> BaseException:
-        if lack.error is not None:
-            return self._error_of(task, Outcome(error=lack.error))
-        position, failure = next(iter(_failures_of(task, outcome).items()))
-        return original_error(
-            failure,
-            f"Raised in {self._reporter.origin(task.worker, task.keys[position])}. All {lack.tried} of the "
-            "samples that were tried failed, so none is quarantined: the fault is in the code or the storage.",
-        )
-
-
-def _failures_of(task: Task, outcome: Outcome) -> dict[int, Failure]:
-    known = {position: recalled(record) for position, record in task.known.items()}
-    return dict(sorted({**known, **outcome.failures, **task.convicted}.items()))
-
 
 def recalled(record: Record) -> Failure:
+    """The failure of a quarantined sample that was not loaded this time."""
     error = RemoteError(f"{record.error}\n{record.traceback}")
     return Failure(record.reason, record.error, record.traceback, record.reason + KNOWN, PickledError(error))

@@ -148,7 +148,7 @@ class _Supervisor:
         row = self._status_page.workers[worker]
         is_restart = row[PID] != 0 and not is_retry
         options = self._config.options
-        stall = Stall(options.sample_timeout, self._config.is_stream, self._pace)
+        stall = Stall(options.sample_timeout, self._config.may_wait_for_data, self._pace)
         watched = WatchedWorker(worker, self._status_page, stall, options.budget_bytes)
         try:
             trainers_end = watched.start(self._method, self._source, self._status_file)

@@ -59,7 +59,7 @@ class MemoryWatch:
     def __init__(self, config: SupervisorConfig, status_page: StatusPage, warn: Callable[[str], None]) -> None:
         self._budget = config.options.budget_bytes
         self._acts = config.options.memory_budget is not None
-        self._is_stream = config.is_stream
+        self._may_wait_for_data = config.may_wait_for_data
         self._status_page = status_page
         self._warn = warn
         self._limits = Limits(SYSTEM_ROOT)
@@ -109,7 +109,7 @@ class MemoryWatch:
         largest = memory.largest_recyclable(loads, budget)
         if largest is not None:
             self._status_page.workers[largest][RECYCLE] = FOR_MEMORY
-            if not self._is_stream:  # whose items in hand may be the only copies
+            if not self._may_wait_for_data:  # whose items in hand may be the only copies
                 self._status_page.workers[largest][STOP] = FOR_MEMORY
         elif memory.fresh_total(loads) > budget:
             for watched in busy:
@@ -133,7 +133,7 @@ class MemoryWatch:
         if not self._acts or limit is None:
             return
         nearest = limit
-        if self._budget is not None and self._is_stream and self._budget - total < limit.room:
+        if self._budget is not None and self._may_wait_for_data and self._budget - total < limit.room:
             nearest = Limit("memory_budget", self._budget, self._budget - total)  # recycling may cost it its state
         if (self._budget is None or nearest is not limit) and self._trend.warning_is_due(nearest.room):
             left = duration(nearest.room / self._trend.rate)
@@ -145,7 +145,7 @@ class MemoryWatch:
             self._act_at_brink(watched_workers, limit, total)
 
     def _act_at_brink(self, watched_workers: Collection[WatchedWorker], limit: Limit, total: int) -> None:
-        if not self._is_stream:  # its worker may hold the only copy of a replay buffer
+        if not self._may_wait_for_data:  # its worker may hold the only copy of a replay buffer
             for watched in watched_workers:
                 if watched.row[PHASE] in _IN_USER_CODE and watched.growth_in_sample > max(
                     2 * limit.room, limit.total / 8
@@ -160,7 +160,7 @@ class MemoryWatch:
                 return
         if not self._warned_of_brink and limit.room < memory.brink(limit.total, 0):
             self._warned_of_brink = True
-            why = "a stream could lose its state" if self._is_stream else "that wouldn't help"
+            why = "a stream could lose its state" if self._may_wait_for_data else "that wouldn't help"
             self._warn(
                 f"only {size(limit.room)} of {limit.name} ({size(limit.total)}) is left. The workers hold "
                 f"{size(total)}, and are not being recycled because {why}."

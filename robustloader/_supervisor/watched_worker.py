@@ -13,7 +13,7 @@ import psutil
 
 from .._core.faults import Death, Phase
 from .._core.hangs import Stall
-from .._platform import forks, libc, lifelines, processes, signals
+from .._platform import descriptions, forks, libc, lifelines, processes, signals
 from .._platform.memory import Gauge, anonymous_bytes
 from .._platform.processes import Descriptor
 from .._transport.channel import close_all, socket_pair
@@ -95,7 +95,9 @@ class WatchedWorker:
             on_failure.pop_all()
         self.pid = row[PID] = self._child.pid
         tolerance = (self._budget or 4 << 30) // 100
-        self._gauge = Gauge(self.pid, row, tolerance, time_share=0.02 if self._budget else 0.002)
+        self._gauge = Gauge(
+            self.pid, row[INHERITED : INHERITED + 1], tolerance, time_share=0.02 if self._budget else 0.002
+        )
         self._fds.remove(trainers_end)
         return trainers_end
 
@@ -196,11 +198,11 @@ class WatchedWorker:
             if status >= 0:
                 death = self._death(f"exited with status {status}", "crash")
             elif -status in _CRASH_SIGNALS:
-                death = self._death(f"crashed with {signals.name_of(-status)}", "crash")
+                death = self._death(f"crashed with {descriptions.signal_name(-status)}", "crash")
             elif -status == signal.SIGKILL:
                 death = self._death(*explain_sigkill(self, time.monotonic()))
             else:
-                death = self._death(f"was killed by {signals.name_of(-status)}", None)
+                death = self._death(f"was killed by {descriptions.signal_name(-status)}", None)
         stack = self.stack(crashed=death.reason == "crash") if death.reason else Stack()
         facts = {"stack": stack.text, "place": stack.place or death.how, "trace": stack.trace}
         return dataclasses.replace(death, draws=bool(self.row[DRAWS]), **facts)  # type: ignore[arg-type]

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from .._core.jobs import Job, Outcome
-from .arena import Changes
-
-if TYPE_CHECKING:
-    from .._core.faults import Failure
-    from .._core.options import Options
-    from .._core.pickled_error import PickledError
-    from .._core.stream_history import StreamHistory
-    from .._platform.generators import RngState
-    from .encoding import Sealed
+from .._core.answers import Answer, Batch, StreamProgress
+from .._core.faults import Failure
+from .._core.jobs import Job
+from .._core.options import Options
+from .._core.pickled_error import PickledError
+from .._core.rng_state import RngState
+from .._core.stream_history import StreamHistory
 
 
 class SupervisorConfig(NamedTuple):
@@ -22,7 +19,7 @@ class SupervisorConfig(NamedTuple):
     trainer_pid: int
     start_method: str
     workers: int
-    is_stream: bool
+    may_wait_for_data: bool
     options: Options
 
 
@@ -86,7 +83,7 @@ class FindPosition(NamedTuple):
     """The same for a stream, which answers before it is sent any job."""
 
     job: Job  # the next, for its epoch and batch size
-    keys: Sealed
+    keys: Any  # encoded
     rng: RngState | None
     history: StreamHistory
     cause: Failure
@@ -98,8 +95,8 @@ class JobMessage(NamedTuple):
     """A job, if there is one, and news of the worker's blocks."""
 
     job: Job | None
-    keys: Sealed | None
-    known_good_keys: Sealed | None
+    keys: Any  # encoded
+    known_good: Any  # encoded fields of the job, if the worker may lack them
     freed: list[int]
     kept: list[int]
 
@@ -116,18 +113,23 @@ class JobMessage(NamedTuple):
 
 
 class Result(NamedTuple):
-    """Comes with the descriptors of new blocks."""
+    """The answer to a job."""
 
-    job: int
-    outcome: Outcome
-    changes: Changes
+    serial: int
+    answer: Answer
+    rng: RngState | None = None  # the worker's generators afterwards, if the job moved them
+    progress: StreamProgress | None = None
 
-    def flatten(self) -> tuple[Any, ...]:
-        return (self.job, vars(self.outcome), *self.changes)
+    def flatten(self, changes: tuple[Any, ...]) -> tuple[Any, ...]:
+        """With the changes to the worker's arena. A clean batch goes as plain values, which pickle faster."""
+        answer, progress = self.answer, self.progress and tuple(self.progress)
+        content, other = (answer.content, None) if type(answer) is Batch else (None, answer)
+        return (self.serial, content, other, self.rng, progress, tuple(changes))
 
     @staticmethod
-    def rebuild(flat: tuple[Any, ...]) -> Result:
-        return Result(flat[0], Outcome(**flat[1]), Changes(*flat[2:]))
+    def rebuild(flat: tuple[Any, ...]) -> tuple[Result, tuple[Any, ...]]:
+        serial, content, other, rng, progress, changes = flat
+        return Result(serial, other or Batch(content), rng, progress and StreamProgress(*progress)), changes
 
 
 class Unstartable(NamedTuple):

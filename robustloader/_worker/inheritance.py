@@ -9,7 +9,7 @@ import os
 from typing import Any, Iterator
 
 from .._core.text import one_line
-from .._sources.stream.attributes import Attributes
+from .._sources.attributes import Attributes
 
 
 class Inheritance:

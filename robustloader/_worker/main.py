@@ -10,17 +10,19 @@ import time
 from collections import deque
 from typing import Any, Callable, Sequence
 
+from .._core.answers import Answer, Batch, FatalError, NotReady, Outage, OutageTimedOut, faults_of
 from .._core.faults import Failure, Phase
-from .._core.jobs import Job, LoaderSpec, Outcome
+from .._core.jobs import Job
 from .._core.pickled_error import PickledError, format_error
 from .._core.text import duration, show_error, size
 from .._platform import generators, processes
 from .._platform.heap import Heap
 from .._platform.pages import map_shared
 from .._sources import failures
-from .._sources.fetchers import fetch_patiently, make_fetcher
+from .._sources.choice import source_for
 from .._sources.heartbeat import CLOSE_FILES, Exhausted, Heartbeat, Stopped
-from .._sources.stream.fetcher import StreamFetcher
+from .._sources.outages import fetch_until
+from .._sources.spec import LoaderSpec
 from .._transport import encoding
 from .._transport.arena import Arena
 from .._transport.channel import Channel, close_all, wait_for
@@ -81,7 +83,7 @@ class _Loop:
         processes.remove_openmp_file(os.getpid())
         self._arena = Arena(self._await_returns)
         self._packaging = ArenaPackaging(self._arena)
-        self._fetcher = make_fetcher(spec, heartbeat, self._packaging)
+        self._fetcher = source_for(spec).make_fetcher(heartbeat, self._packaging)
         self._memory_budget = MemoryBudget(status_page, heartbeat, budget) if budget else None
         self._rng = generators.capture()
 
@@ -139,29 +141,23 @@ class _Loop:
         if isinstance(message, Resume):
             return True
         if isinstance(message, FindPosition):
-            assert isinstance(self._fetcher, StreamFetcher)
-            job = self._begin(message.job)
-            keys = encoding.decode(message.keys)
-            outcome = self._fetcher.find_position(
-                job, keys, message.history, message.cause, self._rng, message.deadly, message.resuming
-            )
+            self._begin(message.job)
+            answer = self._fetcher.find_position(message, encoding.decode(message.keys), self._rng)
+            result = Result(message.job.serial, answer)
         else:
-            order: JobMessage = message
-            if order.job is None or order.keys is None:
+            if message.job is None:
                 return True
-            job = self._begin(order.job)
-            if order.known_good_keys is not None:
-                known_good_keys, good_batch = encoding.decode(order.known_good_keys)
-                job = job._replace(known_good_keys=known_good_keys, good_batch=good_batch)
-            outcome = self._make_batch(job, encoding.decode(order.keys))
+            job = self._begin(message.job)
+            if message.known_good is not None:
+                job = job._replace(**encoding.decode(message.known_good))
+            result = self._do(job, encoding.decode(message.keys))
         changes, fds = self._arena.end_batch()
 
         def with_copies() -> object:
-            return Result(job.serial, outcome, self._arena.copy_out(changes)).flatten()
+            return result.flatten(self._arena.copy_out(changes))
 
-        _send(self._channel, self._heartbeat, Result(job.serial, outcome, changes).flatten(), fds, with_copies)
-        # An outage may be this process's fault. A stream has waited one out in place, to keep its memory.
-        return outcome.not_ready is None and (outcome.outage is None or isinstance(self._fetcher, StreamFetcher))
+        _send(self._channel, self._heartbeat, result.flatten(changes), fds, with_copies)
+        return not isinstance(result.answer, (Outage, NotReady))
 
     def _begin(self, job: Job) -> Job:
         self._heartbeat.beat(Phase.WAITING)
@@ -170,27 +166,27 @@ class _Loop:
             self._memory_budget.before_batch()
         return job
 
-    def _make_batch(self, job: Job, keys: Any) -> Outcome:
+    def _do(self, job: Job, keys: Any) -> Result:
         self._heartbeat.is_replaceable = self._row[BATCHES] > 0 and not job.once
         if job.wait:
-            outcome = fetch_patiently(self._fetcher, self._heartbeat, job, keys, job.wait, quiet=True)
+            answer = fetch_until(self._fetcher, self._heartbeat, job, keys, job.wait, quiet=True)
         else:
-            outcome = self._fetcher.fetch(job, keys, self._rng)
+            answer = self._fetcher.fetch(job, keys, self._rng)
         self._row[PHASE] = Phase.BATCH
-        if outcome.batch is not None:
-            outcome.batch = encoding.seal(outcome.batch, self._arena)
+        if isinstance(answer, Batch):
+            answer.content = encoding.seal(answer.content, self._arena)
             self._packaging.steering.note_batch(self._arena)
             if self._arena.copied:
                 self._heap.expect(self._arena.copied)
-        if (outcome.failures or outcome.cured or outcome.outage) and (hint := self._inheritance.hint()):
-            _add_hint(outcome, hint)
-        state = generators.capture()
+        if type(answer) is not Batch:
+            _add_hint(answer, self._inheritance.hint)
+        state, moved_to = generators.capture(), None
         if state != self._rng:
-            outcome.rng = self._rng = state
+            moved_to = self._rng = state
         if self._memory_budget is not None and (error := self._memory_budget.after_batch()) is not None:
-            outcome.broken = PickledError(error)
+            answer = FatalError(PickledError(error))
         self._row[BATCHES] += 1
-        return outcome
+        return Result(job.serial, answer, moved_to, self._fetcher.take_progress())
 
     def _make_room(self) -> None:
         row = self._row
@@ -210,13 +206,18 @@ def _recycled_for(exhausted: Exhausted) -> Recycled:
     return Recycled(f"{why}, whose limit is {limit}: {show_error(exhausted.error)}", "descriptors", CLOSE_FILES)
 
 
-def _add_hint(outcome: Outcome, hint: str) -> None:
+def _add_hint(answer: Answer, find_hint: Callable[[], str]) -> None:
+    faults, has_outage = faults_of(answer), isinstance(answer, (Outage, OutageTimedOut))
+    if not (faults.bad or faults.cured or has_outage) or not (hint := find_hint()):
+        return
+
     def hinted(failure: Failure) -> Failure:
         return dataclasses.replace(failure, hint=f"{failure.hint} {hint}".strip())
 
-    outcome.failures = {at: hinted(failure) for at, failure in outcome.failures.items()}
-    outcome.cured = [(at, hinted(failure)) for at, failure in outcome.cured]
-    outcome.outage = outcome.outage and hinted(outcome.outage)
+    faults.bad = {at: hinted(failure) for at, failure in faults.bad.items()}
+    faults.cured = [(at, hinted(failure)) for at, failure in faults.cured]
+    if isinstance(answer, (Outage, OutageTimedOut)):
+        answer.failure = hinted(answer.failure)
 
 
 def _send(

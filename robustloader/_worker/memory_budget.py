@@ -11,7 +11,7 @@ from .._core.text import size
 from .._platform.heap import return_freed_memory
 from .._platform.memory import Gauge
 from .._sources.heartbeat import Heartbeat, Stopped
-from .._transport.status_page import BATCHES, CLAIM, FOR_MEMORY, FRESH, GROWTH, RECYCLE, SIZE, StatusPage
+from .._transport.status_page import BATCHES, CLAIM, FOR_MEMORY, FRESH, GROWTH, INHERITED, RECYCLE, SIZE, StatusPage
 
 _LONGEST_WAIT = 10.0  # the worker that should make room may be waiting for the trainer, and that for us
 
@@ -23,7 +23,10 @@ class MemoryBudget:
         self._row = heartbeat.row
         self._budget = budget
         self._gauge = Gauge(
-            os.getpid(), heartbeat.row, tolerance=budget // (50 * len(status_page.workers)), time_share=0.05
+            os.getpid(),
+            heartbeat.row[INHERITED : INHERITED + 1],
+            tolerance=budget // (50 * len(status_page.workers)),
+            time_share=0.05,
         )
         self._before = self._measure()
 

@@ -7,13 +7,13 @@ import pickle
 from collections import deque
 from typing import Any, NamedTuple
 
+from ..._core.answers import Batch, faults_of
 from ..._core.budget import Budget
-from ..._core.jobs import Outcome
 from ..._core.keys import identify
+from ..._core.rng_state import RngState
 from ..._core.stream_history import Checkpoint, EpochState, Step, StreamHistory
 from ..._core.tasks import Task
 from ..._platform import generators
-from ..._platform.generators import RngState
 from ..._sources.fingerprint import fingerprint
 from .plain import NotPlain, plain_key, plain_rng, rng_from
 
@@ -56,18 +56,18 @@ class EpochPosition:
         task.index, self.drawn = self.drawn, self.drawn + 1
         self.outstanding[task.index] = Drawn(task.keys, sorted(task.job.avoid), sorted(task.job.once))
 
-    def note_handled(self, task: Task, outcome: Outcome, delivered: bool) -> None:
+    def note_handled(self, task: Task, delivered: bool) -> None:
         drawn = self.outstanding.pop(task.index, None)
         if drawn is None:
             return
         worker = task.worker or 0
         self.last, self.next_worker = (task.index, drawn.keys), (worker + 1) % len(self.histories)
         self.delivered += delivered
-        self.worker_rngs[worker] = outcome.rng or self.worker_rngs[worker]
-        if outcome.step is not None:
-            self.histories[worker].advance(Step(*outcome.step))
-        elif delivered and outcome.loaded:
-            self.spares.append((task.index, sorted({*task.job.avoid, *outcome.failures})))
+        self.worker_rngs[worker] = task.rng or self.worker_rngs[worker]
+        if task.progress is not None:
+            self.histories[worker].advance(Step(*task.progress.step))
+        elif delivered and isinstance(task.answer, Batch):
+            self.spares.append((task.index, sorted({*task.job.avoid, *faults_of(task.answer).bad})))
 
     def save(self) -> dict[str, Any]:
         known = {index: drawn.keys for index, drawn in self.outstanding.items()}

@@ -7,12 +7,11 @@ import weakref
 from dataclasses import replace
 from typing import Any
 
-from ..._api.protection import Protection
-from ..._core.jobs import Outcome
-from ..._core.tasks import Runner, Task
+from ..._core.tasks import Task
 from ..._platform import generators, torch_internals
 from ..._sources.fingerprint import fingerprint
-from ..iterator import END, LoaderIterator
+from ..iterator import END, LoaderIterator, Settings
+from ..runner import Runner
 from .epoch_position import EpochPosition, load_histories
 from .plain import plain_rng, rng_from
 from .samplers import generator_states, sampler_state, set_generator_states, set_sampler_state
@@ -21,12 +20,12 @@ from .samplers import generator_states, sampler_state, set_generator_states, set
 class ResumableIterator(LoaderIterator):
     _keeps_epoch_position = True
 
-    def __init__(self, loader: Any, protection: Protection, saved: dict[str, Any] | None) -> None:
+    def __init__(self, loader: Any, settings: Settings, saved: dict[str, Any] | None) -> None:
         self._saved = saved
         self._loader = weakref.ref(loader)
         self._rng_at_entry = generators.capture()
         self._note_sampler(loader)
-        super().__init__(loader, protection)
+        super().__init__(loader, settings)
 
     def _note_sampler(self, loader: Any) -> None:
         self._before_iter = {"sampler": sampler_state(loader), "rng_before_iter": plain_rng(generators.capture())}
@@ -58,16 +57,14 @@ class ResumableIterator(LoaderIterator):
         else:
             mark.load(saved)
             is_own = saved["rank"] == torch_internals.rank()
-            spares = []
-            if not self._spec.is_stream:
-                spares = self._draw_again(saved, check=is_own)
+            spares = self._source.resume_sampler(lambda: self._draw_again(saved, check=is_own))
             self._judge.resume(mark.delivered, spares)
             self._num_yielded = mark.delivered
             # With workers the trainer's generators are its own affair, unless the sampler draws from them as it goes.
             shares_them = not self._num_workers or len(mark.rng_before_draw) > 1
             generators.restore(rng_from(saved["rng"]) if shares_them and is_own else self._rng_at_entry)
             runner.resume(mark.worker_rngs, load_histories(saved), mark.next_worker)
-        mark.trainers_draws = runner.trainers_draws(mark.trainers_draws)
+        runner.follow_trainers_draws(mark.trainers_draws)
         super()._set_going(runner)
 
     def _draw_again(self, saved: dict[str, Any], check: bool) -> list[list[Any]]:
@@ -124,8 +121,8 @@ class ResumableIterator(LoaderIterator):
         mark.note_drawn(self._drawn[-1])
         return True
 
-    def _note_handled(self, task: Task, outcome: Outcome, delivered: bool) -> None:
-        self._mark.note_handled(task, outcome, delivered)
+    def _note_handled(self, task: Task, delivered: bool) -> None:
+        self._mark.note_handled(task, delivered)
         if (loader := self._loader()) is not None:  # another iterator may have been made, for a peek
             vars(loader)["_epoch_position"] = self._mark
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..._core.rng_state import RngState
 from ..._platform import generators
-from ..._platform.generators import RngState
 
 
 class NotPlain(ValueError):

@@ -7,18 +7,33 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..._core import shapes
+from ..._core.answers import (
+    Answer,
+    Batch,
+    BatchError,
+    Faults,
+    NoGoodSample,
+    Outage,
+    Ready,
+    SpareBatch,
+    TrialResult,
+    as_flawed,
+)
 from ..._core.budget import length_of
 from ..._core.faults import WHOLE_BATCH, Phase
-from ..._core.jobs import Job, LoaderSpec, Outcome, Purpose
+from ..._core.jobs import Job, Purpose
 from ..._core.pickled_error import PickledError
+from ..._core.rng_state import RngState
 from ..._platform import generators
-from ..._platform.generators import RngState
+from ..._transport.messages import FindPosition
 from ..._transport.status_page import PASSED
 from .. import failures
 from ..assembly import Assembler, Packaging
 from ..attempts import try_known_good
 from ..draft import Draft, duplicate
-from ..heartbeat import Heartbeat, Outage, RaiseError
+from ..heartbeat import Heartbeat, RaiseError, StorageDown
+from ..interface import Fetcher
+from ..spec import LoaderSpec
 from .loading import Batched, KeyLoader, StartOver, are_samples
 from .review import KnownGoodBatch, SampleReview
 
@@ -26,7 +41,7 @@ _BATCHES_HELD = 4  # after a fault, since the trainer may ask for that batch aga
 _MOST_RESTARTS = 8  # of one batch, beyond one for each sample
 
 
-class KeyFetcher:
+class KeyFetcher(Fetcher):
     def __init__(self, spec: LoaderSpec, heartbeat: Heartbeat, packaging: Packaging) -> None:
         self._spec = spec
         self._heartbeat = heartbeat
@@ -40,37 +55,39 @@ class KeyFetcher:
         self._loads_repeat: bool | None = None
         self._spares: list[tuple[Any, Any]] = []  # keys and samples, if a second load would differ
 
-    def fetch(self, job: Job, keys: Any, start: RngState) -> Outcome:
-        """`keys` is what the sampler gave, and `start` the generators' present state."""
+    def fetch(self, job: Job, keys: Any, start: RngState) -> Answer:
         if job.known_good_keys:
             self._known_good_keys.given, self._known_good_batch.given = job.known_good_keys, job.good_batch
         if job.epoch != self._epoch:
             self._epoch, self._spares = job.epoch, []
             self._first_loads.clear()
-        if job.aside is None:
+        if job.side_seed is None:
             return self._fetch(job, keys, start)
         with generators.preserved():
-            generators.seed(self._spec.base_seed, job.aside)
+            generators.seed(self._spec.base_seed, job.side_seed)
             return self._fetch(job, keys, generators.capture())
 
-    def _fetch(self, job: Job, given: Any, start: RngState) -> Outcome:
+    def find_position(self, request: FindPosition, keys: Any, rng: RngState) -> Answer:
+        return Ready()  # each job has its keys
+
+    def _fetch(self, job: Job, given: Any, start: RngState) -> Answer:
         is_one_key = not self._spec.batched and job.purpose < Purpose.TRIAL
         keys = [given] if is_one_key else given if type(given) is list else list(given)
         self._known_good_keys.nearby, self._known_good_keys.were_lacking = keys, False
         try:
             if job.check_first:
                 self._check_storage(job)
-            outcome = self._serve(job, keys, given, start) if job.purpose else self._make(job, keys, given, start)
+            answer = self._serve(job, keys, given, start) if job.purpose else self._make(job, keys, given, start)
         except RaiseError as raised:
-            return raised.outcome
-        except Outage as outage:
+            return raised.answer
+        except StorageDown as outage:
             generators.restore(start)
-            return Outcome(outage=outage.failure)
-        if self._known_good_keys.were_lacking and (not outcome.loaded or outcome.error is not None):
-            outcome.unchecked = True
-        return outcome
+            return Outage(outage.failure)
+        if self._known_good_keys.were_lacking and isinstance(answer, (NoGoodSample, BatchError)):
+            answer.unchecked = True
+        return answer
 
-    def _make(self, job: Job, keys: list[Any], given: Any, start: RngState) -> Outcome:
+    def _make(self, job: Job, keys: list[Any], given: Any, start: RngState) -> Answer:
         if job.sift:
             self._sift(job, keys)
         review = SampleReview(self._heartbeat, self._loader, self._known_good_batch, job, keys, start)
@@ -81,8 +98,8 @@ class KeyFetcher:
                 generators.restore(start)
         raise RaiseError(RuntimeError("the samples of this batch load at one moment and fail at the next"))
 
-    def _make_once(self, job: Job, keys: list[Any], given: Any, start: RngState, review: SampleReview) -> Outcome:
-        draft: Draft | Outcome
+    def _make_once(self, job: Job, keys: list[Any], given: Any, start: RngState, review: SampleReview) -> Answer:
+        draft: Draft | Answer
         if job.redraws:
             self._loader.redraw(job, WHOLE_BATCH)
         if self._loader.load_many is not None:
@@ -93,7 +110,7 @@ class KeyFetcher:
             )
         else:
             draft = self._loader.load(job, keys, start)
-        if isinstance(draft, Outcome):
+        if not isinstance(draft, Draft):
             return draft
         if draft.failures:
             if self._known_good_keys.were_lacking and not job.unproven:
@@ -102,7 +119,7 @@ class KeyFetcher:
                 self._check_storage(job)  # another may have begun since the first check
         return self._finish(job, keys, draft, review)
 
-    def _finish(self, job: Job, keys: list[Any], draft: Draft, review: SampleReview) -> Outcome:
+    def _finish(self, job: Job, keys: list[Any], draft: Draft, review: SampleReview) -> Answer:
         if job.usual_form:
             draft.usual_form = job.usual_form
         self._assembler.screen(draft, review)
@@ -111,14 +128,15 @@ class KeyFetcher:
         if draft.held:
             self._loader.hold(keys, draft)
         candidates = self._copy_before_collating(draft)
-        outcome = self._assembler.assemble(draft, review)
-        if review.retried:
-            outcome.cured = [*outcome.cured, *(each for each in review.retried.items() if each[0] not in draft.bad)]
-        if outcome.loaded and outcome.error is None and keys:
+        answer = self._assembler.assemble(draft, review)
+        if review.retried and isinstance(answer, Batch):
+            answer = as_flawed(answer)
+            answer.faults.cured += [each for each in review.retried.items() if each[0] not in draft.bad]
+        if isinstance(answer, Batch) and keys:
             self._note_good(keys, draft, candidates)
-        if (draft.held or self._held_batches) and job.aside is None:
+        if (draft.held or self._held_batches) and job.side_seed is None:
             self._release_old(keys if draft.held else [])
-        return outcome
+        return answer
 
     def _copy_before_collating(self, draft: Draft) -> dict[int, Any]:
         """The samples that are to be kept if the batch turns out well."""
@@ -149,7 +167,7 @@ class KeyFetcher:
 
     # Through `__getitems__`
 
-    def _load_together(self, job: Job, keys: list[Any], given: Any) -> Draft | Outcome:
+    def _load_together(self, job: Job, keys: list[Any], given: Any) -> Draft | Answer:
         """Its samples are loaded one by one only to find the bad ones."""
         draft = Draft([], job.avoid, job.once)
         for position in sorted(job.redraws.keys() - {WHOLE_BATCH}) if job.redraws else ():
@@ -182,14 +200,14 @@ class KeyFetcher:
                 for position, sample in zip(good, together.samples):
                     draft.samples[position] = sample
 
-    def _load_together_again(self, keys: list[Any], given: Any, draft: Draft, start: RngState) -> Draft | Outcome:
+    def _load_together_again(self, keys: list[Any], given: Any, draft: Draft, start: RngState) -> Draft | Answer:
         """When each sample loads alone, or `__getitems__` makes the batch itself."""
         if draft.bad and not draft.good():
             return draft
-        substitutes = draft.substitutes() if self._spec.options.on_error == "replace" else {}
+        rules = self._spec.options.rules
+        substitutes = rules.substitutes(len(keys), draft.bad)
         if draft.bad:
-            positions = range(len(keys)) if substitutes else draft.good()
-            given = [keys[substitutes.get(position, position)] for position in positions]
+            given = [keys[position] for position in rules.line_up(len(keys), draft.bad)]
         generators.restore(start)
         samples, error = self._loader.call_getitems(given, draft)
         if error is not None:
@@ -201,7 +219,7 @@ class KeyFetcher:
     def _draw_together_again(self, given: Any, draft: Draft, start: RngState, error: BaseException) -> Any:
         failure = failures.from_error("error", error)
         if self._known_good_keys.objection(self._first_loads.probe):
-            raise Outage(failure)
+            raise StorageDown(failure)
         for _ in self._loader.attempts.new_draws(failure) if generators.capture() != start else ():
             samples, failed = self._loader.call_getitems(given, draft)
             if failed is None:
@@ -210,7 +228,7 @@ class KeyFetcher:
                 return samples
         raise RaiseError(error)
 
-    def _adopt(self, result: Any, keys: list[Any], draft: Draft, start: RngState) -> Draft | Outcome:
+    def _adopt(self, result: Any, keys: list[Any], draft: Draft, start: RngState) -> Draft | Answer:
         self._heartbeat.row[PASSED] = 1
         if are_samples(result, len(keys)):
             draft.take(result)
@@ -226,11 +244,11 @@ class KeyFetcher:
             self._known_good_keys.note(keys[0])
         return self._collate_whole(result, draft, {})
 
-    def _collate_whole(self, content: Any, draft: Draft, substitutes: dict[int, int]) -> Outcome:
+    def _collate_whole(self, content: Any, draft: Draft, substitutes: dict[int, int]) -> Answer:
         batch, error = self._heartbeat.attempt(self._assembler.collate, content)
         if error is not None:
-            return Outcome(error=PickledError(error))
-        return draft.outcome(batch=batch, substitutes=substitutes)
+            return BatchError(PickledError(error))
+        return draft.as_batch(batch, substitutes)
 
     # Evidence
 
@@ -245,7 +263,7 @@ class KeyFetcher:
                 self._heartbeat.beat(Phase.LOADING, position)
                 _, error = self._heartbeat.attempt(self._first_loads.probe, keys[position])
                 if error is None or self._known_good_keys.objection(self._first_loads.probe, [keys[position]]):
-                    raise Outage(draft.failures[position])
+                    raise StorageDown(draft.failures[position])
 
     def _check_storage(self, job: Job) -> None:
         """Take a good sample through every step. If that hangs or crashes too, the heartbeat shows it."""
@@ -256,7 +274,7 @@ class KeyFetcher:
             if objection is None or not job.after_outage:
                 return
         assert objection is not None
-        raise Outage(objection)
+        raise StorageDown(objection)
 
     def _sift(self, job: Job, keys: list[Any]) -> None:
         """Let a sample that kills the worker do so while the heartbeat names it."""
@@ -270,26 +288,27 @@ class KeyFetcher:
 
     # Jobs that aren't a batch's own
 
-    def _serve(self, job: Job, keys: list[Any], given: Any, start: RngState) -> Outcome:
+    def _serve(self, job: Job, keys: list[Any], given: Any, start: RngState) -> Answer:
         if job.purpose == Purpose.TRIAL:
             return self._try_keys(job, keys)
         if job.purpose == Purpose.AWAIT:
             if (failure := self._known_good_batch.failure_of_any(keys)) is not None:
-                raise Outage(failure)
-            return Outcome()
+                raise StorageDown(failure)
+            return TrialResult(Faults(), any_loaded=True)
         if self._loads_repeat is None and self._first_loads.reference is not None:
             try_known_good(self._heartbeat, self._see_if_loads_repeat)
         if self._loads_repeat is not False or not self._spares:
             return self._make(job, keys, given, start)
         spares = [self._spares[position % len(self._spares)] for position in range(len(keys))]
-        outcome = self._assembler.assemble(Draft([duplicate(sample) for _, sample in spares]))
-        outcome.spare_keys = [key for key, _ in spares]
-        return outcome
+        answer = self._assembler.assemble(Draft([duplicate(sample) for _, sample in spares]))
+        return (
+            SpareBatch(answer.content, [key for key, _ in spares]) if type(answer) is Batch else NoGoodSample(Faults())
+        )
 
     def _see_if_loads_repeat(self) -> None:
         self._loads_repeat = self._heartbeat.attempt(self._first_loads.loads_repeat)[0]
 
-    def _try_keys(self, job: Job, keys: list[Any]) -> Outcome:
+    def _try_keys(self, job: Job, keys: list[Any]) -> Answer:
         job = job._replace(once=range(len(keys)))
         draft = self._loader.load_carefully(job, keys, Draft([], job.avoid), load=self._first_loads.load_out_of_turn)
         self._assembler.screen(draft)
@@ -300,4 +319,4 @@ class KeyFetcher:
         elif samples:  # nothing is known to collate, so only a hang or a crash would tell anything
             self._heartbeat.beat(Phase.BATCH)
             self._heartbeat.attempt(self._assembler.collate_alone, list(samples.values()))
-        return Outcome(loaded=bool(draft.good()), failures=draft.failures, forms=forms)
+        return TrialResult(Faults(draft.failures, forms=forms), any_loaded=bool(draft.good()))

@@ -11,16 +11,17 @@ from typing import Any, Callable
 
 from ..._core.backoff import retry_pause
 from ..._core.faults import FAILURES_BEFORE_SEARCH, WHOLE_BATCH, Phase
-from ..._core.jobs import Job, LoaderSpec
+from ..._core.jobs import Job
 from ..._core.keys import identify
+from ..._core.rng_state import RngState
 from ..._platform import generators, torch_internals
-from ..._platform.generators import RngState
 from ..._transport.status_page import DRAWS, HAS_HUNG, PASSED, POSITION, STOP
 from .. import failures, files
 from ..attempts import Attempts, KnownGoodKeys, timed_attempt
 from ..draft import Draft
 from ..first_loads import FirstLoads
 from ..heartbeat import Heartbeat, RaiseError, Signal, Stopped
+from ..spec import LoaderSpec
 
 
 class Batched:
@@ -38,7 +39,7 @@ class KeyLoader:
     def __init__(self, spec: LoaderSpec, heartbeat: Heartbeat, own_collate: bool) -> None:
         self._dataset = spec.dataset
         self._heartbeat = heartbeat
-        self._raises = spec.options.on_error == "raise"
+        self._raises = spec.options.rules.raises
         self._retries = spec.options.retries
         self._tracker = generators.Tracker()
         self._has_failed = False
@@ -163,6 +164,7 @@ class KeyLoader:
 
         probe = self.first_loads.probe
         result = self.attempts.load(load_again, keys[position], position, before, probe, is_known_bad, error)
+        self.first_loads.second_loads_fail = self.known_good_keys.load_only_once
         assert result.failure is not None
         if result.is_good:
             (draft.redrawn if result.redrawn else draft.cured).append((position, result.failure))

@@ -9,9 +9,10 @@ from __future__ import annotations
 import logging
 from typing import Any, Mapping
 
+from ..._core.answers import Answer
 from ..._core.budget import Budget
 from ..._core.faults import Failure
-from ..._core.jobs import Outcome, Purpose
+from ..._core.jobs import Purpose
 from ..._core.keys import identify
 from ..._core.tasks import Fatal, Task
 from ..._core.text import count, duration
@@ -33,7 +34,7 @@ class PartialOutage:
         """Whether the batch's failures are from an outage that has ended."""
         return max(task.job.serial, task.redone_at) < self._ended_at
 
-    def redo(self, side_jobs: SideJobs) -> Outcome:
+    def redo(self, side_jobs: SideJobs) -> Answer:
         task, serial = side_jobs.task, side_jobs.runner._next_serial()
         task.known = {
             at: record for at, record in task.known.items() if self._loader_state.quarantine.holds(task.keys[at])
@@ -62,7 +63,7 @@ class PartialOutage:
         except Fatal:
             self.waited_in_vain = len(suspects)
             return False
-        good, _ = side_jobs.those_that_load(("release", label), suspects)
+        good, _ = side_jobs.try_keys(("release", label), suspects)
         for key in good:
             self._budget.refund(identify(key))
             if self._loader_state.quarantine.release(key):

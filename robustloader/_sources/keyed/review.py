@@ -14,13 +14,13 @@ from typing import Any, Callable, Iterable, Sequence
 
 from ..._core.faults import Failure, Phase
 from ..._core.jobs import Job
+from ..._core.rng_state import RngState
 from ..._platform import generators
-from ..._platform.generators import RngState
 from .. import failures
 from ..assembly import Assembler
 from ..attempts import are_alike, is_storage, try_known_good
 from ..draft import Draft, duplicate
-from ..heartbeat import Heartbeat, Outage
+from ..heartbeat import Heartbeat, StorageDown
 from .loading import Batched, KeyLoader, StartOver
 
 _KEYS_TRIED = 3
@@ -127,7 +127,7 @@ class SampleReview:
         else:
             objection = None
         if objection or self._known_good_batch.objection(failure, len(self._keys)):
-            raise Outage(replace(failure, hint="") if failure.reason == "collate" else failure)
+            raise StorageDown(replace(failure, hint="") if failure.reason == "collate" else failure)
 
     def review(self, draft: Draft, positions: Iterable[int], fails: Callable[[int, Any], bool]) -> None:
         """Load each accused sample again, and with new draws if it draws. Acquits those that then pass."""

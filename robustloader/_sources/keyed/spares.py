@@ -10,13 +10,14 @@ import itertools
 from collections import deque
 from typing import Any, Hashable, Iterator
 
+from ..._core.answers import Batch, BatchError, NoGoodSample, SpareBatch, as_flawed
 from ..._core.faults import FAILURES_BEFORE_SEARCH
 from ..._core.jobs import Purpose
 from ..._core.keys import identify
 from ..._core.pickled_error import PickledError
 from ..._observe.loader_state import LoaderState
-from ..sampling import spread_keys
 from .side_jobs import SideJobs
+from .spread import spread_keys
 
 _RECENT_BATCHES = 8
 _LEAST_LOOK_AHEAD, _MOST_LOOK_AHEAD = 4096, 1 << 20  # keys; a sampler can be endless
@@ -38,7 +39,7 @@ class Spares:
     def check_that_something_loads(self, side_jobs: SideJobs) -> None:
         """Tell a bad first episode from a dataset in which nothing loads. Raises NoSpares."""
         keys = spread_keys(self._dataset, side_jobs.task.keys[0], FAILURES_BEFORE_SEARCH)
-        good = side_jobs.those_that_load("spread", keys)[0] if keys else []
+        good = side_jobs.try_keys("spread", keys)[0] if keys else []
         if good:
             self._loader_state.proven, self._loader_state.latest_good = True, good[:1]
         elif keys:
@@ -56,18 +57,21 @@ class Spares:
             keys = list(itertools.islice(itertools.cycle(usable), len(task.keys)))
             if not keys:
                 continue
-            outcome = side_jobs.run(("spares", number), keys, purpose=int(Purpose.SPARES))
+            answer = side_jobs.run(("spares", number), keys, purpose=int(Purpose.SPARES))
             if (
-                outcome.unchecked and self._loader_state.known_good_keys
+                isinstance(answer, (NoGoodSample, BatchError))
+                and answer.unchecked
+                and self._loader_state.known_good_keys
             ):  # the spare may be the only witness of an outage
                 checks = {"check_first": True, "after_outage": True}
-                outcome = side_jobs.run(("checked spares", number), keys, purpose=int(Purpose.SPARES), **checks)
-            if outcome.loaded and outcome.error is None:
-                keys = list(outcome.spare_keys or keys)
-                keys = [keys[outcome.substitutes.get(at, at)] for at in range(len(keys))]
+                answer = side_jobs.run(("checked spares", number), keys, purpose=int(Purpose.SPARES), **checks)
+            if isinstance(answer, Batch):
+                keys = list(answer.keys) if isinstance(answer, SpareBatch) else keys
+                substitutes = as_flawed(answer).substitutes
+                keys = [keys[substitutes.get(at, at)] for at in range(len(keys))]
                 self._found = [] if self.recent else [keys]
-                return outcome.batch, keys
-            error = error or outcome.error
+                return answer.content, keys
+            error = error or (answer.error if isinstance(answer, BatchError) else None)
             failed.update(map(identify, keys))
         raise NoSpares(len(failed), error)
 
@@ -88,7 +92,7 @@ class Spares:
             if not passed:
                 break
             last = passed[0][-1:]
-            if last and identify(last[0]) not in failed and side_jobs.those_that_load(("ahead", step), last)[0]:
+            if last and identify(last[0]) not in failed and side_jobs.try_keys(("ahead", step), last)[0]:
                 yield passed[0]
             failed.update(map(identify, last))
         yield from ([key] for key in self._loader_state.good_batch[:2])

@@ -7,12 +7,14 @@ from collections import deque
 from typing import Any, Callable
 
 from ..._core import shapes
+from ..._core.answers import Answer, Batch, BatchError, FlawedBatch, NoGoodSample, faults_of
 from ..._core.faults import FAILURES_BEFORE_SEARCH, LONGEST_BAD_START
-from ..._core.jobs import LoaderSpec, Outcome
 from ..._core.stream_history import RAISED
 from ..._platform import generators
-from ..assembly import Assembler, RaiseError
+from ..assembly import Assembler
 from ..draft import Draft, duplicate
+from ..heartbeat import RaiseError
+from ..spec import LoaderSpec
 from .cursor import Cursor, Slot
 from .progress import Progress
 from .trials import Trials
@@ -23,7 +25,7 @@ _FORMS_KEPT = 64
 
 class StreamAssembler:
     def __init__(self, spec: LoaderSpec, assembler: Assembler, cursor: Cursor, trials: Trials) -> None:
-        self._on_error = spec.options.on_error
+        self._rules = spec.options.rules
         self._assembler = assembler
         self._cursor = cursor
         self._trials = trials
@@ -38,38 +40,36 @@ class StreamAssembler:
         draft.usual_form = self._usual_form
         for position, slot in enumerate(slots):
             if slot.failure is not None:
-                if self._on_error == "raise":
+                if self._rules.raises:
                     raise RaiseError(slot.failure.error.open())
                 draft.blame(position, slot.failure)
         self._assembler.screen(draft)
         return draft
 
-    def assemble(self, slots: list[Slot], progress: Progress) -> Outcome:
+    def assemble(self, slots: list[Slot], progress: Progress) -> Answer:
         """Raises `Misuse`."""
         trials = self._trials
-        wants_copy = trials.runs_users_code and trials.first is None and self._on_error != "raise"
+        wants_copy = trials.runs_users_code and trials.first is None and not self._rules.raises
         copy = Slot(duplicate(slots[0].item)) if wants_copy and slots[0].item is not None else None
         before = generators.capture() if trials.runs_users_code and not progress.history.collating_draws else None
         draft = self._draft_of(slots)
-        is_due = self._batches >= self._next_look and self._on_error != "raise"
+        is_due = self._batches >= self._next_look and not self._rules.raises
         forms = [shapes.form_of(draft.samples[at]) for at in (0, -1)] if is_due else []
-        outcome = self._assembler.assemble(draft)
+        answer = self._assembler.assemble(draft)
         self._batches += 1
-        if forms and not draft.bad and outcome.error is None:
+        if forms and not draft.bad and isinstance(answer, Batch):
             self._forms.extend(forms)
             self._usual_form = shapes.usual_form(self._forms)
             self._next_look = self._batches + self._batches // 2  # ever more rarely, to cost a clean epoch nothing
         if before is not None and before != generators.capture():
             progress.note(collating_draws=True)
-        if outcome.loaded and outcome.error is None:
+        if isinstance(answer, Batch):
             self._cursor.has_passed = True
             trials.latest = slots[next(iter(draft.good())) if draft.bad else 0]
             self._last_good = [trials.latest.item]
             if copy is not None and 0 not in draft.bad:
                 trials.first = copy
-        if outcome.loaded and (stand_ins := [position for position, slot in enumerate(slots) if slot.stand_in]):
-            outcome.stand_ins = stand_ins
-        return outcome
+        return answer
 
     def collate_again(self, slots: list[Slot]) -> None:
         """In a replay, for what it draws from the generators."""
@@ -80,22 +80,26 @@ class StreamAssembler:
         known = (slot for slot in slots if slot.print not in (None, RAISED))
         return self._assembler.own_collate and not all(slot.is_unchanged() for slot in known)
 
-    def leave_unchecked(self, pulled: list[Slot], outcome: Outcome) -> None:
+    def leave_unchecked(self, pulled: list[Slot], answer: Answer) -> None:
         """The generators' state after an item that failed late is not known, so a replay can't check what follows."""
-        late = [0] if outcome.error is not None else [at for at in outcome.failures if pulled[at].failure is None]
+        late = (
+            [0]
+            if isinstance(answer, BatchError)
+            else [at for at in faults_of(answer).bad if pulled[at].failure is None]
+        )
         for at, slot in enumerate(pulled if late else ()):
             if at >= min(late) or (slot.print is None and self._assembler.own_collate):
                 slot.print = RAISED
 
     def from_a_spare(
-        self, outcome: Outcome, pulled: list[Slot], size: int, pull_one_more: Callable[[], bool]
-    ) -> Outcome:
+        self, answer: NoGoodSample, pulled: list[Slot], size: int, pull_one_more: Callable[[], bool]
+    ) -> Answer:
         """For a batch of that size with no good item."""
-        if self._on_error == "replace" and (spare := self._find_spare(pulled, size, pull_one_more)):
+        if self._rules.replaces and (spare := self._find_spare(pulled, size, pull_one_more)):
             made = self._assembler.assemble(Draft([duplicate(spare[0]) for _ in range(size)]))
-            if made.loaded and made.error is None:
-                return Outcome(batch=made.batch, failures=outcome.failures, cured=outcome.cured, stand_ins=range(size))
-        return outcome
+            if isinstance(made, Batch):
+                return FlawedBatch(made.content, answer.faults)
+        return answer
 
     def _find_spare(self, pulled: list[Slot], size: int, pull_one_more: Callable[[], bool]) -> list[Any]:
         """The next good item, which nobody can have changed yet, or else the last."""

@@ -9,11 +9,12 @@ from __future__ import annotations
 import time
 from typing import Callable
 
+from ..._core.answers import Answer, Batch, BatchError, faults_of
 from ..._core.faults import Failure
-from ..._core.jobs import LoaderSpec, Outcome
 from ..._core.stream_history import RAISED, Checkpoint
 from .. import failures
-from ..attempts import Heartbeat
+from ..heartbeat import Heartbeat
+from ..spec import LoaderSpec
 from .cursor import Cursor, Slot
 from .rereading import Rereader
 from .resumption import Resumption
@@ -34,7 +35,7 @@ class BadRuns:
         self._stream = stream
         self._trials = trials
         self.rereader = Rereader(heartbeat, cursor, stream)
-        self._may_wait = spec.options.on_error != "raise" and spec.options.stream_recovery != "raise"
+        self._may_wait = not spec.options.rules.raises and spec.options.stream_recovery != "raise"
         self._may_go_back = spec.options.stream_recovery in ("auto", "replay")
         self._suspicious = _SUSPICIOUS_RUN
         self._tried_again_at = -1
@@ -69,15 +70,15 @@ class BadRuns:
             self._suspicious = min(2 * self._suspicious, _LONGEST_UNCHECKED_RUN)
         return went_back, waited
 
-    def wait_for_steps(self, slots: list[Slot], outcome: Outcome) -> Failure | None:
+    def wait_for_steps(self, slots: list[Slot], answer: Answer) -> Failure | None:
         """Wait while `validate` or `collate_fn` fails on items that it passed. Gives the reason for a retry, if any."""
-        faults = [failure for at, failure in outcome.failures.items() if slots[at].failure is None]
-        if outcome.error is not None:
-            faults.append(failures.from_error("collate", outcome.error.open()))
+        faults = [failure for at, failure in faults_of(answer).bad.items() if slots[at].failure is None]
+        if isinstance(answer, BatchError):
+            faults.append(failures.from_error("collate", answer.error.open()))
         if not faults or not self._may_wait:
             return None
         waiting, trials, position = self._stream.waiting, self._trials, self._stream.history.position
-        whole_batch, pauses = outcome.error is not None or not outcome.loaded, waiting.pauses
+        whole_batch, pauses = not isinstance(answer, Batch), waiting.pauses
         while (outage := trials.outage_behind(faults, whole_batch)) is not None:
             waiting.for_good_items(outage)
         if waiting.pauses > pauses:
@@ -91,19 +92,23 @@ class BadRuns:
         is_first_try, self._tried_again_at = self._tried_again_at != position, position
         return faults[-1] if is_first_try else None  # an outage may have ended just before the check
 
-    def run_from_batch(self, slots: list[Slot], outcome: Outcome, pull_one_more: Callable[[], bool]) -> Failure | None:
+    def run_from_batch(self, slots: list[Slot], answer: Answer, pull_one_more: Callable[[], bool]) -> Failure | None:
         """The failure of a long run that takes in the batch's end, and shows only in `validate` or `collate_fn`."""
         pulled, last = self._stream.pulled, len(slots) - 1
         if not self._may_go_back or slots[last].failure is not None:
             return None
-        failure = outcome.failures.get(last) if outcome.error is None else self._trials.problem_with(slots[last].item)
+        failure = (
+            faults_of(answer).bad.get(last)
+            if not isinstance(answer, BatchError)
+            else self._trials.problem_with(slots[last].item)
+        )
         if failure is None:
             self.in_bad_batches = False
         if failure is None or self.in_bad_batches or not (self._trials.has_good_item or self._stream.waiting.proven):
             return None
         first = last
         while first > 0 and (
-            first - 1 in outcome.failures if outcome.error is None else self._is_bad(slots[first - 1])
+            first - 1 in faults_of(answer).bad if not isinstance(answer, BatchError) else self._is_bad(slots[first - 1])
         ):
             first -= 1
         for at in range(last + 1, first + self._suspicious):

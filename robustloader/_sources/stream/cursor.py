@@ -13,9 +13,9 @@ from ..._core.stream_history import RAISED
 from ..._platform import torch_internals
 from ..._transport.status_page import PASSED
 from .. import failures
-from ..attempts import Heartbeat, Signal
+from ..attributes import Attributes, Changes
 from ..fingerprint import fingerprint
-from .attributes import Attributes, Changes
+from ..heartbeat import Heartbeat, Signal
 from .counters import Counts, read_counts, write_counts
 
 _END = object()

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from ..._core.faults import Phase
+from ..._core.rng_state import RngState
 from ..._core.stream_history import RAISED, EpochState
 from ..._platform import generators
-from ..._platform.generators import RngState
 from .cursor import Cursor, Finished
 
 

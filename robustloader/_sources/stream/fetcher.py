@@ -4,15 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import time
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, Sequence
 
+from ..._core.answers import (
+    Answer,
+    Batch,
+    BatchError,
+    EndOfStream,
+    NoBatchYet,
+    NoGoodSample,
+    NotReady,
+    Ready,
+    StreamProgress,
+    faults_of,
+)
 from ..._core.faults import Failure, Phase
-from ..._core.jobs import Job, LoaderSpec, Outcome
+from ..._core.jobs import Job
+from ..._core.rng_state import RngState
 from ..._core.stream_history import ITEMS_TO_CHECK, MOST_RNGS, RAISED, Checkpoint, EpochState, Step, StreamHistory
 from ..._platform import generators
-from ..._platform.generators import RngState
-from ..assembly import Assembler, Packaging, RaiseError
-from ..attempts import Heartbeat
+from ..._transport.messages import FindPosition
+from ..assembly import Assembler, Packaging
+from ..heartbeat import Heartbeat, RaiseError
+from ..interface import Fetcher
+from ..spec import LoaderSpec
 from .assembly import StreamAssembler
 from .bad_runs import BadRuns
 from .counters import epochs_among
@@ -28,7 +43,7 @@ _CHECKPOINT_SHARE = 0.02  # of the time may go to `state_dict`
 _NEGLIGIBLE = 0.0002  # seconds
 
 
-class StreamFetcher:
+class StreamFetcher(Fetcher):
     _stream: Resumption  # these three are made anew for each epoch
     _bad_runs: BadRuns
     _guard: Guard
@@ -37,33 +52,39 @@ class StreamFetcher:
         self._spec = spec
         self._heartbeat = heartbeat
         self._assembler = Assembler(spec, heartbeat, packaging)
-        self._raises = spec.options.on_error == "raise"
-        self._cursor = Cursor(
-            spec.dataset, heartbeat, none_is_fault=not self._raises and not self._assembler.own_collate
-        )
+        self._raises = spec.options.rules.raises
+        self._none_is_bad = spec.options.rules.none_is_bad(self._assembler.own_collate)
+        self._cursor = Cursor(spec.dataset, heartbeat, none_is_fault=self._none_is_bad)
         self._trials = Trials(spec, heartbeat, self._assembler)
         self._batches = StreamAssembler(spec, self._assembler, self._cursor, self._trials)
         self._epoch = -1
+        self._progress: StreamProgress | None = None
         self._origin: RngState | None = None
         self._interrupted = False
         self._first_item_seconds = 0.0
-        self.trainers_draws: dict[int, RngState] = {}
+        self._trainers_draws: dict[int, RngState] = {}
         self._known_good_keys: list[tuple[str, Any]] = []
         if spec.workers == 0:  # torch does this inside iter(loader)
             self._origin, self._first_counts = generators.capture(), self._cursor.counts()
             self._cursor.open()
         self._rng_after = generators.capture()
 
-    def fetch(self, job: Job, keys: Any, start: RngState) -> Outcome:
+    def fetch(self, job: Job, keys: Any, start: RngState) -> Answer:
         return self._guarding(job, keys, None, lambda: self._next_batch(start))
 
-    def find_position(
-        self, job: Job, keys: Any, history: StreamHistory, cause: Failure, rng: RngState, deadly: int, resuming: bool
-    ) -> Outcome:
-        """In a replacement, before any job: find the position again, and see that an item can be had."""
+    def take_progress(self) -> StreamProgress | None:
+        progress, self._progress = self._progress, None
+        return progress
+
+    def follow_trainers_draws(self, states: dict[int, RngState]) -> None:
+        self._trainers_draws = states
+
+    def find_position(self, request: FindPosition, keys: Any, rng: RngState) -> Answer:
+        """It also sees that an item can be had."""
+        job, _, _, history, cause, deadly, resuming = request
         self._restore_dataset(job, keys, history, rng)
 
-        def resume() -> Outcome:
+        def resume() -> Answer:
             stream = self._stream
             stream.waiting.is_replacement = True
             if deadly or (history.epoch == job.epoch and not history.ended):
@@ -73,13 +94,13 @@ class StreamFetcher:
                     else:
                         stream.after_death(cause, rng, deadly)
                 except Finished as finished:
-                    raise Halt(not_ready=finished.failure) from None
-                self._guard.incidents.clear()  # they were met on the way back, and are not news
+                    raise Halt(NotReady(finished.failure)) from None
+                self._guard.reports.clear()  # they were met on the way back, and are not news
                 self._guard.substituted = False
                 self._is_open = True
             if self._spec.workers:
                 self._fill(1, Checkpoint(stream.position, generators.capture()))
-            return Outcome(awake=True)
+            return Ready()
 
         return self._guarding(job, keys, history if history.epoch == job.epoch else None, resume)
 
@@ -98,9 +119,9 @@ class StreamFetcher:
                 restore_epoch_state(cursor, history.end_state, rng, None)
         if follows:  # the trainer left that epoch early, and the next may start where it stopped
 
-            def follow() -> Outcome:
+            def follow() -> Answer:
                 self._stream.follow()
-                return Outcome()
+                return Ready()
 
             with generators.preserved():
                 self._guarding(job._replace(epoch=history.epoch), keys, history, follow)
@@ -119,7 +140,7 @@ class StreamFetcher:
         with generators.preserved():
             return read_epoch_state(self._cursor)
 
-    def _guarding(self, job: Job, keys: Any, history: StreamHistory | None, action: Callable[[], Outcome]) -> Outcome:
+    def _guarding(self, job: Job, keys: Any, history: StreamHistory | None, action: Callable[[], Answer]) -> Answer:
         if job.epoch != self._epoch:
             self._begin_epoch(job, len(keys) if self._spec.batched else 1, history)
         self._known_good_keys[:0] = [] if self._known_good_keys else job.known_good_keys
@@ -127,12 +148,12 @@ class StreamFetcher:
         self._guard.proven |= job.proven
         outer, current.guard = getattr(current, "guard", None), self._guard
         try:
-            outcome = action()
+            answer = action()
         except (Halt, RaiseError) as halt:
-            outcome = halt.outcome
+            answer = halt.answer
         finally:
             current.guard = outer
-        return outcome
+        return answer
 
     def _begin_epoch(self, job: Job, size: int, history: StreamHistory | None) -> None:
         self._cursor.unload_state()
@@ -150,7 +171,7 @@ class StreamFetcher:
             self._batches.collate_again,
             self._trials,
         )
-        self._stream.trainers_draws = self.trainers_draws
+        self._stream.trainers_draws = self._trainers_draws
         self._bad_runs = BadRuns(self._spec, self._heartbeat, self._cursor, self._stream, self._trials)
         if history is None:
             if self._origin is not None:
@@ -161,9 +182,7 @@ class StreamFetcher:
                 self._stream.note(start_state=self._epoch_state())
         self._origin = None
         bad_keys = [*job.bad_keys, *self._stream.history.bad_keys.values()]
-        self._guard = Guard(
-            self._spec, self._heartbeat, not self._assembler.own_collate, bad_keys, self._known_good_keys
-        )
+        self._guard = Guard(self._spec, self._heartbeat, self._none_is_bad, bad_keys, self._known_good_keys)
 
     def _fill(self, wanted: int, batch_start: Checkpoint) -> None:
         """Pull until that many positions are in hand, or the data ends."""
@@ -237,19 +256,19 @@ class StreamFetcher:
     def _without_news(self) -> Iterator[None]:
         """For a recovery. What `guarded` meets on the way back is not news."""
         guard = self._guard
-        before, rng = list(guard.incidents), generators.capture()
+        before, rng = list(guard.reports), generators.capture()
         try:
             yield
         except BaseException:
             generators.restore(rng)  # with no workers, they are the trainer's
             raise
-        guard.incidents[:] = before
+        guard.reports[:] = before
         guard.substituted = False
 
     def _recover(self, failure: Failure, batch_start: Checkpoint) -> None:
         if self._raises:
             self._dead = failure
-            raise Halt(error=failure.error)
+            raise Halt(BatchError(failure.error))
         interrupted, self._interrupted, self._bad_runs.length = self._interrupted, False, 0
         with self._without_news():
             while True:
@@ -263,12 +282,12 @@ class StreamFetcher:
         """A replay needs the state before each batch that drew from a generator that the trainer had moved."""
         before, self._rng_after = self._rng_after, generators.capture()
         if any(earlier != then != now for earlier, then, now in zip(before, start, self._rng_after)):
-            rng_at = self.trainers_draws
+            rng_at = self._trainers_draws
             rng_at[position] = start
             if len(rng_at) > MOST_RNGS:
                 del rng_at[next(iter(rng_at))]
 
-    def _next_batch(self, start: RngState) -> Outcome:
+    def _next_batch(self, start: RngState) -> Answer:
         stream = self._stream
         if self._dead is not None:
             raise broken(f"the stream's generator has raised, so it has no more to give. {USE_GUARDED}", self._dead)
@@ -276,46 +295,52 @@ class StreamFetcher:
         while True:
             self._fill(self._size, batch_start)
             if len(stream.pulled) < self._size and stream.redraws.failed and stream.redraws.is_overdue:
-                return self._with_news(Outcome(loaded=False), [], [])
+                return self._with_news(NoBatchYet(), [], [])
             if not stream.pulled or (self._spec.drop_last and len(stream.pulled) < self._size and self._at_end):
                 return self._end_epoch()
             slots = stream.pulled[: self._size]
             prints = self._fingerprints(slots)  # before a collate_fn can change them
             before = generators.capture() if self._trials.runs_users_code else None
             try:
-                outcome = self._batches.assemble(slots, stream)
-                if self._raises or not (outcome.failures or outcome.error):
+                answer = self._batches.assemble(slots, stream)
+                if (
+                    self._raises
+                    or type(answer) is Batch
+                    or not (faults_of(answer).bad or isinstance(answer, BatchError))
+                ):
                     self._bad_runs.in_bad_batches = False
                     break
-                if not self._is_to_be_made_again(slots, outcome, batch_start, before):
+                if not self._is_to_be_made_again(slots, answer, batch_start, before):
                     prints = self._fingerprints(slots)
                     break
             except RaiseError as raised:
-                outcome = raised.outcome
+                answer = raised.answer
                 break
-        if not outcome.loaded:
-            outcome = self._batches.from_a_spare(outcome, stream.pulled, len(slots), self._pull_one_more)
+        stand_ins = [at for at, slot in enumerate(slots) if slot.stand_in] if isinstance(answer, Batch) else []
+        if isinstance(answer, NoGoodSample):
+            answer = self._batches.from_a_spare(answer, stream.pulled, len(slots), self._pull_one_more)
+            stand_ins = list(range(len(slots))) if isinstance(answer, Batch) else []
         if len(stream.pulled) > len(slots):
             stream.keep_rng()  # a replay won't pull ahead, so it collates at another point
         stream.note_progress()
         if self._spec.workers == 0:
             self._note_trainers_draws(batch_start.position, start)
-        return self._with_news(outcome, slots, prints)
+        return self._with_news(answer, slots, prints, stand_ins)
 
     def _is_to_be_made_again(
-        self, slots: list[Slot], outcome: Outcome, batch_start: Checkpoint, before: RngState | None
+        self, slots: list[Slot], answer: Answer, batch_start: Checkpoint, before: RngState | None
     ) -> bool:
         """For a batch with faults, which may be an outage's. `before` is from before `validate` and `collate_fn`."""
         stream, bad_runs = self._stream, self._bad_runs
-        if before is not None and (outage := bad_runs.wait_for_steps(slots, outcome)) is not None:
+        if before is not None and (outage := bad_runs.wait_for_steps(slots, answer)) is not None:
             generators.restore(before)
             if not self._batches.has_changed(slots) or self._pull_batch_again(outage, batch_start):
                 return True
-        self._batches.leave_unchecked(stream.pulled, outcome)
+        self._batches.leave_unchecked(stream.pulled, answer)
         if not self._spec.workers:  # the trainer's draws are noted only once the batch is made
             stream.new_rngs.setdefault(batch_start.position, batch_start.rng)
         stream.keep_rng()
-        failure = bad_runs.run_from_batch(slots, outcome, self._pull_one_more)
+        failure = bad_runs.run_from_batch(slots, answer, self._pull_one_more)
         return failure is not None and self._pull_batch_again(failure, batch_start)
 
     def _pull_batch_again(self, failure: Failure, batch_start: Checkpoint) -> bool:
@@ -330,14 +355,14 @@ class StreamFetcher:
         self._fill(wanted, Checkpoint(stream.position, generators.capture()))
         return len(stream.pulled) >= wanted
 
-    def _end_epoch(self) -> Outcome:
+    def _end_epoch(self) -> Answer:
         stream = self._stream
         self._cursor.unload_state()
         if not stream.history.ended:
             stream.note(ended=True)
             if self._keeps_state and self._cursor.is_stateful:
                 stream.note(end_state=self._epoch_state())
-        return self._with_news(Outcome(ended=True), [], [])
+        return self._with_news(EndOfStream(), [], [])
 
     def _fingerprints(self, slots: list[Slot]) -> list[tuple[int, int]]:
         if self._spec.options.stream_recovery in ("restart", "raise") and not self._spec.resumable:
@@ -350,28 +375,26 @@ class StreamFetcher:
             if every or at in (0, last) or slot.failure is not None or slot.print == RAISED
         ]
 
-    def _with_news(self, outcome: Outcome, slots: list[Slot], prints: list[tuple[int, int]]) -> Outcome:
+    def _with_news(
+        self, answer: Answer, slots: list[Slot], prints: list[tuple[int, int]], stand_ins: Sequence[int] = ()
+    ) -> Answer:
         stream, guard = self._stream, self._guard
         del stream.pulled[: len(slots)]
         position = stream.history.position + len(slots)
         if len(stream.pulled) != stream.history.ahead:
             stream.note(ahead=len(stream.pulled))
-        if stream.history.position == 0 or outcome.ended:  # a dataset counts its epochs at one end or the other
+        if stream.history.position == 0 or isinstance(
+            answer, EndOfStream
+        ):  # a dataset counts its epochs at one end or the other
             stream.note(later_counts=epochs_among(self._cursor.counts()))
         rngs = stream.take_rngs(position) if stream.new_rngs else {}
         step = Step(position, prints, self._checkpoint(position), stream.facts, guard.new_bad_keys, rngs)
         stream.history.advance(step)
         stream.facts, guard.new_bad_keys = {}, []
-        if stream.redraws.failed:
-            outcome.failed_draws, stream.redraws.failed = stream.redraws.failed, []
-        outcome.size, outcome.step = len(slots), tuple(step)
-        if guard.incidents:
-            outcome.incidents, guard.incidents = guard.incidents, []
-        if guard.new_known_good_keys:
-            outcome.known_good_keys, guard.new_known_good_keys = guard.new_known_good_keys, []
-        if stream.restarts:
-            outcome.restarts, stream.restarts = stream.restarts, []
-        return outcome
+        news = (guard.reports, guard.new_known_good_keys, stream.restarts, stream.redraws.failed)
+        self._progress = StreamProgress(tuple(step), len(slots), stand_ins, *news)
+        guard.reports, guard.new_known_good_keys, stream.restarts, stream.redraws.failed = [], [], [], []
+        return answer
 
     def _checkpoint(self, position: int) -> Checkpoint | None:
         stream = self._stream

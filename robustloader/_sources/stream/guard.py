@@ -9,13 +9,14 @@ import time
 import zlib
 from typing import Any, Callable, Hashable, Iterable, Iterator, Sequence
 
+from ..._core.answers import KeyReport, OutageTimedOut, TooManyBadKeys
 from ..._core.backoff import Backoff
 from ..._core.budget import Budget, length_of
 from ..._core.errors import LoaderError
 from ..._core.faults import DEADLY_REASONS, FAILURES_BEFORE_SEARCH, LONGEST_BAD_START, Phase
-from ..._core.jobs import Incident, LoaderSpec
 from ..._core.keys import identify
 from ..._core.quarantine import RETRY_INTERVAL
+from ..._core.rng_state import RngState
 from ..._core.stream_history import BadKey
 from ..._core.text import show_key
 from ..._platform import generators
@@ -24,7 +25,8 @@ from .. import failures
 from ..attempts import Attempts, KnownGoodKeys, Loaded
 from ..draft import duplicate
 from ..first_loads import unchanged
-from ..heartbeat import Heartbeat, Outage
+from ..heartbeat import Heartbeat, StorageDown
+from ..spec import LoaderSpec
 from .halt import Halt
 
 _END: Any = object()
@@ -64,16 +66,16 @@ class Guard:
         self._remembered: dict[str, set[Hashable]] = {}
         self.new_known_good_keys: list[tuple[str, Any]] = []  # for the trainer to keep
         self._spec = spec
-        self._on_error = spec.options.on_error
+        self._rules = spec.options.rules
         self._heartbeat = heartbeat
-        self._none_is_fault = none_is_fault and self._on_error != "raise"
+        self._none_is_fault = none_is_fault
         self._bad_keys = {identify(bad_key.key): bad_key for bad_key in bad_keys}
         self._tried_at: dict[Hashable, float] = {}
         self._began = self._bad_since = time.monotonic()
         self._bad_run: list[Hashable] = []
         self._in_use: list[Any] = []  # the first and latest samples, which loading a witness must not change
         self.proven = False
-        self.incidents: list[Incident] = []
+        self.reports: list[KeyReport] = []
         self.new_bad_keys: list[tuple[Hashable, BadKey]] = []
         self.substituted = False  # since the fetcher last cleared it
 
@@ -84,7 +86,7 @@ class Guard:
         for key in keys:
             sample = self._try(attempts, known_good_keys, load, key, 0, None)
             if sample is _BAD:
-                owed += self._on_error == "replace"
+                owed += self._rules.replaces
                 continue
             self._remember(load, key)
             for _ in range(owed):  # the next good sample stands in, so that the stream keeps its length
@@ -93,7 +95,7 @@ class Guard:
             owed = 0
             yield sample
         if owed and not known_good_keys.latest:  # no key of this call loaded, so there is nothing to stand in
-            self.incidents[-owed:] = [incident._replace(replaced=False) for incident in self.incidents[-owed:]]
+            self.reports[-owed:] = [report._replace(replaced=False) for report in self.reports[-owed:]]
         for key in list(known_good_keys.latest) * owed:
             if (sample := self._try(attempts, known_good_keys, load, key, 0, None)) is not _BAD:
                 self.substituted = True
@@ -143,7 +145,7 @@ class Guard:
         bad_key = self._bad_keys.get(identify(name)) if self._bad_keys else None
         if bad_key is not None and (bad_key.failure.after or 0) != given:
             bad_key = None
-        replaced = first_item is None and self._on_error == "replace"
+        replaced = first_item is None and self._rules.replaces
         redrawn_after = None
         if bad_key is not None and bad_key.redraw:
             generators.branch(bad_key.redraw)
@@ -151,7 +153,7 @@ class Guard:
         if bad_key is not None and not self._is_due(bad_key):
             if bad_key.has_drawn:
                 generators.branch(0)
-            return self._pass_over(Incident(name, "known" if bad_key.known else "bad", bad_key.failure, replaced))
+            return self._pass_over(KeyReport(name, "known" if bad_key.known else "bad", bad_key.failure, replaced))
         phase, position = self._heartbeat.row[PHASE], self._heartbeat.row[POSITION]
         start = generators.capture()
         self._show(note, given)
@@ -171,14 +173,14 @@ class Guard:
             bad_key = self._bad_keys[identify(name)] = BadKey(name, failure, has_drawn=has_drawn)
             self._tried_at[identify(name)] = time.monotonic()
             self.new_bad_keys.append((identify(name), bad_key))
-            return self._pass_over(Incident(name, "bad", failure, replaced))
+            return self._pass_over(KeyReport(name, "bad", failure, replaced))
         if bad_key is not None:
             del self._bad_keys[identify(name)]
-            self.incidents.append(Incident(name, "healed", bad_key.failure))
+            self.reports.append(KeyReport(name, "healed", bad_key.failure))
         elif redrawn_after is not None:
-            self.incidents.append(Incident(name, "redrawn", redrawn_after))
+            self.reports.append(KeyReport(name, "redrawn", redrawn_after))
         elif failure is not None:
-            self.incidents.append(Incident(name, "redrawn" if redrawn else "cured", failure))
+            self.reports.append(KeyReport(name, "redrawn" if redrawn else "cured", failure))
         known_good_keys.note(key)
         self._in_use = [*(self._in_use[:1] or [sample]), sample]
         self.proven = True
@@ -192,13 +194,13 @@ class Guard:
         load: Callable[[Any], Any],
         key: Any,
         note: bytes,
-        start: generators.RngState,
+        start: RngState,
         known_bad: bool,
         given: int,
         first_item: Callable[[Any], Any] | None,
     ) -> Loaded:
         position = -2 - zlib.crc32(note)  # blame goes by position, so each key needs its own
-        if self._on_error == "raise":
+        if self._rules.raises:
             self._heartbeat.beat(Phase.LOADING, position)
             return Loaded(True, load(key))
         backoff = None
@@ -212,17 +214,17 @@ class Guard:
                 result = attempts.load(load, key, position, start, load_known_good_key, known_bad, has_begun=given > 0)
                 if result.is_good and result.sample is None and first_item is None and self._none_is_fault:
                     if not known_bad and known_good_keys.objection(load_known_good_key, [key], failures.of_none()):
-                        raise Outage(failures.of_none())
+                        raise StorageDown(failures.of_none())
                     return self._draw_again_after_none(attempts, load, key, position, start)
                 return result
-            except Outage as outage:
+            except StorageDown as outage:
                 generators.restore(start)
                 backoff = backoff or Backoff(self._spec.options.recovery_timeout)
                 if not self._heartbeat.wait_out(outage.failure, backoff):
-                    raise Halt(outage=outage.failure) from None
+                    raise Halt(OutageTimedOut(outage.failure)) from None
 
     def _draw_again_after_none(
-        self, attempts: Attempts, load: Callable[[Any], Any], key: Any, position: int, start: generators.RngState
+        self, attempts: Attempts, load: Callable[[Any], Any], key: Any, position: int, start: RngState
     ) -> Loaded:
         failure, before = failures.of_none(), start
         for _ in attempts.new_draws(failure):
@@ -247,16 +249,16 @@ class Guard:
             bad_key.due or time.monotonic() - self._tried_at.get(identify(bad_key.key), self._began) >= RETRY_INTERVAL
         )
 
-    def _pass_over(self, incident: Incident) -> Any:
+    def _pass_over(self, report: KeyReport) -> Any:
         """The trainer hears of bad keys only with a batch, so an endless run of them has to end here."""
-        self.incidents.append(incident)
+        self.reports.append(report)
         if not self._bad_run:
             self._bad_since = time.monotonic()
-        self._bad_run.append(identify(incident.key))
+        self._bad_run.append(identify(report.key))
         run = len(self._bad_run)
         if run % FAILURES_BEFORE_SEARCH == 0 and self._is_hopeless(run):
-            distinct = {identify(each.key): each for each in self.incidents}
-            raise Halt(exhausted=True, loaded=False, incidents=list(distinct.values()))
+            distinct = {identify(each.key): each for each in self.reports}
+            raise Halt(TooManyBadKeys(list(distinct.values())))
         return _BAD
 
     def _is_hopeless(self, run: int) -> bool:
@@ -270,7 +272,7 @@ class Guard:
 class _Shard:
     """The items of one key. After an error it is opened again, and read up to where it was."""
 
-    _start: generators.RngState
+    _start: RngState
 
     def __init__(self, load: Callable[[Any], Any], heartbeat: Heartbeat) -> None:
         self._load = load

@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
-import dataclasses
 import time
 from typing import Any, Hashable
 
+from ..._core.answers import (
+    Answer,
+    Batch,
+    BatchError,
+    FlawedBatch,
+    NeverYielded,
+    NoGoodSample,
+    StreamProgress,
+    TooManyBadKeys,
+    faults_of,
+)
+from ..._core.batch_rules import Ruling
 from ..._core.errors import StreamBroken, TooManyBadSamples
 from ..._core.faults import FAILURES_BEFORE_SEARCH, LONGEST_BAD_START, Failure
-from ..._core.jobs import Outcome
 from ..._core.keys import identify
-from ..._core.stream_history import BadKey
 from ..._core.tasks import Fatal, Task
 from ..._observe.error_notes import original_error
 from ..._observe.incidents import NEIGHBOUR, RESAMPLED
-from ..._observe.loader_state import LoaderState
-from ..judge import Judge, Ruling, SideJobRunner, recalled
-from .resumption import USE_GUARDED
+from ..judge import Judge, SideJobRunner
+from .halt import USE_GUARDED
 
 _RESTARTS_AN_EPOCH = 3
 _SECONDS_FOR_A_BAD_START = 6.0
@@ -24,16 +32,7 @@ _SECONDS_FOR_A_BAD_START = 6.0
 _MOST_FAILED_DRAWS = 0.65
 _FAILED_DRAWS_TO_JUDGE = 200
 _RECENT_DRAWS = 4000
-
-
-def bad_keys_in(loader_state: LoaderState) -> list[BadKey]:
-    """The quarantine, as `guarded` needs it."""
-    is_accepted = loader_state.quarantine.is_accepted
-    return [
-        BadKey(record.key, dataclasses.replace(recalled(record), after=after), not is_accepted(record.key), known=True)
-        for record, after, _ in loader_state.quarantine.entries()
-        if after is not None
-    ]
+_NO_PROGRESS = StreamProgress((0,), 0)
 
 
 class _BadStart:
@@ -60,26 +59,29 @@ class StreamJudge(Judge):
     _good_draws = _failed_draws = 0  # of a random sampler, lately
 
     def rule(self, task: Task, runner: SideJobRunner) -> Ruling:
-        outcome = self._outcome_of(task)
-        for cause in outcome.restarts:
+        answer, progress = self._answer_of(task), task.progress or _NO_PROGRESS
+        state = self._loader_state
+        for cause in progress.restarts:
             self._count_restart(task, cause)
-        if outcome.never_yielded is not None:
-            raise Fatal(self._never_yielded_error(task, outcome.never_yielded))
-        self._good_draws += outcome.size
-        if outcome.failed_draws or self._good_draws > _RECENT_DRAWS:
-            self._settle_redraws(task, outcome)
-        if outcome.error is not None:
-            return Ruling(error=self._error_of(task, Outcome(error=outcome.error)))
-        if outcome.known_good_keys:
-            self._loader_state.latest_good = [*outcome.known_good_keys, *self._loader_state.latest_good][:8]
-        has_batch = outcome.loaded and not outcome.ended
-        if has_batch:
-            self._loader_state.proven = True
-        self._budget.seen += outcome.size
-        self._loader_state.samples += outcome.size
-        if outcome.failures or outcome.incidents or outcome.cured or outcome.redrawn or outcome.stand_ins or self._held:
-            self._settle_faults(task, outcome)
-        return self._deliver(outcome.batch, []) if has_batch else Ruling(dropped=True)
+        if isinstance(answer, NeverYielded):
+            raise Fatal(self._never_yielded_error(task, answer.failure))
+        self._good_draws += progress.size
+        if progress.failed_draws or self._good_draws > _RECENT_DRAWS:
+            self._settle_redraws(task, progress)
+        if isinstance(answer, BatchError):
+            return Ruling(error=self._to_raise(answer, self._reporter.origin(task.worker)))
+        if progress.known_good_keys:
+            state.latest_good = [*progress.known_good_keys, *state.latest_good][:8]
+        state.proven |= isinstance(answer, Batch)
+        self._budget.seen += progress.size
+        state.samples += progress.size
+        has_faults = isinstance(answer, (FlawedBatch, NoGoodSample, TooManyBadKeys))
+        if has_faults or progress.key_reports or progress.stand_ins or self._held:
+            self._settle_faults(task, answer, progress)
+        return self._deliver(answer.content) if isinstance(answer, Batch) else Ruling(dropped=True)
+
+    def _is_keyed_by_position(self, failure: Failure) -> bool:
+        return failure.after is None  # which `guarded` sets
 
     def finish(self) -> None:
         if self._held:
@@ -98,16 +100,16 @@ class StreamJudge(Judge):
         action = "Its stream was restarted with a new seed: its state is lost, and items may repeat or be missed."
         self._reporter.report_failure("stream", cause, action, task.worker)
 
-    def _settle_redraws(self, task: Task, outcome: Outcome) -> None:
+    def _settle_redraws(self, task: Task, progress: StreamProgress) -> None:
         """Failures in one file are one bad sample, so `max_bad` alone would let nearly every draw fail."""
-        self._failed_draws += len(outcome.failed_draws)
-        if outcome.failed_draws:
+        self._failed_draws += len(progress.failed_draws)
+        if progress.failed_draws:
             self._loader_state.proven = True  # it takes good draws to show that a stream is a random sampler
             task.keys = [
-                failure.likely_file or (task.worker or 0, position) for position, failure in outcome.failed_draws
+                failure.likely_file or (task.worker or 0, position) for position, failure in progress.failed_draws
             ]
-            failures = dict(enumerate(failure for _, failure in outcome.failed_draws))
-            self._charge(task, failures)
+            failures = dict(enumerate(failure for _, failure in progress.failed_draws))
+            self._charge(task, failures, self._budget.seen)
             self._record(task, failures, dict.fromkeys(failures, RESAMPLED))
             failed, draws = self._failed_draws, self._failed_draws + self._good_draws
             if failed > max(_FAILED_DRAWS_TO_JUDGE, self._budget.allowed, _MOST_FAILED_DRAWS * draws):
@@ -129,39 +131,41 @@ class StreamJudge(Judge):
         error.__cause__ = failure.error.open()
         return error
 
-    def _settle_faults(self, task: Task, outcome: Outcome) -> None:
-        first = outcome.step[0] - outcome.size if outcome.step else 0
-        task.keys = [(task.worker or 0, first + position) for position in range(outcome.size)]
-        failures = dict(outcome.failures)
-        stand_ins: dict[int, Any] = dict.fromkeys(outcome.stand_ins, NEIGHBOUR)
-        stand_ins.update((position, task.keys[source]) for position, source in outcome.substitutes.items())
+    def _settle_faults(self, task: Task, answer: Answer, progress: StreamProgress) -> None:
+        first = progress.step[0] - progress.size
+        gave_up = isinstance(answer, TooManyBadKeys)
+        task.keys = [(task.worker or 0, first + position) for position in range(progress.size)]
+        failures = dict(faults_of(answer).bad)
+        stand_ins: dict[int, Any] = dict.fromkeys(progress.stand_ins, NEIGHBOUR)
+        if isinstance(answer, FlawedBatch):
+            stand_ins.update((position, task.keys[source]) for position, source in answer.substitutes.items())
         self._substitutions.add(self._delivered, stand_ins)
-        self._record_cures(task, outcome, failures)
-        for incident in outcome.incidents:
-            if incident.kind == "cured":
-                self._incidents.record_cure(task, incident.key, incident.failure)
-            elif incident.kind == "redrawn":
-                self._incidents.record_redraw(task, incident.key, incident.failure)
-            elif incident.kind == "healed":
-                self._incidents.record_healing(task, incident.key)
+        self._record_cures(task, faults_of(answer), failures)
+        for report in answer.keys if isinstance(answer, TooManyBadKeys) else progress.key_reports:
+            if report.kind == "cured":
+                self._incidents.record_cure(task, report.key, report.failure)
+            elif report.kind == "redrawn":
+                self._incidents.record_redraw(task, report.key, report.failure)
+            elif report.kind == "healed":
+                self._incidents.record_healing(task, report.key)
             else:  # after the batch's own positions
-                failures[len(task.keys)] = incident.failure
-                if incident.replaced:
+                failures[len(task.keys)] = report.failure
+                if report.replaced:
                     stand_ins[len(task.keys)] = NEIGHBOUR
-                task.keys.append(incident.key)
+                task.keys.append(report.key)
         if not self._loader_state.proven:
             if failures:
                 self._held = self._held or _BadStart()
                 self._held.add(task, failures)
-            if self._held is not None and (self._held.is_hopeless or outcome.exhausted):
+            if self._held is not None and (self._held.is_hopeless or gave_up):
                 raise Fatal(self._hopeless())
             return
         held, self._held = self._held, None
         for earlier, its in held.batches if held else ():
-            self._charge(earlier, its)
+            self._charge(earlier, its, self._budget.seen)
             self._record(earlier, its, {})
-        task.over_budget = outcome.exhausted
-        self._charge(task, failures)
+        task.over_budget = gave_up
+        self._charge(task, failures, self._budget.seen)
         self._record(task, failures, stand_ins)
 
     def _hopeless(self) -> BaseException:

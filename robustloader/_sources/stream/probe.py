@@ -12,8 +12,8 @@ import time
 from typing import Any, Callable, Collection, MutableSequence, Sequence
 
 from ..._core.faults import FAILURES_BEFORE_SEARCH, LONGEST_BAD_START, Failure, Phase
+from ..._core.rng_state import RngState
 from ..._platform import generators
-from ..._platform.generators import RngState
 from .counters import Counts
 from .cursor import Cursor, Finished, Slot
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..._core.rng_state import RngState
 from ..._core.stream_history import StreamHistory
 from ..._platform import generators
-from ..._platform.generators import RngState
 from .counters import Counts
 from .cursor import Slot
 

@@ -7,11 +7,11 @@ from typing import Sequence
 
 from ..._core.budget import length_of
 from ..._core.faults import DEADLY_REASONS, Failure
-from ..._core.jobs import LoaderSpec
+from ..._core.rng_state import RngState
 from ..._core.stream_history import Checkpoint
 from ..._platform import generators
-from ..._platform.generators import RngState
-from ..attempts import Heartbeat
+from ..heartbeat import Heartbeat
+from ..spec import LoaderSpec
 from .counters import epochs_among
 from .cursor import Cursor, Slot
 from .probe import LengthSearch, Probe, count_failing

@@ -10,11 +10,11 @@ from typing import Any, Callable, Mapping
 
 from ..._core.faults import Failure, Phase
 from ..._core.hangs import FIRST_REPORT
+from ..._core.rng_state import RngState
 from ..._core.stream_history import RAISED, Checkpoint, StreamHistory
 from ..._core.text import duration
 from ..._platform import generators
-from ..._platform.generators import RngState
-from ..attempts import Heartbeat
+from ..heartbeat import Heartbeat
 from .cursor import Cursor, Finished, Slot
 from .probe import first_good_item
 

@@ -9,7 +9,7 @@ from ..._core.faults import Failure
 from ..._core.stream_history import RAISED, Checkpoint
 from ..._core.text import count
 from ..._platform import generators
-from ..attempts import Heartbeat
+from ..heartbeat import Heartbeat
 from .cursor import Cursor, SetAside, Slot
 from .probe import first_good_item
 from .replay import Ending

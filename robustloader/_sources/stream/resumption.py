@@ -10,16 +10,17 @@ import contextlib
 import os
 from typing import Callable
 
+from ..._core.answers import FatalError
 from ..._core.backoff import retry_pause
 from ..._core.errors import LoaderError, StreamDied
 from ..._core.faults import Failure, Phase
-from ..._core.jobs import LoaderSpec
 from ..._core.pickled_error import PickledError
+from ..._core.rng_state import RngState
 from ..._core.stream_history import Checkpoint, StreamHistory
 from ..._core.text import duration
 from ..._platform import generators
-from ..._platform.generators import RngState
-from ..attempts import Heartbeat
+from ..heartbeat import Heartbeat
+from ..spec import LoaderSpec
 from .cursor import Cursor, Finished, Slot
 from .halt import USE_GUARDED as USE_GUARDED
 from .halt import Halt as Halt
@@ -30,7 +31,6 @@ from .redraws import Redraws
 from .replay import Ending, Replay
 from .rewind import Rewinder
 from .trials import Trials
-from .waiting import FIRST_ITEM_WAIT as FIRST_ITEM_WAIT
 from .waiting import Waiting, may_be_storage, missing_folder
 
 _RESUMED = "the loader was resumed from a saved state"
@@ -233,7 +233,7 @@ class Resumption(Progress):
     def after_error(self, failure: Failure, batch_start: Checkpoint, interrupted: bool = False) -> None:
         """The generator has finished. If that was Ctrl-C's doing, no sample is to blame."""
         if self._mode == "raise":
-            raise Halt(broken=failure.error)
+            raise Halt(FatalError(failure.error))
         self.prepare(batch_start)
         if self.redraws.known_good_keys:
             self.redraws.draw_on(failure, batch_start, doubtful=interrupted)

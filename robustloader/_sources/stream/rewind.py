@@ -19,10 +19,10 @@ from typing import Any, Callable
 
 from ..._core.budget import length_of
 from ..._core.faults import Failure, Phase
-from ..._core.jobs import LoaderSpec
 from ..._core.stream_history import MOST_RNGS, Checkpoint
 from ..._platform import generators
-from ..attempts import Heartbeat
+from ..heartbeat import Heartbeat
+from ..spec import LoaderSpec
 from .cursor import Cursor, Finished, Slot
 from .probe import Probe
 from .progress import Progress

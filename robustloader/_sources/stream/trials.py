@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 from ..._core.faults import Failure, Phase
-from ..._core.jobs import LoaderSpec
 from ..._platform import generators
 from .. import failures
-from ..assembly import Assembler, RaiseError
-from ..attempts import Heartbeat
+from ..assembly import Assembler
 from ..draft import duplicate
+from ..heartbeat import Heartbeat, RaiseError
+from ..spec import LoaderSpec
 from .cursor import Slot
 from .waiting import may_be_storage
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import time
 
+from ..._core.answers import NeverYielded, NotReady, OutageTimedOut
 from ..._core.backoff import Backoff
 from ..._core.faults import Failure
+from ..._core.hangs import FIRST_ITEM_WAIT
 from ..._core.text import duration
-from ..attempts import Heartbeat
+from ..heartbeat import Heartbeat
 from .cursor import Cursor
 from .halt import Halt, broken
 
-FIRST_ITEM_WAIT = 5.0  # seconds for which a replacement that has had no item keeps its turn
 BRIEF_WAIT = 5.0  # seconds, for what may be an outage and may be for good
 
 
@@ -66,7 +67,7 @@ class Waiting:
         if self.is_replacement and not self._cursor.has_yielded and failure.reason != "none":
             self.for_first_item(failure)
         elif not self._cursor.has_yielded and not self.proven and not self.is_replacement:
-            raise Halt(never_yielded=failure)
+            raise Halt(NeverYielded(failure))
         else:
             self.for_good_items(failure)
 
@@ -74,13 +75,13 @@ class Waiting:
         """Items that were good before fail."""
         self.pauses += 1
         if not self._heartbeat.wait_out(failure, self._backoff):
-            raise Halt(outage=failure)
+            raise Halt(OutageTimedOut(failure))
 
     def for_first_item(self, failure: Failure) -> None:
         """Giving up its turns changes the order of the batches, which a short outage must not."""
         text = "The new worker can't read its first item, and is trying again."
         if not may_be_storage(failure) or not self._pause(self._first_item_backoff, text, failure):
-            raise Halt(not_ready=failure)
+            raise Halt(NotReady(failure))
 
     def for_missing_items(self, cause: Failure, evidence: str) -> None:
         """The stream raises nothing, and has less to give than it had."""

@@ -1,0 +1,190 @@
+"""The answers that a job can get. Each kind is a type of its own.
+
+A fetcher gives one answer for each job. A few are made by the trainer instead, and say so.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Mapping, NamedTuple, Sequence, Union
+
+from .faults import Failure
+from .pickled_error import PickledError
+
+
+@dataclass
+class Faults:
+    """What went wrong with the samples of one batch, by position. A step that takes them all is `WHOLE_BATCH`."""
+
+    bad: dict[int, Failure] = field(default_factory=dict)
+    cured: list[tuple[int, Failure]] = field(default_factory=list)  # by a retry
+    redrawn: list[tuple[int, Failure]] = field(default_factory=list)  # cured by new random numbers
+    forms: Mapping[int, dict[str, str]] = field(default_factory=dict)  # the samples' shapes, if those were compared
+
+
+@dataclass
+class Batch:
+    """A batch with no fault. Its subclasses are the other answers that have something to deliver."""
+
+    content: Any
+
+
+@dataclass
+class FlawedBatch(Batch):
+    """A batch in which a sample was bad, or failed before it loaded."""
+
+    faults: Faults
+    substitutes: Mapping[int, int] = field(default_factory=dict)  # for each bad position, the one that stands in
+
+
+@dataclass
+class SpareBatch(Batch):
+    """A batch of samples that the worker still had, made in place of the spare keys that it was asked for."""
+
+    keys: Sequence[Any]
+
+
+@dataclass
+class NoGoodSample:
+    faults: Faults
+    unchecked: bool = False  # the worker knew no good sample with which to rule out an outage
+
+
+@dataclass
+class BatchError:
+    """An error to raise in place of this batch. The epoch can go on after it."""
+
+    error: PickledError
+    position: int | None = None  # of the sample that raised it
+    forms: Mapping[int, dict[str, str]] = field(default_factory=dict)  # the samples' shapes, if they differ
+    unchecked: bool = False  # as in `NoGoodSample`
+
+
+class Unreadable(BatchError):
+    """The trainer could not unpickle the batch."""
+
+
+@dataclass
+class TrialResult:
+    """For keys that were loaded only to see whether they load."""
+
+    faults: Faults
+    any_loaded: bool
+
+
+@dataclass
+class Outage:
+    """Good samples fail too, so the job is still to do. The worker ends, since the fault may be its own."""
+
+    failure: Failure
+
+
+@dataclass
+class OutageTimedOut:
+    """The fetcher waited out an outage itself, until `recovery_timeout` had passed."""
+
+    failure: Failure
+
+
+@dataclass
+class FatalError:
+    """An error after which the epoch can't go on."""
+
+    error: PickledError
+
+
+@dataclass
+class WorkerFailed:
+    """The trainer has given up on the worker that had this job."""
+
+    error: BaseException
+
+
+class EndOfStream:
+    """This worker's stream has no more items."""
+
+
+class NoBatchYet:
+    """This worker's stream has no batch for this turn, and may have one for the next."""
+
+
+@dataclass
+class NeverYielded:
+    """The stream fails before its first item."""
+
+    failure: Failure
+
+
+@dataclass
+class TooManyBadKeys:
+    """`guarded` met so many bad keys in a row that it stopped."""
+
+    keys: Sequence[KeyReport]
+
+
+class Ready:
+    """A new worker has found its position, and can take jobs."""
+
+
+@dataclass
+class NotReady:
+    """A new worker can't produce yet, so it ends, and another is tried later."""
+
+    failure: Failure
+
+
+Answer = Union[
+    Batch,
+    NoGoodSample,
+    BatchError,
+    TrialResult,
+    Outage,
+    OutageTimedOut,
+    FatalError,
+    WorkerFailed,
+    EndOfStream,
+    NoBatchYet,
+    NeverYielded,
+    TooManyBadKeys,
+    Ready,
+    NotReady,
+]
+
+
+class KeyReport(NamedTuple):
+    """What became of one key in `guarded`."""
+
+    key: Any
+    kind: str  # "bad", "known", "cured", "redrawn" or "healed"
+    failure: Failure
+    replaced: bool = False
+
+
+class StreamProgress(NamedTuple):
+    """How far one job moved a stream. It goes with the job's answer, whichever that is."""
+
+    step: tuple[Any, ...]  # the fields of a `Step` for the stream's history
+    size: int  # how many positions the job took up
+    stand_ins: Sequence[int] = ()  # positions in the batch that were filled from outside it
+    key_reports: Sequence[KeyReport] = ()
+    known_good_keys: Sequence[tuple[str, Any]] = ()  # that `guarded` has loaded, each with the name of its `load`
+    restarts: Sequence[Failure] = ()  # the cause of each restart that lost the stream's state
+    failed_draws: Sequence[tuple[int, Failure]] = ()  # of a random sampler, by position in the stream
+
+
+def faults_of(answer: Answer) -> Faults:
+    if isinstance(answer, (FlawedBatch, NoGoodSample, TrialResult)):
+        return answer.faults
+    return Faults(forms=answer.forms) if isinstance(answer, BatchError) else Faults()
+
+
+def as_flawed(batch: Batch) -> FlawedBatch:
+    """For recording a fault against a batch that may have had none."""
+    return batch if isinstance(batch, FlawedBatch) else FlawedBatch(batch.content, Faults())
+
+
+def shows_that_samples_load(answer: Answer) -> bool:
+    """Whether the worker got through the job with something other than bad samples."""
+    if isinstance(answer, TrialResult):
+        return answer.any_loaded
+    return not isinstance(answer, (NoGoodSample, NoBatchYet, TooManyBadKeys))

@@ -1,0 +1,57 @@
+"""What becomes of a batch that has bad samples, under each value of `on_error`.
+
+| `on_error` | A sample that fails           | A batch with no good sample |
+|------------|-------------------------------|-----------------------------|
+| "replace"  | A good one takes its position | Spare samples take its turn |
+| "skip"     | It is left out                | It is dropped               |
+| "raise"    | Its error is raised, at once  | Can't happen                |
+
+Under "raise" nothing is retried, waited for or quarantined, as in torch. Other code asks these rules, and
+never compares `on_error` itself.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Collection, NamedTuple
+
+
+class Ruling(NamedTuple):
+    """What `next()` does for one job: return its batch, raise an error, or drop it and go on to the next."""
+
+    batch: Any = None
+    error: BaseException | None = None
+    dropped: bool = False
+
+
+class BatchRules(NamedTuple):
+    raises: bool
+    replaces: bool
+
+    @property
+    def may_drop_batches(self) -> bool:
+        return not self.raises and not self.replaces
+
+    def none_is_bad(self, has_own_collate: bool) -> bool:
+        """A user's `collate_fn` may filter None out, so it is left to try."""
+        return not self.raises and not has_own_collate
+
+    def substitutes(self, size: int, bad: Collection[int]) -> dict[int, int]:
+        """The good position that stands in for each bad one. They take turns, so that none is repeated needlessly."""
+        good = [position for position in range(size) if position not in bad] if bad and self.replaces else []
+        return {position: good[turn % len(good)] for turn, position in enumerate(sorted(bad))} if good else {}
+
+    def line_up(self, size: int, bad: Collection[int]) -> list[int]:
+        """The positions whose samples make the batch, in order."""
+        substitutes = self.substitutes(size, bad)
+        return [substitutes.get(position, position) for position in range(size) if position not in bad or substitutes]
+
+    def needs_spares(self, anything_has_loaded: bool) -> bool:
+        """For a batch with no good sample. Even "skip" looks for some at first, or it could drop the whole epoch."""
+        return self.replaces or not anything_has_loaded
+
+
+RULES = {
+    "replace": BatchRules(raises=False, replaces=True),
+    "skip": BatchRules(raises=False, replaces=False),
+    "raise": BatchRules(raises=True, replaces=False),
+}

@@ -1,0 +1,273 @@
+"""Carrying out the table in `_core/worker_state.py`. Each action is a method, which gets the event's data."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import time
+from typing import Any
+
+from .._core.answers import (
+    EndOfStream,
+    FatalError,
+    NotReady,
+    Outage,
+    OutageTimedOut,
+    TooManyBadKeys,
+    TrialResult,
+    WorkerFailed,
+    shows_that_samples_load,
+)
+from .._core.blame import Evidence, Verdict
+from .._core.faults import ON_A_SAMPLE, Death, Failure, Phase
+from .._core.pickled_error import add_note
+from .._core.round_robin import RoundRobin
+from .._core.tasks import Fatal
+from .._core.text import duration
+from .._core.worker_state import TRANSITIONS, Event, State
+from .._observe import death_messages
+from .._observe.error_notes import final_error, fit_to_raise, original_error, outage_error
+from .._observe.loader_state import LoaderState
+from .._observe.reporter import NO_KEY, Reporter
+from .._sources.heartbeat import describe_outage
+from .._sources.interface import Mishap, Source
+from .._transport.messages import Recycled, Refused, Result, Stalled, Unstartable
+from .pinning import Pinner
+from .worker_slot import OutageWait, Process, WorkerSlot
+from .workers.interface import Connected, Workers
+
+_NOT_READY_INTERVAL = 2.0
+_RESTARTS_BEFORE_WAITING_IN_PLACE = 3
+_LONGEST_WAIT_IN_PLACE = 30.0
+_TIMES_OVERRULED = 3
+
+
+class WorkerActions:
+    workers: Workers  # the pool sets it at each launch
+
+    def __init__(
+        self, source: Source, loader_state: LoaderState, reporter: Reporter, pinner: Pinner | None, forked: bool
+    ) -> None:
+        spec = source.spec
+        self._limit = spec.options.recovery_timeout
+        self._loader_state = loader_state
+        self._reporter = reporter
+        self._pinner = pinner
+        self._forked = forked
+        self._blame = source.make_blame(loader_state, forked)
+        self.slots = [
+            WorkerSlot(worker, source.make_position(worker, loader_state, reporter), self._limit)
+            for worker in range(spec.workers)
+        ]
+        self.turns = RoundRobin(spec.workers)
+        self.epoch = -1
+        self.waited = 0.0  # the clock of `recovery_timeout`, which runs only while the trainer waits
+
+    def feed(self, slot: WorkerSlot, event: Event, data: Any = None) -> None:
+        slot.state, actions = TRANSITIONS[slot.state, event]
+        for action in actions:
+            getattr(self, action._value_)(slot, data)
+
+    # Processes
+
+    def ask_for_process(self, slot: WorkerSlot, _: None) -> None:
+        self.workers.request(slot.worker, is_retry=slot.worker in self.turns.passing)
+
+    def connect(self, slot: WorkerSlot, news: Connected) -> None:
+        slot.process, slot.restart_at = Process(news.link), 0.0
+
+    def disconnect(self, slot: WorkerSlot, _: object) -> None:
+        slot.process = None
+
+    def note_interruption(self, slot: WorkerSlot, why: str) -> None:
+        slot.drop_finished()
+        slot.position.interrupt(death_messages.interruption(why))
+
+    def report_recycling(self, slot: WorkerSlot, news: Recycled) -> None:
+        self.note_interruption(slot, news.why)
+        self._reporter.report("recycle", f"{news.why}. Recycled. {news.advice}".rstrip(), slot.worker, cause=news.cause)
+
+    def fail_jobs(self, slot: WorkerSlot, error: BaseException) -> None:
+        """The error is raised when this worker's turn comes, after the batches that are ready."""
+        slot.error = error
+        self.turns.passing.discard(slot.worker)
+        slot.answer_all(WorkerFailed(error))
+
+    # Answers
+
+    def accept_answer(self, slot: WorkerSlot, result: Result) -> None:
+        task = slot.accept(result, self._pinner)
+        self._blame.note_result(slot.worker, shows_that_samples_load(result.answer))
+        slot.position.note_answer(task)
+        if slot.wait.backoff.tries:
+            waited = self.waited - (slot.wait.backoff.since or 0)
+            slot.wait = OutageWait(self._limit)
+            self._reporter.report("recovered", f"loading again after {duration(waited)}.", slot.worker, waited=waited)
+        if type(result.answer) is EndOfStream and task.job.epoch == self.epoch:
+            self.turns.ended.add(slot.worker)
+
+    def check_restoration(self, slot: WorkerSlot, result: Result) -> None:
+        """The search for the position did not end in `Ready`. What isn't fatal comes again with the first job."""
+        answer, origin = result.answer, self._reporter.origin(slot.worker)
+        if isinstance(answer, FatalError):
+            self.feed(slot, Event.GAVE_UP, final_error(answer.error, origin))
+        elif isinstance(answer, OutageTimedOut):
+            self.feed(slot, Event.GAVE_UP, outage_error(answer.failure, origin, self._limit))
+        elif isinstance(answer, TooManyBadKeys):
+            note = f"Raised in {origin}. The keys after it failed too."
+            self.feed(slot, Event.GAVE_UP, original_error(answer.keys[0].failure, note))
+        else:
+            self.take_turns(slot, None)
+
+    def take_turns(self, slot: WorkerSlot, _: object) -> None:
+        if slot.worker in self.turns.passing:
+            self.turns.passing.remove(slot.worker)
+            slot.wait = OutageWait(self._limit)
+            self._reporter.report("recovered", "its stream is producing again.", slot.worker)
+
+    def give_up_turns(self, slot: WorkerSlot, waited: float) -> None:
+        """A stream that can't produce yet may be waiting for the trainer, which must then not wait for it."""
+        self.turns.passing.add(slot.worker)
+        text = f"the new worker has had no item for {duration(waited)}. It gives up its turns until it has one."
+        self._reporter.report("stream", text, slot.worker)
+
+    # Deaths
+
+    def assign_blame(self, slot: WorkerSlot, death: Death) -> None:
+        mishap = self._circumstances_of(death, slot)
+        death, blame = mishap.death, self._blame
+        verdict = slot.position.weigh(mishap, blame)
+        slot.restart_at = 0.0
+        slot.position.interrupt(death_messages.failure_of(death, again=False))
+        if death.reason == "hang" and blame.is_known(death):
+            self.workers.note_known_hang(death.trace)
+        if verdict is Verdict.OUTAGE:
+            self._wait_out(slot, death_messages.failure_of(death, again=False))
+        elif verdict.ends_the_run:
+            origin = self._reporter.origin(slot.worker, mishap.key)
+            self.feed(slot, Event.GAVE_UP, death_messages.final_error(origin, death, verdict, self._may_be_the_fork))
+        else:
+            try:
+                what_was_done = slot.position.act_on(verdict, mishap, slot.pending, blame)
+            except Fatal as fatal:
+                self.feed(slot, Event.GAVE_UP, fatal.error)
+                return
+            slot.drop_finished()
+            self.report_death(death, what_was_done, mishap.key)
+
+    def _circumstances_of(self, death: Death, slot: WorkerSlot) -> Mishap:
+        assert slot.process is not None
+        had_work = slot.process.jobs > 0 or slot.process.asked_at is not None
+        task = slot.pending[0] if slot.pending and had_work else None
+        key = self._key_at(slot, death.job, death.position if death.phase in ON_A_SAMPLE else None)
+        if death.note:
+            with contextlib.suppress(Exception):
+                key = pickle.loads(death.note)
+        if task is not None:
+            task.evidence = task.evidence or Evidence()
+            if task.job.serial != death.job and death.phase is not Phase.STARTING:
+                death = death.between_jobs()
+        return Mishap(death, task, key, had_work)
+
+    def _key_at(self, slot: WorkerSlot, job: int, position: int | None) -> Any:
+        if position is None or not slot.pending or slot.pending[0].job.serial != job:
+            return NO_KEY
+        return slot.position.key_at(slot.pending[0], position)
+
+    @property
+    def _may_be_the_fork(self) -> bool:
+        return self._forked and not self._blame.any_batch_done
+
+    def report_death(self, death: Death, what_was_done: str, key: Any = NO_KEY) -> None:
+        hint = death_messages.fork_hint(death) if self._may_be_the_fork else ""
+        text = f"{death_messages.describe(death)}. {what_was_done}{hint}"
+        details = {"cause": death.place, "traceback": death.stack, "pid": death.pid, "reason": death.reason}
+        self._reporter.report("restart", text, death.worker, key, **details)  # type: ignore[arg-type]
+
+    def report_stall(self, slot: WorkerSlot, stall: Stalled) -> None:
+        key = self._key_at(slot, stall.job, stall.position)
+        text = death_messages.describe_stall(stall, self._forked and not self._loader_state.batches)
+        self._reporter.report("stall", text, slot.worker, key, traceback=stall.stack, seconds=stall.seconds)
+
+    # Waits
+
+    def _back_off(self, slot: WorkerSlot) -> float | None:
+        """Set the time of the next process, and return the wait. None if `recovery_timeout` is up."""
+        wait = slot.wait.backoff.next_wait(self.waited)
+        if wait is not None:
+            slot.restart_at = time.monotonic() + wait
+        return wait
+
+    def wait_for_system(self, slot: WorkerSlot, news: Refused) -> None:
+        if not death_messages.is_passing(news.error) or self._back_off(slot) is None:
+            origin = self._reporter.origin(slot.worker)
+            self.feed(slot, Event.GAVE_UP, death_messages.refusal_error(origin, news.error, self._limit))
+        elif slot.wait.backoff.tries == 1:
+            self._reporter.report(
+                "refused", death_messages.describe_refusal(news.error), slot.worker, errno=news.error.errno
+            )
+
+    def wait_if_in_outage(self, slot: WorkerSlot, news: Unstartable) -> None:
+        """`worker_init_fn` may need the storage that is down. At any other time its error is raised."""
+        if slot.wait.backoff.since is None or self._back_off(slot) is None:
+            error = fit_to_raise(news.error.open())
+            add_note(error, f"Raised while starting {self._reporter.origin(slot.worker)}.")
+            self.feed(slot, Event.GAVE_UP, error)
+
+    def wait_for_data(self, slot: WorkerSlot, result: Result) -> None:
+        assert isinstance(result.answer, NotReady)
+        failure, others_deliver = result.answer.failure, self.turns.others_deliver(slot.worker)
+        if slot.worker not in self.turns.passing:
+            self.turns.passing.add(slot.worker)
+            are_up = others_deliver and any(other.state is State.WORKING for other in self.slots)
+            others = "The others carry on" if are_up else "No other worker is producing"
+            text = f"The new worker can't produce yet. {others}, and it is tried again every few seconds."
+            self._reporter.report_failure("stream", failure, text, slot.worker)
+        if others_deliver:
+            slot.wait, slot.restart_at = OutageWait(self._limit), time.monotonic() + _NOT_READY_INTERVAL
+        elif self._back_off(slot) is None:
+            note = (
+                f"Raised in {self._reporter.origin(slot.worker)}, which has been unable to produce since it was "
+                f"restarted. No other worker has delivered for {duration(self._limit)} (recovery_timeout)."
+            )
+            self.feed(slot, Event.GAVE_UP, original_error(failure, note))
+
+    def wait_for_storage(self, slot: WorkerSlot, result: Result) -> None:
+        assert isinstance(result.answer, Outage)
+        self._wait_out(slot, result.answer.failure)
+
+    def _wait_out(self, slot: WorkerSlot, failure: Failure) -> None:
+        origin, backoff = self._reporter.origin(slot.worker), slot.wait.backoff
+        if self._only_new_workers_fail(slot, failure):
+            note = f"Raised in {origin}. {death_messages.ONLY_NEW_WORKERS_FAIL}"
+            self.feed(slot, Event.GAVE_UP, original_error(failure, note))
+            return
+        if (wait := self._back_off(slot)) is None:
+            self.feed(slot, Event.GAVE_UP, outage_error(failure, origin, self._limit))
+            return
+        if backoff.tries > _RESTARTS_BEFORE_WAITING_IN_PLACE:  # new processes haven't helped, and may use something up
+            left = backoff.time_left(self.waited)
+            slot.wait.seconds_in_place = max(0.0, min(self._limit - left, left - wait, _LONGEST_WAIT_IN_PLACE))
+        if slot.pending:
+            task = slot.pending[0]
+            task.evidence = task.evidence or Evidence()
+            task.acquit(task.evidence.note_outage())
+            task.redrawn = {}
+        if text := describe_outage(backoff, self.waited):
+            self._reporter.report_failure("outage", failure, text, slot.worker)
+
+    def _only_new_workers_fail(self, slot: WorkerSlot, failure: Failure) -> bool:
+        """Whether a running worker has loaded the very keys that this one's new processes keep failing on."""
+        wait, trial = slot.wait, slot.wait.second_opinion
+        if not slot.pending or wait.backoff.tries < 2 or (trial is not None and trial.answer is None):
+            return False
+        if trial is not None:
+            has_loaded = isinstance(trial.answer, TrialResult) and not trial.answer.faults.bad and not trial.convicted
+            wait.times_overruled = wait.times_overruled + 1 if has_loaded else 0
+        if wait.times_overruled >= _TIMES_OVERRULED:
+            return True
+        others = [other for other in self.slots if other.state is State.WORKING and not other.wait.backoff.tries]
+        wait.second_opinion = slot.position.second_opinion(slot.pending[0], failure, self._blame) if others else None
+        if wait.second_opinion is not None:
+            others[0].pending.append(wait.second_opinion)
+        return False

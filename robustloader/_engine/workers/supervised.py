@@ -1,0 +1,247 @@
+"""Workers under a supervisor process, on Linux.
+
+    trainer ── keys, freed blocks ──▶ workers       one channel for each worker process
+       │    ◀── batch descriptions ──    ▲          the batches' bytes are in the worker's arena
+       └──── deaths, stalls ──── supervisor
+
+Nothing here refers to the user's objects, so a finaliser can hold it without keeping the loader alive.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+from typing import Any, Iterator
+
+import psutil
+
+from ..._core.faults import Death
+from ..._core.jobs import Job, Notice
+from ..._observe.process_stats import ProcessStats
+from ..._platform import libc, lifelines, processes
+from ..._platform.pages import map_shared
+from ..._platform.processes import Descriptor
+from ..._sources.interface import Source
+from ..._supervisor.main import supervise
+from ..._transport import encoding, pickled_dataset
+from ..._transport.arena import Changes
+from ..._transport.channel import Channel, socket_pair, wait_for
+from ..._transport.loans import Loans, may_borrow
+from ..._transport.messages import (
+    EnsureWorker,
+    JobMessage,
+    KnownHang,
+    Refused,
+    Result,
+    Stalled,
+    Started,
+    SupervisorConfig,
+)
+from ..._transport.status_page import ENDING, JOB, PASSED, SENT, TICKS, Row, StatusPage, sent_stamp, size_for
+from .interface import Connected, SupervisorLost
+
+_TIME_TO_LEAVE = 1.8
+_SILENCE_IF_STOPPED = 1.0
+_SILENCE = 60.0  # forking a very large trainer takes seconds
+
+
+class ChannelLink:
+    def __init__(self, fd: int, pid: int, row: Row, is_forked: bool) -> None:
+        self.channel = Channel(fd)
+        self.loans = Loans()
+        self._pid = pid
+        self._row = row
+        self._is_forked = is_forked
+
+    def send(self, message: object) -> None:
+        self.channel.send(message)
+        self._row[SENT] = sent_stamp(self._pid, self.channel.sent)
+
+    def send_job(self, job: Job, keys: Any, known_good: Any) -> None:
+        self.send(JobMessage(job, keys, known_good, *self.loans.settle()).flatten())
+
+    def return_blocks(self, keep_all: bool) -> None:
+        self.send(JobMessage(None, None, None, *self.loans.settle(keep_all)).flatten())
+
+    def flush(self) -> None:
+        self.channel.flush()
+        self._row[SENT] = sent_stamp(self._pid, self.channel.sent)
+
+    def receive(self) -> Any:
+        """The next message, or None."""
+        received = self.channel.receive()
+        if received is None or type(received[0]) is not tuple:
+            return received and received[0]
+        result, changes = Result.rebuild(received[0])
+        self.loans.update(Changes(*changes), received[1])
+        return result
+
+    def claim(self, content: Any) -> encoding.Packed:
+        return encoding.unseal(content, self.loans, may_borrow())
+
+    def unpack(self, claimed: encoding.Packed) -> Any:
+        return encoding.unpack(claimed)
+
+    @property
+    def is_setting_up(self) -> bool:
+        return not self._is_forked and self._row[JOB] < 0
+
+    @property
+    def has_loaded(self) -> bool:
+        return bool(self._row[PASSED])
+
+    def close(self) -> None:
+        self.channel.hang_up()
+        self.loans.close()
+
+
+class SupervisedWorkers:
+    def __init__(self, source: Source, method: str, stats: ProcessStats) -> None:
+        self._links: dict[int, ChannelLink] = {}
+        self._stats = stats
+        self._is_forked = method == "fork"
+        self._owner = os.getpid()
+        self._is_shut_down = False
+        self._readable: set[int] = set()
+        self._waited = 0.0  # in the last wait, if nothing came
+        self._ticks = 0
+        self._silence = 0.0
+        spec = source.spec
+        config = SupervisorConfig(self._owner, method, spec.workers, source.may_wait_for_data, spec.options)
+        with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as always:
+            given: Any = spec
+            if method != "fork":
+                given = pickled_dataset.pickle_dataset(spec)
+                always.callback(given.close)
+            status_file = libc.memory_file(size_for(spec.workers))
+            always.callback(os.close, status_file)
+            self._status = StatusPage(map_shared(status_file).handle())
+            ours, theirs = socket_pair()
+            always.callback(os.close, theirs)
+            self._channel = Channel(ours)
+            on_failure.callback(self._channel.hang_up)
+            lifelines.arm(theirs)
+            fds = Descriptor(status_file), Descriptor(theirs)
+            self._supervisor = processes.start(method, "robustloader-supervisor", supervise, config, given, *fds)
+            on_failure.callback(self._supervisor.end)
+            lifelines.aim(theirs, self._supervisor.pid)
+            stats.add_supervisor(self._supervisor.pid, self._status)
+            on_failure.pop_all()
+        self.supervisor_pid: int | None = self._supervisor.pid
+
+    def request(self, worker: int, is_retry: bool) -> None:
+        self._channel.send(EnsureWorker(worker, is_retry))
+
+    def note_known_hang(self, trace: str) -> None:
+        self._channel.send(KnownHang(trace))
+
+    def return_blocks(self, at_end_of_epoch: bool) -> None:
+        """Large blocks go back at once: with the next job they would be a batch late, and cost each worker another.
+
+        At the end of an epoch the workers forget those still in use, which are then freed with their last tensor.
+        """
+        for link in self._links.values():
+            if at_end_of_epoch or link.loans.has_large_returns:
+                link.return_blocks(keep_all=at_end_of_epoch)
+
+    def flush(self) -> None:
+        for link in self._links.values():
+            if link.channel.backlog:
+                link.flush()
+        self._channel.flush()
+
+    def wait(self, seconds: float, for_worker: int | None) -> None:
+        began = time.monotonic()
+        self._readable = wait_for([*(link.channel for link in self._links.values()), self._channel], seconds)
+        self._waited = 0.0 if self._readable else min(seconds, time.monotonic() - began)  # any more was spent suspended
+
+    def messages(self) -> Iterator[tuple[int | None, Any]]:
+        for worker, link in self._links.items():
+            if link.channel.fd in self._readable:
+                while (message := link.receive()) is not None:
+                    yield worker, message
+        if self._channel.fd in self._readable:
+            for message, fds in iter(self._channel.receive, None):
+                yield from self._from_supervisor(message, fds)
+        if self._channel.ended or (self._waited > 0 and self._has_failed()):
+            for worker in self._links:
+                yield from self._unread(worker)
+            is_frozen = not self._channel.ended and self._supervisor.poll() is None
+            never_ran = not self._has_run
+            self.shut_down(by_force=True)
+            yield None, SupervisorLost(self._supervisor.pid, None if is_frozen else self._supervisor.poll(), never_ran)
+
+    def _from_supervisor(self, message: Any, fds: Any) -> Iterator[tuple[int | None, Any]]:
+        if isinstance(message, Notice):
+            yield None, message
+            return
+        worker = message.worker
+        if isinstance(message, Started):
+            link = self._links[worker] = ChannelLink(fds[0], message.pid, self._status.workers[worker], self._is_forked)
+            message = Connected(link)
+        elif not isinstance(message, Refused):
+            yield from self._unread(worker)  # what it finished before it stalled or ended still counts
+            if not isinstance(message, Stalled):
+                self._links.pop(worker).close()
+        yield worker, message
+
+    def _unread(self, worker: int) -> Iterator[tuple[int, Any]]:
+        while (message := self._links[worker].receive()) is not None:
+            yield worker, message
+
+    @property
+    def _has_run(self) -> bool:
+        return self._status.supervisor[TICKS] > 0
+
+    def _has_failed(self) -> bool:
+        """Whether the supervisor is dead or frozen. Call it after each wait in which nothing came."""
+        if self._supervisor.poll() is not None:
+            return True
+        ticks = self._status.supervisor[TICKS]
+        self._silence = self._silence + self._waited if ticks == self._ticks else 0.0
+        self._ticks = ticks
+        if self._silence < _SILENCE_IF_STOPPED:
+            return False
+        return self._is_stopped() or (ticks > 0 and self._silence > _SILENCE)
+
+    def _is_stopped(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self._supervisor.pid).status() == psutil.STATUS_STOPPED
+        return False
+
+    def shut_down(self, by_force: bool = False) -> list[Death | SupervisorLost]:
+        if self._is_shut_down or os.getpid() != self._owner:
+            return []
+        self._is_shut_down = True
+        news: list[Death | SupervisorLost] = []
+        was_lost = False
+        try:
+            self._status.order_stop()
+            for link in self._links.values():
+                link.close()
+            self._links.clear()
+            self._channel.stop_sending()
+            self._supervisor.send(signal.SIGCONT)
+            if not by_force and self._has_run:  # otherwise it is still importing
+                news += self._last_deaths()
+                has_ended = self._channel.ended or self._supervisor.poll() is not None
+                was_lost = has_ended and not self._status.supervisor[ENDING]
+        finally:
+            self._channel.hang_up()
+            self._stats.remove_supervisor(self._supervisor.pid)
+            self._supervisor.end()  # the kernel then ends any worker that is left
+        return [*news, SupervisorLost(self._supervisor.pid, self._supervisor.poll(), False)] if was_lost else news
+
+    def _last_deaths(self) -> list[Death]:
+        deaths = []
+        deadline = time.monotonic() + _TIME_TO_LEAVE
+        while not self._channel.ended and self._supervisor.poll() is None and time.monotonic() < deadline:
+            wait_for([self._channel], 0.05)
+            for message, fds in iter(self._channel.receive, None):
+                for fd in fds:
+                    Channel(fd).hang_up()
+                if isinstance(message, Death):
+                    deaths.append(message)
+        return deaths

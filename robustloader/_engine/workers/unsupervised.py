@@ -1,0 +1,128 @@
+"""Workers with no supervisor, on `multiprocessing` queues: for other systems than Linux, and for contexts of threads.
+
+A dead worker is an error, and nobody notices a hung one.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import pickle
+import queue
+import time
+from collections import deque
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, Iterator
+
+from ..._core.answers import Batch
+from ..._core.errors import WorkerDied
+from ..._core.faults import Death
+from ..._core.jobs import Job
+from ..._sources.spec import LoaderSpec
+from ..._transport import queue_encoding
+from ..._transport.messages import Result
+from ..._worker.unsupervised import serve
+from .interface import Connected, SupervisorLost, WorkerLost
+
+_GRACE = 1.0
+
+
+class QueueLink:
+    is_setting_up = has_loaded = False  # only a replacement is asked, and there are none
+
+    def __init__(self, spec: LoaderSpec, worker: int, context: Any) -> None:
+        self.jobs, self.results = context.Queue(), context.Queue()
+        self.process = context.Process(target=serve, args=(spec, worker, self.jobs, self.results))
+        self.process.daemon = True
+        self.process.start()
+
+    def send(self, message: object) -> None:
+        self.jobs.put(message)
+
+    def send_job(self, job: Job, keys: Any, known_good: Any) -> None:
+        self.jobs.put((job, keys, known_good))
+
+    def claim(self, content: Any) -> Any:
+        return content
+
+    def unpack(self, claimed: Any) -> Any:
+        return queue_encoding.with_storages(claimed)
+
+
+class UnsupervisedWorkers:
+    supervisor_pid: int | None = None
+
+    def __init__(self, spec: LoaderSpec, context: Any) -> None:
+        self._owner = os.getpid()
+        self._links: list[QueueLink] = []
+        try:
+            self._links.extend(QueueLink(spec, worker, context) for worker in range(spec.workers))
+        except BaseException:
+            self.shut_down()
+            raise
+        self._inbox: deque[tuple[int, Any]] = deque((at, Connected(link)) for at, link in enumerate(self._links))
+
+    def request(self, worker: int, is_retry: bool) -> None:
+        self._inbox.append((worker, WorkerLost(_death_of(worker))))
+
+    def note_known_hang(self, trace: str) -> None:
+        """Hangs aren't watched for."""
+
+    def return_blocks(self, at_end_of_epoch: bool) -> None:
+        """torch frees the shared memory of each batch."""
+
+    def flush(self) -> None:
+        """Each queue has a thread for that."""
+
+    def wait(self, seconds: float, for_worker: int | None) -> None:
+        """Only for that worker, since there is no portable way to wait on several queues."""
+        if self._inbox or for_worker is None:
+            return
+        link = self._links[for_worker]
+        was_alive = link.process.is_alive()
+        try:
+            self._inbox.append((for_worker, link.results.get(timeout=seconds)))
+        except (queue.Empty, EOFError, OSError):
+            if not was_alive:
+                self._inbox.append((for_worker, WorkerLost(_death_of(for_worker))))
+
+    def messages(self) -> Iterator[tuple[int | None, Any]]:
+        while self._inbox:
+            worker, message = self._inbox.popleft()
+            if isinstance(message, Result) and isinstance(message.answer, Batch):
+                message = self._with_storages(worker, message, message.answer)
+            yield worker, message
+
+    def _with_storages(self, worker: int, result: Result, batch: Batch) -> Result | WorkerLost:
+        skeleton, shared = batch.content
+        try:
+            batch.content = skeleton, pickle.loads(shared)
+        except Exception as error:  # they come from the worker, which may be dying, or descriptors have run out
+            process = self._links[worker].process
+            process.join(_GRACE)
+            return WorkerLost(error if process.is_alive() else _death_of(worker))
+        return result
+
+    def shut_down(self, by_force: bool = False) -> list[Death | SupervisorLost]:
+        links, self._links = self._links if os.getpid() == self._owner else [], []
+        for link in links:
+            link.jobs.put(None)
+        deadline = time.monotonic() + _GRACE
+        for link in links:
+            link.process.join(max(0, deadline - time.monotonic()))
+            if isinstance(link.process, multiprocessing.process.BaseProcess):  # a thread's pid is made up
+                link.process.kill()
+                link.process.join()
+                link.process.close()
+            for pipe in (link.jobs, link.results):
+                pipe.cancel_join_thread()
+                pipe.close()
+        return []
+
+
+def encode(keys: Any) -> bytes:
+    return bytes(ForkingPickler.dumps(keys))
+
+
+def _death_of(worker: int) -> WorkerDied:
+    return WorkerDied(f"worker {worker} died, and without a supervisor it can't be replaced")

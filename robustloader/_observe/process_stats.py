@@ -1,0 +1,64 @@
+"""A loader's processes: their ids, their memory, and how often they were replaced."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+from .._platform.memory import private_bytes
+from .._transport.status_page import LIMIT, PID, RESTARTS, ROOM, SIZE, StatusPage
+
+
+class ProcessStats:
+    """The running processes, read from their status pages, so that figures are current between calls to `next()`."""
+
+    def __init__(self) -> None:
+        # Replaced whole, never changed, since other threads read it: past restarts, and each supervisor's status page.
+        self._state: tuple[int, dict[int, StatusPage]] = (0, {})
+        self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ProcessStats, (), {"_state": (self.restarts, {})}
+
+    def add_supervisor(self, supervisor_pid: int, status_page: StatusPage) -> None:
+        with self._lock:
+            past, status_pages = self._state
+            self._state = (past, {**status_pages, supervisor_pid: status_page})
+
+    def remove_supervisor(self, supervisor_pid: int) -> None:
+        with self._lock:
+            past, status_pages = self._state
+            rest = {pid: status_page for pid, status_page in status_pages.items() if pid != supervisor_pid}
+            self._state = (past + status_pages[supervisor_pid].supervisor[RESTARTS], rest)
+
+    def add_restarts(self, number: int) -> None:
+        with self._lock:
+            past, status_pages = self._state
+            self._state = (past + number, status_pages)
+
+    @property
+    def restarts(self) -> int:
+        past, status_pages = self._state
+        return past + sum(status_page.supervisor[RESTARTS] for status_page in status_pages.values())
+
+    @property
+    def supervisor_pid(self) -> int | None:
+        return next(reversed(self._state[1].keys()), None)
+
+    @property
+    def worker_pids(self) -> list[int]:
+        status_page = next(reversed(self._state[1].values()), None)
+        pids = [row[PID] for row in status_page.workers] if status_page else []
+        return pids if all(pids) else []  # never 0, which os.kill takes for the whole job
+
+    def worker_memory(self) -> int:
+        return sum(map(private_bytes, self.worker_pids))
+
+    def memory_as_watched(self) -> tuple[list[int], int | None, int | None]:
+        """Each worker's, the tightest limit and what is left of it, as of the supervisor's last look."""
+        status_page = next(reversed(self._state[1].values()), None)
+        if status_page is None:
+            return [], None, None
+        sizes = [row[SIZE] or private_bytes(row[PID]) for row in status_page.workers]
+        limit = status_page.supervisor[LIMIT]
+        return (sizes, limit, status_page.supervisor[ROOM]) if limit else (sizes, None, None)

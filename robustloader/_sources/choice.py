@@ -1,0 +1,13 @@
+"""The one place that asks which kind of dataset a loader has."""
+
+from __future__ import annotations
+
+from .._platform import torch_internals
+from .interface import Source
+from .keyed.source import KeyedSource
+from .spec import LoaderSpec
+from .stream.source import StreamSource
+
+
+def source_for(spec: LoaderSpec) -> Source:
+    return StreamSource(spec) if spec.dataset_kind == torch_internals.STREAM else KeyedSource(spec)

@@ -1,0 +1,157 @@
+"""What the engine and the workers know of a dataset. `keyed/` and `stream/` each implement all of it.
+
+| Part             | Lives in                                     | Job                                              |
+|------------------|----------------------------------------------|--------------------------------------------------|
+| `Source`         | Any process                                  | Makes the other three, and measures the epoch    |
+| `Fetcher`        | Each worker, or the trainer if there is none | Turns a job into an answer                       |
+| `Judge`          | The trainer, one for each epoch              | Turns an answer into what `next()` does          |
+| `WorkerPosition` | The trainer, one for each worker             | Takes a new process to where the last one ended  |
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import deque
+from enum import Enum, auto
+from typing import Any, Callable, NamedTuple, Sequence
+
+from .._core.answers import Answer, StreamProgress
+from .._core.blame import Blame, Evidence, Verdict
+from .._core.budget import Budget
+from .._core.faults import Death, Failure
+from .._core.jobs import Job
+from .._core.rng_state import RngState
+from .._core.stream_history import BadKey, StreamHistory
+from .._core.tasks import Task
+from .._observe.loader_state import LoaderState
+from .._observe.reporter import Reporter
+from .._transport.messages import FindPosition, Resume
+from .assembly import Packaging
+from .heartbeat import Heartbeat
+from .judge import Judge
+from .sampling import EpochSize
+from .spec import LoaderSpec
+
+
+class Fetcher(ABC):
+    @abstractmethod
+    def fetch(self, job: Job, keys: Any, start: RngState) -> Answer:
+        """`keys` is what the sampler gave, and `start` the generators' present state."""
+
+    @abstractmethod
+    def find_position(self, request: FindPosition, keys: Any, rng: RngState) -> Answer:
+        """In a new process, before any job. `Ready`, unless something went wrong."""
+
+    def take_progress(self) -> StreamProgress | None:
+        """How far the last job moved the dataset, if it has a position."""
+        return None
+
+    def follow_trainers_draws(self, states: dict[int, RngState]) -> None:  # noqa: B027
+        """With no workers: keep in `states`, by position, where the trainer left the generators that both use."""
+
+    def close(self) -> None:  # noqa: B027
+        """For a dataset that outlives this fetcher."""
+
+
+class Restoration(Enum):
+    DONE = auto()
+    ASKED = auto()  # the process will answer
+    LATER = auto()  # there is no job yet to find the position for
+
+
+class Mishap(NamedTuple):
+    """A death, with what the trainer knows of its circumstances."""
+
+    death: Death
+    task: Task | None  # that the worker was on
+    key: Any  # of the sample that it was on, or NO_KEY
+    had_work: bool
+
+    @property
+    def evidence(self) -> Evidence | None:
+        return None if self.task is None else self.task.evidence
+
+
+class WorkerPosition(ABC):
+    """One worker's place in the dataset, as of its last answer."""
+
+    def __init__(self, spec: LoaderSpec, worker: int, loader_state: LoaderState, reporter: Reporter) -> None:
+        self._spec = spec
+        self._worker = worker
+        self._loader_state = loader_state
+        self._reporter = reporter
+        self.rng: RngState | None = None
+        self.history = StreamHistory()  # stays empty unless jobs come back with progress
+
+    def begin_epoch(self) -> None:  # noqa: B027
+        """With persistent workers, this comes once for each epoch."""
+
+    def advance(self, task: Task) -> None:
+        """Move past a finished task. Safe to repeat."""
+        self.rng = task.rng or self.rng
+
+    def load(self, rng: RngState | None, history: StreamHistory) -> None:
+        """From a saved state."""
+        self.rng, self.history = rng, history
+
+    def interrupt(self, cause: Failure) -> None:  # noqa: B027
+        """The process has ended, and has taken with it whatever it had not sent."""
+
+    def restore(self, send: Callable[[object], None], next_job: tuple[Job, Any] | None) -> Restoration:
+        """Take a new process to this position. `next_job` has the job's encoded keys too."""
+        if self.rng is not None:
+            send(Resume(self.rng))
+        return Restoration.DONE
+
+    def bad_keys(self) -> Sequence[BadKey]:
+        """For the first job of an epoch that a process gets."""
+        return ()
+
+    @abstractmethod
+    def key_at(self, task: Task, position: int) -> Any:
+        """The key of the sample at that position of the task, or NO_KEY."""
+
+    @abstractmethod
+    def weigh(self, mishap: Mishap, blame: Blame) -> Verdict:
+        """Whose fault a death is."""
+
+    @abstractmethod
+    def act_on(self, verdict: Verdict, mishap: Mishap, pending: deque[Task], blame: Blame) -> str:
+        """For a verdict after which the worker goes on. Returns what was done, for the log. May raise Fatal."""
+
+    def note_answer(self, task: Task) -> None:  # noqa: B027
+        """An answer has come, which may be long before the judge sees it."""
+
+    def second_opinion(self, task: Task, failure: Failure, blame: Blame) -> Task | None:
+        """For an outage on this task: a trial for another worker, if its success would clear the storage."""
+        return None
+
+
+class Source(ABC):
+    may_wait_for_data: bool  # so `sample_timeout="auto"` never takes a wait for a hang
+
+    def __init__(self, spec: LoaderSpec) -> None:
+        self.spec = spec
+
+    @abstractmethod
+    def make_fetcher(self, heartbeat: Heartbeat, packaging: Packaging) -> Fetcher: ...
+
+    @abstractmethod
+    def make_judge(self, loader_state: LoaderState, reporter: Reporter, budget: Budget, sampler: Any) -> Judge: ...
+
+    @abstractmethod
+    def make_position(self, worker: int, loader_state: LoaderState, reporter: Reporter) -> WorkerPosition: ...
+
+    @abstractmethod
+    def make_blame(self, loader_state: LoaderState, forked: bool) -> Blame: ...
+
+    @abstractmethod
+    def epoch_size(self, sampler: Any) -> EpochSize:
+        """`sampler` gives what one job gets, so it is the batch sampler if there is one."""
+
+    @abstractmethod
+    def batches_in_epoch(self, sampler: Any) -> int | None: ...
+
+    @abstractmethod
+    def resume_sampler(self, draw_again: Callable[[], list[list[Any]]]) -> list[list[Any]]:
+        """For a saved state: call `draw_again` if the sampler's keys mean anything, and return what it does."""

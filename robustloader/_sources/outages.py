@@ -1,0 +1,28 @@
+"""Waiting out an outage in the process that met it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._core.answers import Answer, Outage, OutageTimedOut
+from .._core.backoff import Backoff
+from .._core.jobs import Job
+from .._platform import generators
+from .heartbeat import Heartbeat
+from .interface import Fetcher
+
+
+def fetch_until(fetcher: Fetcher, heartbeat: Heartbeat, job: Job, keys: Any, seconds: float, quiet: bool) -> Answer:
+    """The answer is still `Outage` if that lasts longer than `seconds`."""
+    answer = fetcher.fetch(job, keys, generators.capture())
+    if isinstance(answer, Outage):
+        backoff, job = Backoff(seconds), job._replace(check_first=True, after_outage=True)
+        while isinstance(answer, Outage) and heartbeat.wait_out(answer.failure, backoff, quiet):
+            answer = fetcher.fetch(job, keys, generators.capture())
+    return answer
+
+
+def fetch_unsupervised(fetcher: Fetcher, heartbeat: Heartbeat, job: Job, keys: Any, recovery_timeout: float) -> Answer:
+    """For a process that nobody can replace."""
+    answer = fetch_until(fetcher, heartbeat, job, keys, recovery_timeout, quiet=False)
+    return OutageTimedOut(answer.failure) if isinstance(answer, Outage) else answer

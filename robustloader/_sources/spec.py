@@ -1,0 +1,35 @@
+"""Everything that a process needs to make this loader's batches."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Callable
+
+from .._core.options import Options
+from .._platform import torch_internals
+
+
+@dataclass
+class LoaderSpec:
+    """The loader as it was at `iter()`."""
+
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    worker_init_fn: Callable[[int], None] | None
+    validate: Callable[[Any], Any] | None
+    options: Options
+    dataset_kind: int  # torch's; only `choice.py` reads it
+    batched: bool
+    drop_last: bool
+    workers: int
+    base_seed: int
+    shared_seed: int | None
+    resumable: bool = False  # the loader can save its state
+    raise_on: tuple[type[BaseException], ...] = ()
+    worker: int = 0
+
+    def set_up_worker(self, worker: int) -> None:
+        self.worker = worker
+        torch_internals.become_worker(self.dataset, worker, self.workers, self.base_seed, self.shared_seed)
+        if self.worker_init_fn is not None:
+            self.worker_init_fn(worker)

@@ -1,0 +1,100 @@
+"""A worker's place in a stream: the history of what it has delivered, from which a new process finds its way back."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import deque
+from typing import Any, Callable
+
+from ..._core.blame import DEATHS_WITHOUT_PROGRESS, Blame, Verdict
+from ..._core.errors import StreamDied
+from ..._core.faults import Failure
+from ..._core.jobs import Job
+from ..._core.keys import identify
+from ..._core.rng_state import RngState
+from ..._core.stream_history import BadKey, Step, StreamHistory
+from ..._core.tasks import Fatal, Task
+from ..._observe import death_messages
+from ..._observe.loader_state import LoaderState
+from ..._observe.reporter import NO_KEY, Reporter
+from ..._transport.messages import FindPosition
+from ..interface import Mishap, Restoration, WorkerPosition
+from ..judge import recalled
+from ..spec import LoaderSpec
+from .halt import USE_GUARDED
+from .resumption import RESUMED
+
+
+class StreamPosition(WorkerPosition):
+    def __init__(self, spec: LoaderSpec, worker: int, loader_state: LoaderState, reporter: Reporter) -> None:
+        super().__init__(spec, worker, loader_state, reporter)
+        self._cause: Failure | None = None  # why the last process ended
+        self._is_from_a_saved_state = False
+        self._deadly_items = 0  # of the next batch, each of which has killed two workers
+        self._deadly_keys: list[BadKey] = []  # keys of `guarded` that have killed workers in this epoch
+
+    def begin_epoch(self) -> None:
+        self._deadly_keys.clear()
+
+    def advance(self, task: Task) -> None:
+        super().advance(task)
+        if task.progress is not None:
+            step = Step(*task.progress.step)
+            if step.facts.get("epoch", self.history.epoch) != self.history.epoch:
+                self.history = StreamHistory()
+            self.history.advance(step)
+            self._deadly_items, self._is_from_a_saved_state = 0, False
+
+    def load(self, rng: RngState | None, history: StreamHistory) -> None:
+        super().load(rng, history)
+        if history.epoch >= 0 or history.later_counts:
+            self._cause, self._is_from_a_saved_state = RESUMED, True
+
+    def interrupt(self, cause: Failure) -> None:
+        self._cause = cause
+
+    def restore(self, send: Callable[[object], None], next_job: tuple[Job, Any] | None) -> Restoration:
+        if self._cause is None:
+            return super().restore(send, next_job)
+        if next_job is None:
+            return Restoration.LATER
+        job = next_job[0]._replace(bad_keys=self.bad_keys(), known_good_keys=self._loader_state.known_good_keys)
+        facts = (self.rng, self.history, self._cause, self._deadly_items, self._is_from_a_saved_state)
+        send(FindPosition(job, next_job[1], *facts))
+        return Restoration.ASKED
+
+    def bad_keys(self) -> list[BadKey]:
+        quarantine = self._loader_state.quarantine
+        known = [
+            BadKey(record.key, dataclasses.replace(recalled(record), after=after), not is_accepted, known=True)
+            for record, after, _ in quarantine.entries()
+            if after is not None
+            for is_accepted in [quarantine.is_accepted(record.key)]
+        ]
+        return [*known, *self._deadly_keys]
+
+    def key_at(self, task: Task, position: int) -> Any:
+        return NO_KEY  # only `guarded` has keys, and its key comes with the death
+
+    def weigh(self, mishap: Mishap, blame: Blame) -> Verdict:
+        key = mishap.key
+        return blame.judge(mishap.death, mishap.evidence, None if key is NO_KEY else identify(key))
+
+    def act_on(self, verdict: Verdict, mishap: Mishap, pending: deque[Task], blame: Blame) -> str:
+        death, task, key, had_work = mishap
+        options = self._spec.options
+        failure = dataclasses.replace(death_messages.failure_of(death, verdict is Verdict.CONVICT), after=death.items)
+        if verdict is Verdict.REDRAW and task is not None and task.evidence is not None:
+            self._deadly_keys.append(BadKey(key, failure, redraw=task.evidence.redraws[death.position][0]))
+        elif verdict is Verdict.CONVICT and key is not NO_KEY and not options.rules.raises:
+            self._deadly_keys.append(BadKey(key, failure))
+        elif verdict is Verdict.CONVICT:
+            self._deadly_items += 1
+        if had_work and options.stream_recovery == "raise":
+            why = 'stream_recovery="raise" recovers nothing.'
+        elif self._deadly_items >= DEATHS_WITHOUT_PROGRESS:
+            why = f"{self._deadly_items} items of one batch have done that. {USE_GUARDED}"
+        else:
+            return "Restarted; what it had read and not sent is lost unless it can be read again."
+        text = f"{self._reporter.origin(self._worker, key)}: {death_messages.describe(death)}. {why}\n{death.stack}"
+        raise Fatal(StreamDied(text.rstrip()))
