@@ -272,8 +272,8 @@ def test_when_growth_calls_for_a_warning():
 def test_the_trainer_and_the_supervisor_keep_nothing_for_each_batch(kind, monkeypatch):
     """One key in 50 is bad, so there are events too."""
     monkeypatch.setattr(quarantine, "_MOST_POSITIONS", 20)
-    monkeypatch.setattr("robustloader._core.stream_history._EARLY_PRINTS", 100)
-    monkeypatch.setattr("robustloader._core.stream_history._RECENT_PRINTS", 10)
+    monkeypatch.setattr("robustloader._core.stream_history._EARLY_FINGERPRINTS", 100)
+    monkeypatch.setattr("robustloader._core.stream_history._RECENT_FINGERPRINTS", 10)
     monkeypatch.setattr("robustloader._observe.loader_state._MOST_SUBSTITUTIONS", 20)
     monkeypatch.setattr(
         "robustloader._sources.stream.probe.LengthSearch.look_ahead", lambda *_: None

@@ -128,7 +128,7 @@ def test_a_replacement_waits_for_a_folder(away, tmp_path):
 
 
 @pytest.mark.parametrize("death", [False, True])
-@pytest.mark.parametrize(("away", "text"), [("bc", r"ends at item 40, and had reached \d\d"), ("ab", "is away")])
+@pytest.mark.parametrize(("away", "text"), [("bc", r"ends at item 40, and had reached \d\d"), ("ab", "is missing")])
 def test_a_folder_that_stays_away_is_not_a_short_epoch(away, text, death, tmp_path):
     folders, seen = Folders(tmp_path), []
     stream = Generated(lambda: list(read_listed(folders.root)) if death else read_listed(folders.root))

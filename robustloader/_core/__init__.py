@@ -1,1 +1,1 @@
-"""The rules and the records that they work on. Nothing here does I/O, reads a clock or imports torch."""
+"""The decision rules and their data types. Nothing here does I/O, reads a clock or imports torch."""

@@ -14,11 +14,11 @@ from .pickled_error import PickledError
 
 @dataclass
 class Faults:
-    """What went wrong with the samples of one batch, by position. A step that takes them all is `WHOLE_BATCH`."""
+    """What went wrong with one batch's samples, by position. A batch-wide step has the position `WHOLE_BATCH`."""
 
     bad: dict[int, Failure] = field(default_factory=dict)
-    cured: list[tuple[int, Failure]] = field(default_factory=list)  # by a retry
-    redrawn: list[tuple[int, Failure]] = field(default_factory=list)  # cured by new random numbers
+    cured: list[tuple[int, Failure]] = field(default_factory=list)  # failed, then loaded on a retry
+    redrawn: list[tuple[int, Failure]] = field(default_factory=list)  # failed, then loaded on a new random draw
     forms: Mapping[int, dict[str, str]] = field(default_factory=dict)  # the samples' shapes, if those were compared
 
 
@@ -34,12 +34,12 @@ class FlawedBatch(Batch):
     """A batch in which a sample was bad, or failed before it loaded."""
 
     faults: Faults
-    substitutes: Mapping[int, int] = field(default_factory=dict)  # for each bad position, the one that stands in
+    substitutes: Mapping[int, int] = field(default_factory=dict)  # bad position -> position of its substitute
 
 
 @dataclass
 class SpareBatch(Batch):
-    """A batch of samples that the worker still had, made in place of the spare keys that it was asked for."""
+    """A batch of samples that the worker had kept, because loading the requested spare keys again would change them."""
 
     keys: Sequence[Any]
 
@@ -66,7 +66,7 @@ class Unreadable(BatchError):
 
 @dataclass
 class TrialResult:
-    """For keys that were loaded only to see whether they load."""
+    """The answer for keys that were loaded only to see whether they load."""
 
     faults: Faults
     any_loaded: bool
@@ -74,7 +74,7 @@ class TrialResult:
 
 @dataclass
 class Outage:
-    """Good samples fail too, so the job is still to do. The worker ends, since the fault may be its own."""
+    """Known good samples fail too, so the job is not done. The worker exits, in case the process itself is at fault."""
 
     failure: Failure
 
@@ -152,7 +152,7 @@ Answer = Union[
 
 
 class KeyReport(NamedTuple):
-    """What became of one key in `guarded`."""
+    """What happened to one key in `guarded`."""
 
     key: Any
     kind: str  # "bad", "known", "cured", "redrawn" or "healed"
@@ -161,15 +161,15 @@ class KeyReport(NamedTuple):
 
 
 class StreamProgress(NamedTuple):
-    """How far one job moved a stream. It goes with the job's answer, whichever that is."""
+    """How far one job advanced a stream. Sent along with the job's answer, whatever its kind."""
 
     step: tuple[Any, ...]  # the fields of a `Step` for the stream's history
     size: int  # how many positions the job took up
     stand_ins: Sequence[int] = ()  # positions in the batch that were filled from outside it
     key_reports: Sequence[KeyReport] = ()
-    known_good_keys: Sequence[tuple[str, Any]] = ()  # that `guarded` has loaded, each with the name of its `load`
+    known_good_keys: Sequence[tuple[str, Any]] = ()  # keys that `guarded` has loaded, each with its `load`'s name
     restarts: Sequence[Failure] = ()  # the cause of each restart that lost the stream's state
-    failed_draws: Sequence[tuple[int, Failure]] = ()  # of a random sampler, by position in the stream
+    failed_draws: Sequence[tuple[int, Failure]] = ()  # a random sampler's failed draws, by stream position
 
 
 def faults_of(answer: Answer) -> Faults:
@@ -179,7 +179,7 @@ def faults_of(answer: Answer) -> Faults:
 
 
 def as_flawed(batch: Batch) -> FlawedBatch:
-    """For recording a fault against a batch that may have had none."""
+    """The batch as a `FlawedBatch`, so that a fault can be recorded on it."""
     return batch if isinstance(batch, FlawedBatch) else FlawedBatch(batch.content, Faults())
 
 

@@ -14,7 +14,7 @@ def retry_pause(failed_tries: int) -> float:
 
 
 class Backoff:
-    """The waits of one recovery, which may go `limit` seconds without progress."""
+    """Exponential backoff for one recovery, which may go `limit` seconds without progress."""
 
     def __init__(self, limit: float) -> None:
         self._limit = limit

@@ -16,7 +16,7 @@ from typing import Any, Collection, NamedTuple
 
 
 class Ruling(NamedTuple):
-    """What `next()` does for one job: return its batch, raise an error, or drop it and go on to the next."""
+    """What `next()` does for one job: return its batch, raise an error, or drop the batch and go on to the next."""
 
     batch: Any = None
     error: BaseException | None = None
@@ -32,11 +32,11 @@ class BatchRules(NamedTuple):
         return not self.raises and not self.replaces
 
     def none_is_bad(self, has_own_collate: bool) -> bool:
-        """A user's `collate_fn` may filter None out, so it is left to try."""
+        """Whether a None sample counts as bad. A user's `collate_fn` may filter None out, so it gets the chance to."""
         return not self.raises and not has_own_collate
 
     def substitutes(self, size: int, bad: Collection[int]) -> dict[int, int]:
-        """The good position that stands in for each bad one. They take turns, so that none is repeated needlessly."""
+        """Map each bad position to a good one. Good positions are used in rotation, to repeat as few as possible."""
         good = [position for position in range(size) if position not in bad] if bad and self.replaces else []
         return {position: good[turn % len(good)] for turn, position in enumerate(sorted(bad))} if good else {}
 
@@ -46,7 +46,10 @@ class BatchRules(NamedTuple):
         return [substitutes.get(position, position) for position in range(size) if position not in bad or substitutes]
 
     def needs_spares(self, anything_has_loaded: bool) -> bool:
-        """For a batch with no good sample. Even "skip" looks for some at first, or it could drop the whole epoch."""
+        """Whether a batch with no good sample needs spare samples.
+
+        Even "skip" looks for spares until something has loaded, or it could drop the whole epoch unnoticed.
+        """
         return self.replaces or not anything_has_loaded
 
 

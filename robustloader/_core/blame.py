@@ -2,13 +2,13 @@
 
 1. One death proves nothing: the OOM killer and operators strike at random.
 2. Two deaths on one sample, with a good sample loaded between them, point at the sample or its random draw.
-   It gets two new draws, and is convicted if it kills a worker on those too.
-3. Once three samples are convicted at one stack, one death there convicts another.
-4. Two deaths in a step that takes the whole batch call for sifting: each sample goes through alone.
-5. If the good sample dies too, no sample is at fault. Wait for the storage, or name the lock.
+   The sample gets two new draws, and is convicted (quarantined) if it kills a worker on those too.
+3. Once three samples have been convicted with the same stack trace, one death with that trace convicts another.
+4. After two deaths in a batch-wide step, the batch is sifted: each sample goes through that step alone.
+5. If a known good sample dies too, no sample is at fault. Wait for the storage, or report the stuck lock.
 6. If different samples die at one line before any batch is done, keys from elsewhere in the dataset are tried.
-   If those die too, the fault is the code's or the fork's.
-7. Five deaths running with no progress end the run; so do two crashes while starting.
+   If those die too, the fault is in the code, or comes from forking.
+7. Five deaths in a row with no progress end the run; so do two crashes while starting.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class Verdict(Enum):
     REDRAW = auto()  # with new random numbers at the death's position
     CONVICT = auto()  # the sample at the death's position
     OUTAGE = auto()
-    TRY_ELSEWHERE = auto()  # in the dataset, before going on
+    TRY_ELSEWHERE = auto()  # try keys from elsewhere in the dataset before going on
     CANNOT_START = auto()
     NO_PROGRESS = auto()
     NOTHING_LOADS = auto()
@@ -47,22 +47,22 @@ class Verdict(Enum):
 
 @dataclass
 class Evidence:
-    """What is known against the samples of one batch."""
+    """What worker deaths have shown about the samples of one batch."""
 
-    strikes: Counter[int] = field(default_factory=Counter)
+    strikes: Counter[int] = field(default_factory=Counter)  # deaths, by position
     redraws: dict[int, tuple[int, str]] = field(default_factory=dict)  # as in `Job`
     unconfirmed: set[int] = field(default_factory=set)  # convicted, with no good sample loaded since
-    furthest: int = -1
+    furthest: int = -1  # the highest position at which a worker has died while loading
     good_sample_crashes: int = 0  # in a row
     sift: bool = False
     check_first: bool = False  # load a good sample before the next try
     after_outage: bool = False
-    is_trial: bool = False  # of keys from elsewhere in the dataset
+    is_trial: bool = False  # the job is a trial of keys from elsewhere in the dataset
 
     def note_outage(self) -> set[int]:
-        """Forget what the outage may explain. Gives the convictions to take back."""
+        """Forget the deaths that the outage may explain. Returns the positions whose convictions are withdrawn."""
         self.strikes.clear()
-        if self.redraws:  # the deaths that they cured will come again, and are no sign of an outage
+        if self.redraws:  # without the redraws those deaths will recur, and must not be taken for an outage
             self.redraws, self.furthest = {}, -1
         self.check_first = self.after_outage = True
         doubted, self.unconfirmed = self.unconfirmed, set()
@@ -75,7 +75,7 @@ class Blame:
         self._convictions = convictions
         self._forked = forked
         self._has_keys = has_keys
-        self.trials = 0  # of keys outside the batches that are under way
+        self.trials = 0  # trial jobs made so far, which load keys outside the pending batches
         self._streaks: Counter[int] = Counter()
         self._start_crashes: Counter[int] = Counter()
         self._deaths = self._failed_trials = 0
@@ -89,18 +89,18 @@ class Blame:
             self._streaks[worker] = self._start_crashes[worker] = 0
 
     def is_known(self, death: Death) -> bool:
-        """Whether so many samples have been convicted at its stack that one death there is enough."""
+        """Whether so many samples have been convicted with this stack trace that one death is enough to convict."""
         return self.anything_loaded and self._convictions[death.trace] >= CONVICTIONS_AT_A_LINE
 
     def judge(
         self, death: Death, evidence: Evidence | None, sample: Hashable, can_try_elsewhere: bool = False
     ) -> Verdict:
-        """`case` is for the batch that the worker was on, and `sample` for the death's position."""
+        """`evidence` is for the batch that the worker was on, and `sample` identifies the sample it was loading."""
         self._deaths += 1
         self.anything_loaded |= bool(death.passed)
         worker = death.worker
         if death.phase in (Phase.IDLE, Phase.WAITING) and evidence is None:
-            return Verdict.REDO  # it owed nothing
+            return Verdict.REDO  # the worker had no job
         if evidence is not None and self._had_loaded(death, evidence):
             evidence.good_sample_crashes += death.reason == "crash"
             if (
@@ -108,10 +108,11 @@ class Blame:
                 and evidence.good_sample_crashes < _GOOD_SAMPLE_CRASHES
                 and not evidence.after_outage
             ):
-                return Verdict.REDO  # it has new random numbers each time, which may be what crashed
+                # The good sample gets new random numbers each time, and the draw may be what crashed.
+                return Verdict.REDO
             evidence.strikes.clear()
             is_on_a_lock = death.reason == "hang" and _PYTHONS_LOCKS in death.place
-            return Verdict.LOCK_HELD if is_on_a_lock else Verdict.OUTAGE  # a killed holder never releases it
+            return Verdict.LOCK_HELD if is_on_a_lock else Verdict.OUTAGE  # a killed process never releases its lock
         if death.phase is Phase.STARTING and death.reason is not None:
             self._start_crashes[worker] += 1
             if self._start_crashes[worker] >= _CRASHES_WHILE_STARTING:
@@ -132,6 +133,7 @@ class Blame:
         return Verdict.NO_PROGRESS if self._streaks[worker] >= DEATHS_WITHOUT_PROGRESS else Verdict.REDO
 
     def _had_loaded(self, death: Death, evidence: Evidence) -> bool:
+        """Whether the worker died on a sample that had loaded before."""
         if death.reason == "hang":
             is_earlier = death.phase is Phase.LOADING and 0 <= death.position < evidence.furthest
             return is_earlier or death.phase is Phase.KNOWN_GOOD
@@ -150,7 +152,7 @@ class Blame:
         evidence.unconfirmed.clear()
         suspect = WHOLE_BATCH if death.phase is Phase.BATCH else death.position
         evidence.strikes[suspect] += 1
-        # Workers that stall together point at the storage, so that takes one more try to believe.
+        # Workers that stall together point at the storage, so a conviction then takes one more death.
         proven = evidence.strikes[suspect] >= (3 if death.crowded else 2) or death.phase is Phase.SIFTING
         if self._looks_general(death, evidence, suspect, sample):
             if can_try_elsewhere:
@@ -175,12 +177,19 @@ class Blame:
         return Verdict.CONVICT
 
     def _may_be_the_draw(self, death: Death) -> bool:
-        """A crash is cheap to try again. A hang or a loss of memory is worth it only for a dataset that draws."""
+        """Whether a new random draw is worth trying.
+
+        A crash is cheap to try again. A hang or running out of memory is worth it only if the dataset draws random
+        numbers.
+        """
         has_a_key = self._has_keys or bool(death.note)
         return has_a_key and (death.reason == "crash" or death.draws)
 
     def _looks_general(self, death: Death, evidence: Evidence, suspect: int, sample: Hashable) -> bool:
-        """A library that doesn't survive a fork may hang only on the samples that are large enough for its threads."""
+        """Whether the deaths look like a fault of the code or of forking, and not of particular samples.
+
+        A library that doesn't survive a fork may hang only on samples that are large enough for it to use threads.
+        """
         may_be_the_fork = self._forked and death.reason == "hang" and self._has_keys
         if self.any_batch_done or (self.anything_loaded and not may_be_the_fork):
             return False

@@ -10,7 +10,7 @@ from typing import Any, Callable, Hashable, Iterable
 from .faults import Failure
 
 _LEAST_FOR_A_SHARE = 10
-_EXPECTED_IN_WINDOW = 100  # with no length, "recent" is the span in which the share allows this many
+_EXPECTED_IN_WINDOW = 100  # with no epoch length, count within a sliding window in which `max_bad` allows this many
 _MARGIN = 5  # standard deviations, so that chance alone doesn't end a run of many days
 _KINDS_KEPT = 100
 _DRAWS_PER_SHARE = 10  # a sampler may draw a few bad samples again and again
@@ -27,7 +27,7 @@ class Budget:
         self._counts: Counter[str] = Counter()
         self._examples: dict[str, Failure] = {}
         self.seen = 0
-        self.lost_draws = 0  # substituted or skipped
+        self.lost_draws = 0  # draws of bad samples, which were substituted or skipped
 
     def charge(self, identity: Hashable, failure: Failure) -> None:
         if self._max_bad is None or identity in self._met_at:
@@ -39,7 +39,7 @@ class Budget:
 
     def refund(self, identity: Hashable) -> None:
         if identity in self._met_at:
-            self.lost_draws -= self.lost_draws // len(self._met_at)  # its share
+            self.lost_draws -= self.lost_draws // len(self._met_at)  # this sample's average share
             del self._met_at[identity]
 
     def spent_with(self, identities: Iterable[Hashable]) -> int:
@@ -47,7 +47,7 @@ class Budget:
 
     @functools.cached_property
     def epoch_size(self) -> int | None:
-        """Asked for only once a sample is bad, since `__len__` can be slow."""
+        """Measured only once a sample is bad, since `__len__` can be slow."""
         return self._measure_epoch()
 
     @property

@@ -26,7 +26,7 @@ class StreamBroken(LoaderError):
 
 
 class StreamDied(StreamBroken, WorkerDied):
-    """A stream that broke because its worker died, which a handler for either may catch."""
+    """A stream broke because its worker died. A handler for either base class catches it."""
 
 
 class RankFailed(LoaderError):
@@ -36,6 +36,6 @@ class RankFailed(LoaderError):
 
 
 class RemoteError(LoaderError):
-    """Stands in for an error that can't be raised as itself, and holds its whole text."""
+    """Replaces an error that can't be raised as its own class, and holds that error's full text."""
 
     __module__ = "robustloader"

@@ -1,4 +1,4 @@
-"""The facts that decisions are made from."""
+"""Records of what went wrong: a sample's `Failure` and a worker's `Death`."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .pickled_error import PickledError
 
-# Trying such a sample again would cost a worker.
+# Samples quarantined for these reasons are not retried, since each try would cost a worker.
 DEADLY_REASONS = frozenset({"crash", "hang", "memory"})
 # If this many distinct keys fail before any has loaded, keys from all over the dataset are tried.
 FAILURES_BEFORE_SEARCH = 32
-# A stream can't be sampled from all over, so it is read this far instead, if that is quick.
+# A stream has no random access, so up to this many items are read instead, time permitting.
 LONGEST_BAD_START = 4096
 # After this many bad samples at one line, another that fails there gets one try.
 CONVICTIONS_AT_A_LINE = 3
@@ -26,12 +26,12 @@ class Phase(IntEnum):
     STARTING = 0
     IDLE = 1
     LOADING = 2  # the sample at the heartbeat's position
-    BATCH = 3  # something of the whole batch: __getitems__, collating, pickling
-    SIFTING = 4  # taking the sample at that position through those steps alone
+    BATCH = 3  # a batch-wide step: __getitems__, collating, pickling
+    SIFTING = 4  # running the batch-wide steps on the sample at that position alone
     KNOWN_GOOD = 5  # loading a sample that is known to be good
     WAITING = 6  # for the trainer, or before a retry
     CHECKING = 7  # validating that sample, or trying it in a batch
-    LEFT = 8  # ending by choice
+    LEFT = 8  # exiting voluntarily
 
 
 ON_A_SAMPLE = (Phase.LOADING, Phase.SIFTING, Phase.CHECKING)
@@ -46,10 +46,10 @@ class Failure:
     traceback: str
     kind: str  # the same for failures that have one cause
     error: PickledError
-    file: str | None = None  # that was being read, if that is known
+    file: str | None = None  # the file that was being read, if known
     hint: str = ""
-    after: int | None = None  # for a key of `guarded`: how many of its items came first
-    candidates: tuple[str, ...] = ()  # if the file isn't known, those that were in use, likeliest first
+    after: int | None = None  # for a key of `guarded`: how many items it gave before failing
+    candidates: tuple[str, ...] = ()  # if `file` isn't known: the files in use, likeliest first
 
     @property
     def likely_file(self) -> str | None:
@@ -61,7 +61,7 @@ class Failure:
         return self.file or (self.candidates[0] if len(self.candidates) == 1 else None)
 
     def without_files(self) -> Failure:
-        """For a failure that no file is to blame for."""
+        """A copy that blames no file."""
         return replace(self, file=None, candidates=())
 
     @property
@@ -78,19 +78,19 @@ class Death:
     worker: int
     pid: int
     how: str  # completes "the worker ..."
-    reason: str | None  # what a sample would be quarantined as; None if no sample can have done it
+    reason: str | None  # the quarantine reason if a sample is to blame; None if no sample can have caused it
     phase: Phase
     job: int
     position: int
     passed: int = 0  # if a sample had loaded in this worker, one more than its position
     crowded: bool = False  # other workers were stalled too
     note: bytes = b""  # the pickled key that `guarded` was loading
-    items: int = 0  # how many that key had given
+    items: int = 0  # how many items that key had given
     stack: str = ""
     place: str = ""  # the innermost frame, or failing that `how`
     trace: str = ""  # all the frames of the user's code, which tell two callers of one library function apart
     draws: bool = False  # the dataset was seen to draw random numbers
 
     def between_jobs(self) -> Death:
-        """For a worker that had sent its last result, whatever its heartbeat still showed."""
+        """A copy for a worker that had sent its last result, so that the phase in its heartbeat was stale."""
         return replace(self, phase=Phase.IDLE)

@@ -6,7 +6,7 @@ import math
 from collections import deque
 
 FIRST_REPORT = 30.0
-FIRST_ITEM_WAIT = 5.0  # seconds for which a stream's new worker keeps its turn while it has no item
+FIRST_ITEM_WAIT = 5.0  # seconds that a stream's replacement worker keeps its turn while it has no item
 IDLE_LIMIT = 240.0  # two tries fit inside NCCL's ten-minute timeout
 BUSY_LIMIT = 1800.0
 START_ALLOWANCE = 10.0  # a tight limit for samples isn't meant for worker_init_fn
@@ -16,7 +16,7 @@ _RECENT = 3600.0
 
 
 class Pace:
-    """The slowest recent sample, over all workers."""
+    """Tracks the slowest recent sample, over all workers."""
 
     def __init__(self) -> None:
         self._falling: deque[tuple[float, float]] = deque()  # (when, seconds), slowest first
@@ -47,7 +47,7 @@ class Stall:
         self.seconds = 0.0
 
     def observe(self, beat: object, owes_work: bool, elapsed: float, now: float, is_sample: bool = True) -> None:
-        """`elapsed` leaves out time that the job spent suspended. Starting or ending is not a sample's time."""
+        """`elapsed` excludes time spent suspended. `is_sample` is False while the worker starts or exits."""
         if owes_work and beat == self._beat:
             self.seconds += elapsed
             return
@@ -71,7 +71,7 @@ class Stall:
         return max(min(self._last_busy + IDLE_LIMIT, BUSY_LIMIT), _SLOWEST_FACTOR * self._pace.slowest)
 
     def short_limit(self) -> float:
-        """The same for a stall at a line where samples are known to hang."""
+        """Like `limit`, for a stall at a line where samples are already known to hang."""
         limit = self.limit()
         return min(limit, max(limit / _SHORTER_BY, _SLOWEST_FACTOR * self._pace.slowest))
 

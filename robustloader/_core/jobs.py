@@ -14,12 +14,12 @@ class Purpose(IntEnum):
 
     BATCH = 0
     SPARES = 1  # a batch to stand in for one that has no good sample
-    TRIAL = 2  # no batch: only to learn which of the keys load, and their shapes
+    TRIAL = 2  # no batch: only find out which keys load, and their shapes
     AWAIT = 3  # no batch: the answer is an outage unless one of the keys loads
 
 
 class Job(NamedTuple):
-    """How to make one batch. Its keys travel beside it. In a clean run, all but the first few keep their defaults."""
+    """How to make one batch. The keys are sent separately. In a clean run, only the first few fields are set."""
 
     serial: int
     epoch: int = 0  # counted by this iterator
@@ -27,7 +27,7 @@ class Job(NamedTuple):
     proven: bool = False  # the loader has had a good sample
     unproven: bool = False  # this is the loader's first batch: give up early if its first keys all fail
     purpose: int = 0  # a `Purpose`; a plain int pickles faster
-    side_seed: int | None = None  # for a job out of turn: draw from this seed, and leave the generators as they were
+    side_seed: int | None = None  # for a side job: draw from this seed, then restore the generators
     # From the quarantine:
     avoid: Collection[int] = ()  # positions that are not to be loaded
     once: Collection[int] = ()  # already quarantined: try once, and skip the check for an outage
@@ -37,12 +37,12 @@ class Job(NamedTuple):
     good_batch: Sequence[Any] = ()  # keys that have passed every step together
     # After a failure:
     check_first: bool = False  # load a known good key before anything else
-    after_outage: bool = False  # if that fails, answer that there is still an outage
+    after_outage: bool = False  # if that key fails, answer that the outage continues
     wait: float = 0  # seconds for which to wait out an outage in this process
     sift: bool = False  # first take each sample through every step alone
-    usual_form: dict[str, str] | None = None  # of the dataset's samples, by which to judge shapes that differ
+    usual_form: dict[str, str] | None = None  # the dataset's usual sample shapes, to tell which samples are odd
     round_trip: bool = False  # first check that each sample can be unpickled
-    redraws: Mapping[int, tuple[int, str]] | None = None  # by position: which new draw to use, and after what death
+    redraws: Mapping[int, tuple[int, str]] | None = None  # position -> (number of the new draw, reason for the death)
 
 
 class Notice(NamedTuple):

@@ -9,7 +9,7 @@ _THEIR_OWN_IDENTITY = frozenset({int, str})
 
 
 def identify_all(keys: Sequence[Any]) -> Sequence[Hashable]:
-    """With no call for each key, if they are of the usual kinds."""
+    """`identify` for each key, skipping the calls when all keys are ints or strings."""
     return keys if _THEIR_OWN_IDENTITY.issuperset(map(type, keys)) else list(map(identify, keys))
 
 

@@ -11,12 +11,12 @@ import numpy as np
 
 from .keys import identify
 
-_CELLS = 1 << 24  # of a byte each, and untouched ones take no memory
+_CELLS = 1 << 24  # one byte each; untouched pages take no memory
 _KEYS_AT_ONCE = 4096
 
 
 class LoadedKeys:
-    """It may take a key for one that has loaded, which at worst costs a wait. It never forgets one."""
+    """A hashed set of keys, with no false negatives. A false positive costs at worst a needless wait."""
 
     def __init__(self) -> None:
         self._cells: np.ndarray | None = None

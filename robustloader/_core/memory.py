@@ -6,7 +6,7 @@ from collections import deque
 from typing import NamedTuple, Sequence
 
 _MIB = 1 << 20
-_OVERRUN = 1.02  # of the budget, past which a worker leaves its batch unfinished
+_OVERRUN = 1.02  # past this multiple of the budget, a worker abandons its current batch
 _BRINK_SHARE = 0.05
 _WIDEST_BRINK = 4096 * _MIB
 _SECONDS_TO_ACT = 2.0
@@ -18,10 +18,10 @@ class Load(NamedTuple):
     """One worker's private memory."""
 
     size: int
-    claim: int  # what it is expected to have when the batch in hand is done
-    growth: int  # expected of each further batch
-    fresh: int  # what it had by the end of its first batch, which recycling can't win back
-    batches: int  # done in this life
+    claim: int  # the expected size once the current batch is done
+    growth: int  # expected per further batch
+    fresh: int  # the size after the first batch, which recycling can't reclaim
+    batches: int  # done by this process
     leaving: bool = False
 
 
@@ -35,7 +35,7 @@ def expected_growth(before: int, latest: int) -> int:
 
 
 def largest_recyclable(loads: Sequence[Load], budget: int) -> int | None:
-    """Of those for which it would help. A new process does one batch at least, so loading always goes on."""
+    """The largest worker worth recycling. A new process always does one batch first, so loading never stops."""
     candidates = [
         worker
         for worker, load in enumerate(loads)
@@ -60,7 +60,7 @@ def is_runaway(loads: Sequence[Load], worker: int, growth_in_sample: int, budget
     """Whether one sample has taken more than there would be room for if every worker were new."""
     own = loads[worker]
     needed = fresh_total(loads)
-    if not own.batches:  # it may be taking what a new worker needs, which must not count twice
+    if not own.batches:  # the growth may be a new worker's normal start-up, which must not count twice
         if own.size <= _OVERRUN * own.fresh:
             return False
         needed += own.size - growth_in_sample - own.fresh
@@ -68,7 +68,7 @@ def is_runaway(loads: Sequence[Load], worker: int, growth_in_sample: int, budget
 
 
 def brink(limit: int, rate: float) -> float:
-    """The free memory at which the kernel's killer is too near to wait for."""
+    """The amount of free memory below which the OOM killer is too close to wait any longer."""
     return min(_BRINK_SHARE * limit, _WIDEST_BRINK) + _SECONDS_TO_ACT * max(rate, 0.0)
 
 
@@ -82,13 +82,13 @@ def worth_recycling(loads: Sequence[Load], limit: int) -> int | None:
 
 
 class Trend:
-    """The growth of the workers' total, and when it calls for a warning."""
+    """Tracks the growth of the workers' total memory, and decides when to warn."""
 
     def __init__(self) -> None:
         self._points: deque[tuple[float, int]] = deque(maxlen=_TREND_POINTS)
         self._latest = (0.0, 0)
         self._start: int | None = None
-        self._warned_at: float = float("inf")  # the room that was left then
+        self._warned_at: float = float("inf")  # the free memory at the last warning
         self.burst = 0.0  # bytes a second, between the last two readings
 
     @property
@@ -106,7 +106,7 @@ class Trend:
 
     @property
     def rate(self) -> float:
-        """Bytes a second, if it has grown in both halves of the recent past; a cache that has filled hasn't."""
+        """Bytes a second, or 0 unless memory grew in both halves of the recent past. That ignores a filled cache."""
         if len(self._points) < 3:
             return 0.0
         first, middle, last = self._points[0], self._points[len(self._points) // 2], self._latest
@@ -114,7 +114,7 @@ class Trend:
         return rates[1] if min(rates) > 0 and rates[1] > rates[0] / 8 else 0.0
 
     def warning_is_due(self, room: int) -> bool:
-        """Once the growth has taken a quarter of the room there was, and again as each half of the rest goes."""
+        """True once growth has taken a quarter of the free memory, and again each time the remainder halves."""
         grown = self._latest[1] - (self._start or 0)
         if 3 * grown < room or room >= self._warned_at / 2 or not self.rate:
             return False

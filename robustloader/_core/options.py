@@ -17,7 +17,7 @@ _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(ib|i|b)?|b|bytes)?")
 
 @dataclass(frozen=True)
 class Options:
-    """The checked options, less the user's callbacks, so that any process can be sent them."""
+    """The validated options, without the user's callbacks, so that they can be sent to any process."""
 
     on_error: str
     max_bad: int | float | None
@@ -39,8 +39,8 @@ class Options:
 def read_options(loader: Any) -> Options:
     """Check the loader's attributes, which users may change between epochs."""
     for name in _RULES:
-        if (objection := problem_with(name, getattr(loader, name))) is not None:
-            raise ValueError(f"{name} {objection}")
+        if (problem := problem_with(name, getattr(loader, name))) is not None:
+            raise ValueError(f"{name} {problem}")
     return Options(
         on_error=loader.on_error,
         max_bad=_plain(loader.max_bad),
@@ -62,7 +62,7 @@ def problem_with(name: str, value: Any) -> str | None:
 
 
 def _plain(value: Any) -> Any:
-    """numpy's numbers as Python's."""
+    """Convert numpy numbers to Python numbers."""
     if isinstance(value, numbers.Integral):
         return int(value)
     return float(value) if isinstance(value, numbers.Real) else value

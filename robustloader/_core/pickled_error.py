@@ -1,4 +1,4 @@
-"""Carrying an exception to the trainer with its class, attributes, frames and causes."""
+"""Sending an exception to the trainer with its class, attributes, frames and causes."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def add_note(error: BaseException, note: str) -> None:
         return
     with contextlib.suppress(AttributeError):  # a frozen dataclass
         object.__setattr__(error, "__notes__", [*notes, note])
-    if sys.version_info < (3, 11):  # these print no notes, so show it as a frame
+    if sys.version_info < (3, 11):  # these versions print no notes, so show the note as a traceback frame
         frame = _traceback_of([("<robustloader>", note, 1)])
         assert frame is not None
         frame.tb_next = error.__traceback__
@@ -123,7 +123,7 @@ def _pickle_body(error: BaseException) -> bytes | None:
 
 
 class _BodyPickler(pickle.Pickler):
-    """By parts, it avoids the constructor, whose arguments are often not the exception's `args`."""
+    """With `by_parts`, bypasses the exception's constructor, whose arguments often differ from its `args`."""
 
     def __init__(self, file: io.BytesIO, error: BaseException, by_parts: bool) -> None:
         super().__init__(file)

@@ -30,23 +30,24 @@ class Entry:
     after: int | None
     tried_in: int
     tried_at: float
-    accepted: bool = False  # by the user, after a scan: it isn't tried, warned of or counted
+    accepted: bool = False  # by the user, after a scan: the sample isn't retried, warned about or counted
     cause: str = ""  # the same for samples that fail in the same way
-    summary: str = ""  # the error, less its files
+    summary: str = ""  # the error without file names
     file: str | None = None
-    dataset_key: Any = None  # if it differs from the loader's, as under a Subset
+    dataset_key: Any = None  # if the dataset's key differs from the loader's, as under a Subset
 
 
 class QuarantineList:
-    """The quarantined samples by identity. Other threads may read it and release from it."""
+    """The quarantined samples by identity. Other threads may read it and release samples."""
 
     def __init__(self) -> None:
         self._entries: dict[Hashable, Entry] = {}
         self._positions: deque[Hashable] = deque()
-        # The keys admitted or released since the last save. Each is boxed anew, so that a later change shows.
+        # The keys admitted or released since the last save. Each change makes a new one-item list, so that `note_saved`
+        # can tell by identity whether the key changed again during the save.
         self.changes: dict[Hashable, list[Any]] = {}
-        self.is_provisional = False  # so nothing is to be saved yet
-        self.from_a_state: list[Any] = []  # keys that the saved quarantine has not yet been asked about
+        self.is_provisional = False  # if set, nothing is saved yet
+        self.from_a_state: list[Any] = []  # keys from a loaded state, not yet checked against the quarantine file
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -57,7 +58,10 @@ class QuarantineList:
     def admit(
         self, key: Any, failure: Failure, epoch: int, now: float, positional: bool = False, dataset_key: Any = None
     ) -> bool:
-        """Record the failure, and say whether it is news. Of a stream's positions only the latest are kept."""
+        """Record the failure. Returns whether the key or its reason is new.
+
+        `positional` keys are positions in a stream, of which only the latest are kept.
+        """
         identity = identify(key)
         known = self._entries.get(identity)
         record = Record(key, failure.reason, failure.line, sys.intern(failure.traceback))
@@ -68,10 +72,10 @@ class QuarantineList:
             self._positions.append(identity)
             if len(self._positions) > _MOST_POSITIONS:
                 self._entries.pop(self._positions.popleft(), None)
-        is_news = known is None or known.record.reason != record.reason
-        if is_news and not positional:
+        is_new = known is None or known.record.reason != record.reason
+        if is_new and not positional:
             self.changes[identity] = [key]
-        return is_news
+        return is_new
 
     def note_saved(self, changes: dict[Hashable, list[Any]]) -> None:
         for identity, box in changes.items():
@@ -122,7 +126,7 @@ class QuarantineList:
         return entry is not None
 
     def screen(self, keys: Sequence[Any], epoch: int, now: float) -> tuple[dict[int, Record], set[int]]:
-        """The positions to leave unloaded, and those to try once. Takes those tries as made."""
+        """Return the positions to leave unloaded and the positions to retry once. Records those retries as made."""
         avoid: dict[int, Record] = {}
         once: set[int] = set()
         identities = identify_all(keys)

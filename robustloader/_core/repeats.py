@@ -22,7 +22,7 @@ class Tally:
         return self._counts[cause]
 
     def is_worth_a_warning(self, cause: str, file: str | None, now: float) -> bool:
-        """The first in each of a few files; then the 10th, the 100th and so on, or one in ten minutes."""
+        """Warn at a cause's first incident in each of a few files, at its 10th, 100th..., or after ten minutes."""
         cause = self._bounded(cause)
         files = self._files.setdefault(cause, set())
         is_new_file = file not in files and len(files) < _FILES_WARNED_OF

@@ -6,7 +6,7 @@ from typing import Sequence
 
 
 class RoundRobin:
-    """In strict turns, as in torch, since a batch depends on its worker's random generators."""
+    """Strict rotation, as in torch, since a batch depends on its worker's random generators."""
 
     def __init__(self, workers: int) -> None:
         self._workers = workers
@@ -21,7 +21,7 @@ class RoundRobin:
         return len(self.ended | self.passing | {worker}) < self._workers
 
     def take_turn(self, loads: Sequence[int] | None = None) -> int | None:
-        """None if every stream has ended. With `loads`, for unordered loading, the least loaded worker is next."""
+        """The next worker, or None if every stream has ended. With `loads` (unordered loading), the least loaded."""
         worker = self._next
         if self.ended or loads or self.passing:
             turns = [(worker + step) % self._workers for step in range(self._workers)]

@@ -1,4 +1,4 @@
-"""Finding the samples that differ in form from the rest of their batch."""
+"""Finding the samples whose form (structure, shapes and dtypes) differs from the rest of their batch."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from .text import one_line
 _DEEPEST = 12
 _ITEMS_OUTLINED = 32
 _MISSING = "missing"
-_USUAL_SHARE = 0.6  # two sizes in like numbers, as with buckets, have no usual one
+_USUAL_SHARE = 0.6  # two sizes in similar numbers, as with bucketing, leave no usual size
 
 
 class Comparison(NamedTuple):
     odd: dict[int, str]  # by position, how the sample differs from a clear majority
-    disputes: list[str]  # the fields on which there is none
+    disputes: list[str]  # the fields that have no clear majority
 
 
 def is_clear_majority(votes: int, voters: int) -> bool:
@@ -91,7 +91,7 @@ def form_of(sample: Any) -> dict[str, str]:
 
 
 def difference(odd: dict[str, str], usual: dict[str, str]) -> str:
-    """Between two outlines."""
+    """Describe the first field in which two outlines differ."""
     name = next(name for name in {**usual, **odd} if odd.get(name) != usual.get(name))
     return one_line(f"{name} is {odd.get(name, _MISSING)}; the others are {usual.get(name, _MISSING)}")
 

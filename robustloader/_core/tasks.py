@@ -15,24 +15,24 @@ from .rng_state import RngState
 
 
 class Task:
-    index = -1  # in the order of drawing, for a loader that can save its state
+    index = -1  # the order in which its keys were drawn, for a loader that can save its state
     worker: int | None = None
-    encoded: Any = None  # its keys, as they go to a worker
+    encoded: Any = None  # the keys, encoded for sending to a worker
     known: Mapping[int, Record] = {}  # the positions that are in quarantine, and are not to be loaded
     # Once it is done:
     answer: Answer | None = None
     rng: RngState | None = None  # the worker's generators afterwards, if the job moved them
     progress: StreamProgress | None = None
     ruling: Ruling | None = None
-    side_jobs: dict[Hashable, Task] | None = None  # that were run to reach the ruling, by label
+    side_jobs: dict[Hashable, Task] | None = None  # the side jobs that were run to reach the ruling, by label
     # After a worker died on it:
     evidence: Evidence | None = None
     convicted: Mapping[int, Failure] = {}  # the positions whose samples kill workers
     redrawn: Mapping[int, Failure] = {}  # the positions that got new random numbers
-    over_budget: bool = False  # given up, since more of its samples kill workers than `max_bad` allows
+    over_budget: bool = False  # abandoned, since more of its samples kill workers than `max_bad` allows
     # After an outage of part of the storage:
     redone: Answer | None = None
-    redone_at = -1  # a serial from that moment
+    redone_at = -1  # a job serial taken when the batch was redone
     cleared: Collection[Hashable] = ()  # keys that were seen to load again
 
     def __init__(self, job: Job, given: Any, keys: list[Any], budget: Budget) -> None:

@@ -18,7 +18,7 @@ def one_line(text: str, limit: int = 1000) -> str:
 
 
 def cut(text: str, limit: int) -> str:
-    """Without its middle, if it is too long: a traceback matters most at its ends."""
+    """Drop the middle of a text that is too long: a traceback matters most at its ends."""
     return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
 
 
@@ -28,7 +28,7 @@ def lines(text: str) -> str:
 
 
 def users_frames(traceback: str) -> str:
-    """As `lines`, less this package's frames, unless they are all that there is."""
+    """Like `lines`, without this package's frames, unless there are no others."""
     rest = _OWN_FRAME.sub("", traceback)
     return lines(rest if '  File "' in rest else traceback)
 
@@ -44,7 +44,7 @@ def show_key(key: object) -> str:
 
 
 def show_keys(keys: Iterable[Any], most: int = 8) -> str:
-    """Such as "7, 900-1199 and 12 more"."""
+    """A short list such as "7, 900-1199 and 12 more"."""
     keys = [key.item() if getattr(key, "shape", None) == () else key for key in keys]
     numbers = sorted({key for key in keys if type(key) is int})
     runs = [[key for _, key in run] for _, run in itertools.groupby(enumerate(numbers), lambda at: at[1] - at[0])]

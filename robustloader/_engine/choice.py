@@ -1,4 +1,4 @@
-"""The one place that chooses who does an iterator's jobs, and on which platform."""
+"""The one place that chooses how an iterator's jobs are run: inline, or by supervised or unsupervised workers."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def make_runner(
 def _platform_for(context: Any, source: Source, loader_state: LoaderState, reporter: Reporter) -> Platform:
     obstacle = _obstacle_to_supervision(context)
     if obstacle is None:
-        # These import what only Linux has.
+        # Imported here because they need Linux.
         from .._transport import encoding
         from .workers.supervised import SupervisedWorkers
 

@@ -48,7 +48,7 @@ class InlineRunner:
         return task
 
     def _restore(self, job: Job, keys: Any) -> Answer | None:
-        """Go to a saved position, if there is one. Returns an answer only if it can't be found."""
+        """Go to the saved position, if there is one. Returns an answer only if that fails."""
         requests: list[object] = []
         if not self._is_restored:
             self._position.restore(requests.append, (job, keys))

@@ -75,7 +75,7 @@ class LoaderIterator(torch_internals.BaseIterator):
 
     @contextlib.contextmanager
     def _among_peers(self) -> Iterator[None]:
-        """For starting an epoch, since the other ranks must hear of an error from `iter()` too."""
+        """Wraps the start of an epoch, so that the other ranks hear of an error from `iter()` too."""
         self._peers = peers_for(
             self._settings.lockstep, RULES.get(self._settings.on_error, RULES["replace"]), self._reporter
         )
@@ -134,7 +134,7 @@ class LoaderIterator(torch_internals.BaseIterator):
 
     def _follow_options(self, loader: Any) -> None:
         """Persistent workers are replaced only if an option that they use has changed."""
-        if hasattr(loader, "_protection"):  # a patched loader's are those of its patch
+        if hasattr(loader, "_protection"):  # a patched loader takes its options from its patch
             self._settings = loader._protection()
         spec, settings, options = self._spec, self._settings, read_options(self._settings)
         new = replace(spec, options=options, validate=settings.validate, raise_on=error_classes(settings.raise_on))
@@ -155,8 +155,8 @@ class LoaderIterator(torch_internals.BaseIterator):
         self._failure: BaseException | None = None
         self._failure_frames: Any = None
         self._repeats_left = self._handled = 0
-        self._box: list[Any] = []
-        self._boxed: Any = None  # the task that it was last filled from
+        self._next_batch: list[Any] = []
+        self._next_batch_task: Any = None  # the task whose batch was last put in `_next_batch`
         self._source = source_for(spec)
         self._size = self._source.epoch_size(self._index_sampler)
         self._budget = Budget(spec.options.max_bad, self._size)
@@ -185,29 +185,28 @@ class LoaderIterator(torch_internals.BaseIterator):
         runner = self._runner
         try:
             runner.begin_epoch()
-            self._set_going(runner)
+            self._start_loading(runner)
         except BaseException:
             self._stop()
             raise
 
-    def _set_going(self, runner: Runner) -> None:
+    def _start_loading(self, runner: Runner) -> None:
         self._top_up(runner, runner.window)
         runner.await_workers(self._timeout or math.inf)
 
     def __next__(self) -> Any:
-        if (
-            self._IterableDataset_len_called is not None or torch_internals.profiler_is_on()
-        ):  # need the base class's extras
+        # The base class does the length check and the profiler's record.
+        if self._IterableDataset_len_called is not None or torch_internals.profiler_is_on():
             return super().__next__()
-        box = self._next_box()
+        holder = self._fill_next_batch()
         self._num_yielded += 1
-        return box.pop()
+        return holder.pop()
 
     def _next_data(self) -> Any:
-        return self._next_box().pop()
+        return self._fill_next_batch().pop()
 
-    def _next_box(self) -> list[Any]:
-        """A list that holds the batch. Until it is emptied the batch is still due, so Ctrl-C can't lose it."""
+    def _fill_next_batch(self) -> list[Any]:
+        """The next batch, in a one-item list. The batch stays due until it is popped, so Ctrl-C can't lose it."""
         began = self._began = time.monotonic()
         self._deadline = began + self._timeout if self._timeout else math.inf
         with self._inside:
@@ -216,7 +215,7 @@ class LoaderIterator(torch_internals.BaseIterator):
                 ruling = self._own_ruling()
                 if self._peers is not None:
                     ruling = self._peers.settle(ruling, self._check_time)
-                    if self._box and isinstance(ruling.error, StopIteration):
+                    if self._next_batch and isinstance(ruling.error, StopIteration):
                         self._finish()
             finally:
                 self._busy = False
@@ -226,8 +225,8 @@ class LoaderIterator(torch_internals.BaseIterator):
                 if self._failure is not None or self._closing:
                     self._stop()
         if ruling.error is None:
-            self._note_handled(self._boxed, delivered=True)
-            return self._box
+            self._note_handled(self._next_batch_task, delivered=True)
+            return self._next_batch
         try:
             if self._reporter.event_log is not None and not isinstance(ruling.error, StopIteration):
                 self._reporter.event_log.note_raised(
@@ -254,7 +253,10 @@ class LoaderIterator(torch_internals.BaseIterator):
         return _REPEATS_WITH_NO_LENGTH if length is None else length - max(self._handled, self._num_yielded)
 
     def _fail_again(self, failure: BaseException) -> Ruling:
-        """A loop that catches every error must not take the epoch for whole, and must not spin for ever."""
+        """Raise the failure once for each batch left.
+
+        A loop that catches every error must neither take the epoch for complete nor spin for ever.
+        """
         if self._repeats_left > 0:
             self._repeats_left -= 1
             return Ruling(error=failure.with_traceback(self._failure_frames))
@@ -276,11 +278,11 @@ class LoaderIterator(torch_internals.BaseIterator):
             raise Fatal(LoaderError("the sampler was interrupted, so this epoch can't go on; iterate the loader again"))
         if self._num_workers and os.getpid() != self._owner:
             raise LoaderError("this iterator's workers belong to the process that this one was forked from")
-        if self._box:
+        if self._next_batch:
             return Ruling()
         tasks = self._tasks
-        if self._boxed in tasks:
-            tasks.remove(self._boxed)
+        if self._next_batch_task in tasks:
+            tasks.remove(self._next_batch_task)
         while True:
             if not tasks:
                 self._top_up(runner, 1)
@@ -299,7 +301,7 @@ class LoaderIterator(torch_internals.BaseIterator):
                 self._note_handled(task, delivered=False)
                 tasks.remove(task)
             else:
-                self._box, self._boxed = [ruling.batch], task
+                self._next_batch, self._next_batch_task = [ruling.batch], task
                 if isinstance(task.answer, Batch):  # so that only the user refers to the batch
                     task.answer.content = None
                 task.ruling = task.side_jobs = task.redone = None
@@ -309,7 +311,7 @@ class LoaderIterator(torch_internals.BaseIterator):
                 self._epoch_log.catch_up(waiting=time.monotonic() - self._began)
 
     def _note_handled(self, task: Task, delivered: bool) -> None:
-        """For an iterator that keeps a bookmark."""
+        """A hook for `ResumableIterator`, which tracks the epoch's position."""
 
     def _wait(self, tasks: Sequence[Task]) -> Task:
         assert self._runner is not None
@@ -415,7 +417,7 @@ class LoaderIterator(torch_internals.BaseIterator):
             yield self._drawn[-1].keys
 
     def _finish(self) -> None:
-        self._finished, self._box = True, []
+        self._finished, self._next_batch = True, []
         if self._epoch_log is not None:
             self._epoch_log.end("finished")
         if self._persistent_workers and self._runner is not None:
@@ -441,7 +443,7 @@ class LoaderIterator(torch_internals.BaseIterator):
             self._summarise()
 
     def _shutdown_workers(self) -> None:
-        """Frameworks know it by torch's name. Any thread may call it, and so may a signal handler."""
+        """Frameworks call this by torch's name. Safe to call from any thread, and from a signal handler."""
         self._closing = True
         if self._peers is not None:
             self._peers.leave()

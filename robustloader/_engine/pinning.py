@@ -15,7 +15,7 @@ from .._platform import torch_internals
 
 
 class Pinning:
-    """Stands for a batch that the pinning thread has."""
+    """A placeholder for a batch that the pinning thread is working on."""
 
     def __init__(self, future: futures.Future[Any]) -> None:
         self.future = future
@@ -60,5 +60,5 @@ class Pinner:
     def close(self) -> None:
         self._closed.set()
         if self._thread is not None:
-            # The collector may close an iterator on any thread, this one included.
+            # The garbage collector may close an iterator on any thread, including the pinning thread.
             self._thread.shutdown(wait=not threading.current_thread().name.startswith("robustloader-pin"))

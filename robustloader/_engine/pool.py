@@ -1,4 +1,4 @@
-"""Running tasks on workers: giving each task its worker, and turning what the workers say into events.
+"""Running tasks on workers: assigning each task a worker, and turning the workers' messages into events.
 
 There is no thread. Messages are read, and errors raised, only inside `next()`. The slots hold all that is
 needed to go on, so any process, or all of them, can be replaced at any moment.
@@ -34,7 +34,7 @@ from .worker_actions import WorkerActions
 from .worker_slot import WorkerSlot
 from .workers.interface import Connected, SupervisorLost, WorkerLost, Workers
 
-_NEWS_CAN_WAIT = 0.001  # seconds, when the batch is ready
+_MESSAGES_CAN_WAIT = 0.001  # seconds for which messages may go unread when the batch is ready
 _WORKING, _ANSWERED = State.WORKING, Event.ANSWERED  # looked up for every batch
 _EVENT_FOR_ANSWER: dict[type, Event] = {Ready: Event.RESTORED, NotReady: Event.NOT_READY, Outage: Event.OUTAGE}
 _EVENT_FOR_MESSAGE: dict[type, Event] = {
@@ -49,9 +49,9 @@ _EVENT_FOR_MESSAGE: dict[type, Event] = {
 
 class Platform(NamedTuple):
     launch: Callable[[], Workers]
-    encode: Callable[[Any], Any]  # keys, for sending them to a worker
+    encode: Callable[[Any], Any]  # encodes keys for sending to a worker
     forks: bool
-    keeps_positions: bool  # its workers report their RNG states, and can be taken back to them
+    keeps_positions: bool  # workers report their RNG states, and can be restored to them
 
 
 class Pool:
@@ -74,13 +74,15 @@ class Pool:
         self._limit = source.spec.options.recovery_timeout
         self._actions = WorkerActions(source, loader_state, reporter, pinner, platform.forks)
         self._slots, self._turns = self._actions.slots, self._actions.turns
-        self._latest: tuple[Job, Any] | None = None  # a job, for restoring a worker that has given up its turns
+        # The latest job, for restoring a worker whose turns are being skipped.
+        self._latest: tuple[Job, Any] | None = None
         self._workers: Workers | None = None
         self._launch_backoff = Backoff(self._limit)
         self._launch_at = self._listened_at = 0.0
         self._lost_supervisors = 0  # since the last answer
         self._fatal: BaseException | None = None
-        self._torn = False  # an exception, such as Ctrl-C, came between two steps that belong together
+        # Set between steps that belong together; stays set if an exception, such as Ctrl-C, comes between them.
+        self._mid_update = False
         if pinner is not None:
             weakref.finalize(self, pinner.close)
         self._launch()
@@ -88,7 +90,7 @@ class Pool:
     # Tasks
 
     def begin_epoch(self) -> None:
-        """What the last epoch left pending is still done, as in torch, since it moves the workers' generators."""
+        """Tasks left over from the last epoch are still done, as in torch, since they move the workers' generators."""
         self._turns.begin_epoch()
         self._actions.epoch += 1
         for slot in self._slots:
@@ -114,19 +116,19 @@ class Pool:
 
     def dispatch(self) -> None:
         workers = self._workers
-        if workers is None or self._torn:
+        if workers is None or self._mid_update:
             return
-        self._torn = True
+        self._mid_update = True
         for slot in self._slots:
             if slot.state is not _WORKING:
                 self._bring_back(slot)
             if slot.state is _WORKING:
                 slot.send_jobs(self._platform.encode, self._loader_state)
         workers.flush()
-        self._torn = False
+        self._mid_update = False
 
     def _bring_back(self, slot: WorkerSlot) -> None:
-        """Feed in the events that come from the clock, or from there being a job to restore the worker for."""
+        """Advance a worker that isn't WORKING: end its backoff when due, and restore it once it has a job."""
         is_passing = slot.worker in self._turns.passing
         if slot.state is State.BACKING_OFF and slot.restart_at <= time.monotonic():
             self._actions.feed(slot, Event.TIME_UP)
@@ -149,7 +151,7 @@ class Pool:
         process = slot.process
         if slot.state is not State.RESTORING or process is None or process.asked_at is None or process.link.has_loaded:
             return
-        if process.link.is_setting_up:  # which isn't the dataset's time
+        if process.link.is_setting_up:  # start-up time doesn't count against the dataset
             process.asked_at = time.monotonic()
         waited = time.monotonic() - process.asked_at
         if waited > max(FIRST_ITEM_WAIT, 3 * slot.position.history.first_item_seconds):
@@ -167,14 +169,14 @@ class Pool:
             self._listen(workers, min(0.25, seconds - waited), None)
 
     def wait(self, tasks: Sequence[Task], seconds: float) -> Task | None:
-        if self._torn:
+        if self._mid_update:
             self._replace_after_interruption()
         if self._workers is None and self._fatal is None:
             time.sleep(max(0, min(seconds, self._launch_at - time.monotonic())))
             if self._launch_at <= time.monotonic():
                 self._launch()
         task = first_finished(tasks)
-        if task is not None and time.monotonic() - self._listened_at < _NEWS_CAN_WAIT:
+        if task is not None and time.monotonic() - self._listened_at < _MESSAGES_CAN_WAIT:
             return task
         if self._workers is not None:
             self._listen(self._workers, 0 if task else seconds, tasks[0].worker if tasks and not task else None)
@@ -184,10 +186,10 @@ class Pool:
         return task
 
     def end_epoch(self) -> None:
-        if self._workers is not None and not self._torn:
-            self._torn = True
+        if self._workers is not None and not self._mid_update:
+            self._mid_update = True
             self._workers.return_blocks(at_end_of_epoch=True)
-            self._torn = False
+            self._mid_update = False
 
     # Saved states
 
@@ -216,24 +218,24 @@ class Pool:
             for slot in self._slots:
                 if slot.state is State.BACKING_OFF:
                     seconds = min(seconds, slot.restart_at - time.monotonic())
-            self._torn = True
+            self._mid_update = True
             workers.return_blocks(at_end_of_epoch=False)
-            self._torn = False
+            self._mid_update = False
         began = time.monotonic()
         workers.wait(seconds, for_worker)
         self._listened_at = time.monotonic()
-        self._actions.waited += max(0.0, min(seconds, self._listened_at - began))  # any more was spent suspended
-        self._torn = True
+        self._actions.waited += max(0.0, min(seconds, self._listened_at - began))  # any longer was spent suspended
+        self._mid_update = True
         for worker, message in workers.messages():
             if type(message) is Result and worker is not None:
                 self._lost_supervisors = 0
                 self._actions.feed(self._slots[worker], _EVENT_FOR_ANSWER.get(type(message.answer), _ANSWERED), message)
             else:
-                self._hear(worker, message)
-        self._torn = False
+                self._handle_message(worker, message)
+        self._mid_update = False
         self.dispatch()
 
-    def _hear(self, worker: int | None, message: Any) -> None:
+    def _handle_message(self, worker: int | None, message: Any) -> None:
         if isinstance(message, Notice):
             self._reporter.report_notice(message, worker)
         elif worker is None:
@@ -264,19 +266,19 @@ class Pool:
         self._launch_backoff.reset()
 
     def _shut_down(self, why: str, by_force: bool) -> list[Death | SupervisorLost]:
-        news = []
+        losses = []
         if self._workers is not None:
-            news = self._workers.shut_down(by_force)
+            losses = self._workers.shut_down(by_force)
             self._workers = None
             self._finalizer.detach()
             del self._actions.workers
         for slot in self._slots:
             self._actions.feed(slot, Event.ALL_REPLACED, why)
-        self._torn = False
-        return news
+        self._mid_update = False
+        return losses
 
     def _replace_after_interruption(self) -> None:
-        """What was half read can't be trusted, so the workers are replaced and their batches redone."""
+        """Half-read messages can't be trusted, so replace the workers and redo their batches."""
         why = "an exception, such as Ctrl-C, came while the trainer was talking to its workers"
         self._shut_down(why, by_force=True)
         self._loader_state.processes.add_restarts(len(self._slots))
@@ -299,11 +301,11 @@ class Pool:
             self._launch()
 
     def close(self) -> None:
-        for news in self._shut_down("the loader was closed", by_force=False):
-            if isinstance(news, Death):
-                self._actions.report_death(news, "No batch was lost.")
+        for loss in self._shut_down("the loader was closed", by_force=False):
+            if isinstance(loss, Death):
+                self._actions.report_death(loss, "No batch was lost.")
             else:
-                text = f"{death_messages.describe_supervisor(news.pid, news.status)}. No batch was lost."
-                self._reporter.report("supervisor", text, pid=news.pid)
+                text = f"{death_messages.describe_supervisor(loss.pid, loss.status)}. No batch was lost."
+                self._reporter.report("supervisor", text, pid=loss.pid)
         if self._pinner is not None:
             self._pinner.close()

@@ -15,26 +15,26 @@ class Runner(Protocol):
     def begin_epoch(self) -> None: ...
 
     def submit(self, task: Task) -> bool:
-        """Take the task on, with no I/O. False if every stream has ended."""
+        """Accept the task, without I/O. False if every stream has ended."""
 
     def dispatch(self) -> None:
         """Send the submitted tasks to their workers."""
 
     def await_workers(self, seconds: float) -> None:
-        """Until they have started, so that loading begins at `iter()`. Errors are left for `next()` to raise."""
+        """Wait until the workers have started, so that loading begins at `iter()`. Errors are left for `next()`."""
 
     def wait(self, tasks: Sequence[Task], seconds: float) -> Task | None:
-        """One of these tasks that has its answer. It may return None before the time is up."""
+        """Return one of these tasks that has its answer, or None. May return None before the time is up."""
 
     def end_epoch(self) -> None: ...
 
     def settled_states(self) -> list[tuple[RngState | None, Any]]:
-        """Each worker's generators and its dataset's counts of epochs, once the last epoch's tasks are done."""
+        """Each worker's RNG state and its dataset's epoch counters, once the last epoch's tasks are done."""
 
     def resume(self, rngs: list[RngState | None], histories: list[StreamHistory], next_worker: int) -> None:
         """Before any task: go on from a saved state."""
 
     def follow_trainers_draws(self, states: dict[int, RngState]) -> None:
-        """See `Fetcher`."""
+        """See `Fetcher.follow_trainers_draws`."""
 
     def close(self) -> None: ...

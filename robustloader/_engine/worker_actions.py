@@ -73,8 +73,8 @@ class WorkerActions:
     def ask_for_process(self, slot: WorkerSlot, _: None) -> None:
         self.workers.request(slot.worker, is_retry=slot.worker in self.turns.passing)
 
-    def connect(self, slot: WorkerSlot, news: Connected) -> None:
-        slot.process, slot.restart_at = Process(news.link), 0.0
+    def connect(self, slot: WorkerSlot, message: Connected) -> None:
+        slot.process, slot.restart_at = Process(message.link), 0.0
 
     def disconnect(self, slot: WorkerSlot, _: object) -> None:
         slot.process = None
@@ -83,9 +83,11 @@ class WorkerActions:
         slot.drop_finished()
         slot.position.interrupt(death_messages.interruption(why))
 
-    def report_recycling(self, slot: WorkerSlot, news: Recycled) -> None:
-        self.note_interruption(slot, news.why)
-        self._reporter.report("recycle", f"{news.why}. Recycled. {news.advice}".rstrip(), slot.worker, cause=news.cause)
+    def report_recycling(self, slot: WorkerSlot, message: Recycled) -> None:
+        self.note_interruption(slot, message.why)
+        self._reporter.report(
+            "recycle", f"{message.why}. Recycled. {message.advice}".rstrip(), slot.worker, cause=message.cause
+        )
 
     def fail_jobs(self, slot: WorkerSlot, error: BaseException) -> None:
         """The error is raised when this worker's turn comes, after the batches that are ready."""
@@ -107,7 +109,7 @@ class WorkerActions:
             self.turns.ended.add(slot.worker)
 
     def check_restoration(self, slot: WorkerSlot, result: Result) -> None:
-        """The search for the position did not end in `Ready`. What isn't fatal comes again with the first job."""
+        """Handle a restore that did not end in `Ready`. A fault that isn't fatal will recur with the first job."""
         answer, origin = result.answer, self._reporter.origin(slot.worker)
         if isinstance(answer, FatalError):
             self.feed(slot, Event.GAVE_UP, final_error(answer.error, origin))
@@ -126,7 +128,7 @@ class WorkerActions:
             self._reporter.report("recovered", "its stream is producing again.", slot.worker)
 
     def give_up_turns(self, slot: WorkerSlot, waited: float) -> None:
-        """A stream that can't produce yet may be waiting for the trainer, which must then not wait for it."""
+        """Skip this worker's turns. Its stream may be waiting for the trainer, so waiting for it could deadlock."""
         self.turns.passing.add(slot.worker)
         text = f"the new worker has had no item for {duration(waited)}. It gives up its turns until it has one."
         self._reporter.report("stream", text, slot.worker)
@@ -192,25 +194,25 @@ class WorkerActions:
     # Waits
 
     def _back_off(self, slot: WorkerSlot) -> float | None:
-        """Set the time of the next process, and return the wait. None if `recovery_timeout` is up."""
+        """Schedule the next process, and return the wait. None if `recovery_timeout` is up."""
         wait = slot.wait.backoff.next_wait(self.waited)
         if wait is not None:
             slot.restart_at = time.monotonic() + wait
         return wait
 
-    def wait_for_system(self, slot: WorkerSlot, news: Refused) -> None:
-        if not death_messages.is_passing(news.error) or self._back_off(slot) is None:
+    def wait_for_system(self, slot: WorkerSlot, message: Refused) -> None:
+        if not death_messages.is_passing(message.error) or self._back_off(slot) is None:
             origin = self._reporter.origin(slot.worker)
-            self.feed(slot, Event.GAVE_UP, death_messages.refusal_error(origin, news.error, self._limit))
+            self.feed(slot, Event.GAVE_UP, death_messages.refusal_error(origin, message.error, self._limit))
         elif slot.wait.backoff.tries == 1:
             self._reporter.report(
-                "refused", death_messages.describe_refusal(news.error), slot.worker, errno=news.error.errno
+                "refused", death_messages.describe_refusal(message.error), slot.worker, errno=message.error.errno
             )
 
-    def wait_if_in_outage(self, slot: WorkerSlot, news: Unstartable) -> None:
-        """`worker_init_fn` may need the storage that is down. At any other time its error is raised."""
+    def wait_if_in_outage(self, slot: WorkerSlot, message: Unstartable) -> None:
+        """During an outage, back off: `worker_init_fn` may need the storage. At any other time, raise its error."""
         if slot.wait.backoff.since is None or self._back_off(slot) is None:
-            error = fit_to_raise(news.error.open())
+            error = fit_to_raise(message.error.open())
             add_note(error, f"Raised while starting {self._reporter.origin(slot.worker)}.")
             self.feed(slot, Event.GAVE_UP, error)
 
@@ -245,7 +247,8 @@ class WorkerActions:
         if (wait := self._back_off(slot)) is None:
             self.feed(slot, Event.GAVE_UP, outage_error(failure, origin, self._limit))
             return
-        if backoff.tries > _RESTARTS_BEFORE_WAITING_IN_PLACE:  # new processes haven't helped, and may use something up
+        # New processes haven't helped, and each may use up a resource.
+        if backoff.tries > _RESTARTS_BEFORE_WAITING_IN_PLACE:
             left = backoff.time_left(self.waited)
             slot.wait.seconds_in_place = max(0.0, min(self._limit - left, left - wait, _LONGEST_WAIT_IN_PLACE))
         if slot.pending:
@@ -257,7 +260,7 @@ class WorkerActions:
             self._reporter.report_failure("outage", failure, text, slot.worker)
 
     def _only_new_workers_fail(self, slot: WorkerSlot, failure: Failure) -> bool:
-        """Whether a running worker has loaded the very keys that this one's new processes keep failing on."""
+        """Whether a running worker has loaded the same keys on which this worker's new processes keep failing."""
         wait, trial = slot.wait, slot.wait.second_opinion
         if not slot.pending or wait.backoff.tries < 2 or (trial is not None and trial.answer is None):
             return False

@@ -27,20 +27,20 @@ class Process:
 
     def __init__(self, link: Link) -> None:
         self.link = link
-        self.jobs = 0  # how many of the slot's pending tasks
+        self.jobs = 0  # how many of the slot's pending tasks have been sent
         self.epoch = -1  # of the last job
         self.known_good = 0  # nothing, known good keys (1), or a good batch too (2)
         self.asked_at: float | None = None  # when it was asked to find its position
 
 
 class OutageWait:
-    """One worker's waiting for its storage or its system, from the first failure until an answer comes."""
+    """One worker's wait for its storage or for system resources, from the first failure until an answer comes."""
 
     def __init__(self, recovery_timeout: float) -> None:
         self.backoff = Backoff(recovery_timeout)
-        self.seconds_in_place = 0.0  # for which the next process is to wait itself, before it is replaced too
+        self.seconds_in_place = 0.0  # how long the next process waits out the outage itself before it is replaced too
         self.second_opinion: Task | None = None  # a trial of the same keys on another worker
-        self.times_overruled = 0  # by such a trial that loaded them
+        self.times_overruled = 0  # how many such trials in a row have loaded the keys
 
 
 class WorkerSlot:
@@ -99,7 +99,7 @@ class WorkerSlot:
             self.pending.popleft()
 
     def answer_all(self, answer: Answer) -> None:
-        """In the worker's stead."""
+        """Answer every pending task on the worker's behalf."""
         while self.pending:
             self.pending[0].answer = answer
             self.pending.popleft()

@@ -1,4 +1,4 @@
-"""From loaded samples to a batch: screening, substituting, collating, and finding who spoiled it."""
+"""From loaded samples to a batch: validating, substituting, collating, and finding the sample that broke collating."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _MOST_COLLATE_DRAWS = 16
 
 
 class SampleReview(Protocol):
-    """What more can be found out if the samples can be loaded again. `keyed/review.py` does it."""
+    """Further checks that are possible when samples can be loaded again. Implemented in `keyed/review.py`."""
 
     def reload(self, draft: Draft) -> None: ...
 
@@ -40,7 +40,7 @@ class SampleReview(Protocol):
 
 
 class Packaging:
-    """How a batch leaves the process that made it. This one is for a batch that stays."""
+    """How a batch is packed to leave the process that made it. This base class is for a batch that doesn't leave."""
 
     def collate_and_pack(self, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
         return self.pack(collate_fn(samples))
@@ -49,7 +49,7 @@ class Packaging:
         return batch
 
     def check(self, content: Any) -> None:
-        """Raise if it wouldn't survive the journey."""
+        """Raise if the content can't be sent to the trainer."""
 
 
 class Assembler:
@@ -69,7 +69,7 @@ class Assembler:
         return self._packaging.collate_and_pack(self._collate_fn, samples if self._batched else samples[0])
 
     def collate_alone(self, samples: Any) -> Any:
-        """As a trial, which leaves the heartbeat to the caller."""
+        """Collate as a trial. The caller updates the heartbeat."""
         batch = self._collate_fn(samples if self._batched else samples[0])
         self._packaging.pack(batch)
         return batch
@@ -106,7 +106,7 @@ class Assembler:
         return None if verdict is None or verdict else failures.of_rejection()
 
     def assemble(self, draft: Draft, review: SampleReview | None = None) -> Answer:
-        """With no `inquiry`, the samples can't be loaded again."""
+        """`review` is None if the samples can't be loaded again."""
         if draft.bad and len(draft.bad) >= len(draft.samples):
             return NoGoodSample(draft.faults)
         start = generators.capture() if self.own_collate else None
@@ -145,20 +145,21 @@ class Assembler:
         return draft.as_batch(batch, substitutes), error
 
     def _has_changed_samples(self, draft: Draft, start: RngState | None, error: BaseException) -> bool:
-        """Whether the `collate_fn` edits its samples. Loading them again is no cure unless it does."""
+        """Whether the `collate_fn` edits its samples in place. Only then is it worth loading them again."""
         assert start is not None
         generators.restore(start)
         copies = self._line_up(draft, {}, copy=True)
         samples, before = list(copies), list(map(fingerprint, copies))
         self._heartbeat.beat(Phase.BATCH)
         _, again = self._heartbeat.attempt(self.collate_alone, copies)
-        fails_otherwise = again is not None and show_error(again) != show_error(error)  # on a field that it took out
+        # Such as on a field that the first call removed.
+        fails_otherwise = again is not None and show_error(again) != show_error(error)
         return fails_otherwise or list(map(fingerprint, samples)) != before
 
     def _collate_again(
         self, draft: Draft, start: RngState | None, error: BaseException, review: SampleReview | None
     ) -> Batch | None:
-        """Rule out the storage, a fault that passes and the `collate_fn`'s own draws. Gives the batch if one was it."""
+        """Rule out an outage, a transient fault and an unlucky draw in `collate_fn`. Returns the batch if cured."""
         failure = failures.from_error("collate", error)
         if review is not None:
             review.check_storage(draft, failure)
@@ -191,11 +192,14 @@ class Assembler:
         return samples
 
     def blame_misfits(self, draft: Draft, samples: dict[int, Any], model: Any) -> None:
-        """Mark the samples that don't collate with one that is known to."""
+        """Mark the samples that don't collate with `model`, a sample that is known to collate."""
         if not self._fails(0, model, model):
             for position, sample in samples.items():
                 if self._is_unfit([model], position, sample):
-                    draft.blame(position, failures.from_error("collate", ValueError("it doesn't fit the others")))
+                    draft.blame(
+                        position,
+                        failures.from_error("collate", ValueError("it can't be collated with a known good sample")),
+                    )
 
     def _is_unfit(self, models: list[Any], position: int, sample: Any) -> bool:
         if self.problem_with(sample, position) is not None:
@@ -203,7 +207,7 @@ class Assembler:
         return self._fails(position, *models, sample) or self._fails(position, sample, *models)
 
     def blame_unsendable(self, draft: Draft) -> bool:
-        """Mark the samples that can't leave this process."""
+        """Mark the samples that can't be sent to the trainer. Returns whether there were any."""
         before = len(draft.bad)
         for position, sample in draft.good().items():
             self._heartbeat.beat(Phase.CHECKING, position)
@@ -214,7 +218,7 @@ class Assembler:
         return len(draft.bad) > before
 
     def _blame_nones(self, draft: Draft) -> bool:
-        """Mark the samples that are None, if the `collate_fn` doesn't take those."""
+        """Mark the samples that are None, if the `collate_fn` fails on None."""
         good = draft.good()
         nones = [position for position, sample in good.items() if sample is None]
         models = [sample for sample in good.values() if sample is not None][:1]
@@ -225,7 +229,7 @@ class Assembler:
         return True
 
     def _blame_for(self, error: BaseException, draft: Draft, review: SampleReview | None) -> bool:
-        """Mark the samples that made collating fail. If none did, say on the error what is known."""
+        """Mark the samples that made collating fail. If none can be singled out, add what is known to the error."""
         if self.blame_unsendable(draft):
             return True
         real = {position: sample for position, sample in draft.good().items() if sample is not None}
@@ -249,7 +253,7 @@ class Assembler:
         return bool(culprits)
 
     def _odd_ones(self, samples: dict[int, Any], odd: dict[int, str]) -> dict[int, str]:
-        """Those that differ in a way that matters: a `collate_fn` may pad, and dtypes may be cast."""
+        """The `odd` samples that really fail to collate: a `collate_fn` may pad, and dtypes may be cast."""
         usual = [(position, sample) for position, sample in samples.items() if position not in odd]
         if not odd or not usual or self._fails(usual[0][0], usual[0][1], usual[-1][1]):
             return {}
@@ -263,7 +267,7 @@ class Assembler:
     def _lone_failures(
         self, samples: dict[int, Any], error: BaseException, review: SampleReview | None
     ) -> dict[int, str]:
-        """Those that fail in a batch of their own, if good samples don't: most of this batch, or one from before."""
+        """The samples that fail when collated alone, provided that good samples pass that test."""
         failing = [position for position, sample in samples.items() if self._fails(position, sample)]
         if not shapes.is_clear_majority(len(samples) - len(failing), len(samples)):
             failing = [position for position in failing if self._fails(position, samples[position], samples[position])]
@@ -272,7 +276,7 @@ class Assembler:
         return dict.fromkeys(failing, f"collating it raises {show_error(error)}")
 
     def _fails(self, position: int, *samples: Any, sent: bool = False) -> bool:
-        """Whether a trial batch of these fails."""
+        """Whether a trial batch of these samples fails."""
 
         def trial() -> None:
             copies = [duplicate(sample) for sample in samples] if self.own_collate else list(samples)
@@ -285,7 +289,7 @@ class Assembler:
 
 
 def odd_shape(failure: Failure) -> Failure:
-    """Of a sample that differs from the rest. Any file behind the error is as likely another sample's."""
+    """The failure of a sample whose shape is odd. It names no file, since the error's may be another sample's."""
     return replace(failure.without_files(), kind="collate odd shape", hint=NEEDS_PADDING)
 
 

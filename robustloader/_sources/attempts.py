@@ -1,7 +1,7 @@
-"""Trying a sample again, to tell a bad one from a passing fault, failing storage or an unlucky draw.
+"""Retrying a sample, to tell a bad one from a transient fault, failing storage or an unlucky random draw.
 
-In order: the same RNG state, so that a fault that passes leaves no trace; a sample that has loaded
-before, which fails too if the storage is down; then new random draws.
+The steps, in order: retry with the same RNG state, so that a transient fault leaves no trace; load a known
+good sample, which fails too if the storage is down; then try new random draws.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from .._transport.status_page import DRAWS, SLOWEST
 from . import failures
 from .heartbeat import Heartbeat, StorageDown
 
-_KNOWN_GOOD_KEYS_CALLED = 3
+_KNOWN_GOOD_KEYS_TRIED = 3
 _FAILURES_WORTH_A_PAUSE = 2  # in a row; with more, pausing would only delay the verdict
 _NEW_DRAWS = 8
 _NEW_DRAWS_IF_THEY_HAVE_HELPED = 32  # enough when every second draw fails
@@ -33,7 +33,7 @@ Load = Callable[[Any], Any]
 
 
 class KnownGoodKeys:
-    """Keys that have loaded. If they fail too, the fault isn't the sample's."""
+    """Keys that have loaded before. If they fail too, the sample under suspicion is not at fault."""
 
     def __init__(self, heartbeat: Heartbeat, none_is_fault: bool) -> None:
         self._heartbeat = heartbeat
@@ -43,7 +43,7 @@ class KnownGoodKeys:
         self.latest: Sequence[Any] = ()
         self.nearby: Sequence[Any] = ()  # the batch's keys: if any of them loads, the storage is up
         self.load_only_once = False  # a second load of a good sample fails, while a first load succeeds
-        self.were_lacking = False  # there was none to call but the accused, since this was last cleared
+        self.were_lacking = False  # since last cleared, a check found no known good key other than the accused
 
     def __bool__(self) -> bool:
         return bool(self.given or self.latest)
@@ -53,16 +53,16 @@ class KnownGoodKeys:
         if not self.first:
             self.first = self.latest
 
-    def objection(self, load: Load, accused: Sequence[Any] = (), like: Failure | None = None) -> Failure | None:
-        """How the witnesses fail, or None if one loads or there is none.
+    def current_failure(self, load: Load, accused: Sequence[Any] = (), like: Failure | None = None) -> Failure | None:
+        """The failure of the known good keys, or None if one of them loads or there are none.
 
-        They count only if they fail `like` the accused did, or as storage does. Otherwise the dataset may have
-        changed its keys, or may have samples that can be loaded only once.
+        Their failure counts only if it is `like` that of the `accused` keys, or looks like a storage error. Otherwise
+        the dataset may have changed its keys, or may have samples that can be loaded only once.
         """
-        called = self._called(accused)
-        self.were_lacking |= not called
+        keys = self._keys_to_try(accused)
+        self.were_lacking |= not keys
         failure = None
-        for key in called:
+        for key in keys:
             failure = try_known_good(self._heartbeat, functools.partial(self._failure_of, load, key))
             if failure is None or not (
                 like is None or are_alike(failure, like) or (self.latest and is_storage(failure))
@@ -71,7 +71,7 @@ class KnownGoodKeys:
         if failure is not None and accused and self.latest and not is_storage(failure):
             if self.load_only_once:
                 return None
-            unloaded = [key for key in self.nearby[-1:] if identify(key) not in map(identify, [*accused, *called])]
+            unloaded = [key for key in self.nearby[-1:] if identify(key) not in map(identify, [*accused, *keys])]
             if (
                 unloaded
                 and try_known_good(self._heartbeat, functools.partial(self._failure_of, load, unloaded[0])) is None
@@ -86,13 +86,13 @@ class KnownGoodKeys:
             return failures.from_error("error", error)
         return failures.of_none() if sample is None and self._none_is_fault else None
 
-    def _called(self, accused: Sequence[Any]) -> list[Any]:
+    def _keys_to_try(self, accused: Sequence[Any]) -> list[Any]:
         keys = {identify(key): key for key in (*self.first, *self.latest, *self.given)}
         nearby = {identify(key): key for key in self.nearby[-2:]} if keys and accused and not self.latest else {}
         for key in accused:
             keys.pop(identify(key), None)
             nearby.pop(identify(key), None)
-        return [*list(keys.values())[:_KNOWN_GOOD_KEYS_CALLED], *nearby.values()] if keys else []
+        return [*list(keys.values())[:_KNOWN_GOOD_KEYS_TRIED], *nearby.values()] if keys else []
 
 
 def are_alike(one: Failure, other: Failure) -> bool:
@@ -100,14 +100,14 @@ def are_alike(one: Failure, other: Failure) -> bool:
 
 
 def is_storage(failure: Failure) -> bool:
-    """Whether it fails as only storage makes a good sample fail."""
+    """Whether this is a failure that only a storage fault would cause in a good sample."""
     return failure.reason == "none" or any(
         isinstance(each, OSError) for each in failures.chain_of(failure.error.open())
     )
 
 
 def try_known_good(heartbeat: Heartbeat, trial: Callable[[], Failure | None]) -> Failure | None:
-    """Run a trial of something that has worked before, allowing for unlucky draws. The generators stay as they were."""
+    """Run a trial of something that has worked before, allowing for unlucky draws. Preserves the RNG state."""
     began = time.monotonic()
     with generators.preserved():
         generators.seed(int.from_bytes(os.urandom(8), "big"))  # or a draw that crashes would do so in every new worker
@@ -123,7 +123,10 @@ def try_known_good(heartbeat: Heartbeat, trial: Callable[[], Failure | None]) ->
 
 
 def timed_attempt(heartbeat: Heartbeat, load: Load, key: Any) -> tuple[Any, BaseException | None]:
-    """The supervisor sees only slow samples itself, and needs the others' time before it shortens its limit."""
+    """Try a load, and publish its duration.
+
+    The supervisor notices only slow samples, and needs the time of normal ones before it shortens its hang limit.
+    """
     began = time.monotonic()
     sample, error = heartbeat.attempt(load, key)
     if error is None:
@@ -132,7 +135,7 @@ def timed_attempt(heartbeat: Heartbeat, load: Load, key: Any) -> tuple[Any, Base
 
 
 def new_draws(most: int = _NEW_DRAWS) -> Iterator[int]:
-    """Counts the new draws that a failure is due, from 1."""
+    """Yield 1, 2, ... for each new random draw that a failed sample gets, within a time limit."""
     began = time.monotonic()
     for number in range(1, 1 + most):
         if number > _LEAST_NEW_DRAWS and time.monotonic() - began > _SECONDS_OF_NEW_DRAWS:
@@ -143,8 +146,8 @@ def new_draws(most: int = _NEW_DRAWS) -> Iterator[int]:
 class Loaded(NamedTuple):
     is_good: bool
     sample: Any = None
-    failure: Failure | None = None  # that made it bad, or that was cured
-    redrawn: bool = False  # it was cured by a new draw, not by a retry
+    failure: Failure | None = None  # why the sample is bad, or the failure that was cured
+    redrawn: bool = False  # cured by a new draw, not by a retry
 
 
 class Attempts:
@@ -185,10 +188,10 @@ class Attempts:
         error: BaseException | None = None,
         has_begun: bool = False,
     ) -> Loaded:
-        """`start` is the generators' state before the first try, and `error` that of a try already made.
+        """`start` is the RNG state before the first try, and `error` the error of a try already made.
 
-        A bad sample leaves the generators where one try does. A key that `has_begun` to give items can
-        be its own witness.
+        A bad sample leaves the generators as a single try would. A key that `has_begun` to give items can
+        serve as its own known good key.
         """
         if error is None:
             sample, error = self._try(load, key, position)
@@ -197,7 +200,7 @@ class Attempts:
         failure, after = failures.from_error("error", error), generators.capture()
         accused = [] if has_begun else [key]
         is_often_unlucky = self.is_often_unlucky(failure)
-        # A new draw leaves a trace, so even with no retries the same state comes first.
+        # A new draw changes the sample, so the same RNG state is tried first, even with retries=0.
         retries = 0 if known_bad or self.is_proven_bad(failure) else self._retries or int(after != start)
         retries = min(retries, 1) if is_often_unlucky else retries
         doubt = None
@@ -205,19 +208,19 @@ class Attempts:
             if self._failing < _FAILURES_WORTH_A_PAUSE and not is_often_unlucky:
                 self._heartbeat.pause(retry_pause(made))
             if made == retries and not is_often_unlucky:  # or an outage could end between the last try and the check
-                doubt = self._known_good_keys.objection(load_known_good_key, accused, failure)
+                doubt = self._known_good_keys.current_failure(load_known_good_key, accused, failure)
             generators.restore(start)
             sample, error = self._try(load, key, position)
             if error is None:
                 return Loaded(True, sample, failure)
             failure, after = failures.from_error("error", error), generators.capture()
         self._failing += 1
-        if not known_bad and (doubt or self._known_good_keys.objection(load_known_good_key, accused, failure)):
+        if not known_bad and (doubt or self._known_good_keys.current_failure(load_known_good_key, accused, failure)):
             generators.restore(start)
             raise StorageDown(failure)
         before, now = start, after
         for _ in self.new_draws(failure):
-            if now == before:  # it drew nothing, or it seeds the generators itself
+            if now == before:  # the load drew no random numbers, or it seeds the generators itself
                 break
             sample, error = self._try(load, key, position)
             if error is None:
@@ -225,9 +228,13 @@ class Attempts:
                 return Loaded(True, sample, failure, redrawn=True)
             before, now = now, generators.capture()
         generators.restore(after)
-        if not known_bad and now != after and self._known_good_keys.objection(load_known_good_key, accused, failure):
+        if (
+            not known_bad
+            and now != after
+            and self._known_good_keys.current_failure(load_known_good_key, accused, failure)
+        ):
             generators.restore(start)
-            raise StorageDown(failure)  # it began during the draws
+            raise StorageDown(failure)  # the outage began during the new draws
         self.note_conviction(failure, key)
         return Loaded(False, None, failure)
 

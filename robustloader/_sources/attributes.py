@@ -6,7 +6,7 @@ import io
 from typing import Any, Iterator
 
 _DEEPEST = 4
-_MOST_ITEMS = 64  # looking through a large container would copy its pages
+_MOST_ITEMS = 64  # iterating over a large container would trigger copy-on-write of its pages
 _ABSENT = object()
 
 
@@ -55,7 +55,7 @@ def _values(holder: Any) -> list[Any]:
 
 
 def _holders(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
-    """The attribute dicts and small containers through which the dataset can keep something."""
+    """The attribute dicts and small containers in which the dataset can keep state."""
     if depth > _DEEPEST or id(value) in seen:
         return
     seen.add(id(value))

@@ -14,22 +14,22 @@ from .._core.rng_state import RngState
 
 
 class Draft:
-    order: list[int] | None = None  # the positions in which `__getitems__` gave them, if not the sampler's
-    usual_form: dict[str, str] | None = None  # of the epoch's samples, if that is known here
-    forms: dict[int, dict[str, str]] | None = None  # of these, if they differ and it isn't
-    held = 0  # how many of the samples are guarded against a second load
+    order: list[int] | None = None  # the order in which `__getitems__` returned the samples, if not the sampler's
+    usual_form: dict[str, str] | None = None  # the usual form of the epoch's samples, if known in this process
+    forms: dict[int, dict[str, str]] | None = None  # these samples' forms, if they differ from each other
+    held = 0  # how many of the samples `FirstLoads` has been given to protect
 
     def __init__(self, samples: list[Any], avoid: Collection[int] = (), suspects: Collection[int] = ()) -> None:
-        self.samples = samples  # anything at a bad position
-        self.suspects = suspects  # known to have been bad before
+        self.samples = samples  # the value at a bad position means nothing
+        self.suspects = suspects  # positions that are already in quarantine
         self.bad = set(avoid)
         self.failures: dict[int, Failure] = {}
         self.cured: list[tuple[int, Failure]] = []
         self.redrawn: list[tuple[int, Failure]] = []
-        self.rng_before: dict[int, RngState] = {}  # for the samples that were loaded carefully
+        self.rng_before: dict[int, RngState] = {}  # only for the samples loaded by `load_carefully`
 
     def take(self, samples: list[Any]) -> None:
-        """What `__getitems__` gave, kept in the sampler's order so that a position names its key."""
+        """Store the result of `__getitems__` in the sampler's order, so that positions match keys."""
         self.samples = list(samples)
         for position, sample in zip(self.order or (), samples):
             self.samples[position] = sample

@@ -19,7 +19,7 @@ from .files import files_behind
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LONGEST_CHAIN = 20
-# Python's own words. `AttributeError.obj` came only with 3.10.
+# Matches the message, since `AttributeError.obj` needs Python 3.10.
 _MISSING_ATTRIBUTE = re.compile(r"(?:partially initialized )?module '|'(\w+)' object has no attribute")
 _NO_MEMORY = re.compile(r"DefaultCPUAllocator: |std::bad_alloc|can't start new thread")
 DESCRIPTORS, MEMORY = "file descriptors", "memory"
@@ -27,7 +27,7 @@ DESCRIPTORS, MEMORY = "file descriptors", "memory"
 
 def from_error(reason: str, error: BaseException, summary: str = "") -> Failure:
     whole_chain = chain_of(error)
-    # An error that was only being handled, such as a cache's miss, may have nothing to do with it.
+    # Follow only explicit causes: an error that was being handled, such as a cache miss, may be unrelated.
     causes = itertools.takewhile(lambda pair: pair[0].__cause__ is pair[1], zip(whole_chain, whole_chain[1:]))
     chain = [error, *(cause for _, cause in causes)]
     root = chain[-1]
@@ -101,7 +101,11 @@ def _bug_hint(error: BaseException, steps: list[tuple[FrameType, int]]) -> str:
 
 
 def _is_bug(error: BaseException, steps: list[tuple[FrameType, int]]) -> bool:
-    """Bad data can leave a local variable unset, or give an object of the wrong type. It can't do these."""
+    """Whether only a bug in the code can cause the error.
+
+    Bad data can leave a local variable unset or give an object of the wrong type. It can't cause an undefined global
+    name, or a missing attribute on a module or on the dataset.
+    """
     if isinstance(error, NameError):
         return not isinstance(error, UnboundLocalError)
     match = (

@@ -1,7 +1,7 @@
 """Finding the file behind an error.
 
 A file is known if the error names it, or if it is the only one that the failing line uses. Any other
-that the sample had to hand is only a candidate.
+file that the sample had open or named in a variable is only a candidate.
 """
 
 from __future__ import annotations
@@ -22,8 +22,10 @@ _MOST_CANDIDATES = 4
 _CODE_FILES = (".py", ".pyc", ".so")
 _WRITING = os.O_WRONLY | os.O_RDWR
 
-opened: deque[Any] = deque(maxlen=_MOST_CANDIDATES)  # by the present try, once a failure has set off the recording
-_opened_before: deque[tuple[int, tuple[Any, ...]]] = deque(maxlen=16)  # by the id of the error that ended a try
+# Files opened by the current try; recording starts at the first failure.
+opened: deque[Any] = deque(maxlen=_MOST_CANDIDATES)
+# `opened` for recent failed tries, by the error's id.
+_opened_before: deque[tuple[int, tuple[Any, ...]]] = deque(maxlen=16)
 
 
 def note_failure(error: BaseException) -> None:
@@ -32,13 +34,13 @@ def note_failure(error: BaseException) -> None:
 
 def files_behind(chain: list[BaseException], steps: list[tuple[FrameType, int]]) -> tuple[str | None, list[str]]:
     """The file that was being read, or else the candidates, likeliest first."""
-    if not steps or isinstance(chain[-1], KeyError):  # a path on its line is the key that is missing
+    if not steps or isinstance(chain[-1], KeyError):  # for a KeyError, a path on the failing line is the missing key
         return None, []
     with contextlib.suppress(Exception):  # the frames hold the user's objects, which may do anything
         for error in reversed(chain):
             if isinstance(error, OSError) and _is_path(error.filename) and not _is_placeholder(error.filename):
                 return os.fsdecode(error.filename), []
-        to_hand: list[str] = []
+        in_scope: list[str] = []
         for frame, line in reversed(steps):
             if frame.f_locals is frame.f_globals:  # a module being imported
                 continue
@@ -46,19 +48,19 @@ def files_behind(chain: list[BaseException], steps: list[tuple[FrameType, int]])
             used = {file for name, value in frame.f_locals.items() if name in names for file in _file_of(value)}
             if len(used) == 1:
                 return used.pop(), []
-            to_hand += sorted(used)
-            to_hand += (file for value in frame.f_locals.values() if not _is_closed(value) for file in _file_of(value))
+            in_scope += sorted(used)
+            in_scope += (file for value in frame.f_locals.values() if not _is_closed(value) for file in _file_of(value))
         record = next((files for number, files in _opened_before if number == id(chain[0])), None)
         if record is not None:
             _record_opens()
         lately = (file for path in reversed(record or ()) for file in _file_of(path))
-        return None, list(dict.fromkeys([*lately, *to_hand]))[:_MOST_CANDIDATES]
+        return None, list(dict.fromkeys([*lately, *in_scope]))[:_MOST_CANDIDATES]
     return None, []
 
 
 @functools.lru_cache(maxsize=None)
 def _record_opens() -> None:
-    """For a file that was read and closed before its bytes failed to parse. An audit hook stays for good."""
+    """Record opened files, to find one that was closed before its bytes failed to parse. The hook is permanent."""
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and _is_path(arguments[0]) and not arguments[2] & _WRITING:
@@ -96,7 +98,7 @@ def _is_path(value: Any) -> bool:
 
 
 def _is_placeholder(name: Any) -> bool:
-    """Such as "<none>", which PyAV gives for a file object."""
+    """Whether it is a name such as "<none>", which PyAV gives to a file object."""
     return isinstance(name, str) and name.startswith("<")
 
 

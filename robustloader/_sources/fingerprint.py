@@ -19,7 +19,7 @@ _DEEPEST = 6
 def fingerprint(item: Any, digest: int = 0, depth: int = 0) -> int:
     try:
         return _digest(item, digest, depth)
-    except Exception:  # nothing can be read from it, so its type has to do
+    except Exception:  # the item can't be read, so digest only its type
         return zlib.crc32(type(item).__name__.encode(), digest)
 
 
@@ -40,7 +40,7 @@ def _digest(item: Any, digest: int, depth: int) -> int:
     if isinstance(item, (list, tuple)):
         return _parts(item, digest, depth)
     if isinstance(item, Mapping):
-        # In any order: one that was built from a set differs between spawned processes.
+        # Ignore the order: a mapping that was built from a set differs between spawned processes.
         total = sum(fingerprint(pair, 0, depth + 1) for pair in item.items()) if depth < _DEEPEST else 0
         return zlib.crc32(str(total).encode(), digest)
     if isinstance(item, (set, frozenset)):
@@ -62,6 +62,6 @@ def _parts(parts: Any, digest: int, depth: int) -> int:
 
 def _sample(content: Any, digest: int) -> int:
     size = len(content)
-    if size > _BYTES_READ:  # an odd step meets every byte of an element in turn
+    if size > _BYTES_READ:  # an odd step samples every byte offset within an element
         content = np.frombuffer(content, np.uint8)[:: size // _BYTES_READ | 1].tobytes()
     return zlib.crc32(content, digest ^ (size & 0xFFFFFFFF))

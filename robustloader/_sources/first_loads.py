@@ -32,7 +32,7 @@ class _Held(NamedTuple):
 
 class _Reloaded(NamedTuple):
     sample: Any  # a copy
-    repeats: bool  # so it is as good as the first load, from which only its random numbers can set it apart
+    repeats: bool  # loads are repeatable, so this one differs from the first only by its random numbers
     edits_the_first: bool
 
 
@@ -52,12 +52,12 @@ class FirstLoads:
         return bool(self._held) and not self._held.keys().isdisjoint(identify_all(keys))
 
     def held_form(self, sample: Any, plain_only: bool = False) -> _Held:
-        """Call it before a `collate_fn` gets the sample."""
+        """Snapshot the sample. Call this before a `collate_fn` gets it."""
         size = 0 if plain_only else _BYTES_OF_A_PART + 2 * sum(map(_size_of, _parts_of(sample)))
         return _Held(sample, duplicate(sample, plain_only=plain_only), size)
 
     def hold(self, key: Any, sample: Any) -> None:
-        """Until the key's next turn, or until later samples need the room."""
+        """Keep the sample until its key is next loaded for a batch, or until later samples need the room."""
         if sample is None or identify(key) in self._held:
             return
         held = self._held[identify(key)] = self.held_form(sample)
@@ -66,7 +66,11 @@ class FirstLoads:
             self._bytes -= self._held.pop(next(iter(self._held))).size
 
     def note_reference(self, key: Any, held: _Held) -> None:
-        """If the key was loaded out of turn, `held` is of a copy, and what shares the dataset's memory is here."""
+        """Set the reference sample, once.
+
+        If the key was loaded out of turn, `held` wraps a copy. The entry in `_held` is then used instead, since it
+        shares the dataset's memory.
+        """
         self.reference = self.reference or (key, self._held.get(identify(key), held))
 
     def forget(self, key: Any) -> None:
@@ -74,7 +78,7 @@ class FirstLoads:
             self._bytes -= held.size
 
     def load(self, key: Any) -> Any:
-        """In the key's turn."""
+        """Load the key for its own batch."""
         held = self._held.get(identify(key)) if self._held else None
         if held is None:
             return self._load(key)
@@ -87,7 +91,7 @@ class FirstLoads:
             return self._load(key)
 
     def load_out_of_turn(self, key: Any) -> Any:
-        """Out of turn. The result is the caller's to change."""
+        """Load the key outside its own batch. The caller may change the result."""
         held = self._find(key)
         if held is None:
             return self._load_first(key)
@@ -95,7 +99,7 @@ class FirstLoads:
         return again.sample if again.repeats else duplicate(held.intact)
 
     def load_as_evidence(self, key: Any) -> Any:
-        """Likewise, but what the storage gives now, unless loading it is seen to edit the stored sample."""
+        """Like `load_out_of_turn`, but returns what the storage gives now, unless loading edits the stored sample."""
         held = self._find(key)
         if held is None:
             return self._load_first(key)
@@ -103,7 +107,7 @@ class FirstLoads:
         return duplicate(held.intact) if again.edits_the_first and not again.repeats else again.sample
 
     def probe(self, key: Any) -> Any:
-        """Only to see whether it loads, or is None."""
+        """Load the key only to see whether it raises or is None."""
         held = self._find(key)
         if held is None:
             return self._load_first(key)
@@ -121,7 +125,7 @@ class FirstLoads:
         return self._held.get(identify(key))
 
     def _undoing(self, held: _Held | None = None) -> ContextManager[None]:
-        """A dataset may also fill one buffer for every sample, which the latest sample must then get back."""
+        """Undo a load's edits to held samples. That includes the latest, since a dataset may reuse one buffer."""
         samples = (held and held.live, self._latest, self.reference and self.reference[1].live)
         return unchanged(tuple({id(sample): sample for sample in samples}.values()))
 
@@ -162,7 +166,7 @@ def unchanged(sample: Any, arrays_only: bool = False) -> Iterator[None]:
 
 
 def _put_back(part: Any, content: Any) -> None:
-    """Only if it differs: it may be a mapped file, or be in use by the trainer's autograd."""
+    """Write only if the content differs: the array may be a mapped file, or be in use by the trainer's autograd."""
     if isinstance(part, torch.Tensor):
         if not torch.equal(part, content):
             part.detach().copy_(content)
@@ -189,7 +193,7 @@ def _parts_of(value: Any, depth: int = 0) -> Iterator[Any]:
 
 
 def _attributes_of(value: Any, depth: int) -> Any:
-    """Only near the top: deeper objects may lead back to the whole dataset."""
+    """An object's attributes, but only near the top of the sample: deeper objects may refer to the whole dataset."""
     is_record = depth < 3 and type(value).__dictoffset__ and not callable(value)
     return vars(value) if is_record and type(vars(value)) is dict else ()
 

@@ -34,7 +34,7 @@ class StorageDown(Signal):
 
 
 class Exhausted(Signal):
-    """This worker has run out of something that a new one will have."""
+    """This worker has run out of a resource that a new process will have again."""
 
     def __init__(self, resource: str, error: BaseException) -> None:
         self.resource = resource
@@ -42,14 +42,14 @@ class Exhausted(Signal):
 
 
 class RaiseError(Signal):
-    """An error to be raised as it is, which says nothing about any sample."""
+    """Carries an error that must be raised as it is, with no sample blamed."""
 
     def __init__(self, error: BaseException, position: int | None = None, is_fatal: bool = False) -> None:
         self.answer: Answer = FatalError(PickledError(error)) if is_fatal else BatchError(PickledError(error), position)
 
 
 def describe_outage(backoff: Backoff, now: float) -> str | None:
-    """For the first try, and now and then after it."""
+    """The outage message, for the first try and every eighth. None for the others."""
     if backoff.tries > 1 and backoff.tries % 8:
         return None
     return (
@@ -59,7 +59,7 @@ def describe_outage(backoff: Backoff, now: float) -> str | None:
 
 
 class Heartbeat:
-    """Shows the supervisor what this process is doing, and tells the user."""
+    """Shows the supervisor what this process is doing, runs the user's code, and sends notices to the trainer."""
 
     def __init__(self, row: Row, in_worker: bool, post: Callable[[Notice], None], note: Any = None) -> None:
         self.row = row
@@ -68,12 +68,12 @@ class Heartbeat:
         self.born = time.monotonic()
         # In the trainer's process, a signal handler's sys.exit() surfaces inside the dataset.
         self.caught: type[BaseException] = BaseException if in_worker else Exception
-        self.is_replaceable = False  # a new worker would have more room than this one
+        self.is_replaceable = False  # a new worker would have more memory or descriptors left than this one
         self._raise_on: tuple[type[BaseException], ...] | None = None
         self._has_state_to_lose = False
 
     def follow(self, spec: LoaderSpec, has_state_to_lose: bool) -> None:
-        """From here on, the errors that are no sample's fault unwind the fetcher."""
+        """From now on, errors that are no sample's fault, such as those in `raise_on`, unwind the fetcher."""
         self._raise_on = None if spec.options.rules.raises else spec.raise_on
         self._has_state_to_lose = has_state_to_lose
 
@@ -105,7 +105,7 @@ class Heartbeat:
         return wait is not None
 
     def attempt(self, action: Callable[..., Any], *arguments: Any) -> tuple[Any, BaseException | None]:
-        """The result or the error, which this way isn't the context of the next one."""
+        """Return (result, None) or (None, error). Returning the error keeps it from being the next one's context."""
         if files.opened:
             files.opened.clear()
         try:
@@ -130,7 +130,7 @@ class Heartbeat:
             raise RaiseError(error, self.row[POSITION] if is_on_a_sample else None, is_fatal=self._has_state_to_lose)
         resource = failures.exhausted_resource(error)
         has_no_descriptor = resource == failures.DESCRIPTORS and not _can_open_a_file()
-        # A stream's state may be lost with its worker, so only what can't be the item's fault is worth that.
+        # Replacing the worker may lose a stream's state, so do that only if the item can't be the cause.
         if self.is_replaceable and (has_no_descriptor or (resource is not None and not self._has_state_to_lose)):
             assert resource is not None
             raise Exhausted(resource, error)

@@ -1,4 +1,4 @@
-"""Deciding what `next()` does with each answer. It is done in the order of delivery, so that every run decides alike.
+"""Deciding what `next()` does with each answer. Decisions are made in delivery order, so that runs are repeatable.
 
 This is the part that both kinds of dataset share: delivering, counting against `max_bad`, and recording.
 """
@@ -30,13 +30,13 @@ class SideJobRunner(Protocol):
     """What a judge can ask of the iterator."""
 
     def _run_side_job(self, task: Task, label: Hashable, keys: list[Any], **job: Any) -> Task:
-        """Do a job for these keys out of turn, and wait for it. The same label gives the same job."""
+        """Run a side job for these keys, and wait for it. A repeated label returns the earlier job."""
 
     def _upcoming_batches(self, task: Task) -> Iterator[list[Any]]:
         """The keys of the batches after this one, drawn from the sampler as they are needed."""
 
     def _next_serial(self) -> int:
-        """Every job so far has a lower one."""
+        """A serial that is higher than that of every job so far."""
 
 
 def answer_of(task: Task, reporter: Reporter, recovery_timeout: float) -> Answer:
@@ -53,7 +53,7 @@ def answer_of(task: Task, reporter: Reporter, recovery_timeout: float) -> Answer
 
 
 class Judge(ABC):
-    """For one epoch."""
+    """Rules on the answers of one epoch."""
 
     def __init__(
         self, spec: LoaderSpec, loader_state: LoaderState, reporter: Reporter, budget: Budget, sampler: Any
@@ -74,15 +74,15 @@ class Judge(ABC):
         return self.epoch << 32 | self._delivered
 
     def resume(self, delivered: int, recent_keys: list[list[Any]]) -> None:
-        """From a saved state, which has the good keys of the last few batches."""
+        """Go on from a saved state. `recent_keys` has the good keys of the last few batches."""
         self._delivered = delivered
 
     def prepare(self, task: Task) -> None:  # noqa: B027
-        """Before the task goes to a worker."""
+        """Called before the task goes to a worker."""
 
     @abstractmethod
     def rule(self, task: Task, runner: SideJobRunner) -> Ruling:
-        """Raises Fatal if the epoch can't go on. `timeout` may cut it short, and then it is called again."""
+        """Raises Fatal if the epoch can't go on. If `timeout` interrupts this method, it is called again."""
 
     def finish(self) -> None:  # noqa: B027
         """The epoch has no more batches. May raise Fatal."""
@@ -108,7 +108,7 @@ class Judge(ABC):
         return {position: failure for position, failure in failures.items() if not is_accepted(task.keys[position])}
 
     def _charge(self, task: Task, failures: Mapping[int, Failure], seen: int) -> None:
-        """Raises Fatal if they pass `max_bad`. `seen` counts the epoch's samples, with this task's."""
+        """Count the failures, and raise Fatal if they exceed `max_bad`. `seen` includes this task's samples."""
         budget, charged = self._budget, self._charged(task, failures)
         self._loader_state.proven |= not task.over_budget
         for position, failure in charged.items():
@@ -122,11 +122,11 @@ class Judge(ABC):
             raise Fatal(self._too_many(text))
 
     def _is_keyed_by_position(self, failure: Failure) -> bool:
-        """Such a key means nothing in another epoch, so it isn't saved."""
+        """Whether the sample's key is a stream position, which means nothing in another epoch and so isn't saved."""
         return False
 
     def _record(self, task: Task, failures: Mapping[int, Failure], stand_ins: dict[int, Any] | None) -> None:
-        """With no `stand_ins`, the batch isn't delivered. Raises Fatal if too many draws have been lost."""
+        """`stand_ins` is None if the batch isn't delivered. Raises Fatal if too many draws were of bad samples."""
         budget = self._budget
         budget.lost_draws += self._incidents.record(
             task, self._delivered, failures, stand_ins, self._is_keyed_by_position

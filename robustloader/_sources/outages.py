@@ -13,7 +13,7 @@ from .interface import Fetcher
 
 
 def fetch_until(fetcher: Fetcher, heartbeat: Heartbeat, job: Job, keys: Any, seconds: float, quiet: bool) -> Answer:
-    """The answer is still `Outage` if that lasts longer than `seconds`."""
+    """Fetch, retrying through an outage. The answer is still `Outage` if it lasts longer than `seconds`."""
     answer = fetcher.fetch(job, keys, generators.capture())
     if isinstance(answer, Outage):
         backoff, job = Backoff(seconds), job._replace(check_first=True, after_outage=True)
@@ -23,6 +23,6 @@ def fetch_until(fetcher: Fetcher, heartbeat: Heartbeat, job: Job, keys: Any, sec
 
 
 def fetch_unsupervised(fetcher: Fetcher, heartbeat: Heartbeat, job: Job, keys: Any, recovery_timeout: float) -> Answer:
-    """For a process that nobody can replace."""
+    """Fetch in a process that can't be replaced, and so must wait out an outage itself."""
     answer = fetch_until(fetcher, heartbeat, job, keys, recovery_timeout, quiet=False)
     return OutageTimedOut(answer.failure) if isinstance(answer, Outage) else answer

@@ -1,4 +1,4 @@
-"""What can be told of an epoch from its sampler."""
+"""What an epoch's sampler reveals about its size and order."""
 
 from __future__ import annotations
 

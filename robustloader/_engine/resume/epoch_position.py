@@ -1,4 +1,4 @@
-"""An epoch's position as of the last delivered batch, and its saved form. docs/resuming.md describes that."""
+"""An epoch's position as of the last delivered batch, and its saved form, which docs/resuming.md describes."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Drawn(NamedTuple):
 
 
 class EpochPosition:
-    """It refers to no process and no batch, so it can outlive its iterator."""
+    """Refers to no process and no batch, so that it can outlive its iterator."""
 
     def __init__(self, workers: int, at_start: dict[str, Any], budget: Budget) -> None:
         self.at_start = at_start  # the seeds, and the sampler's state before `iter(sampler)`
@@ -39,7 +39,8 @@ class EpochPosition:
         self.drawn = self.delivered = self.next_worker = 0
         self.outstanding: dict[int, Drawn] = {}  # by the order of drawing
         self.last: tuple[int, list[Any]] | None = None
-        self.spares: deque[tuple[int, list[int]]] = deque(maxlen=_SPARES_KEPT)  # each with its bad positions
+        # Recent batches' indices, each with its bad positions.
+        self.spares: deque[tuple[int, list[int]]] = deque(maxlen=_SPARES_KEPT)
         self.rng_before_draw: dict[int, RngState] = {}
         self.generators_before_first: dict[str, Any] = {}
         self.worker_rngs: list[RngState | None] = [None] * max(workers, 1)
@@ -95,7 +96,7 @@ class EpochPosition:
         }
 
     def load(self, saved: dict[str, Any]) -> None:
-        """All but what needs the keys, which only the sampler can give."""
+        """Load everything but the keys, which only the sampler can give."""
         self.drawn, self.delivered, self.next_worker = saved["drawn"], saved["delivered"], saved["next_worker"]
         self.spares.extend(map(tuple, saved["spares"]))
         self.budget.resume(saved["samples_seen"], {identify(key): met_at for key, met_at in saved["bad_samples"]})
@@ -113,13 +114,13 @@ _HISTORY_FACTS = (
 
 
 def _save_history(history: StreamHistory) -> dict[str, Any]:
-    """A dataset's state goes in as itself: hidden in a pickle, it would get past `weights_only`."""
+    """A dataset's state is saved unpickled: nested in a pickle, it would bypass `weights_only`."""
     start = history.start_state
     return {
         **{name: getattr(history, name) for name in _HISTORY_FACTS},
         "has_begun": history.epoch >= 0,
         "origin": plain_rng(history.origin),
-        "prints": [list(pair) for pair in history.outer_prints()],
+        "prints": [list(pair) for pair in history.outer_fingerprints()],
         "rng_at": {position: plain_rng(state) for position, state in history.rng_at.items()},
         "lacks_items": history.lacks_items,
         "start_state": start and [start.state and pickle.loads(start.state), start.counts],

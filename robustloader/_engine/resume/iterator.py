@@ -1,4 +1,4 @@
-"""An iterator that keeps a bookmark, and can start from one."""
+"""An iterator that tracks its position in the epoch, and can start from a saved one."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class ResumableIterator(LoaderIterator):
         self._sampling = types.SimpleNamespace(_index_sampler=self._index_sampler, generator=loader.generator)
         self._mark.generators_before_first = generator_states(self._sampling)
 
-    def _set_going(self, runner: Runner) -> None:
+    def _start_loading(self, runner: Runner) -> None:
         saved, mark = self._saved, self._mark
         self._saved = None
         if saved is None:
@@ -60,12 +60,12 @@ class ResumableIterator(LoaderIterator):
             spares = self._source.resume_sampler(lambda: self._draw_again(saved, check=is_own))
             self._judge.resume(mark.delivered, spares)
             self._num_yielded = mark.delivered
-            # With workers the trainer's generators are its own affair, unless the sampler draws from them as it goes.
+            # With workers, the trainer's RNG state is left alone, unless the sampler draws from it during the epoch.
             shares_them = not self._num_workers or len(mark.rng_before_draw) > 1
             generators.restore(rng_from(saved["rng"]) if shares_them and is_own else self._rng_at_entry)
             runner.resume(mark.worker_rngs, load_histories(saved), mark.next_worker)
         runner.follow_trainers_draws(mark.trainers_draws)
-        super()._set_going(runner)
+        super()._start_loading(runner)
 
     def _draw_again(self, saved: dict[str, Any], check: bool) -> list[list[Any]]:
         """Run the sampler up to where it was, loading nothing. Returns the latest good keys, for substitutes."""

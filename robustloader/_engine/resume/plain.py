@@ -17,7 +17,7 @@ class NotPlain(ValueError):
 
 
 def plain_key(key: Any) -> Any:
-    """One that names the same sample. Raises NotPlain if there is none."""
+    """A plain value that names the same sample. Raises NotPlain if there is none."""
     if key is None or type(key) in (bool, int, float, str):
         return key
     if isinstance(key, (np.generic, np.ndarray, torch.Tensor)):

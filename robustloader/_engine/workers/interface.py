@@ -69,4 +69,4 @@ class Workers(Protocol):
         """What has come, each with the worker that it concerns. A worker's own messages come before its end."""
 
     def shut_down(self, by_force: bool = False) -> list[Death | SupervisorLost]:
-        """End every process, and wait for that. Returns the bad news that had not been read."""
+        """End every process, and wait for that. Returns the deaths and losses that had not been read."""

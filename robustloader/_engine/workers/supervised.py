@@ -138,9 +138,9 @@ class SupervisedWorkers:
         self._channel.send(KnownHang(trace))
 
     def return_blocks(self, at_end_of_epoch: bool) -> None:
-        """Large blocks go back at once: with the next job they would be a batch late, and cost each worker another.
+        """Return large blocks at once: with the next job they would be a batch late, and cost each worker a block.
 
-        At the end of an epoch the workers forget those still in use, which are then freed with their last tensor.
+        At the end of an epoch the workers forget the blocks still in use, which are freed with their last tensor.
         """
         for link in self._links.values():
             if at_end_of_epoch or link.loans.has_large_returns:
@@ -155,7 +155,7 @@ class SupervisedWorkers:
     def wait(self, seconds: float, for_worker: int | None) -> None:
         began = time.monotonic()
         self._readable = wait_for([*(link.channel for link in self._links.values()), self._channel], seconds)
-        self._waited = 0.0 if self._readable else min(seconds, time.monotonic() - began)  # any more was spent suspended
+        self._waited = 0.0 if self._readable else min(seconds, time.monotonic() - began)  # any longer was suspension
 
     def messages(self) -> Iterator[tuple[int | None, Any]]:
         for worker, link in self._links.items():
@@ -182,7 +182,7 @@ class SupervisedWorkers:
             link = self._links[worker] = ChannelLink(fds[0], message.pid, self._status.workers[worker], self._is_forked)
             message = Connected(link)
         elif not isinstance(message, Refused):
-            yield from self._unread(worker)  # what it finished before it stalled or ended still counts
+            yield from self._unread(worker)  # results sent before the worker stalled or ended still count
             if not isinstance(message, Stalled):
                 self._links.pop(worker).close()
         yield worker, message
@@ -215,7 +215,7 @@ class SupervisedWorkers:
         if self._is_shut_down or os.getpid() != self._owner:
             return []
         self._is_shut_down = True
-        news: list[Death | SupervisorLost] = []
+        losses: list[Death | SupervisorLost] = []
         was_lost = False
         try:
             self._status.order_stop()
@@ -224,15 +224,15 @@ class SupervisedWorkers:
             self._links.clear()
             self._channel.stop_sending()
             self._supervisor.send(signal.SIGCONT)
-            if not by_force and self._has_run:  # otherwise it is still importing
-                news += self._last_deaths()
+            if not by_force and self._has_run:  # a supervisor that hasn't run is still importing
+                losses += self._last_deaths()
                 has_ended = self._channel.ended or self._supervisor.poll() is not None
                 was_lost = has_ended and not self._status.supervisor[ENDING]
         finally:
             self._channel.hang_up()
             self._stats.remove_supervisor(self._supervisor.pid)
             self._supervisor.end()  # the kernel then ends any worker that is left
-        return [*news, SupervisorLost(self._supervisor.pid, self._supervisor.poll(), False)] if was_lost else news
+        return [*losses, SupervisorLost(self._supervisor.pid, self._supervisor.poll(), False)] if was_lost else losses
 
     def _last_deaths(self) -> list[Death]:
         deaths = []

@@ -28,7 +28,7 @@ _GRACE = 1.0
 
 
 class QueueLink:
-    is_setting_up = has_loaded = False  # only a replacement is asked, and there are none
+    is_setting_up = has_loaded = False  # only read for replacement workers, which this platform lacks
 
     def __init__(self, spec: LoaderSpec, worker: int, context: Any) -> None:
         self.jobs, self.results = context.Queue(), context.Queue()
@@ -72,10 +72,10 @@ class UnsupervisedWorkers:
         """torch frees the shared memory of each batch."""
 
     def flush(self) -> None:
-        """Each queue has a thread for that."""
+        """Each queue's feeder thread does the flushing."""
 
     def wait(self, seconds: float, for_worker: int | None) -> None:
-        """Only for that worker, since there is no portable way to wait on several queues."""
+        """Wait for `for_worker` only, since there is no portable way to wait on several queues."""
         if self._inbox or for_worker is None:
             return
         link = self._links[for_worker]
@@ -97,7 +97,8 @@ class UnsupervisedWorkers:
         skeleton, shared = batch.content
         try:
             batch.content = skeleton, pickle.loads(shared)
-        except Exception as error:  # they come from the worker, which may be dying, or descriptors have run out
+        # The storages are fetched from the worker, which may be dying; or descriptors have run out.
+        except Exception as error:
             process = self._links[worker].process
             process.join(_GRACE)
             return WorkerLost(error if process.is_alive() else _death_of(worker))

@@ -37,8 +37,8 @@ from ..spec import LoaderSpec
 from .loading import Batched, KeyLoader, StartOver, are_samples
 from .review import KnownGoodBatch, SampleReview
 
-_BATCHES_HELD = 4  # after a fault, since the trainer may ask for that batch again
-_MOST_RESTARTS = 8  # of one batch, beyond one for each sample
+_BATCHES_HELD = 4  # how long samples are held after a fault, since the trainer may ask for that batch again
+_MOST_RESTARTS = 8  # of one batch, in addition to one for each sample
 
 
 class KeyFetcher(Fetcher):
@@ -53,7 +53,7 @@ class KeyFetcher(Fetcher):
         self._epoch = -1
         self._held_batches: deque[list[Any]] = deque()
         self._loads_repeat: bool | None = None
-        self._spares: list[tuple[Any, Any]] = []  # keys and samples, if a second load would differ
+        self._spares: list[tuple[Any, Any]] = []  # keys and samples, kept only if a second load would differ
 
     def fetch(self, job: Job, keys: Any, start: RngState) -> Answer:
         if job.known_good_keys:
@@ -96,7 +96,9 @@ class KeyFetcher(Fetcher):
                 return self._make_once(job, keys, given, start, review)
             except StartOver:
                 generators.restore(start)
-        raise RaiseError(RuntimeError("the samples of this batch load at one moment and fail at the next"))
+        raise RaiseError(
+            RuntimeError("gave up on this batch: its samples keep alternating between loading and failing")
+        )
 
     def _make_once(self, job: Job, keys: list[Any], given: Any, start: RngState, review: SampleReview) -> Answer:
         draft: Draft | Answer
@@ -104,7 +106,7 @@ class KeyFetcher(Fetcher):
             self._loader.redraw(job, WHOLE_BATCH)
         if self._loader.load_many is not None:
             draft = self._load_together(job, keys, given)
-        elif job.purpose == Purpose.SPARES and not self._loads_repeat:  # their own turn may be yet to come
+        elif job.purpose == Purpose.SPARES and not self._loads_repeat:  # these keys may still be due in their own batch
             draft = self._loader.load_carefully(
                 job, keys, Draft([], job.avoid), load=self._first_loads.load_out_of_turn
             )
@@ -116,7 +118,7 @@ class KeyFetcher(Fetcher):
             if self._known_good_keys.were_lacking and not job.unproven:
                 self._confirm_unchecked(job, keys, draft)
             if job.after_outage and job.once:
-                self._check_storage(job)  # another may have begun since the first check
+                self._check_storage(job)  # a second outage may have begun since the first check
         return self._finish(job, keys, draft, review)
 
     def _finish(self, job: Job, keys: list[Any], draft: Draft, review: SampleReview) -> Answer:
@@ -139,7 +141,7 @@ class KeyFetcher(Fetcher):
         return answer
 
     def _copy_before_collating(self, draft: Draft) -> dict[int, Any]:
-        """The samples that are to be kept if the batch turns out well."""
+        """Snapshots of the samples to keep as the reference or as spares, should the batch turn out good."""
         if self._first_loads.reference is not None and self._loads_repeat is not False:
             return {}
         kept = list(draft.good().items())[: None if self._loads_repeat is False else 1]
@@ -168,7 +170,7 @@ class KeyFetcher(Fetcher):
     # Through `__getitems__`
 
     def _load_together(self, job: Job, keys: list[Any], given: Any) -> Draft | Answer:
-        """Its samples are loaded one by one only to find the bad ones."""
+        """Load through `__getitems__`. Samples are loaded one by one only to find the bad ones."""
         draft = Draft([], job.avoid, job.once)
         for position in sorted(job.redraws.keys() - {WHOLE_BATCH}) if job.redraws else ():
             self._loader.redraw(job, position)
@@ -189,7 +191,7 @@ class KeyFetcher(Fetcher):
         return self._load_together_again(keys, given, draft, start)
 
     def _load_good_ones_together(self, keys: list[Any], draft: Draft) -> None:
-        """If they differ in shape, since `__getitems__` may pad to the longest of each call."""
+        """Reload the good samples in one call if their shapes differ, since `__getitems__` may pad within a call."""
         good = {position: sample for position, sample in draft.good().items() if sample is not None}
         forms = list(map(shapes.form_of, good.values()))
         if any(form != forms[0] for form in forms):
@@ -201,7 +203,7 @@ class KeyFetcher(Fetcher):
                     draft.samples[position] = sample
 
     def _load_together_again(self, keys: list[Any], given: Any, draft: Draft, start: RngState) -> Draft | Answer:
-        """When each sample loads alone, or `__getitems__` makes the batch itself."""
+        """Call `__getitems__` again, when every sample has loaded alone or when it makes the batch itself."""
         if draft.bad and not draft.good():
             return draft
         rules = self._spec.options.rules
@@ -218,7 +220,7 @@ class KeyFetcher(Fetcher):
 
     def _draw_together_again(self, given: Any, draft: Draft, start: RngState, error: BaseException) -> Any:
         failure = failures.from_error("error", error)
-        if self._known_good_keys.objection(self._first_loads.probe):
+        if self._known_good_keys.current_failure(self._first_loads.probe):
             raise StorageDown(failure)
         for _ in self._loader.attempts.new_draws(failure) if generators.capture() != start else ():
             samples, failed = self._loader.call_getitems(given, draft)
@@ -250,10 +252,10 @@ class KeyFetcher(Fetcher):
             return BatchError(PickledError(error))
         return draft.as_batch(batch, substitutes)
 
-    # Evidence
+    # Checks for an outage or a crashing sample
 
     def _confirm_unchecked(self, job: Job, keys: list[Any], draft: Draft) -> None:
-        """Samples that failed while there was no witness may have met the end of an outage."""
+        """Recheck samples that failed before any key was known to be good: an outage may have been just ending."""
         first_good = next(iter(draft.good()), 0)
         doubted = [at for at in draft.failures if at < first_good and at not in job.once]
         self._loader.hold(keys, draft)
@@ -262,22 +264,22 @@ class KeyFetcher(Fetcher):
                 generators.restore(draft.rng_before.get(position) or generators.capture())
                 self._heartbeat.beat(Phase.LOADING, position)
                 _, error = self._heartbeat.attempt(self._first_loads.probe, keys[position])
-                if error is None or self._known_good_keys.objection(self._first_loads.probe, [keys[position]]):
+                if error is None or self._known_good_keys.current_failure(self._first_loads.probe, [keys[position]]):
                     raise StorageDown(draft.failures[position])
 
     def _check_storage(self, job: Job) -> None:
         """Take a good sample through every step. If that hangs or crashes too, the heartbeat shows it."""
         for _ in range(1 + self._spec.options.retries):
-            objection = self._known_good_keys.objection(self._first_loads.probe) or self._known_good_batch.objection(
-                size=len(self._known_good_keys.nearby)
-            )
-            if objection is None or not job.after_outage:
+            outage = self._known_good_keys.current_failure(
+                self._first_loads.probe
+            ) or self._known_good_batch.current_failure(size=len(self._known_good_keys.nearby))
+            if outage is None or not job.after_outage:
                 return
-        assert objection is not None
-        raise StorageDown(objection)
+        assert outage is not None
+        raise StorageDown(outage)
 
     def _sift(self, job: Job, keys: list[Any]) -> None:
-        """Let a sample that kills the worker do so while the heartbeat names it."""
+        """Run each sample through every step alone, so that the heartbeat names the one that kills the worker."""
         self._heartbeat.row[PASSED] = 0
         with generators.preserved():
             for position, key in enumerate(keys):
@@ -286,7 +288,7 @@ class KeyFetcher(Fetcher):
                     self._known_good_batch.failure_of([key], Phase.SIFTING, position)
                     self._heartbeat.row[PASSED] = position + 1
 
-    # Jobs that aren't a batch's own
+    # Side jobs
 
     def _serve(self, job: Job, keys: list[Any], given: Any, start: RngState) -> Answer:
         if job.purpose == Purpose.TRIAL:

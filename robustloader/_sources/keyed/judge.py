@@ -96,7 +96,7 @@ class KeyedJudge(Judge):
     # Gathering evidence
 
     def _settle(self, side_jobs: SideJobs, answer: Answer) -> Answer:
-        """The answer that stands, once the batch has been made again wherever that could change it."""
+        """The final answer, after redoing the batch wherever that could change it."""
         task = side_jobs.task
         answer = task.redone or self._check_again(side_jobs, answer)
         while True:
@@ -109,7 +109,7 @@ class KeyedJudge(Judge):
                 return answer
 
     def _check_again(self, side_jobs: SideJobs, answer: Answer) -> Answer:
-        """For the answers that a worker could not be sure of."""
+        """Redo the batch if the worker could not be sure of its answer."""
         task, state = side_jobs.task, self._loader_state
         if isinstance(answer, Unreadable):
             failure = from_error("error", answer.error.open())
@@ -128,7 +128,7 @@ class KeyedJudge(Judge):
         return answer
 
     def _judge_by_usual_form(self, side_jobs: SideJobs, answer: Answer) -> Answer:
-        """The worker blamed the batch's minority, but its majority may be what differs from the dataset."""
+        """The worker blamed the batch's minority, but the majority may be what differs from the rest of the dataset."""
         task, faults = side_jobs.task, faults_of(answer)
         odd = shapes.unusual_ones(faults.forms, self._find_usual_form(side_jobs))
         accused = faults.forms.keys() & {*faults.bad, *dict(faults.redrawn)}
@@ -147,7 +147,7 @@ class KeyedJudge(Judge):
             self._usual_form = shapes.usual_form(list(forms.values()))
         return self._usual_form
 
-    # Acting on it
+    # Acting on the evidence
 
     def _rule_on_faults(self, side_jobs: SideJobs, answer: Answer) -> Ruling:
         task, proven = side_jobs.task, self._loader_state.proven

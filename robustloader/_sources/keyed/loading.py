@@ -1,7 +1,7 @@
 """Loading a batch's samples from a map-style dataset.
 
-The usual batch costs a heartbeat for each sample, and a glance at the generators that the dataset uses.
-From a failure on, the rest is loaded carefully. The samples before it are kept, not loaded again.
+A clean batch costs a heartbeat for each sample, and a cheap read of the generators that the dataset uses.
+After a failure, the rest of the batch goes through `load_carefully`. Earlier samples are kept, not loaded again.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ class KeyLoader:
         draft = Draft([], job.avoid, job.once)
         if job.avoid or job.once or job.check_first or job.redraws or self.first_loads.has_any(keys):
             return self.load_carefully(job, keys, draft)
-        mark: list[Any] = [None]  # from before the latest sample
+        mark: list[Any] = [None]  # the tracker's reading from before the latest sample
         self._tracker.begin_batch(start)
         self._heartbeat.beat(Phase.LOADING)
         _, error = self._heartbeat.attempt(self._load_quickly, keys, draft.samples, mark)
@@ -66,7 +66,8 @@ class KeyLoader:
         before = self._tracker.state_at(mark[0]) if failed else start
         if before is not None:
             return self.load_carefully(job, keys, draft, first_try=(before, error))
-        self.hold(keys, draft)  # it has only now begun to draw, so the state is known only by going there again
+        # The dataset has only now begun to draw, so the RNG state can be found only by starting over.
+        self.hold(keys, draft)
         generators.restore(start)
         return self.load_carefully(job, keys, Draft([]))
 
@@ -85,7 +86,7 @@ class KeyLoader:
             row[PASSED] = position + 1
 
     def hold(self, keys: list[Any], draft: Draft) -> None:
-        """Guard the good samples so far against the loads that a recovery makes."""
+        """Protect the good samples so far from being changed by a recovery's extra loads."""
         for position in range(draft.held, len(draft.samples)):
             if position not in draft.bad:
                 self.first_loads.hold(keys[position], draft.samples[position])
@@ -99,7 +100,7 @@ class KeyLoader:
         first_try: tuple[RngState, BaseException] | None = None,
         load: Callable[[Any], Any] | None = None,
     ) -> Draft:
-        """Go on from the samples that the draft has. `first_try` has failed on the next, from that RNG state."""
+        """Load the rest of the draft, with retries. `first_try` is the RNG state and error of a failed next sample."""
         load = load or self.first_loads.load
         failed_keys = set()
         if draft.samples and draft.samples[-1] is not None:
@@ -150,7 +151,7 @@ class KeyLoader:
         before: RngState,
         error: BaseException,
     ) -> Any:
-        """The next sample, whose first try has failed; or None, with the draft marked."""
+        """Retry the next sample, whose first try has failed. If it is bad, mark the draft and return None."""
         position = len(draft.samples)
         if self._raises:
             raise RaiseError(error, position)
@@ -174,7 +175,7 @@ class KeyLoader:
         return result.sample
 
     def redraw(self, job: Job, position: int) -> str | None:
-        """Move the generators if this position has killed workers from their present state. Gives how it did."""
+        """Switch to a new random draw if this position's last one killed workers. Returns the reason for that death."""
         if not job.redraws or position not in job.redraws:
             return None
         number, reason = job.redraws[position]
@@ -202,7 +203,7 @@ class KeyLoader:
             draft.held = 0
 
     def call_getitems(self, given: Any, draft: Draft) -> tuple[Any, BaseException | None]:
-        """On a copy of the keys, and noting their new order: h5py's users sort them in place."""
+        """Pass a copy of the keys, and note their order afterwards: datasets that use h5py sort them in place."""
         passed = given.copy() if type(given) is list else given
         self._heartbeat.beat(Phase.BATCH)
         result = self._heartbeat.attempt(self.load_many, passed)
@@ -210,7 +211,7 @@ class KeyLoader:
         return result
 
     def load_together(self, job: Job, given: Any, draft: Draft, start: RngState) -> tuple[bool, Any]:
-        """Through `__getitems__`, with retries. Whether it loaded, and what it gave."""
+        """Call `__getitems__`, with retries. Returns whether it succeeded, and its result."""
         error = None
         for made in range(1 if self._raises or job.once else 1 + self._retries):
             if error is not None:

@@ -1,7 +1,7 @@
-"""Waiting for part of the storage.
+"""Waiting out an outage of part of the storage.
 
-With one of two folders away, good samples still load, so the others are quarantined. The sign is that
-they had loaded earlier in the run. It is acted on when they are about to pass `max_bad`.
+If one of two folders is unavailable, known good samples still load, so the other folder's samples are quarantined.
+The sign of an outage is that they had loaded earlier in the run. The wait begins when they would exceed `max_bad`.
 """
 
 from __future__ import annotations
@@ -27,8 +27,8 @@ class PartialOutage:
         self._reporter = reporter
         self._budget = budget
         self._limit = recovery_timeout
-        self._ended_at = 0  # the jobs with lower serials were done before the last one ended
-        self.waited_in_vain = 0  # for that many samples
+        self._ended_at = 0  # jobs with lower serials were made before the last outage ended
+        self.waited_in_vain = 0  # how many samples were still failing when the wait timed out
 
     def is_stale(self, task: Task) -> bool:
         """Whether the batch's failures are from an outage that has ended."""
@@ -45,7 +45,7 @@ class PartialOutage:
         return task.redone
 
     def wait(self, side_jobs: SideJobs, failures: Mapping[int, Failure]) -> bool:
-        """If this batch's failures would pass `max_bad` and an outage may explain that. True once some load again."""
+        """Wait if these failures would exceed `max_bad` and an outage may explain them. True if some load again."""
         task, label = side_jobs.task, self._ended_at
         suspects = self._suspects(task, failures)
         if not suspects:
@@ -54,8 +54,8 @@ class PartialOutage:
             self._reporter.report_failure(
                 "outage",
                 next(iter(failures.values())),
-                f"{count(len(suspects), 'sample')} that loaded earlier in this run would pass max_bad, so part of the "
-                f"storage may be down. Waiting for up to {duration(self._limit)} (recovery_timeout).",
+                f"{count(len(suspects), 'sample')} that loaded earlier in this run now fail and would exceed max_bad, "
+                f"so part of the storage may be down. Waiting for up to {duration(self._limit)} (recovery_timeout).",
                 task.worker,
             )
         try:

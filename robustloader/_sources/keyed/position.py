@@ -65,7 +65,7 @@ class KeyedPosition(WorkerPosition):
         return keys_elsewhere(self._spec.dataset, task.keys[0], blame.trials, len(task.keys)) if task.keys else []
 
     def note_answer(self, task: Task) -> None:
-        """So that a good key is known before the first batch is delivered."""
+        """Note good keys early, so that one is known before the first batch is delivered."""
         state, answer = self._loader_state, task.answer
         if state.good_batch or not isinstance(answer, (Batch, TrialResult)) or task.job.purpose == Purpose.AWAIT:
             return
@@ -80,7 +80,7 @@ class KeyedPosition(WorkerPosition):
         self._loader_state.latest_good = self._loader_state.latest_good or [key]
 
     def second_opinion(self, task: Task, failure: Failure, blame: Blame) -> Task | None:
-        """Not for an OSError: the other worker may only succeed because it has the files open already."""
+        """No trial for an OSError: the other worker might succeed only because it has the files open already."""
         if failure.reason != "error" or any(isinstance(each, OSError) for each in chain_of(failure.error.open())):
             return None
         return _trial_of(task.keys[:2], task, blame, None)
@@ -91,7 +91,7 @@ def _is_trial(task: Task) -> bool:
 
 
 def _trial_of(keys: list[Any], like: Task, blame: Blame, evidence: Evidence | None) -> Task:
-    """A task that the iterator doesn't wait for. Its serial is negative, to keep clear of the iterator's."""
+    """A task that the iterator doesn't wait for. Its serial is negative, so as not to collide with the iterator's."""
     blame.trials += 1
     serial = -1 - blame.trials
     trial = Task(Job(serial, like.job.epoch, side_seed=serial, purpose=int(Purpose.TRIAL)), keys, keys, like.budget)

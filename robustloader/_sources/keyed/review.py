@@ -28,17 +28,21 @@ _chance = random.SystemRandom()  # leaves the user's generator alone
 
 
 class KnownGoodBatch:
-    """Takes samples that have passed every step through those steps again."""
+    """Takes known good samples through loading, validating and collating again, to check for an outage."""
 
     def __init__(self, heartbeat: Heartbeat, loader: KeyLoader, assembler: Assembler) -> None:
         self._heartbeat = heartbeat
         self._loader = loader
         self._assembler = assembler
         self.own: Sequence[Any] = ()  # the keys of this process's last good batch
-        self.given: Sequence[Any] = ()  # and of the trainer's, which may be from a dataset that has since changed
+        # The trainer's last good batch, which may be from a dataset that has since changed.
+        self.given: Sequence[Any] = ()
 
-    def objection(self, like: Failure | None = None, size: int = 0) -> Failure | None:
-        """How they fail, or None if one passes or there is none. They must fail `like` the accused did."""
+    def current_failure(self, like: Failure | None = None, size: int = 0) -> Failure | None:
+        """The failure of the known good samples, if it is `like` the accused's.
+
+        None if one passes or there are none.
+        """
         batch = self.own or self.given
         self._loader.known_good_keys.were_lacking |= not batch
         unloaded_first = sorted(batch[: 4 * _KEYS_TRIED], key=lambda key: self._loader.first_loads.has_any([key]))
@@ -61,7 +65,7 @@ class KnownGoodBatch:
         return bool(batch) and self.failure_of_each(batch[:1]) is None
 
     def failure_of_any(self, keys: Sequence[Any]) -> Failure | None:
-        """Of a few of them: other ones at each call, since some may be bad for good."""
+        """Try a few of the keys, chosen anew at each call since some may be permanently bad. None if one passes."""
         return self.failure_of_each(_chance.sample(keys, min(len(keys), _KEYS_TRIED)))
 
     def failure_of_each(self, keys: Sequence[Any]) -> Failure | None:
@@ -72,7 +76,7 @@ class KnownGoodBatch:
         return failure
 
     def failure_of(self, keys: Sequence[Any], phase: Phase = Phase.KNOWN_GOOD, position: int = 0) -> Failure | None:
-        """Of a trial batch, in whichever step."""
+        """The failure of a trial batch of these keys, in whichever step, or None."""
         samples = []
         for key in keys:
             self._heartbeat.beat(phase, position)
@@ -81,7 +85,8 @@ class KnownGoodBatch:
                 return failures.from_error("error", error)
             content = sample.content[0] if isinstance(sample, Batched) and self._assembler.validates else sample
             if (failure := self._assembler.problem_with(content, position, phase)) is not None:
-                self._loader.first_loads.forget(key)  # or its own turn might get what the outage gave
+                # Or its own batch might get the value that was read during the outage.
+                self._loader.first_loads.forget(key)
                 return failure
             samples.append(sample)
         if isinstance(samples[0], Batched):
@@ -93,7 +98,7 @@ class KnownGoodBatch:
 
 
 class SampleReview:
-    """For one batch, over all the times that it is started."""
+    """Rechecks the accused samples of one batch. It lasts across that batch's `StartOver`s."""
 
     def __init__(
         self,
@@ -119,32 +124,32 @@ class SampleReview:
         return self._known_good_batch.one_collates()
 
     def check_storage(self, draft: Draft, failure: Failure) -> None:
-        """Raises Outage."""
+        """Raises StorageDown if known good samples fail in the same way."""
         self._loader.hold(self._keys, draft)
         if failure.reason == "none":
             accused = [self._keys[position] for position in draft.failures]
-            objection = self._loader.known_good_keys.objection(self._loader.first_loads.probe, accused, failure)
+            outage = self._loader.known_good_keys.current_failure(self._loader.first_loads.probe, accused, failure)
         else:
-            objection = None
-        if objection or self._known_good_batch.objection(failure, len(self._keys)):
+            outage = None
+        if outage or self._known_good_batch.current_failure(failure, len(self._keys)):
             raise StorageDown(replace(failure, hint="") if failure.reason == "collate" else failure)
 
     def review(self, draft: Draft, positions: Iterable[int], fails: Callable[[int, Any], bool]) -> None:
-        """Load each accused sample again, and with new draws if it draws. Acquits those that then pass."""
+        """Load each accused sample again, with new random draws if it uses any. Acquit the samples that then pass."""
         positions = sorted(positions)
         for position in positions:
             self._loader.first_loads.forget(self._keys[position])
-        news = [draft.failures[position] for position in positions if position not in self._job.once]
-        if news:
-            self.check_storage(draft, news[0])
+        new_failures = [draft.failures[position] for position in positions if position not in self._job.once]
+        if new_failures:
+            self.check_storage(draft, new_failures[0])
         batch_drew = generators.capture() != self._start
         with generators.preserved():
             for position in positions:
                 is_settled = position in self._job.once or self._loader.attempts.is_proven_bad(draft.failures[position])
                 if batch_drew or not is_settled:
                     self._review_one(draft, position, fails)
-        if news and any(position in draft.bad for position in positions):
-            self.check_storage(draft, news[0])  # an outage may have begun meanwhile
+        if new_failures and any(position in draft.bad for position in positions):
+            self.check_storage(draft, new_failures[0])  # an outage may have begun meanwhile
 
     def _review_one(self, draft: Draft, position: int, fails: Callable[[int, Any], bool]) -> None:
         attempts, failure = self._loader.attempts, draft.failures[position]
@@ -169,7 +174,7 @@ class SampleReview:
         can_repeat = self._loader.load_many is None and not attempts.is_often_unlucky(failure)
         if has_drawn and can_repeat and position not in self.retried:
             self.retried[position] = failure
-            raise StartOver  # if the fault has passed, the first draw will do, and leave no trace
+            raise StartOver  # if the fault was transient, the original draw will now work and leave no trace
         self.retried.pop(position, None)
         draft.acquit(position, sample, has_drawn)
         if has_drawn:

@@ -1,4 +1,4 @@
-"""Jobs that the judge has done out of turn, for evidence or for a batch to stand in for another."""
+"""Extra jobs that the judge runs out of turn, for evidence or for a substitute batch."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..judge import SideJobRunner, answer_of
 
 
 class SideJobs:
-    """For the ruling on one task. If `timeout` cuts that short, the same label gives the same job the next time."""
+    """The side jobs for one task. If `timeout` interrupts the ruling, the same label finds the same job again."""
 
     def __init__(self, task: Task, runner: SideJobRunner, reporter: Reporter, recovery_timeout: float) -> None:
         self.task = task
@@ -24,7 +24,7 @@ class SideJobs:
         return self._answer_of(self.runner._run_side_job(self.task, label, keys, **job))
 
     def redo(self, label: Hashable, **job: Any) -> Answer:
-        """Make the task's own batch again. Samples that kill workers meanwhile count against it too."""
+        """Make the task's own batch again. Samples that kill workers meanwhile are convicted in the task too."""
         task = self.task
         again = self.runner._run_side_job(task, label, task.keys, **{"avoid": task.job.avoid, **job})
         task.convicted = {**task.convicted, **again.convicted}
@@ -33,7 +33,7 @@ class SideJobs:
         return self._answer_of(again)
 
     def try_keys(self, label: Hashable, keys: list[Any]) -> tuple[list[Any], Faults]:
-        """The keys that load, and what was found. The samples are never delivered."""
+        """Return the keys that load, and the faults found. The samples are never delivered."""
         trial = self.runner._run_side_job(self.task, label, keys, purpose=int(Purpose.TRIAL))
         answer = self._answer_of(trial)
         bad = {*faults_of(answer).bad, *trial.convicted}

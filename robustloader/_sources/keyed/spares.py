@@ -26,7 +26,7 @@ _LEAST_LOOK_AHEAD, _MOST_LOOK_AHEAD = 4096, 1 << 20  # keys; a sampler can be en
 class NoSpares(Exception):
     def __init__(self, tried: int, error: PickledError | None) -> None:
         self.tried = tried
-        self.error = error  # of a batch whose samples loaded
+        self.error = error  # the error of a batch whose samples did load
 
 
 class Spares:
@@ -34,7 +34,7 @@ class Spares:
         self._dataset = dataset
         self._loader_state = loader_state
         self.recent: deque[list[Any]] = deque(maxlen=_RECENT_BATCHES)  # the good keys of delivered batches
-        self._found: list[list[Any]] = []  # ahead, while there are none of those
+        self._found: list[list[Any]] = []  # keys found further ahead, used while `recent` is empty
 
     def check_that_something_loads(self, side_jobs: SideJobs) -> None:
         """Tell a bad first episode from a dataset in which nothing loads. Raises NoSpares."""
@@ -58,11 +58,12 @@ class Spares:
             if not keys:
                 continue
             answer = side_jobs.run(("spares", number), keys, purpose=int(Purpose.SPARES))
+            # The spare may be the only known good key with which to detect an outage.
             if (
                 isinstance(answer, (NoGoodSample, BatchError))
                 and answer.unchecked
                 and self._loader_state.known_good_keys
-            ):  # the spare may be the only witness of an outage
+            ):
                 checks = {"check_first": True, "after_outage": True}
                 answer = side_jobs.run(("checked spares", number), keys, purpose=int(Purpose.SPARES), **checks)
             if isinstance(answer, Batch):
@@ -86,7 +87,7 @@ class Spares:
         upcoming = itertools.islice(side_jobs.runner._upcoming_batches(side_jobs.task), furthest // size + 1)
         while not is_deadly and len(failed) < FAILURES_BEFORE_SEARCH and (batch := next(upcoming, None)) is not None:
             yield batch
-        # A run of bad keys: go on in growing strides, and try one key before a whole batch.
+        # A long run of bad keys: skip ahead in doubling strides, and try one key before a whole batch.
         for step in itertools.count():
             passed = deque(itertools.islice(upcoming, 1 << step), maxlen=1)
             if not passed:

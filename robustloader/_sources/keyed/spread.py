@@ -22,13 +22,13 @@ def spread_keys(dataset: Any, example: Any, most: int) -> list[Any]:
 
 
 def keys_elsewhere(dataset: Any, example: Any, number: int, size: int) -> list[Any]:
-    """Likewise a batch of neighbours, from another part of the dataset for each `number`."""
+    """A trial batch of neighbouring keys, from a different part of the dataset for each `number`."""
     keys = _all_keys(dataset, example)
     return [[key] if type(example) is list else key for key in keys[_place(number, len(keys)) :][:size]]
 
 
 def _place(number: int, length: int) -> int:
-    """Any few in a row are far apart."""
+    """An index for each number, such that consecutive numbers land far apart."""
     return int((0.5 + number * _GOLDEN_RATIO) % 1 * length)
 
 

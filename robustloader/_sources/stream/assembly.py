@@ -1,4 +1,4 @@
-"""From a stream's items to a batch. They can't be loaded again by key, so a substitute is one that is in hand."""
+"""From a stream's items to a batch. Items can't be loaded again by key, so substitutes are items already read."""
 
 from __future__ import annotations
 
@@ -31,7 +31,8 @@ class StreamAssembler:
         self._trials = trials
         self._last_good: list[Any] = []
         self._has_sought_spare = False
-        self._forms: deque[dict[str, str]] = deque(maxlen=_FORMS_KEPT)  # of a few items of the batches that collated
+        # The forms of a few items from batches that collated.
+        self._forms: deque[dict[str, str]] = deque(maxlen=_FORMS_KEPT)
         self._usual_form: dict[str, str] = {}
         self._batches = self._next_look = 0
 
@@ -47,7 +48,7 @@ class StreamAssembler:
         return draft
 
     def assemble(self, slots: list[Slot], progress: Progress) -> Answer:
-        """Raises `Misuse`."""
+        """May raise `RaiseError`."""
         trials = self._trials
         wants_copy = trials.runs_users_code and trials.first is None and not self._rules.raises
         copy = Slot(duplicate(slots[0].item)) if wants_copy and slots[0].item is not None else None
@@ -60,7 +61,8 @@ class StreamAssembler:
         if forms and not draft.bad and isinstance(answer, Batch):
             self._forms.extend(forms)
             self._usual_form = shapes.usual_form(self._forms)
-            self._next_look = self._batches + self._batches // 2  # ever more rarely, to cost a clean epoch nothing
+            # Ever more rarely, so that a clean epoch pays almost nothing.
+            self._next_look = self._batches + self._batches // 2
         if before is not None and before != generators.capture():
             progress.note(collating_draws=True)
         if isinstance(answer, Batch):
@@ -72,29 +74,29 @@ class StreamAssembler:
         return answer
 
     def collate_again(self, slots: list[Slot]) -> None:
-        """In a replay, for what it draws from the generators."""
+        """Collate during a replay, only so that the generators advance as they did the first time."""
         self._assembler.assemble(self._draft_of(slots))
 
     def has_changed(self, slots: list[Slot]) -> bool:
         """Whether a `collate_fn` that failed can be seen to have changed the items."""
-        known = (slot for slot in slots if slot.print not in (None, RAISED))
+        known = (slot for slot in slots if slot.digest not in (None, RAISED))
         return self._assembler.own_collate and not all(slot.is_unchanged() for slot in known)
 
     def leave_unchecked(self, pulled: list[Slot], answer: Answer) -> None:
-        """The generators' state after an item that failed late is not known, so a replay can't check what follows."""
+        """Exempt from replay checks what follows an item that failed after loading, since the RNG state is unknown."""
         late = (
             [0]
             if isinstance(answer, BatchError)
             else [at for at in faults_of(answer).bad if pulled[at].failure is None]
         )
         for at, slot in enumerate(pulled if late else ()):
-            if at >= min(late) or (slot.print is None and self._assembler.own_collate):
-                slot.print = RAISED
+            if at >= min(late) or (slot.digest is None and self._assembler.own_collate):
+                slot.digest = RAISED
 
     def from_a_spare(
         self, answer: NoGoodSample, pulled: list[Slot], size: int, pull_one_more: Callable[[], bool]
     ) -> Answer:
-        """For a batch of that size with no good item."""
+        """Fill a batch that has no good item with copies of a spare item, if one can be found."""
         if self._rules.replaces and (spare := self._find_spare(pulled, size, pull_one_more)):
             made = self._assembler.assemble(Draft([duplicate(spare[0]) for _ in range(size)]))
             if isinstance(made, Batch):
@@ -102,9 +104,9 @@ class StreamAssembler:
         return answer
 
     def _find_spare(self, pulled: list[Slot], size: int, pull_one_more: Callable[[], bool]) -> list[Any]:
-        """The next good item, which nobody can have changed yet, or else the last."""
+        """The next good item, which no `collate_fn` can have changed yet, or else the last good one."""
         reach, deadline = FAILURES_BEFORE_SEARCH, time.monotonic() + _SECONDS_FOR_A_FIRST_SPARE
-        if not self._last_good and not self._has_sought_spare:  # after a bad start, there is no last
+        if not self._last_good and not self._has_sought_spare:  # the stream began with bad items, so look further
             reach, self._has_sought_spare = LONGEST_BAD_START, True
         for position in range(size, size + reach):
             is_late = position >= size + FAILURES_BEFORE_SEARCH and time.monotonic() > deadline

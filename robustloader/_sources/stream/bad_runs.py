@@ -1,7 +1,7 @@
-"""Seeing an outage behind a stream's bad items, before they are blamed.
+"""Checking whether a run of bad items in a stream is an outage, before the items are blamed.
 
-An iterator that goes on after bad items would use up its data in an outage. So a bad item at the end of a batch
-has the fetcher pull ahead to a good one, and a long run is checked against items that were good before.
+An iterator that goes on after bad items would use up its data in an outage. So if a batch ends with a bad item,
+the fetcher reads ahead to a good one, and a long run is checked against items that were good before.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from .waiting import may_be_storage
 
 _SUSPICIOUS_RUN = 8
 _SUSPICIOUS_AT_THE_END = 2
-_LONGEST_UNCHECKED_RUN = 256  # they are all held in memory
+_LONGEST_UNCHECKED_RUN = 256  # the items of a run are all held in memory
 _SLOW_CHECK = 1.0  # seconds
 
 
@@ -39,12 +39,12 @@ class BadRuns:
         self._may_go_back = spec.options.stream_recovery in ("auto", "replay")
         self._suspicious = _SUSPICIOUS_RUN
         self._tried_again_at = -1
-        self.length = 0  # of the run at the end of the hand, while it has not been checked
-        self.is_checked = False  # the run that is under way is no outage
-        self.in_bad_batches = False  # nor is the one that shows only in `validate` or `collate_fn`
+        self.length = 0  # of the unchecked run of bad items at the end of `pulled`
+        self.is_checked = False  # the current run has been found not to be an outage
+        self.in_bad_batches = False  # the same, for a run that fails only in `validate` or `collate_fn`
 
     def follow(self, at_end: bool, batch_start: Checkpoint) -> bool:
-        """After an error, a None, or the end. True if the stream has another iterator."""
+        """Call after an error, a None, or the end of the data. True if the stream now has a new iterator."""
         stream = self._stream
         if not self._may_go_back or self.is_checked or not (self._cursor.has_yielded or stream.waiting.proven):
             return False
@@ -71,7 +71,7 @@ class BadRuns:
         return went_back, waited
 
     def wait_for_steps(self, slots: list[Slot], answer: Answer) -> Failure | None:
-        """Wait while `validate` or `collate_fn` fails on items that it passed. Gives the reason for a retry, if any."""
+        """Wait while `validate` or `collate_fn` fails on known good items. Returns the reason for a retry, if any."""
         faults = [failure for at, failure in faults_of(answer).bad.items() if slots[at].failure is None]
         if isinstance(answer, BatchError):
             faults.append(failures.from_error("collate", answer.error.open()))
@@ -87,13 +87,13 @@ class BadRuns:
             return None
         if whole_batch and waiting.proven and not trials.has_good_item:
             return faults[-1] if waiting.briefly(faults[-1], "this worker's first batch fails") else None
-        if not whole_batch and self._trials.has_own_collate:  # which has had the other items, and may change them
+        if not whole_batch and self._trials.has_own_collate:  # the `collate_fn` may have changed the other items
             return None
         is_first_try, self._tried_again_at = self._tried_again_at != position, position
         return faults[-1] if is_first_try else None  # an outage may have ended just before the check
 
     def run_from_batch(self, slots: list[Slot], answer: Answer, pull_one_more: Callable[[], bool]) -> Failure | None:
-        """The failure of a long run that takes in the batch's end, and shows only in `validate` or `collate_fn`."""
+        """The failure of a long run that includes the batch's end, and shows only in `validate` or `collate_fn`."""
         pulled, last = self._stream.pulled, len(slots) - 1
         if not self._may_go_back or slots[last].failure is not None:
             return None
@@ -116,14 +116,14 @@ class BadRuns:
                 return failure if at - first >= _SUSPICIOUS_AT_THE_END else None
             if not self._is_bad(pulled[at]):
                 return None
-            pulled[at].print = RAISED
+            pulled[at].digest = RAISED
         return failure
 
     def _is_bad(self, slot: Slot) -> bool:
         return slot.failure is not None or self._trials.problem_with(slot.item) is not None
 
     def pull_batch_again(self, failure: Failure, batch_start: Checkpoint) -> bool:
-        """From its start, since a `collate_fn` may have changed its good items."""
+        """Read the batch again from its start, since a `collate_fn` may have changed its good items."""
         if not self._may_go_back:
             return False
         went_back, waited = self._pull_again(self._stream.history.position, failure, batch_start)

@@ -1,6 +1,6 @@
-"""The numbers that a stream keeps on itself, such as its epoch or position.
+"""The counters that a stream keeps in its own attributes, such as its epoch or position.
 
-Every extra iterator that a recovery opens moves them, and a new worker has them as they were at
+Every extra iterator that a recovery opens advances them, and a new worker has them as they were at
 `iter()`. A stream that shuffles by its epoch and then takes its worker's share would lose items.
 """
 
@@ -28,7 +28,7 @@ def write_counts(dataset: Any, counts: Counts) -> None:
 
 
 def epochs_among(counts: Counts) -> Counts:
-    """Those that are safe to give to another process: a buffer's size, say, is not."""
+    """Only the epoch counters, which are safe to give to another process. A buffer's size, say, is not."""
     return {path: count for path, count in counts.items() if _is_epoch(path[-1])}
 
 
@@ -37,7 +37,7 @@ def _is_epoch(name: object) -> bool:
 
 
 def _counters(value: Any, path: tuple[Any, ...], own: bool, seen: set[int]) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """All the numbers of datasets. Of other objects, such as a pipeline's stages or a queue, only the epochs."""
+    """Every number of a dataset, but only the epoch counters of other objects, such as pipeline stages or queues."""
     kind = type(value)
     if len(path) > _DEEPEST or id(value) in seen or issubclass(kind, _CODE):
         return

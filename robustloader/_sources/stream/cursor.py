@@ -26,7 +26,7 @@ class Slot:
 
     failure: Failure | None = None
     stand_in = False  # `guarded` put a substitute here
-    print: int | None = None  # its fingerprint, from before a `collate_fn` could change it
+    digest: int | None = None  # its fingerprint, from before a `collate_fn` could change it
 
     def __init__(self, item: Any) -> None:
         self.item = item
@@ -38,16 +38,16 @@ class Slot:
         return slot
 
     def fingerprint(self) -> int:
-        if self.print is None:
-            self.print = RAISED if self.failure is not None else fingerprint(self.item)
-        return self.print
+        if self.digest is None:
+            self.digest = RAISED if self.failure is not None else fingerprint(self.item)
+        return self.digest
 
     def is_unchanged(self) -> bool:
-        return self.print == fingerprint(self.item)
+        return self.digest == fingerprint(self.item)
 
 
 class SetAside(NamedTuple):
-    """An iterator, and the dataset as that left it."""
+    """An iterator that has been set aside, with the dataset's attributes as they were at that time."""
 
     items: Iterator[Any] | None
     doubt: BaseException | None
@@ -72,20 +72,20 @@ class Cursor:
         self._loaded: list[Changes] = []
         self.shared_seed: int | None = None
         self.has_yielded = False  # in this process
-        self.has_passed = False  # and that item has made it into a batch
-        self.is_spent = False  # `iter()` gave the same iterator again, untouched, so nothing starts over
+        self.has_passed = False  # an item has made it into a batch
+        self.is_spent = False  # `iter()` returned the same iterator, not reset, so the stream can't start over
         self.is_stateful = _has_state(dataset)
 
     def twin(self) -> Cursor:
-        """For a second iterator over the same dataset."""
+        """A cursor for a second iterator over the same dataset."""
         return Cursor(self._dataset, self._heartbeat, self._none_is_fault)
 
     def set_aside(self) -> SetAside:
         return SetAside(self._items, self._doubt, self.attributes(), self.counts())
 
     def take_up(self, earlier: SetAside) -> bool:
-        """Go on with an earlier iterator. False if the later ones may have moved a file that they share with it."""
-        if self.is_spent and self._items is earlier.items:  # there has been no other
+        """Go on with an earlier iterator. False if later iterators may have moved a file that they share with it."""
+        if self.is_spent and self._items is earlier.items:  # no other iterator has been opened
             return True
         if any(isinstance(value, io.IOBase) for value in earlier.attributes.values()):
             return False
@@ -99,12 +99,12 @@ class Cursor:
         self._items = None
 
     def unload_state(self) -> None:
-        """A loaded state can stick, as Hugging Face's does, and the next epoch would start in the middle."""
+        """Undo `load_state_dict`. A loaded state can persist, as in Hugging Face's, and start the next epoch midway."""
         while self._loaded:
             self._loaded.pop().undo_those_that_stand()
 
     def open(self) -> None:
-        """Errors are the caller's."""
+        """Open a new iterator. Unlike `reopen`, this lets errors propagate."""
         self._doubt = None
         fields = dict(getattr(self._items, "__dict__", {}))
         items = iter(self._dataset)
@@ -114,7 +114,7 @@ class Cursor:
         self.is_stateful |= _has_state(self._items)
 
     def reopen(self, state: bytes | None = None, from_the_start: bool = False) -> None:
-        # Setting up a stream is a start, with the time that one is allowed.
+        # Opening the first iterator counts as starting, so it gets the longer start-up time limit.
         self._heartbeat.beat(Phase.STARTING if self._items is None else Phase.KNOWN_GOOD)
         _, error = self._heartbeat.attempt(self._reopen, state, from_the_start)
         if error is not None:
@@ -133,7 +133,7 @@ class Cursor:
             self._items.load_state_dict(*iterator_state)  # type: ignore[union-attr]
 
     def load(self, state: bytes) -> bool:
-        """Give the dataset a state for good. False if it raises."""
+        """Load a state into the dataset that `unload_state` won't undo. False if loading raises."""
         return self._heartbeat.attempt(lambda: self._dataset.load_state_dict(*pickle.loads(state)[0]))[1] is None
 
     def attributes(self) -> Attributes:
@@ -146,7 +146,7 @@ class Cursor:
         write_counts(self._dataset, counts)
 
     def state(self, of_iterator: bool = True) -> bytes | None:
-        """None if it can't be had."""
+        """The pickled `state_dict`s of the dataset and the iterator, or None if they can't be had."""
         holders: tuple[Any, Any] = (self._dataset, self._items if of_iterator else None)
         if not of_iterator and not _has_state(self._dataset):
             return None
@@ -185,12 +185,12 @@ def _has_state(holder: Any) -> bool:
 
 
 def _codes_of(error: BaseException) -> list[Any]:
-    """The code of each frame that the error left, outermost first, after that of `Heart.attempt`."""
+    """The code of each frame in the error's traceback, outermost first, without that of `Heartbeat.attempt`."""
     return [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
 
 
 def _killed_a_generator(error: BaseException) -> bool:
-    """Whether the iterator is a thin wrapper, such as `chain`, around a generator that has now lost the rest."""
+    """Whether the error ended a generator inside a thin wrapper such as `chain`, losing its remaining items."""
     for code in _codes_of(error):
         if code.co_flags & inspect.CO_GENERATOR:
             return True
@@ -200,7 +200,7 @@ def _killed_a_generator(error: BaseException) -> bool:
 
 
 def _may_have_ended(items: Any, error: BaseException) -> bool:
-    """Whether an end straight after this error could be its doing. `islice`, for one, stops at any error."""
+    """Whether this error may have ended the iterator early. `islice`, for one, stops at any error."""
     if any(code.co_flags & inspect.CO_GENERATOR and code.co_name != "<genexpr>" for code in _codes_of(error)):
         return True
     return type(items) is not map and not inspect.isfunction(getattr(type(items), "__next__", None))

@@ -23,8 +23,11 @@ def read_epoch_state(cursor: Cursor) -> EpochState:
     return EpochState(cursor.state(of_iterator=False), cursor.counts())
 
 
-def restore_epoch_state(cursor: Cursor, saved: EpochState, rng: RngState, first_print: int | None) -> None:
-    """Only on evidence. `first_print` is that of the epoch's first item, or None if the epoch has not begun."""
+def restore_epoch_state(cursor: Cursor, saved: EpochState, rng: RngState, first_fingerprint: int | None) -> None:
+    """Load the saved state, but only if the dataset then starts correctly.
+
+    `first_fingerprint` is that of the epoch's first item, or None if the epoch has not begun.
+    """
     if saved.state is None or _has_state(cursor, saved.state):
         return
     attributes, counts = cursor.attributes(), cursor.counts()
@@ -33,16 +36,16 @@ def restore_epoch_state(cursor: Cursor, saved: EpochState, rng: RngState, first_
         return
     cursor.set_counts(counts)
     with generators.preserved():
-        is_right = cursor.load(saved.state) and _starts_well(cursor, saved.state, rng, first_print)
+        is_right = cursor.load(saved.state) and _starts_well(cursor, saved.state, rng, first_fingerprint)
         attributes.put_back()
         if is_right:
             cursor.load(saved.state)
 
 
-def _starts_well(cursor: Cursor, state: bytes, rng: RngState, first_print: int | None) -> bool:
-    # A dataset that keeps a loaded state for its next iterator doesn't show it until then.
+def _starts_well(cursor: Cursor, state: bytes, rng: RngState, first_fingerprint: int | None) -> bool:
+    # A dataset that keeps a loaded state for its next iterator doesn't report it in `state_dict` until then.
     shows_it = _has_state(cursor, state)
-    if first_print is None and not shows_it:
+    if first_fingerprint is None and not shows_it:
         return False
     generators.restore(rng)
     try:
@@ -54,7 +57,7 @@ def _starts_well(cursor: Cursor, state: bytes, rng: RngState, first_print: int |
         cursor.close()
     if slot is None:
         return False
-    return shows_it if first_print in (None, RAISED) else slot.fingerprint() == first_print
+    return shows_it if first_fingerprint in (None, RAISED) else slot.fingerprint() == first_fingerprint
 
 
 def _has_state(cursor: Cursor, state: bytes) -> bool:

@@ -1,4 +1,4 @@
-"""Fetching from an `IterableDataset`, and leaving the trail by which it can be resumed."""
+"""Fetching from an `IterableDataset`, and recording the history from which it can be resumed."""
 
 from __future__ import annotations
 
@@ -38,8 +38,8 @@ from .halt import USE_GUARDED, Halt, broken
 from .resumption import Resumption
 from .trials import Trials
 
-_EVERY_PRINT_BEFORE = 64  # a queue shows itself at once; after that, each batch's first and last items do
-_CHECKPOINT_SHARE = 0.02  # of the time may go to `state_dict`
+_FINGERPRINT_ALL_BEFORE = 64  # enough to detect a queue; later, each batch's first and last items are enough
+_CHECKPOINT_SHARE = 0.02  # the share of the time that `state_dict` may take
 _NEGLIGIBLE = 0.0002  # seconds
 
 
@@ -80,7 +80,7 @@ class StreamFetcher(Fetcher):
         self._trainers_draws = states
 
     def find_position(self, request: FindPosition, keys: Any, rng: RngState) -> Answer:
-        """It also sees that an item can be had."""
+        """Go to the position, and check that an item can be read there."""
         job, _, _, history, cause, deadly, resuming = request
         self._restore_dataset(job, keys, history, rng)
 
@@ -95,7 +95,7 @@ class StreamFetcher(Fetcher):
                         stream.after_death(cause, rng, deadly)
                 except Finished as finished:
                     raise Halt(NotReady(finished.failure)) from None
-                self._guard.reports.clear()  # they were met on the way back, and are not news
+                self._guard.reports.clear()  # these keys were met again in the replay, and have been reported already
                 self._guard.substituted = False
                 self._is_open = True
             if self._spec.workers:
@@ -105,14 +105,14 @@ class StreamFetcher(Fetcher):
         return self._guarding(job, keys, history if history.epoch == job.epoch else None, resume)
 
     def _restore_dataset(self, job: Job, keys: Any, history: StreamHistory, rng: RngState) -> None:
-        """To what it was before the epoch that is to be made. This process has it as it was at `iter()`."""
+        """Restore the dataset to its state before the job's epoch. A new process has it as it was at `iter()`."""
         cursor = self._cursor
         was_left = 0 <= history.epoch < job.epoch and not history.ended
         follows = was_left and cursor.is_stateful and self._spec.options.stream_recovery in ("auto", "replay")
         if follows or (history.epoch == job.epoch and not history.ended):
             cursor.set_counts(history.epoch_counts or {})
             if history.start_state is not None and history.origin is not None:
-                restore_epoch_state(cursor, history.start_state, history.origin, history.print_at(0))
+                restore_epoch_state(cursor, history.start_state, history.origin, history.fingerprint_at(0))
         else:
             cursor.set_counts(history.later_counts or {})
             if history.end_state is not None:
@@ -185,7 +185,7 @@ class StreamFetcher(Fetcher):
         self._guard = Guard(self._spec, self._heartbeat, self._none_is_bad, bad_keys, self._known_good_keys)
 
     def _fill(self, wanted: int, batch_start: Checkpoint) -> None:
-        """Pull until that many positions are in hand, or the data ends."""
+        """Pull until `pulled` has `wanted` positions, or the data ends."""
         stream, pulled, bad_runs = self._stream, self._stream.pulled, self._bad_runs
         try:
             while (len(pulled) < wanted or bad_runs.length) and not self._at_end:
@@ -212,7 +212,8 @@ class StreamFetcher(Fetcher):
                     self._after_bad_item_or_end(None if slot is None else slot.failure, batch_start)
                     if stream.redraws.is_overdue:
                         return
-        except (KeyboardInterrupt, SystemExit):  # it has finished the generator, or left a recovery halfway
+        # The interruption has ended the generator, or left a recovery half done.
+        except (KeyboardInterrupt, SystemExit):
             self._interrupted = True
             raise
 
@@ -221,13 +222,13 @@ class StreamFetcher(Fetcher):
         if failure is not None:
             stream.keep_rng()
         if failure is not None and failure.reason == "error" and generators.capture() != batch_start.rng:
-            with self._without_news():
+            with self._without_reports():
                 is_redrawn = self._bad_runs.rereader.is_to_be_redrawn(failure, batch_start)
             if is_redrawn:
                 stream.drop_from(stream.position - 1)
                 self._recover(failure, batch_start)
                 return
-        with self._without_news():
+        with self._without_reports():
             if self._bad_runs.follow(self._at_end, batch_start):
                 self._at_end = False
 
@@ -240,7 +241,7 @@ class StreamFetcher(Fetcher):
             raise Finished(KeyboardInterrupt("the stream was interrupted"))
         if stream.history.is_random:
             if stream.redraws.is_counting:
-                with self._without_news():
+                with self._without_reports():
                     stream.redraws.count_ahead()
             if stream.history.length is not None and stream.position >= stream.history.length:
                 return None
@@ -253,14 +254,14 @@ class StreamFetcher(Fetcher):
         return slot
 
     @contextlib.contextmanager
-    def _without_news(self) -> Iterator[None]:
-        """For a recovery. What `guarded` meets on the way back is not news."""
+    def _without_reports(self) -> Iterator[None]:
+        """Wrap a recovery, and drop what `guarded` reports during it: those keys have been reported already."""
         guard = self._guard
         before, rng = list(guard.reports), generators.capture()
         try:
             yield
         except BaseException:
-            generators.restore(rng)  # with no workers, they are the trainer's
+            generators.restore(rng)  # with no workers, these generators are the trainer's
             raise
         guard.reports[:] = before
         guard.substituted = False
@@ -270,7 +271,7 @@ class StreamFetcher(Fetcher):
             self._dead = failure
             raise Halt(BatchError(failure.error))
         interrupted, self._interrupted, self._bad_runs.length = self._interrupted, False, 0
-        with self._without_news():
+        with self._without_reports():
             while True:
                 try:
                     self._stream.after_error(failure, batch_start, interrupted)
@@ -279,7 +280,7 @@ class StreamFetcher(Fetcher):
                     failure = finished.failure
 
     def _note_trainers_draws(self, position: int, start: RngState) -> None:
-        """A replay needs the state before each batch that drew from a generator that the trainer had moved."""
+        """Keep the RNG state before each batch that drew from a generator the trainer had moved. A replay needs it."""
         before, self._rng_after = self._rng_after, generators.capture()
         if any(earlier != then != now for earlier, then, now in zip(before, start, self._rng_after)):
             rng_at = self._trainers_draws
@@ -295,11 +296,11 @@ class StreamFetcher(Fetcher):
         while True:
             self._fill(self._size, batch_start)
             if len(stream.pulled) < self._size and stream.redraws.failed and stream.redraws.is_overdue:
-                return self._with_news(NoBatchYet(), [], [])
+                return self._with_progress(NoBatchYet(), [], [])
             if not stream.pulled or (self._spec.drop_last and len(stream.pulled) < self._size and self._at_end):
                 return self._end_epoch()
             slots = stream.pulled[: self._size]
-            prints = self._fingerprints(slots)  # before a collate_fn can change them
+            fingerprints = self._fingerprints(slots)  # before a collate_fn can change them
             before = generators.capture() if self._trials.runs_users_code else None
             try:
                 answer = self._batches.assemble(slots, stream)
@@ -311,7 +312,7 @@ class StreamFetcher(Fetcher):
                     self._bad_runs.in_bad_batches = False
                     break
                 if not self._is_to_be_made_again(slots, answer, batch_start, before):
-                    prints = self._fingerprints(slots)
+                    fingerprints = self._fingerprints(slots)
                     break
             except RaiseError as raised:
                 answer = raised.answer
@@ -321,16 +322,19 @@ class StreamFetcher(Fetcher):
             answer = self._batches.from_a_spare(answer, stream.pulled, len(slots), self._pull_one_more)
             stand_ins = list(range(len(slots))) if isinstance(answer, Batch) else []
         if len(stream.pulled) > len(slots):
-            stream.keep_rng()  # a replay won't pull ahead, so it collates at another point
+            stream.keep_rng()  # a replay doesn't pull ahead, so it collates from a different RNG state
         stream.note_progress()
         if self._spec.workers == 0:
             self._note_trainers_draws(batch_start.position, start)
-        return self._with_news(answer, slots, prints, stand_ins)
+        return self._with_progress(answer, slots, fingerprints, stand_ins)
 
     def _is_to_be_made_again(
         self, slots: list[Slot], answer: Answer, batch_start: Checkpoint, before: RngState | None
     ) -> bool:
-        """For a batch with faults, which may be an outage's. `before` is from before `validate` and `collate_fn`."""
+        """Whether to redo a faulty batch because an outage may explain it.
+
+        `before` is the RNG state from before `validate` and `collate_fn` ran.
+        """
         stream, bad_runs = self._stream, self._bad_runs
         if before is not None and (outage := bad_runs.wait_for_steps(slots, answer)) is not None:
             generators.restore(before)
@@ -344,7 +348,7 @@ class StreamFetcher(Fetcher):
         return failure is not None and self._pull_batch_again(failure, batch_start)
 
     def _pull_batch_again(self, failure: Failure, batch_start: Checkpoint) -> bool:
-        with self._without_news():
+        with self._without_reports():
             went_back = self._bad_runs.pull_batch_again(failure, batch_start)
         self._at_end &= not went_back
         return went_back
@@ -362,37 +366,37 @@ class StreamFetcher(Fetcher):
             stream.note(ended=True)
             if self._keeps_state and self._cursor.is_stateful:
                 stream.note(end_state=self._epoch_state())
-        return self._with_news(EndOfStream(), [], [])
+        return self._with_progress(EndOfStream(), [], [])
 
     def _fingerprints(self, slots: list[Slot]) -> list[tuple[int, int]]:
         if self._spec.options.stream_recovery in ("restart", "raise") and not self._spec.resumable:
             return []
         first, last = self._stream.history.position, len(slots) - 1
-        every = first < _EVERY_PRINT_BEFORE or self._cursor.is_stateful
+        every = first < _FINGERPRINT_ALL_BEFORE or self._cursor.is_stateful
         return [
             (first + at, slot.fingerprint())
             for at, slot in enumerate(slots)
-            if every or at in (0, last) or slot.failure is not None or slot.print == RAISED
+            if every or at in (0, last) or slot.failure is not None or slot.digest == RAISED
         ]
 
-    def _with_news(
-        self, answer: Answer, slots: list[Slot], prints: list[tuple[int, int]], stand_ins: Sequence[int] = ()
+    def _with_progress(
+        self, answer: Answer, slots: list[Slot], fingerprints: list[tuple[int, int]], stand_ins: Sequence[int] = ()
     ) -> Answer:
+        """Advance the history past these slots, and leave what changed for `take_progress`. Returns `answer`."""
         stream, guard = self._stream, self._guard
         del stream.pulled[: len(slots)]
         position = stream.history.position + len(slots)
         if len(stream.pulled) != stream.history.ahead:
             stream.note(ahead=len(stream.pulled))
-        if stream.history.position == 0 or isinstance(
-            answer, EndOfStream
-        ):  # a dataset counts its epochs at one end or the other
+        # A dataset counts its epochs either at the start or at the end.
+        if stream.history.position == 0 or isinstance(answer, EndOfStream):
             stream.note(later_counts=epochs_among(self._cursor.counts()))
         rngs = stream.take_rngs(position) if stream.new_rngs else {}
-        step = Step(position, prints, self._checkpoint(position), stream.facts, guard.new_bad_keys, rngs)
+        step = Step(position, fingerprints, self._checkpoint(position), stream.facts, guard.new_bad_keys, rngs)
         stream.history.advance(step)
         stream.facts, guard.new_bad_keys = {}, []
-        news = (guard.reports, guard.new_known_good_keys, stream.restarts, stream.redraws.failed)
-        self._progress = StreamProgress(tuple(step), len(slots), stand_ins, *news)
+        reports = (guard.reports, guard.new_known_good_keys, stream.restarts, stream.redraws.failed)
+        self._progress = StreamProgress(tuple(step), len(slots), stand_ins, *reports)
         guard.reports, guard.new_known_good_keys, stream.restarts, stream.redraws.failed = [], [], [], []
         return answer
 

@@ -1,4 +1,4 @@
-"""`robustloader.guarded`: a map-style sample's treatment for the records of a stream."""
+"""`robustloader.guarded`: the retries and quarantine of map-style samples, for the records of a stream."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from .halt import Halt
 
 _END: Any = object()
 _BAD: Any = object()
-_LONGEST_BAD_RUN = 100_000  # the keys may be a few bad ones, for ever
+_LONGEST_BAD_RUN = 100_000  # a few bad keys may repeat for ever
 _SECONDS_OF_FIRST_RUN = 6.0
 current = threading.local()  # has `guard` while a loader is pulling from a stream
 
@@ -61,7 +61,7 @@ class Guard:
         bad_keys: Sequence[BadKey],
         known: list[tuple[str, Any]],
     ) -> None:
-        """`known` has keys that have loaded, each with the name of its `load`. It outlives the epoch."""
+        """`known` has keys that have loaded, each with the name of its `load`. That list outlives the epoch."""
         self._known = known
         self._remembered: dict[str, set[Hashable]] = {}
         self.new_known_good_keys: list[tuple[str, Any]] = []  # for the trainer to keep
@@ -73,7 +73,7 @@ class Guard:
         self._tried_at: dict[Hashable, float] = {}
         self._began = self._bad_since = time.monotonic()
         self._bad_run: list[Hashable] = []
-        self._in_use: list[Any] = []  # the first and latest samples, which loading a witness must not change
+        self._in_use: list[Any] = []  # the first and latest samples, which loading a known good key must not change
         self.proven = False
         self.reports: list[KeyReport] = []
         self.new_bad_keys: list[tuple[Hashable, BadKey]] = []
@@ -126,7 +126,7 @@ class Guard:
     def _remember(self, load: Callable[[Any], Any], key: Any) -> None:
         name = _name_of(load)
         remembered = self._remembered.setdefault(name, set())
-        if len(remembered) < 2 and identify(key) not in remembered:  # two, since one may be the accused
+        if len(remembered) < 2 and identify(key) not in remembered:  # two, since one of them may be the key that fails
             remembered.add(identify(key))
             self._known[:] = [*self._known[-7:], (name, key)]
             self.new_known_good_keys += [(name, key)] * (_portable(key)[0] is key)
@@ -140,7 +140,7 @@ class Guard:
         given: int,
         first_item: Callable[[Any], Any] | None,
     ) -> Any:
-        """`given` counts the key's items so far. `first_item` is there if the key has many."""
+        """`given` counts the key's items so far. `first_item` is set only with `flatten`."""
         name, note = _portable(key)
         bad_key = self._bad_keys.get(identify(name)) if self._bad_keys else None
         if bad_key is not None and (bad_key.failure.after or 0) != given:
@@ -167,7 +167,8 @@ class Guard:
         if not loaded:
             assert failure is not None
             failure = dataclasses.replace(failure, after=given)
-            if has_drawn := generators.capture() != start:  # to a state that a replay can reach without loading the key
+            # Move to an RNG state that a replay can reach without loading the key.
+            if has_drawn := generators.capture() != start:
                 generators.restore(start)
                 generators.branch(0)
             bad_key = self._bad_keys[identify(name)] = BadKey(name, failure, has_drawn=has_drawn)
@@ -213,7 +214,9 @@ class Guard:
             try:
                 result = attempts.load(load, key, position, start, load_known_good_key, known_bad, has_begun=given > 0)
                 if result.is_good and result.sample is None and first_item is None and self._none_is_fault:
-                    if not known_bad and known_good_keys.objection(load_known_good_key, [key], failures.of_none()):
+                    if not known_bad and known_good_keys.current_failure(
+                        load_known_good_key, [key], failures.of_none()
+                    ):
                         raise StorageDown(failures.of_none())
                     return self._draw_again_after_none(attempts, load, key, position, start)
                 return result
@@ -228,7 +231,7 @@ class Guard:
     ) -> Loaded:
         failure, before = failures.of_none(), start
         for _ in attempts.new_draws(failure):
-            if before == (before := generators.capture()):  # it drew nothing
+            if before == (before := generators.capture()):  # the load drew no random numbers
                 break
             self._heartbeat.beat(Phase.LOADING, position)
             if (sample := self._heartbeat.attempt(load, key)[0]) is not None:
@@ -237,20 +240,21 @@ class Guard:
         return Loaded(False, None, failure)
 
     def _show(self, note: bytes, given: int) -> None:
-        """So that the key is known after a crash."""
+        """Publish the key in shared memory, so that it is known after a crash."""
         if self._heartbeat.note is not None:
             self._heartbeat.note[: len(note)] = note
             self._heartbeat.row[ITEMS], self._heartbeat.row[NOTE] = given, len(note)
 
     def _is_due(self, bad_key: BadKey) -> bool:
-        if bad_key.failure.reason in DEADLY_REASONS or (bad_key.known and not bad_key.due):  # the latter is accepted
+        # A known key that isn't due was accepted by the user.
+        if bad_key.failure.reason in DEADLY_REASONS or (bad_key.known and not bad_key.due):
             return False
         return (
             bad_key.due or time.monotonic() - self._tried_at.get(identify(bad_key.key), self._began) >= RETRY_INTERVAL
         )
 
     def _pass_over(self, report: KeyReport) -> Any:
-        """The trainer hears of bad keys only with a batch, so an endless run of them has to end here."""
+        """Skip a bad key. The trainer hears of bad keys only with a batch, so an endless run must be stopped here."""
         self.reports.append(report)
         if not self._bad_run:
             self._bad_since = time.monotonic()
@@ -270,7 +274,7 @@ class Guard:
 
 
 class _Shard:
-    """The items of one key. After an error it is opened again, and read up to where it was."""
+    """The items of one key. After an error the shard is opened again, and read up to where it was."""
 
     _start: RngState
 
@@ -298,7 +302,7 @@ class _Shard:
             for _ in range(self.given):
                 self._heartbeat.beat(Phase.LOADING, self._heartbeat.row[POSITION])
                 if next(items, _END) is _END:
-                    raise LoaderError("it gave fewer items when it was opened again")
+                    raise LoaderError("this key gave fewer items when it was opened again after an error")
         return items
 
 
@@ -307,7 +311,7 @@ def _name_of(load: Callable[[Any], Any]) -> str:
 
 
 def _portable(key: Any) -> tuple[Any, bytes]:
-    """The key, or its text if it can't be sent to the trainer, and the pickle of that."""
+    """The key and its pickle. A key that is too large or can't be pickled is replaced by its text."""
     try:
         note = pickle.dumps(key)
         if len(note) <= LONGEST_NOTE:

@@ -1,4 +1,4 @@
-"""Ruling on a stream's batches. Its samples have no keys but their positions, or those given to `guarded`."""
+"""Ruling on a stream's batches. Samples are identified by position, or by the keys given to `guarded`."""
 
 from __future__ import annotations
 
@@ -28,7 +28,8 @@ from .halt import USE_GUARDED
 
 _RESTARTS_AN_EPOCH = 3
 _SECONDS_FOR_A_BAD_START = 6.0
-# A random sampler may fail in up to this share of its draws. It is far enough above a half that chance won't get there.
+# A random sampler may fail in up to this share of its draws. It is far enough above a half that a sampler which fails
+# half of the time won't reach it by chance.
 _MOST_FAILED_DRAWS = 0.65
 _FAILED_DRAWS_TO_JUDGE = 200
 _RECENT_DRAWS = 4000
@@ -56,7 +57,7 @@ class _BadStart:
 class StreamJudge(Judge):
     _restarts = 0
     _held: _BadStart | None = None
-    _good_draws = _failed_draws = 0  # of a random sampler, lately
+    _good_draws = _failed_draws = 0  # a random sampler's recent draws
 
     def rule(self, task: Task, runner: SideJobRunner) -> Ruling:
         answer, progress = self._answer_of(task), task.progress or _NO_PROGRESS
@@ -81,7 +82,7 @@ class StreamJudge(Judge):
         return self._deliver(answer.content) if isinstance(answer, Batch) else Ruling(dropped=True)
 
     def _is_keyed_by_position(self, failure: Failure) -> bool:
-        return failure.after is None  # which `guarded` sets
+        return failure.after is None  # only `guarded` sets `after`
 
     def finish(self) -> None:
         if self._held:
@@ -101,7 +102,10 @@ class StreamJudge(Judge):
         self._reporter.report_failure("stream", cause, action, task.worker)
 
     def _settle_redraws(self, task: Task, progress: StreamProgress) -> None:
-        """Failures in one file are one bad sample, so `max_bad` alone would let nearly every draw fail."""
+        """Count a random sampler's failed draws.
+
+        Failures in one file count as one bad sample, so `max_bad` alone would let nearly every draw fail.
+        """
         self._failed_draws += len(progress.failed_draws)
         if progress.failed_draws:
             self._loader_state.proven = True  # it takes good draws to show that a stream is a random sampler
@@ -148,7 +152,7 @@ class StreamJudge(Judge):
                 self._incidents.record_redraw(task, report.key, report.failure)
             elif report.kind == "healed":
                 self._incidents.record_healing(task, report.key)
-            else:  # after the batch's own positions
+            else:  # a bad key gets a position after the batch's own
                 failures[len(task.keys)] = report.failure
                 if report.replaced:
                     stand_ins[len(task.keys)] = NEIGHBOUR

@@ -1,4 +1,4 @@
-"""A worker's place in a stream: the history of what it has delivered, from which a new process finds its way back."""
+"""A worker's place in a stream: the history of what it has delivered, which a new process replays."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class StreamPosition(WorkerPosition):
         super().__init__(spec, worker, loader_state, reporter)
         self._cause: Failure | None = None  # why the last process ended
         self._is_from_a_saved_state = False
-        self._deadly_items = 0  # of the next batch, each of which has killed two workers
+        self._deadly_items = 0  # items of the next batch that have each killed two workers
         self._deadly_keys: list[BadKey] = []  # keys of `guarded` that have killed workers in this epoch
 
     def begin_epoch(self) -> None:
@@ -74,7 +74,7 @@ class StreamPosition(WorkerPosition):
         return [*known, *self._deadly_keys]
 
     def key_at(self, task: Task, position: int) -> Any:
-        return NO_KEY  # only `guarded` has keys, and its key comes with the death
+        return NO_KEY  # only `guarded` has keys, and those arrive in `Death.note`
 
     def weigh(self, mishap: Mishap, blame: Blame) -> Verdict:
         key = mishap.key
@@ -93,7 +93,7 @@ class StreamPosition(WorkerPosition):
         if had_work and options.stream_recovery == "raise":
             why = 'stream_recovery="raise" recovers nothing.'
         elif self._deadly_items >= DEATHS_WITHOUT_PROGRESS:
-            why = f"{self._deadly_items} items of one batch have done that. {USE_GUARDED}"
+            why = f"{self._deadly_items} items of one batch have each killed the worker. {USE_GUARDED}"
         else:
             return "Restarted; what it had read and not sent is lost unless it can be read again."
         text = f"{self._reporter.origin(self._worker, key)}: {death_messages.describe(death)}. {why}\n{death.stack}"

@@ -28,25 +28,25 @@ _SHORTEST_SLICE = 0.01  # or changing iterators would take more time than counti
 
 
 class Probe:
-    """It moves the generators."""
+    """One probe of a stream. It moves the global generators, so the caller must preserve them."""
 
     def __init__(self, cursor: Cursor, spill: list[Slot]) -> None:
         self._cursor = cursor
-        self._spill = spill  # what it reads: the source may be a queue
+        self._spill = spill  # collects every item read, since the source may be a queue
         self._evidence: dict[int, RngState] = {}
         self.yielded = False
-        self.ended = False  # with no failure
-        self._failed_in: set[str | None] = set()  # the files, before it yielded
+        self.ended = False  # the stream ended with no failure
+        self._failed_in: set[str | None] = set()  # the files that failed before the first item
         self.iterators = 0
         self.began = time.monotonic()
 
     @property
     def known_good_keys(self) -> list[RngState]:
-        """States from which a draw succeeds."""
+        """RNG states from which a draw succeeds."""
         return list(self._evidence.values())
 
     def failed_elsewhere(self, failure: Failure) -> bool:
-        """Whether it failed before it yielded, and not just by meeting that failure's file again."""
+        """Whether the probe failed before its first item, other than on this failure's own file."""
         return any(file is None or file != failure.likely_file for file in self._failed_in)
 
     def finds_random_sampler(self) -> bool:
@@ -93,7 +93,7 @@ class Probe:
             if slot.failure is None:
                 if generators.capture() == before:
                     break
-                # First items prove less. But where many draws fail, later ones are slow to come by.
+                # An iterator's first item proves less. But where many draws fail, later items are slow to come by.
                 if since_opening or (failed and len(self._evidence) < _ITEMS_OF_EVIDENCE - 1):
                     self._evidence[slot.fingerprint()] = before
                 has_later_item |= since_opening > 0
@@ -138,7 +138,7 @@ class Probe:
 def first_good_item(
     cursor: Cursor, spill: MutableSequence[Slot], problem_with: Callable[[Any], Failure | None], effort: int = 1
 ) -> tuple[int, int] | None:
-    """Pull on to it. Gives the number of bad items before it and its fingerprint, or None if there is none near."""
+    """Pull to the next good item. Returns the count of bad items before it and its fingerprint, if it is near."""
     deadline = time.monotonic() + effort * _SECONDS
     with contextlib.suppress(Finished):
         for passed in range(LONGEST_BAD_START):
@@ -168,22 +168,22 @@ class LengthSearch:
     """Finding where a random sampler ends, if it does, by making one good draw over and over.
 
     Each new iterator counts from zero, so without this every bad sample would lengthen the epoch. Most
-    samplers are endless, so a second iterator only keeps ahead of the stream, a slice of time for each batch.
+    samplers are endless, so a second iterator only keeps ahead of the stream, using a slice of time in each batch.
     """
 
     def __init__(self, cursor: Cursor, counts: Counts, likely_lengths: Collection[int]) -> None:
         self._stream = cursor
         self._counter: Cursor | None = None
-        self._first_counts = self._counts = counts  # the dataset's numbers, as the second iterator has them
+        self._first_counts = self._counts = counts  # the dataset's counters, as the second iterator has them
         self._likely_lengths = likely_lengths
         self._seconds_left = _SECONDS_TO_COUNT
         self._slice_left = 0.0
         self.counted = 0
-        self.is_stuck = False  # its draw failed, so it needs another
+        self.is_stuck = False  # the good draw failed, so another is needed
 
     @property
     def has_given_up(self) -> bool:
-        """A `__len__` is reason to go on for longer, until that has been passed."""
+        """A dataset with a `__len__` gets more time, until the count has passed that length."""
         may_end = self.counted <= max(self._likely_lengths, default=-1)
         return self._seconds_left <= (-_OVERTIME_WITH_LEN if may_end else 0)
 
@@ -191,7 +191,7 @@ class LengthSearch:
         self._slice_left = max(_LONGEST_SLICE - spent, _LONGEST_SLICE / 4)
 
     def look_ahead(self, known_good_key: RngState, position: int) -> int | None:
-        """The length, if the end is met on the way past that position."""
+        """Count on past `position`. Returns the length if the end is reached."""
         # To go past the likely end unchecked would lengthen the epoch, which is worse than one slow batch.
         seconds = max(self._slice_left, self._seconds_left if position in self._likely_lengths else 0.0)
         if self.counted > position or self.is_stuck or seconds <= 0:
@@ -219,7 +219,7 @@ class LengthSearch:
             if self._counter.pull(Phase.KNOWN_GOOD) is None:
                 if self.counted:
                     return self.counted
-                self._counter, self.is_stuck = None, True  # its files are away
+                self._counter, self.is_stuck = None, True  # the sampler's files are unavailable
                 break
             self.counted += 1
         return None

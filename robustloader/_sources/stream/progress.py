@@ -1,4 +1,4 @@
-"""How far one worker's stream has got in an epoch, and what the trainer has yet to be told of that."""
+"""How far one worker's stream has got in an epoch, and which of that the trainer has yet to be told."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ class Progress:
         self.history = history
         self.first_counts = first_counts  # before the epoch's first iterator
         self.pulled: list[Slot] = []  # pulled, and not yet delivered
-        self.facts: dict[str, Any] = {}  # of the trail, for the trainer's copy
-        self.new_rngs: dict[int, RngState] = {}  # for the trail's `rng_at`
-        self.trainers_draws: dict[int, RngState] = {}  # where the trainer, in the same process, moved the generators
-        self.batch_start: dict[int, RngState] = {}  # of the batch that this process was making when the stream failed
+        self.facts: dict[str, Any] = {}  # changed attributes of the history, for the trainer's copy
+        self.new_rngs: dict[int, RngState] = {}  # for the history's `rng_at`
+        self.trainers_draws: dict[int, RngState] = {}  # RNG states by position, where a trainer in this process drew
+        self.batch_start: dict[int, RngState] = {}  # the RNG state at the start of the batch in which the stream failed
 
     @property
     def position(self) -> int:
@@ -30,13 +30,13 @@ class Progress:
         self.facts.update(facts)
 
     def keep_rng(self) -> None:
-        """An item that failed may load in a replay, and draw other numbers. So keep the state to go on with."""
+        """Keep the current RNG state. An item that failed may load in a replay, and draw other numbers."""
         if self.pulled and self.pulled[-1].failure is not None:
             self.new_rngs.pop(self.position - 1, None)  # a run of failures needs only its last
         self.new_rngs[self.position] = generators.capture()
 
     def take_rngs(self, position: int) -> dict[int, RngState]:
-        """Those up to that position. Later ones stay, since their items may yet be pulled again."""
+        """Remove and return the states up to `position`. Later ones stay, since their items may be pulled again."""
         return {at: self.new_rngs.pop(at) for at in list(self.new_rngs) if at <= position}
 
     def drop_from(self, position: int) -> None:
@@ -45,5 +45,5 @@ class Progress:
         self.new_rngs = {at: state for at, state in self.new_rngs.items() if at <= position}
 
     def rngs_for_replay(self) -> dict[int, RngState]:
-        """Where two have a state for one position, the later named was taken later."""
+        """All RNG states by position. Where two sources have the same position, the one listed later is newer."""
         return {**self.history.rng_at, **self.new_rngs, **self.trainers_draws, **self.batch_start}

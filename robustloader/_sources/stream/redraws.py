@@ -34,12 +34,12 @@ class Redraws:
         self._reopened_at = -1
         self._unexplained: tuple[int, Failure] | None = None  # a failure that may not come again, with its position
         self._search: LengthSearch | None = None
-        self.known_good_keys: list[RngState] = []  # states from which a draw has succeeded
+        self.known_good_keys: list[RngState] = []  # RNG states from which a draw has succeeded
         self.failed: list[tuple[int, Failure]] = []  # not yet reported, each with the position that it was drawn for
 
     @property
     def is_overdue(self) -> bool:
-        """So many draws have failed that the batch may never be full."""
+        """Whether so many draws have failed that the batch may never fill."""
         return len(self.failed) >= _FAILURES_TO_REPORT + 4 * len(self._progress.pulled)
 
     @property
@@ -47,7 +47,7 @@ class Redraws:
         return self._search is not None and self._search.counted <= self._progress.position
 
     def probe(self, spill: list[Slot]) -> tuple[Probe, bool]:
-        """With whether the stream is a random sampler. It leaves the generators alone."""
+        """Return the probe, and whether the stream is a random sampler. Preserves the RNG state."""
         counts = self._cursor.counts()
         with generators.preserved():
             probe = Probe(self._cursor, spill)
@@ -66,7 +66,7 @@ class Redraws:
         self.take_known_good_keys(probe.known_good_keys, spent=time.monotonic() - probe.began)
 
     def take_known_good_keys(self, known_good_keys: Sequence[RngState], spent: float = 0.0) -> None:
-        """`spent` is the time that this batch has given to finding them."""
+        """`spent` is the time that this batch has already spent on finding the keys."""
         self.known_good_keys = list(known_good_keys)
         if self._search is None and self._progress.history.length is None:
             self._search = LengthSearch(self._cursor, self._progress.first_counts, self._likely_lengths())
@@ -78,7 +78,7 @@ class Redraws:
         return {length, length // workers, -(-length // workers)} if length else set()
 
     def draw_on(self, failure: Failure, batch_start: Checkpoint, doubtful: bool) -> None:
-        """If the failure may not be the sample's, the batch's draws are made again, once."""
+        """Go on after a failed draw. If the failure may not be the sample's, the batch's draws are redone, once."""
         progress, was_down = self._progress, False
         while (failing := count_failing(self._cursor, self.known_good_keys)) == len(self.known_good_keys):
             was_down = True
@@ -105,7 +105,7 @@ class Redraws:
         self._progress.keep_rng()
 
     def forget_from(self, position: int) -> None:
-        """Those draws are to be made again. One that crashed won't be."""
+        """Forget the failed draws from `position` on, which will be redone. Crashes are kept: they won't be redone."""
         self.failed = [(at, each) for at, each in self.failed if at < position or each.reason in DEADLY_REASONS]
 
     def reopen(self) -> None:
@@ -115,14 +115,14 @@ class Redraws:
 
     def after_batch(self) -> None:
         if self._unexplained is not None:
-            text = "Other draws failed too, and it loaded when it was drawn again."
+            text = "Other draws failed too, and this one loaded on a retry, so the storage was probably down briefly."
             self._heartbeat.notify("outage", text, self._unexplained[1])
             self._unexplained = None
         if self._search is not None:
             self._search.allow_slice()
 
     def count_ahead(self) -> None:
-        """Before each pull, so that the stream's end is known by the time that it is reached."""
+        """Call before each pull, so that the stream's end is known by the time it is reached."""
         if self._search is not None:
             length = self._search.look_ahead(self.known_good_keys[0], self._progress.position)
             if length is not None:
@@ -131,7 +131,7 @@ class Redraws:
                 self._search = None
 
     def goes_on_after_end(self) -> bool:
-        """A sampler that counts its draws on the dataset has counted the failed ones and the probe's too."""
+        """Reopen a sampler that ended early because its own counter included the failed draws and the probe's."""
         progress = self._progress
         least = progress.history.length or (self._search.counted if self._search is not None else 0)
         if progress.position >= least or progress.position == self._reopened_at:

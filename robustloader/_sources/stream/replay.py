@@ -1,4 +1,4 @@
-"""Going from a checkpoint to a position again, checking on the way that the stream repeats itself."""
+"""Replaying a stream from a checkpoint to a position, and checking on the way that it repeats itself."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ _PACE_MARGIN = 1.5
 
 class Ending(Enum):
     REACHED = auto()
-    MISMATCH = auto()  # the iterator can go on
+    MISMATCH = auto()  # an item differs; the iterator can go on
     RAN_OUT = auto()
-    FAILED = auto()  # on an item that had loaded
+    FAILED = auto()  # an item that had loaded now raises
     SPOILED = auto()  # an item that was good is None, invalid or can't be collated; the iterator can go on
     TOO_SLOW = auto()
-    NO_PATH = auto()  # the record doesn't lead there
+    NO_PATH = auto()  # the history is not enough to reach the position
 
 
 class Replay:
@@ -50,17 +50,18 @@ class Replay:
         self._collate = collate
         self.problem_with = problem_with
         self._limit = limit
-        # Read since the last item that matched. If the source is a queue, they are the only copies.
+        # Items read since the last one that matched. If the source is a queue, these are the only copies.
         self.unmatched: deque[Slot] = deque(maxlen=max(2 * batch_size, 1024))
         self.failure: Failure | None = None
         self.reached = 0
         self.matched: Slot | None = None  # the latest item that was good the first time, and is the same now
-        self.difference: tuple[int, int] | None = None  # where and how; None if it gives nothing good at all
+        # The mismatch's position and fingerprint; None if no item is good.
+        self.difference: tuple[int, int] | None = None
 
     def run(
         self, start: Checkpoint, target: int, undelivered: Mapping[int, int], rng_at: Mapping[int, RngState]
     ) -> Ending:
-        """`undelivered` has the fingerprints of the positions from the trail's end to the target.
+        """`undelivered` has the fingerprints of the positions from the history's end to the target.
 
         `rng_at` has the generators' state before the positions at which the trainer had moved them, and
         before those that follow a bad item.
@@ -76,7 +77,7 @@ class Replay:
             return ending
         except Finished as finished:
             self.failure = finished.failure
-            # A random sampler's failed draws are passed over by `rng_at`, which is bounded.
+            # `rng_at` is what skips a random sampler's failed draws, and it is bounded, so it may have lost this one.
             return Ending.NO_PATH if self._history.is_random else Ending.FAILED
 
     def _follow(
@@ -87,7 +88,7 @@ class Replay:
         began = paced_from = time.monotonic()
         next_report = FIRST_REPORT
         for position in range(first, target):
-            expected = undelivered.get(position) if position >= history.position else history.print_at(position)
+            expected = undelivered.get(position) if position >= history.position else history.fingerprint_at(position)
             if position in rng_at:
                 generators.restore(rng_at[position])
             self.reached = position
@@ -108,7 +109,7 @@ class Replay:
                     self._collate(batch)
                     batch = []
             now = time.monotonic()
-            if position == first:  # which took the time to fill any buffer
+            if position == first:  # the first item's time includes filling any buffer
                 paced_from = now
             elif position + 1 < target and self._will_overrun(
                 now - began, now - paced_from, position - first, target - position
@@ -122,7 +123,7 @@ class Replay:
         return Ending.REACHED
 
     def _ending_at(self, slot: Slot) -> Ending:
-        """For an item that is not what it was."""
+        """Classify an item that differs from its fingerprint."""
         if slot.failure is None:
             self.difference, self.failure = (self.reached, slot.fingerprint()), self.problem_with(slot.item)
             return Ending.MISMATCH if self.failure is None else Ending.SPOILED

@@ -61,11 +61,12 @@ class Resumption(Progress):
             return Replay(cursor, heartbeat, history, size, collate, trials.problem_with, limit)
 
         self.rewinder = Rewinder(spec, heartbeat, cursor, self, self.waiting, trials, new_replay)
-        self._failed_at = (-1, 0, 0)  # a position, how often, and the pauses for storage up to then
-        self.retried: tuple[int, int, Failure] | None = None  # gone back to a position, from one, after a failure
+        self._failed_at = (-1, 0, 0)  # (position, failures there, `waiting.pauses` at the time)
+        # (position gone back to, position that had been reached, failure).
+        self.retried: tuple[int, int, Failure] | None = None
         self._restarted_at = -1
         self.rng_at_failure = generators.capture()
-        self.restarts: list[Failure] = []  # the causes of those not yet reported
+        self.restarts: list[Failure] = []  # the causes of the restarts not yet reported
 
     @property
     def _mode(self) -> str:
@@ -92,7 +93,7 @@ class Resumption(Progress):
         failure = self.retried[2]
         self.prepare(batch_start)
         spill: list[Slot] = []
-        if (ending := self.rewinder.patiently(failure, spill)) is not Ending.REACHED:
+        if (ending := self.rewinder.through_outages(failure, spill)) is not Ending.REACHED:
             self.give_up_position(failure, spill, ending)
         return False
 
@@ -106,7 +107,7 @@ class Resumption(Progress):
         return self.position == position and may_be_storage(failure) and self.waiting.briefly(failure, evidence)
 
     def after_saving(self, rng: RngState) -> None:
-        """Go to a saved position. `stream_recovery` is for faults, and has no say in this."""
+        """Go to a saved position. `stream_recovery` applies only to faults, so it can't forbid this."""
         mode, self.rng_at_failure = self._mode, rng
         self.rewinder.mode = "replay" if mode == "replay" else "auto"
         try:
@@ -115,15 +116,15 @@ class Resumption(Progress):
             self.rewinder.mode = mode
 
     def follow(self) -> None:
-        """Take the dataset to where an epoch was left, for the sake of its state."""
-        if self.rewinder.once([]) is Ending.REACHED:
+        """Replay to where an epoch was abandoned, so that the dataset has the state it had then."""
+        if self.rewinder.try_once([]) is Ending.REACHED:
             with contextlib.suppress(Finished):
                 self._pull_ahead()
 
     # After a death
 
     def after_death(self, cause: Failure, rng: RngState, deadly: int) -> None:
-        """`rng` is as of the trail's end. `deadly` counts the items of the next batch that have killed two workers."""
+        """`rng` is the state at the history's end. `deadly` counts the next batch's items that killed two workers."""
         if self._mode == "raise":
             raise broken(f'{cause.summary}, and stream_recovery="raise" recovers nothing.', cause, StreamDied)
         if self._mode == "restart":
@@ -131,7 +132,7 @@ class Resumption(Progress):
             return
         self._find_position(cause, rng)
         if deadly:
-            generators.seed(os.getpid())  # should the test itself meet the deadly item, the next worker's won't
+            generators.seed(os.getpid())  # if the probe itself meets the crashing item, the next worker's probe won't
             if not self.history.is_random and not self.redraws.recognise([]):
                 text = f"{cause.summary} at item {self.position} of its stream, twice. {USE_GUARDED}"
                 raise broken(text, cause, StreamDied)
@@ -147,7 +148,7 @@ class Resumption(Progress):
         spill: list[Slot] = []
         ending = self._first_replay(cause, spill)
         if cause is not RESUMED and ending is not Ending.FAILED:
-            ending = self.rewinder.patiently(cause, spill, ending)
+            ending = self.rewinder.through_outages(cause, spill, ending)
         if cause is RESUMED and ending is not Ending.REACHED and self.redraws.recognise(spill):
             self.redraws.reopen()
         elif ending is Ending.TOO_SLOW:
@@ -163,15 +164,15 @@ class Resumption(Progress):
         generators.restore(rng)
 
     def _draw_from(self, rng: RngState) -> None:
-        """A random sampler's position is its generators' state, but for items that had been drawn ahead."""
+        """A random sampler's position is just its RNG state, except for items that had been drawn ahead."""
         history = self.history
-        if history.ahead and not history.has_crashed and self.rewinder.once([]) is Ending.REACHED:
+        if history.ahead and not history.has_crashed and self.rewinder.try_once([]) is Ending.REACHED:
             with contextlib.suppress(Finished):
                 self._pull_ahead()
         if history.good_draws:
             self.redraws.take_known_good_keys(history.good_draws)
-        elif history.length is None:  # counting it needs a good draw, and a saved state has none
-            generators.seed(os.getpid())  # should the search meet a deadly item, the next worker's won't
+        elif history.length is None:  # finding the length needs a good draw, and a saved state has none
+            generators.seed(os.getpid())  # if the search meets a crashing item, the next worker's search won't
             self.redraws.recognise([])
         generators.restore(rng)
         self.redraws.reopen()
@@ -181,8 +182,8 @@ class Resumption(Progress):
         self.pulled.extend(slot for slot in ahead if slot is not None)
 
     def _first_replay(self, cause: Failure, spill: list[Slot]) -> Ending:
-        """It ends as FAILED only for a random sampler, whose items may come and go."""
-        if (ending := self.rewinder.once(spill)) is not Ending.FAILED:
+        """Returns FAILED only for a random sampler, whose items may come and go."""
+        if (ending := self.rewinder.try_once(spill)) is not Ending.FAILED:
             return ending
         failure = self.rewinder.last.failure
         assert failure is not None
@@ -191,7 +192,7 @@ class Resumption(Progress):
             if probe.yielded or self._cursor.has_yielded:
                 break
             self.waiting.for_first_item(failure)
-        if (ending := self.rewinder.once(spill)) is not Ending.FAILED or is_random:
+        if (ending := self.rewinder.try_once(spill)) is not Ending.FAILED or is_random:
             return ending
         failure = self.rewinder.last.failure
         assert failure is not None
@@ -209,7 +210,7 @@ class Resumption(Progress):
         )
 
     def _restart(self, cause: Failure, spill: list[Slot], go_on: bool = False) -> None:
-        """`go_on` keeps the iterator that the replay began: it may hold more that it took from a queue."""
+        """`go_on` keeps the iterator that the replay opened, which may hold more items that it took from a queue."""
         if self._mode == "replay":
             raise broken(
                 f'{cause.summary}, and the stream did not repeat itself, as stream_recovery="replay" needs.', cause
@@ -221,7 +222,7 @@ class Resumption(Progress):
             generators.seed(
                 self._spec.base_seed, self._spec.worker, self.history.epoch, self.position, self.history.restarts
             )
-        else:  # they are the trainer's, and have moved on since the first seed
+        else:  # the generators are the trainer's, and have moved on since the first seed
             generators.restore(self.rng_at_failure)
         self._restarted_at, self.retried = -1 if spill else self.position, None
         self.pulled.extend(spill)
@@ -231,7 +232,7 @@ class Resumption(Progress):
     # After an error
 
     def after_error(self, failure: Failure, batch_start: Checkpoint, interrupted: bool = False) -> None:
-        """The generator has finished. If that was Ctrl-C's doing, no sample is to blame."""
+        """Recover from an error that ended the generator. If it was `interrupted` by Ctrl-C, no sample is to blame."""
         if self._mode == "raise":
             raise Halt(FatalError(failure.error))
         self.prepare(batch_start)
@@ -240,7 +241,7 @@ class Resumption(Progress):
             return
         spill: list[Slot] = []
         if not (self._cursor.is_stateful and self._cursor.has_yielded and self._mode == "auto"):
-            probe, is_random = self.probe_patiently(failure, spill)
+            probe, is_random = self.probe_through_outages(failure, spill)
             if is_random and self._mode != "replay":
                 self.redraws.adopt(probe)
                 doubtful = interrupted or probe.failed_elsewhere(failure) or self.waiting.pauses > 0
@@ -255,7 +256,7 @@ class Resumption(Progress):
         self.rng_at_failure = generators.capture()
         self.batch_start = {batch_start.position: batch_start.rng}
 
-    def probe_patiently(self, failure: Failure, spill: list[Slot]) -> tuple[Probe, bool]:
+    def probe_through_outages(self, failure: Failure, spill: list[Slot]) -> tuple[Probe, bool]:
         while True:
             probe, is_random = self.redraws.probe(spill)
             if probe.yielded or probe.ended:
@@ -287,11 +288,11 @@ class Resumption(Progress):
             self._heartbeat.notify("retry", "Its stream is back at that item, to try again.", failure)
 
     def _repeats_first_item(self, spill: list[Slot]) -> bool:
-        """At position 0 a replay has nothing to check, and would pass a queue as well."""
+        """At position 0 a replay has nothing to check, so a queue would pass. Compare two fresh first items instead."""
         firsts = []
         with contextlib.suppress(Finished):
             for _ in range(2):
-                self.rewinder.once([])
+                self.rewinder.try_once([])
                 firsts.append(self._cursor.pull(Phase.KNOWN_GOOD))
         read = [slot for slot in firsts if slot is not None and slot.failure is None]
         if len(firsts) < 2 or len({slot and slot.fingerprint() for slot in firsts}) == 1:

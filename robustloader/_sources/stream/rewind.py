@@ -1,10 +1,10 @@
-"""Taking a stream back to a position that it had reached, and waiting while its storage keeps it from there.
+"""Taking a stream back to a position that it had reached, and waiting while an outage prevents that.
 
 | The replay                                     | Is taken for                                   |
 |------------------------------------------------|------------------------------------------------|
 | fails on an item that was good, in any form    | an outage                                      |
 | ends before the position                       | an outage                                      |
-| differs, and the failed file's folder is away  | an outage                                      |
+| differs, and the failed file's folder is gone  | an outage                                      |
 | differs, and from the next replay too          | a stream that doesn't repeat itself            |
 | differs in the same way twice                  | an outage, if delivered items are gone from it |
 """
@@ -38,9 +38,9 @@ _DIFFERS = "the stream repeats itself, but no longer gives the items that it had
 class Delivered(Enum):
     """Whether a stream that has changed still has the items that it had given."""
 
-    PRESENT = auto()  # or it is a random sampler, which owes none
+    PRESENT = auto()  # or it is a random sampler, which need not repeat any
     GONE = auto()
-    UNKNOWN = auto()  # it is too long to search, and may be endless
+    UNKNOWN = auto()  # the stream is too long to search, and may be endless
 
 
 class Rewinder:
@@ -62,10 +62,10 @@ class Rewinder:
         self._trials = trials
         self._new_replay = new_replay
         self.mode = spec.options.stream_recovery
-        self.last = new_replay(math.inf)  # the replay that gave the latest ending
+        self.last = new_replay(math.inf)  # the latest replay
 
-    def once(self, spill: list[Slot]) -> Ending:
-        """Restore, or else replay. `spill` gets what was read and can't be shown to have been delivered."""
+    def try_once(self, spill: list[Slot]) -> Ending:
+        """Restore a checkpoint, or else replay. `spill` collects the items read that may not have been delivered."""
         progress, cursor = self._progress, self._cursor
         history, target = progress.history, progress.position
         checkpoint = history.checkpoint_for(target) if self.mode == "auto" else None
@@ -106,7 +106,10 @@ class Rewinder:
         return ending
 
     def _from_the_epochs_state(self, spill: list[Slot]) -> bool:
-        """A persistent worker's dataset had moved on since `iter()`. Only the fingerprints can vouch for this."""
+        """Replay from the epoch's start state, since a persistent worker's dataset may have changed since `iter()`.
+
+        Only the fingerprints can confirm that this state is the right one.
+        """
         progress, cursor = self._progress, self._cursor
         start = progress.history.start_state
         if start is None or (start.state is None and start.counts == progress.first_counts):
@@ -122,17 +125,17 @@ class Rewinder:
         return False
 
     def past_errors(self, spill: list[Slot], ending: Ending | None = None) -> Ending:
-        """Wait only while items that had loaded raise. `ending` is that of a try already made."""
-        while (ending := ending or self.once(spill)) is Ending.FAILED:
+        """Replay, waiting only while items that had loaded raise. `ending` is the result of a try already made."""
+        while (ending := ending or self.try_once(spill)) is Ending.FAILED:
             assert self.last.failure is not None
             self._waiting.for_storage(self.last.failure)
             ending = None
         return ending
 
-    def patiently(
+    def through_outages(
         self, cause: Failure, spill: list[Slot], ending: Ending | None = None, may_differ: bool = False
     ) -> Ending:
-        """Wait out every form of outage. With `may_differ`, good items that differ are not taken for one."""
+        """Replay, waiting out every form of outage. With `may_differ`, good items that differ are not an outage."""
         waiting, pauses, spilled = self._waiting, self._waiting.pauses, len(spill)
         seen: Any = None
         changes, delivered = 0, None
@@ -149,14 +152,14 @@ class Rewinder:
                 return ending
             elif was_missing:
                 while folder := missing_folder(cause):
-                    waiting.for_missing_items(cause, f"the folder {folder} is away")
+                    waiting.for_missing_items(cause, f"the folder {folder} is missing")
             elif replay.difference != seen:
                 is_doubtful = ending is Ending.SPOILED or waiting.pauses > pauses
                 if changes >= (_CHANGES_IN_AN_OUTAGE if is_doubtful else 1):
                     return Ending.MISMATCH
                 seen, changes = replay.difference, changes + 1
             else:
-                del spill[spilled:]  # it repeats itself, so it is no queue
+                del spill[spilled:]  # the stream repeats itself, so it is not a queue
                 if ending is Ending.SPOILED:
                     assert replay.failure is not None
                     waiting.for_good_items(replay.failure)
@@ -166,14 +169,14 @@ class Rewinder:
             ending = None
 
     def _may_differ(self) -> bool:
-        """A mismatch needs no outage if the data may change, or if the record of the generators has gaps."""
+        """Whether a mismatch is expected without an outage: the data may change, or the RNG record has gaps."""
         history = self._progress.history
         kept = list(history.rng_at.values())
         has_gaps = len(self._progress.trainers_draws) >= MOST_RNGS or (len(kept) >= MOST_RNGS and kept[0] != kept[-1])
         return history.is_random or has_gaps
 
     def _wait_for_delivered(self, cause: Failure, delivered: Delivered) -> bool:
-        """False if the stream is to be taken as it now is."""
+        """Pause for the missing items. False if the stream is to be accepted as it now is."""
         if delivered is Delivered.GONE:
             self._waiting.for_missing_items(cause, _DIFFERS)
             return True
@@ -185,7 +188,7 @@ class Rewinder:
 
     def _look_for_delivered(self) -> Delivered:
         cursor, history = self._cursor, self._progress.history
-        wanted, counts = history.first_prints(), cursor.counts()
+        wanted, counts = history.first_fingerprints(), cursor.counts()
         try:
             with generators.preserved(), contextlib.suppress(Finished):
                 if history.origin is None or Probe(cursor, []).finds_random_sampler():
@@ -206,17 +209,20 @@ class Rewinder:
             cursor.set_counts(counts)
 
     def to_failed_item(self, failure: Failure, spill: list[Slot]) -> Ending:
-        """A stream that lists its files can reach the position in an outage, and then leave out a whole folder."""
+        """Rewind to the item that failed, and wait while its folder is missing.
+
+        A stream that lists its files can reach the position during an outage, and then leave out a whole folder.
+        """
         while True:
             folder = missing_folder(failure)
-            ending = self.patiently(failure, spill)
+            ending = self.through_outages(failure, spill)
             folder = folder or missing_folder(failure)
             if ending is not Ending.REACHED or folder is None:
                 return ending
             if not self._next_item_fails():
-                self._waiting.for_missing_items(failure, f"the folder {folder} is away")
-            elif not self._waiting.briefly(failure, f"the folder {folder} is away"):  # the path may be a wrong one
-                return self.patiently(failure, spill)
+                self._waiting.for_missing_items(failure, f"the folder {folder} is missing")
+            elif not self._waiting.briefly(failure, f"the folder {folder} is missing"):  # the path may simply be wrong
+                return self.through_outages(failure, spill)
 
     def _next_item_fails(self) -> bool:
         try:

@@ -1,4 +1,4 @@
-"""Taking one item of a stream through `validate` and `collate_fn`, to tell a bad item from an outage in them."""
+"""Taking one item of a stream through `validate` and `collate_fn`, to tell a bad item from an outage."""
 
 from __future__ import annotations
 
@@ -22,19 +22,19 @@ class Trials:
         self.has_own_collate = assembler.own_collate
         self.runs_users_code = assembler.own_collate or spec.validate is not None
         self.first: Slot | None = None  # a copy of an item that passed, from before it was collated
-        self.latest: Slot | None = None  # not a copy, so of use only if its fingerprint still holds
+        self.latest: Slot | None = None  # not a copy, so usable only if its fingerprint still matches
 
     @property
     def has_good_item(self) -> bool:
         return self.first is not None or self.latest is not None
 
     def note_replayed(self, slot: Slot | None) -> None:
-        """A replacement has delivered nothing, but its replay has met items that its predecessor did."""
+        """A replacement worker has delivered nothing, so take a known good item from its replay."""
         if self.latest is None:
             self.latest = slot
 
     def problem_with(self, item: Any) -> Failure | None:
-        """It changes neither the item nor the generators."""
+        """Validate and collate a copy of the item, preserving the RNG state."""
         with generators.preserved():
             try:
                 failure = self._assembler.problem_with(duplicate(item), 0)
@@ -47,9 +47,9 @@ class Trials:
         return None if error is None else failures.from_error("collate", error)
 
     def outage_behind(self, faults: Sequence[Failure], whole_batch: bool) -> Failure | None:
-        """How items that passed before fail, if they do so as this batch did or with an `OSError`.
+        """The failure of the known good items, if they fail as this batch did or with an `OSError`.
 
-        One may have gone bad by itself, so all must fail, unless the latest does and the whole batch with it.
+        One of them may have gone bad by itself, so all must fail, unless the latest and the whole batch both do.
         """
         kinds = {type(fault.error.open()) for fault in faults}
         outage = None

@@ -1,4 +1,4 @@
-"""A stream's waits for its storage. They are made in place, since the worker may hold data that nobody else has."""
+"""A stream's waits for its storage. The worker is not replaced, since it may hold the only copy of some data."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ..heartbeat import Heartbeat
 from .cursor import Cursor
 from .halt import Halt, broken
 
-BRIEF_WAIT = 5.0  # seconds, for what may be an outage and may be for good
+BRIEF_WAIT = 5.0  # seconds, for a failure that may be an outage or may be permanent
 
 
 def may_be_storage(failure: Failure) -> bool:
@@ -22,7 +22,7 @@ def may_be_storage(failure: Failure) -> bool:
 
 
 def missing_folder(failure: Failure, or_empty: bool = False) -> str | None:
-    """The folder of the file that failed, if it is away too. One file alone may have been deleted on purpose."""
+    """The folder of the file that failed, if it is missing too. A single file may have been deleted on purpose."""
     folder = os.path.dirname(failure.likely_file or "")
     if not folder or "://" in folder or not may_be_storage(failure):
         return None
@@ -36,7 +36,7 @@ def missing_folder(failure: Failure, or_empty: bool = False) -> str | None:
 
 
 class Waiting:
-    """Each method pauses once, for its caller to try again."""
+    """Each wait method pauses once, and then its caller tries again."""
 
     def __init__(self, heartbeat: Heartbeat, cursor: Cursor, limit: float) -> None:
         self._heartbeat = heartbeat
@@ -63,7 +63,7 @@ class Waiting:
             self._brief_backoff.reset()
 
     def for_storage(self, failure: Failure) -> None:
-        """Nothing can be drawn."""
+        """Pause because the stream gives no item at all."""
         if self.is_replacement and not self._cursor.has_yielded and failure.reason != "none":
             self.for_first_item(failure)
         elif not self._cursor.has_yielded and not self.proven and not self.is_replacement:
@@ -72,30 +72,30 @@ class Waiting:
             self.for_good_items(failure)
 
     def for_good_items(self, failure: Failure) -> None:
-        """Items that were good before fail."""
+        """Pause because items that were good before fail."""
         self.pauses += 1
         if not self._heartbeat.wait_out(failure, self._backoff):
             raise Halt(OutageTimedOut(failure))
 
     def for_first_item(self, failure: Failure) -> None:
-        """Giving up its turns changes the order of the batches, which a short outage must not."""
+        """Pause before answering `NotReady`, so that a short outage doesn't change the order of the batches."""
         text = "The new worker can't read its first item, and is trying again."
         if not may_be_storage(failure) or not self._pause(self._first_item_backoff, text, failure):
             raise Halt(NotReady(failure))
 
     def for_missing_items(self, cause: Failure, evidence: str) -> None:
-        """The stream raises nothing, and has less to give than it had."""
+        """Pause because the stream has fewer items than before, though it raises nothing."""
         text = f"Now {evidence}. Waiting for its storage for up to {duration(self._limit)} (recovery_timeout)."
         if not self._pause(self._backoff, text, cause):
             raise broken(
                 f"{cause.summary.rstrip('.')}. Since then {evidence}, and that has lasted {duration(self._limit)} "
-                "(recovery_timeout): part of its data is away. If the data is meant to change, pass "
+                "(recovery_timeout): part of its data is missing. If the data is meant to change, pass "
                 'stream_recovery="restart".',
                 cause,
             )
 
     def briefly(self, failure: Failure, evidence: str) -> bool:
-        """False once the time is up. After one such wait in vain, the epoch has no more."""
+        """Pause, for a few seconds in all. False once they are up, and for the rest of the epoch after that."""
         text = f"Now {evidence}. Trying again for a few seconds, in case that is an outage."
         self._brief_wait_failed = not self._pause(self._brief_backoff, text, failure)
         return not self._brief_wait_failed
