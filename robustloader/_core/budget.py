@@ -24,6 +24,7 @@ class Budget:
         self._max_bad = max_bad
         self._measure_epoch = measure_epoch
         self._met_at: OrderedDict[Hashable, int] = OrderedDict()
+        self._kinds: dict[Hashable, str] = {}
         self._counts: Counter[str] = Counter()
         self._examples: dict[str, Failure] = {}
         self.seen = 0
@@ -35,12 +36,15 @@ class Budget:
         self._met_at[identity] = self.seen
         if failure.kind in self._examples or len(self._examples) < _KINDS_KEPT:
             self._examples.setdefault(failure.kind, failure)
+            self._kinds[identity] = failure.kind
             self._counts[failure.kind] += 1
 
     def refund(self, identity: Hashable) -> None:
         if identity in self._met_at:
             self.lost_draws -= self.lost_draws // len(self._met_at)  # this sample's average share
             del self._met_at[identity]
+        if identity in self._kinds:
+            self._counts -= Counter([self._kinds.pop(identity)])
 
     def spent_with(self, identities: Iterable[Hashable]) -> int:
         return self.spent + sum(identity not in self._met_at for identity in identities)
@@ -74,7 +78,7 @@ class Budget:
         if isinstance(self._max_bad, float) and self._max_bad > 0 and self.epoch_size is None:
             oldest = self.seen - _EXPECTED_IN_WINDOW / self._max_bad
             while self._met_at and next(iter(self._met_at.values())) < oldest:
-                self._met_at.popitem(last=False)
+                self._kinds.pop(self._met_at.popitem(last=False)[0], None)
         return len(self._met_at)
 
     def charges(self) -> list[tuple[Hashable, int]]:

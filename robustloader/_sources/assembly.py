@@ -27,7 +27,7 @@ NEEDS_PADDING = "If the samples are meant to vary in length, they need a collate
 _MOST_COLLATE_DRAWS = 16
 
 
-class SampleReview(Protocol):
+class Review(Protocol):
     """Further checks that are possible when samples can be loaded again. Implemented in `keyed/review.py`."""
 
     def reload(self, draft: Draft) -> None: ...
@@ -74,7 +74,7 @@ class Assembler:
         self._packaging.pack(batch)
         return batch
 
-    def screen(self, draft: Draft, review: SampleReview | None = None) -> None:
+    def screen(self, draft: Draft, review: Review | None = None) -> None:
         """Mark the samples that are None or invalid."""
         if self._validate is None:
             for sample in draft.samples:
@@ -105,7 +105,7 @@ class Assembler:
             raise RaiseError(TypeError(f"validate must return True, False or None, not {show_key(verdict)}"), position)
         return None if verdict is None or verdict else failures.of_rejection()
 
-    def assemble(self, draft: Draft, review: SampleReview | None = None) -> Answer:
+    def assemble(self, draft: Draft, review: Review | None = None) -> Answer:
         """`review` is None if the samples can't be loaded again."""
         if draft.bad and len(draft.bad) >= len(draft.samples):
             return NoGoodSample(draft.faults)
@@ -157,7 +157,7 @@ class Assembler:
         return fails_otherwise or list(map(fingerprint, samples)) != before
 
     def _collate_again(
-        self, draft: Draft, start: RngState | None, error: BaseException, review: SampleReview | None
+        self, draft: Draft, start: RngState | None, error: BaseException, review: Review | None
     ) -> Batch | None:
         """Rule out an outage, a transient fault and an unlucky draw in `collate_fn`. Returns the batch if cured."""
         failure = failures.from_error("collate", error)
@@ -228,7 +228,7 @@ class Assembler:
             draft.blame(position, failures.of_none())
         return True
 
-    def _blame_for(self, error: BaseException, draft: Draft, review: SampleReview | None) -> bool:
+    def _blame_for(self, error: BaseException, draft: Draft, review: Review | None) -> bool:
         """Mark the samples that made collating fail. If none can be singled out, add what is known to the error."""
         if self.blame_unsendable(draft):
             return True
@@ -264,9 +264,7 @@ class Assembler:
             if self._fails(position, model, samples[position]) or self._fails(position, samples[position], model)
         }
 
-    def _lone_failures(
-        self, samples: dict[int, Any], error: BaseException, review: SampleReview | None
-    ) -> dict[int, str]:
+    def _lone_failures(self, samples: dict[int, Any], error: BaseException, review: Review | None) -> dict[int, str]:
         """The samples that fail when collated alone, provided that good samples pass that test."""
         failing = [position for position, sample in samples.items() if self._fails(position, sample)]
         if not shapes.is_clear_majority(len(samples) - len(failing), len(samples)):

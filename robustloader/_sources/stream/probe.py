@@ -41,7 +41,7 @@ class Probe:
         self.began = time.monotonic()
 
     @property
-    def known_good_keys(self) -> list[RngState]:
+    def good_draws(self) -> list[RngState]:
         """RNG states from which a draw succeeds."""
         return list(self._evidence.values())
 
@@ -151,17 +151,17 @@ def first_good_item(
     return None
 
 
-def count_failing(cursor: Cursor, known_good_keys: Sequence[RngState]) -> int:
+def count_failing(cursor: Cursor, good_draws: Sequence[RngState]) -> int:
     """How many of a random sampler's good draws fail before one succeeds. If all do, its storage is down."""
     with generators.preserved():
-        for failing, state in enumerate(known_good_keys):
+        for failing, state in enumerate(good_draws):
             with contextlib.suppress(Finished):
                 cursor.reopen()
                 generators.restore(state)
                 slot = cursor.pull(Phase.KNOWN_GOOD)
                 if slot is not None and slot.failure is None:
                     return failing
-    return len(known_good_keys)
+    return len(good_draws)
 
 
 class LengthSearch:

@@ -34,7 +34,7 @@ class Redraws:
         self._reopened_at = -1
         self._unexplained: tuple[int, Failure] | None = None  # a failure that may not come again, with its position
         self._search: LengthSearch | None = None
-        self.known_good_keys: list[RngState] = []  # RNG states from which a draw has succeeded
+        self.good_draws: list[RngState] = []  # RNG states from which a draw has succeeded
         self.failed: list[tuple[int, Failure]] = []  # not yet reported, each with the position that it was drawn for
 
     @property
@@ -62,12 +62,12 @@ class Redraws:
         return is_random
 
     def adopt(self, probe: Probe) -> None:
-        self._progress.note(is_random=True, good_draws=probe.known_good_keys)
-        self.take_known_good_keys(probe.known_good_keys, spent=time.monotonic() - probe.began)
+        self._progress.note(is_random=True, good_draws=probe.good_draws)
+        self.take_good_draws(probe.good_draws, spent=time.monotonic() - probe.began)
 
-    def take_known_good_keys(self, known_good_keys: Sequence[RngState], spent: float = 0.0) -> None:
+    def take_good_draws(self, good_draws: Sequence[RngState], spent: float = 0.0) -> None:
         """`spent` is the time that this batch has already spent on finding the keys."""
-        self.known_good_keys = list(known_good_keys)
+        self.good_draws = list(good_draws)
         if self._search is None and self._progress.history.length is None:
             self._search = LengthSearch(self._cursor, self._progress.first_counts, self._likely_lengths())
             self._search.allow_slice(spent)
@@ -80,11 +80,11 @@ class Redraws:
     def draw_on(self, failure: Failure, batch_start: Checkpoint, doubtful: bool) -> None:
         """Go on after a failed draw. If the failure may not be the sample's, the batch's draws are redone, once."""
         progress, was_down = self._progress, False
-        while (failing := count_failing(self._cursor, self.known_good_keys)) == len(self.known_good_keys):
+        while (failing := count_failing(self._cursor, self.good_draws)) == len(self.good_draws):
             was_down = True
             self._waiting.for_storage(failure)
             self.recognise([])  # the buffer may have changed, and those draws with it
-        self.known_good_keys = self.known_good_keys[failing:] + self.known_good_keys[:failing]
+        self.good_draws = self.good_draws[failing:] + self.good_draws[:failing]
         if self._search is not None:
             self._search.is_stuck = False
         if was_down or ((doubtful or failing) and self._redone_from != batch_start.position):
@@ -124,7 +124,7 @@ class Redraws:
     def count_ahead(self) -> None:
         """Call before each pull, so that the stream's end is known by the time it is reached."""
         if self._search is not None:
-            length = self._search.look_ahead(self.known_good_keys[0], self._progress.position)
+            length = self._search.look_ahead(self.good_draws[0], self._progress.position)
             if length is not None:
                 self._progress.note(length=length)
             if length is not None or self._search.has_given_up:

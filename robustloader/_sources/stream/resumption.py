@@ -22,9 +22,7 @@ from ..._platform import generators
 from ..heartbeat import Heartbeat
 from ..spec import LoaderSpec
 from .cursor import Cursor, Finished, Slot
-from .halt import USE_GUARDED as USE_GUARDED
-from .halt import Halt as Halt
-from .halt import broken
+from .halt import USE_GUARDED, Halt, broken
 from .probe import Probe
 from .progress import Progress
 from .redraws import Redraws
@@ -170,7 +168,7 @@ class Resumption(Progress):
             with contextlib.suppress(Finished):
                 self._pull_ahead()
         if history.good_draws:
-            self.redraws.take_known_good_keys(history.good_draws)
+            self.redraws.take_good_draws(history.good_draws)
         elif history.length is None:  # finding the length needs a good draw, and a saved state has none
             generators.seed(os.getpid())  # if the search meets a crashing item, the next worker's search won't
             self.redraws.recognise([])
@@ -236,7 +234,7 @@ class Resumption(Progress):
         if self._mode == "raise":
             raise Halt(FatalError(failure.error))
         self.prepare(batch_start)
-        if self.redraws.known_good_keys:
+        if self.redraws.good_draws:
             self.redraws.draw_on(failure, batch_start, doubtful=interrupted)
             return
         spill: list[Slot] = []
