@@ -149,7 +149,7 @@ def test_five_deaths_without_progress(counter):
     tries = counter()
     loader = robust(Samples(40, {22: tries.counting(kill_self)}), **OPTIONS)
     seen = []
-    with pytest.raises(WorkerDied, match=r"SIGKILL.*5 times running"):
+    with pytest.raises(WorkerDied, match=r"SIGKILL.*5 times in a row"):
         seen.extend(loader)
     assert (len(seen), tries.value, len(loader.health.quarantine)) == (5, 5, 0)
 

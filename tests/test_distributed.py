@@ -212,8 +212,8 @@ def test_a_hydra_application_under_fabric(program):
 
 
 SPARED = """
-    from robustloader._ranks import lookout
-    lookout._STUCK_FOR = 2.0  # the rule is the same on a shorter clock
+    from robustloader._ranks import failure_watcher
+    failure_watcher._STUCK_FOR = 2.0  # the rule is the same on a shorter clock
     dist.init_process_group("gloo")
     rank = dist.get_rank()
 """

@@ -246,7 +246,7 @@ def test_a_sigkill_whose_cause_cannot_be_proved(evidence, container):
         container.write({"proc/vmstat": "oom_kill 5"})
     die = (lambda: container.oom_kill("proc/vmstat")) if evidence == "host" else kill_self
     loader = robust(Samples(12, {6: die}), **container.options)
-    with pytest.raises(WorkerDied, match="can't be proved") as caught:
+    with pytest.raises(WorkerDied, match="The sender is unknown") as caught:
         list(loader)
     assert ("probably" in str(caught.value)) == (evidence == "host") and not loader.health.quarantine
     assert "from 0 MiB" not in str(caught.value)

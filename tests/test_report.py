@@ -46,6 +46,9 @@ def test_a_run_that_ended_well(job):
     job(Samples(40, {1: fail, 9: fail}))
     report = job(Samples(40, {2: fail, 7: segfault}), rank=3, num_workers=1)
     assert report["outcome"] == "survived" and "this sample is broken" in report["likely_cause"]
+    assert report["likely_cause"].startswith(
+        "The run finished. 3 samples (1-2, 9) could not be loaded and were replaced."
+    )
     assert "robustloader scan" in report["advice"]
     assert [(each["title"], each["count"], each["ranks"]) for each in report["incidents"][:3]] == [
         ("worker died (crash)", 4, [3]),
@@ -66,7 +69,7 @@ def test_a_run_that_ended_well(job):
 def test_a_loaders_failure_is_named_with_what_to_do(job, dataset, options, cause, advice):
     report = job(dataset, **options)
     assert report["outcome"] == "failed" and cause in report["likely_cause"] and advice in report["advice"]
-    assert job(Samples())["likely_cause"] == report["likely_cause"] + " 1 later run had no such end."
+    assert job(Samples())["likely_cause"] == report["likely_cause"] + " 1 later run did not fail."
 
 
 def test_a_killed_trainer_and_whether_memory_ran_out(job, tmp_path, monkeypatch):

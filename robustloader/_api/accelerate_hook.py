@@ -1,4 +1,4 @@
-"""Keeping the protection through Accelerate, which builds a plain torch loader from a loader's arguments."""
+"""Keeps a loader protected under Accelerate, which would rebuild it as a plain torch DataLoader."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _TorchLoader: Any = torch.utils.data.DataLoader
 
 
 class _Builder(type):
-    """Makes a class that passes for torch's DataLoader, but builds ours from our arguments."""
+    """Metaclass of a stand-in for torch's DataLoader, which builds a robustloader when given a tagged `timeout`."""
 
     def __instancecheck__(cls, instance: Any) -> bool:
         return isinstance(instance, _TorchLoader)
@@ -28,12 +28,12 @@ class _Builder(type):
         if not isinstance(tag, Tagged) or tag.options is None:
             return _TorchLoader(*args, **kwargs)
         loader = tag.loader_class(*args, **kwargs, **tag.options)
-        tag_loader(loader, tag.health)  # its dataset may be a shard of the first one's
+        tag_loader(loader, tag.health)  # the new loader's dataset may be a shard of the original's
         return loader
 
 
 def hook_if_imported() -> None:
-    """Called when Accelerate reads a loader's `timeout`, which it does just before it builds."""
+    """Install the stand-in. Called when Accelerate reads a loader's `timeout`, just before it rebuilds the loader."""
     module: Any = sys.modules.get("accelerate.data_loader")
     if module is None or isinstance(getattr(module, "DataLoader", None), _Builder):
         return

@@ -1,4 +1,4 @@
-"""A ready `validate` function."""
+"""A ready-made `validate` function."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`loader.health`: a user's view of the ledger."""
+"""`loader.health`: the public view of a `LoaderState`."""
 
 from __future__ import annotations
 
@@ -46,12 +46,12 @@ class Health:
 
     @property
     def restarts(self) -> int:
-        """The workers started in place of another, over the loader's life."""
+        """How many workers have been restarted over the loader's life."""
         return self._loader_state.processes.restarts
 
     @property
     def worker_pids(self) -> list[int]:
-        """By worker id. Empty while no workers are running."""
+        """The workers' pids, indexed by worker id. Empty while no workers are running."""
         return self._loader_state.processes.worker_pids
 
     @property

@@ -42,10 +42,11 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         on_event: Called in the trainer with each event.
     """
 
-    # `wrap` sets these on the class that it makes: the options, and their names that the subclass uses itself.
+    # `wrap` sets these on the class that it creates: the options, and the option names that the wrapped subclass
+    # already uses for attributes of its own.
     _wrapped_with: Protection | None = None
     _foreign_names: frozenset[str] = frozenset()
-    _wrapped_tag: Any = None  # and its health, for an `__init__` that doesn't pass `timeout` on
+    _wrapped_tag: Any = None  # carries `health`, in case the subclass's `__init__` drops `timeout`
 
     on_error: str
     max_bad: float | None
@@ -94,20 +95,20 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         }
         check_options("DataLoader", options)
         wrapped = self._wrapped_with
-        if wrapped is not None:  # a framework is rebuilding it
+        if wrapped is not None:  # a framework is rebuilding a wrapped loader
             options = {name: value for name, value in wrapped.options().items() if name not in self._foreign_names}
-        vars(self).update(options)  # frameworks rebuild a loader from the attributes named as its arguments are
+        vars(self).update(options)  # frameworks rebuild a loader from attributes named after its arguments
         super().__init__(dataset, *args, **kwargs)
         inherited = inherited_health(vars(self)["timeout"], self.dataset)
         tag_loader(self, inherited or inherited_health(self._wrapped_tag, self.dataset) or self.health)
 
     @staticmethod
     def _public_class() -> type:
-        """What a framework builds in place of this loader, whose own class may take other arguments."""
+        """The class that a framework should rebuild this loader as. A subclass may take other arguments."""
         return DataLoader
 
     def _protection(self) -> Protection:
-        """The defaults serve a subclass that calls torch's `__init__` and not this one."""
+        """The current options. The defaults apply if a subclass calls torch's `__init__` and skips this class's."""
         own = {
             name: vars(self)[name] for name in OPTION_NAMES if name in vars(self) and name not in self._foreign_names
         }
@@ -122,7 +123,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     @property
     def timeout(self) -> Any:
         if not sys._getframe(1).f_globals.get("__name__", "").startswith("accelerate."):
-            return vars(self)["timeout"] + 0  # the number alone, which a user may put in a checkpoint
+            return vars(self)["timeout"] + 0  # a plain number, without the tag: a user may put it in a checkpoint
         hook_if_imported()
         facts = {"options": self._protection().options(), "loader_class": self._public_class()}
         return tagged(vars(self)["timeout"], self.health, self.dataset, **facts)
@@ -143,7 +144,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     def multiprocessing_context(self, context: Any) -> None:
         twin = sys.modules.get("multiprocess.context")
         if twin is not None and isinstance(context, twin.BaseContext):
-            context = context.get_start_method()  # its pickling is used whenever it is needed
+            context = context.get_start_method()  # multiprocess's pickler is used anyway whenever it is needed
         _TORCHS_CONTEXT.fset(self, context)
 
     def _get_iterator(self) -> LoaderIterator:

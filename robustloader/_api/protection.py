@@ -1,4 +1,4 @@
-"""A loader's options and health as one value, and how that reaches the loaders that frameworks rebuild."""
+"""A loader's options and health as one value, and how they reach the loaders that frameworks rebuild."""
 
 from __future__ import annotations
 
@@ -44,15 +44,15 @@ def check_options(function: str, options: dict[str, Any]) -> None:
 
 
 class Tagged:
-    """A loader's `timeout`, which is the number that it was and also says where it came from.
+    """A loader's `timeout`: still a number, but also carrying the loader's health and options.
 
-    Lightning and Accelerate make a new loader from the old one's arguments, and pass this one on unread.
+    Lightning and Accelerate build a new loader from the old one's arguments, and pass `timeout` on unchanged.
     """
 
     health: Health
     dataset_id: int
     options: dict[str, Any] | None = None
-    loader_class: Any = None  # to rebuild it as
+    loader_class: Any = None  # the class to rebuild the loader as
 
 
 class _TaggedInt(Tagged, int):
@@ -70,12 +70,15 @@ def tagged(timeout: Any, health: Health, dataset: Any, **more: Any) -> Any:
 
 
 def inherited_health(timeout: Any, dataset: Any) -> Health | None:
-    """A quarantine holds for one dataset only, and a user may pass a timeout on for its value alone."""
+    """The health that `timeout` carries, if it is for the same dataset.
+
+    A quarantine is valid for one dataset only, and a user may reuse a timeout just for its value.
+    """
     return timeout.health if isinstance(timeout, Tagged) and timeout.dataset_id == id(dataset) else None
 
 
 def tag_loader(loader: Any, health: Health) -> None:
-    """Call once torch's `__init__` has run."""
+    """Attach `health` to the loader and to its `timeout`. Call this after torch's `__init__`."""
     state = vars(loader)
     state["health"] = health
     state["timeout"] = tag = tagged(state["timeout"], health, loader.dataset)
@@ -86,7 +89,7 @@ def tag_loader(loader: Any, health: Health) -> None:
 
 
 def _takes_timeout_by_keyword(loader: Any, positional: tuple[Any, ...]) -> bool:
-    """Only torch's own signature and ours are known to pass it on."""
+    """Only torch's `__init__` and ours are known to accept `timeout` and pass it on."""
     owner = next(kind for kind in type(loader).__mro__ if "__init__" in vars(kind))
     return owner.__module__.partition(".")[0] in ("torch", "robustloader") and len(positional) <= _TIMEOUT_POSITION
 

@@ -28,10 +28,10 @@ class StatefulDataLoader(DataLoader[_T_co]):
     """A DataLoader that can be saved in mid-epoch and resumed, bit for bit, in another process."""
 
     _epoch_position: EpochPosition | None = None
-    _loaded: dict[str, Any] | None = None  # a state whose epoch the next `iter()` goes on with
+    _loaded: dict[str, Any] | None = None  # a loaded state, which the next `iter()` resumes
 
     def state_dict(self) -> dict[str, Any]:
-        """As of the last delivered batch."""
+        """The loader's state as of the last delivered batch."""
         if self._loaded is not None:
             return dict(self._loaded)
         mark = self._epoch_position
@@ -82,7 +82,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
             if own["dataset kind"] == "stream":
                 raise ValueError(f"{origin}, and a stream's position holds for one rank only. Save each rank's state.")
             logger.warning(
-                "%s. It goes on from the same step, but without its own augmentation and quarantine.", origin
+                "%s. It resumes at the same step, but its own random state and quarantine are not restored.", origin
             )
 
     def _shape(self) -> dict[str, Any]:
@@ -129,15 +129,16 @@ class StatefulDataLoader(DataLoader[_T_co]):
 
 
 def _is_over(state: dict[str, Any]) -> bool:
-    """Whether a framework means the next `iter()` for a new epoch, though it never saw StopIteration.
+    """Whether the framework has finished the saved epoch, although it never saw StopIteration.
 
-    Accelerate says so in the state. Lightning stops at a length or a limit of its own, and only its
-    loop, which is the caller, knows that it has.
+    Accelerate records this in the state. Lightning stops at a length or a limit of its own, which only its loop
+    knows, so the loop is looked up on the call stack.
     """
     for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), 5):
         if "lightning" in frame.f_globals.get("__name__", "").partition(".")[0]:
             with contextlib.suppress(KeyError, AttributeError):
                 loop = frame.f_locals["self"].epoch_loop
-                moves_on = hasattr(loop, "restarted_on_train_batch_end")  # before 2.5 it asks the old epoch for more
+                # Before 2.5, Lightning asks the old epoch for more batches.
+                moves_on = hasattr(loop, "restarted_on_train_batch_end")
                 return moves_on and bool(loop.batch_progress.is_last_batch)
     return bool(state.get("_iterator_finished"))

@@ -72,7 +72,7 @@ def _install() -> None:
 
     @functools.wraps(iterate)
     def iterate_protected(self: Any) -> Any:
-        if not _in_force:  # someone kept this function
+        if not _in_force:  # the patch was undone, but a caller kept a reference to this function
             return iterate(self)
         options = {name: value for each in _in_force for name, value in each._options.items()}
         return LoaderIterator(self, Protection(**options, health=self.health))

@@ -12,10 +12,10 @@ _named: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def can_protect(loader: Any, by_patch: bool) -> bool:
-    """If not, a warning names the class, once."""
+    """Whether the loader can be protected. If it can't, a warning names its class, once."""
     kind = type(loader)
     theirs = [each for each in kind.__mro__ if not each.__module__.startswith(("torch.", "robustloader.", "builtins"))]
-    # A call that names torch's class skips the one that `wrap` puts in between.
+    # An explicit `DataLoader.method(self)` call bypasses the base class that `wrap` inserts; `super()` doesn't.
     ways_up = {"super", "DataLoader"} if by_patch else {"super"}
     is_bound = not by_patch and any(map(inspect.isgenerator, vars(loader).values()))
     if not is_bound and all(_defers_to_torch(each, ways_up) for each in theirs):
@@ -31,7 +31,10 @@ def can_protect(loader: Any, by_patch: bool) -> bool:
 
 
 def _defers_to_torch(kind: type, ways_up: set[str]) -> bool:
-    """Going by the names that its code uses. timm, for one, has called `__iter__` from `__init__`."""
+    """Whether the class iterates through torch's code, judged by the names that its methods use.
+
+    All methods count: timm, for one, has called `__iter__` from `__init__`.
+    """
     uses = {name: _names_in(method) for name, method in vars(kind).items()}
     if "_get_iterator" in uses and not ("_get_iterator" in uses["_get_iterator"] and uses["_get_iterator"] & ways_up):
         return False

@@ -30,12 +30,8 @@ def wrap(loader: Any, **options: Any) -> Any:
     if not can_protect(loader, by_patch=False):
         return loader
     state = {**vars(loader), "_iterator": None}
-    for name in (
-        "_live_iterators",
-        "_epoch_position",
-        "__pl_saved_args",
-        "__pl_saved_kwargs",
-    ):  # these are the original's
+    # These attributes belong to the original loader alone.
+    for name in ("_live_iterators", "_epoch_position", "__pl_saved_args", "__pl_saved_kwargs"):
         state.pop(name, None)
     own = () if isinstance(loader, DataLoader) else [name for name in OPTION_NAMES if hasattr(loader, name)]
     twin = _blank(kind, protection, frozenset(own) | getattr(loader, "_foreign_names", frozenset()))
@@ -45,13 +41,16 @@ def wrap(loader: Any, **options: Any) -> Any:
     if twin._wrapped_with is not None:
         type(twin)._wrapped_tag = vars(twin)["timeout"]
     for name, value in state.items():
-        if isinstance(value, torch_internals.BaseIterator):  # it keeps one iterator for all its epochs
+        if isinstance(value, torch_internals.BaseIterator):  # the loader keeps one iterator for all its epochs
             vars(twin)[name] = _TorchLoader.__iter__(twin)
     return twin
 
 
 def _blank(kind: type, protection: Protection, foreign_names: frozenset[str]) -> Any:
-    """A subclass gets a class of its own that holds the options, since its `__init__` may not take them."""
+    """An uninitialised loader.
+
+    A user's subclass is subclassed again to hold the options, since its `__init__` may not accept them.
+    """
     if kind is _TorchLoader or (issubclass(kind, DataLoader) and kind.__module__.startswith("robustloader.")):
         return object.__new__(DataLoader if kind is _TorchLoader else kind)
 
@@ -64,7 +63,7 @@ def _blank(kind: type, protection: Protection, foreign_names: frozenset[str]) ->
 
 
 def _wrap_inside(holder: Any, options: dict[str, Any]) -> Any:
-    """For an object around one loader, such as timm's PrefetchLoader or what Fabric or Accelerate returns."""
+    """Wrap the one loader inside an object such as timm's PrefetchLoader, or what Fabric or Accelerate returns."""
     inner = [name for name, value in getattr(holder, "__dict__", {}).items() if isinstance(value, _TorchLoader)]
     if len(inner) != 1:
         raise TypeError(f"wrap needs a torch DataLoader, or an object that holds one, not {type(holder).__name__}")

@@ -1,6 +1,6 @@
-"""A digest of what an object holds, which is the same in every process and reads no file's content.
+"""A digest of an object's attributes. It is the same in every process, and reads no file's content.
 
-Whatever it holds counts, but for what can't name data: generators, locks, counts of epochs.
+Everything counts except values that can't identify data: random generators, locks and epoch counters.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ import torch
 ARRAYS = (np.ndarray, torch.Tensor)
 _ITEMS_READ = 256  # of a container, spread evenly over it
 _MOST_VALUES = 20_000
-_VALUES_IN_AN_ARRAY = 30  # take as long as reading it does
+_VALUES_IN_AN_ARRAY = 30  # reading an array costs about as much as this many values
 _DEEPEST = 12
 _OPAQUE = ("multiprocessing", "multiprocess", "threading", "logging", "random", "queue", "concurrent", "_io")
 _FILE_MAPPING = re.compile(
@@ -35,7 +35,7 @@ _FILE_MAPPING = re.compile(
 
 def attributes_of(value: Any) -> dict[str, Any]:
     found = {}
-    with contextlib.suppress(AttributeError, TypeError):  # past any __getattr__ of its own
+    with contextlib.suppress(AttributeError, TypeError):  # bypasses the object's own __getattr__
         found.update(object.__getattribute__(value, "__dict__"))
     for kind in type(value).__mro__:
         for name, member in vars(kind).items() if "__slots__" in vars(kind) else ():
@@ -71,7 +71,7 @@ def _spread(length: int) -> slice:
 
 class Digester:
     def digest(self, values: Iterable[Any]) -> str:
-        """Breadth first, so that one large attribute can't use up what the others need."""
+        """Walks breadth first, so that one large attribute can't use up the whole limit on values."""
         digest = hashlib.blake2b(digest_size=6)
         waiting = deque((value, 0) for value in values)
         seen: dict[int, Any] = {}
@@ -84,14 +84,17 @@ class Digester:
                 text, parts = type(value).__name__, []
             digest.update(f"{len(parts)} {len(text)} {text}".encode(errors="backslashreplace"))
             if parts and depth < _DEEPEST and spent < _MOST_VALUES and id(value) not in seen:
-                if not isinstance(value, tuple):  # whether equal ones are one object is up to the interpreter
+                if not isinstance(value, tuple):  # the interpreter may or may not share equal tuples
                     seen[id(value)] = value
                 waiting.extend((part, depth + 1) for part in parts)
                 spent += sum(_VALUES_IN_AN_ARRAY if issubclass(type(part), ARRAYS) else 1 for part in parts)
         return digest.hexdigest()
 
     def place_in_file(self, array: Any) -> tuple[str, int] | None:
-        """For a mapped array. Reading a damaged one would end the trainer with SIGBUS."""
+        """The file and offset of a memory-mapped array, or None.
+
+        Such an array is never read, since a damaged file would kill the trainer with SIGBUS.
+        """
         address = array.data_ptr() if isinstance(array, torch.Tensor) else array.ctypes.data
         starts, mappings = self._file_mappings
         at = bisect.bisect(starts, address) - 1
@@ -112,7 +115,7 @@ class Digester:
         return [int(each[0], 16) for each in found], [(int(end, 16), path, int(at, 16)) for _, end, at, path in found]
 
     def _take_apart(self, value: Any) -> tuple[str, list[Any]]:
-        """Text that is the same in every process, and the values inside."""
+        """A description of the value that is the same in every process, and the values that it contains."""
         kind = type(value)
         if issubclass(kind, np.generic):
             return repr(value.item()), []
@@ -128,7 +131,7 @@ class Digester:
             return str(len(value)), [*value[_spread(len(value))], *value[-1:]]
         if issubclass(kind, dict):
             return str(len(value)), list(itertools.islice(value.items(), 0, None, _spread(len(value)).step))
-        if issubclass(kind, (set, frozenset)):  # whose order differs between processes
+        if issubclass(kind, (set, frozenset)):  # a set's order differs between processes
             members = sorted(repr(member) for member in value if isinstance(member, (str, int, os.PathLike)))
             return str(len(value)), members[_spread(len(members))]
         return _take_object_apart(value)

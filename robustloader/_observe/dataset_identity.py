@@ -1,6 +1,6 @@
-"""Telling, in another process and without loading a sample, whether a dataset or a sample is the same one.
+"""Recognises a dataset or a sample in a later run, without loading any sample.
 
-A false "no" costs two workers for each deadly sample, and a false "yes" would keep a good sample out.
+Missing a match costs two workers for each sample that kills them. A false match would exclude a good sample.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _TIME_TO_STAT = 2.0
 
 
 class DatasetIdentity:
-    """The dataset behind any Subsets, which is where the keys of all its splits mean the same."""
+    """Identifies the dataset underneath any Subsets, so that all its splits share one set of keys."""
 
     def __init__(self, dataset: Any) -> None:
         dataset, self._indices = unwrap_subsets(dataset)
@@ -51,7 +51,11 @@ class DatasetIdentity:
         return underlying_key(self._indices, loaders_key)
 
     def loaders_keys(self, wanted: dict[Hashable, Any]) -> list[tuple[Any, Hashable]]:
-        """`wanted` has keys by identity. Gives each key of the loader that leads to one, and that identity."""
+        """Map the dataset's keys back to the loader's.
+
+        `wanted` holds dataset keys by identity. Returns each loader key that leads to one of them, with that
+        identity.
+        """
         pairs = [(key, identity) for identity, key in wanted.items()]
         for indices in reversed(self._indices if wanted else []):
             found = {identify(key): identity for key, identity in pairs}
@@ -62,9 +66,9 @@ class DatasetIdentity:
         return pairs
 
     def stamp(self, key: Any) -> str | None:
-        """Of what the dataset lists under this key, and of the size and time of the files named there.
+        """A digest of the dataset's entries for this key, and of the size and mtime of the files that they name.
 
-        None if the storage doesn't answer: what hung a worker must not hang the trainer.
+        None if the storage doesn't respond: a file that hung a worker must not hang the trainer.
         """
         stamps: list[str] = []
         if not self._storage_hangs:
@@ -90,7 +94,7 @@ class DatasetIdentity:
         return self._digester.digest([listed, list(map(state_of_file, paths))])
 
     def _entry_in(self, column: Any, key: Any, length: int | None) -> Any:
-        """Raises unless it has an entry for each sample."""
+        """The column's entry for this key. Raises unless the column has one entry for each sample."""
         if type(column) is dict:
             return column[key]
         is_table = type(column).__module__.startswith("pandas.")
@@ -126,7 +130,7 @@ def _is_a(kind: Any, dataset: Any) -> bool:
 
 
 def _holders_of(dataset: Any, key: Any, depth: int) -> Iterator[tuple[Any, Any]]:
-    """The dataset and those inside it that may list the sample, each with its key there."""
+    """The dataset and the datasets that it wraps, each with the sample's key in that dataset."""
     inner = []
     with contextlib.suppress(Exception):
         if _is_a(Subset, dataset):
@@ -151,7 +155,7 @@ def _paths_in(value: Any, depth: int) -> Iterator[str]:
 
 
 def _surroundings(dataset: Any, length: int | None) -> Iterator[Any]:
-    """The folders and lists of samples that its code takes from its class, a closure or its module."""
+    """The folders and sample lists that the dataset's code reads from its class, a closure or its module."""
     method = getattr(type(dataset), "__iter__" if isinstance(dataset, IterableDataset) else "__getitem__", None)
     if not isinstance(method, types.FunctionType):
         return

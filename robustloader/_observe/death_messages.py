@@ -1,4 +1,4 @@
-"""Words for what happened to a process, and for what to do about it."""
+"""Messages that say what happened to a process, and what to do about it."""
 
 from __future__ import annotations
 
@@ -24,30 +24,36 @@ ONLY_NEW_WORKERS_FAIL = (
 )
 _DOING = {
     Phase.STARTING: " while starting",
-    Phase.BATCH: " in a step that takes the whole batch",
+    Phase.BATCH: " while collating or loading a whole batch",
     Phase.KNOWN_GOOD: " on a sample that had loaded before",
 }
 
 
 def describe(death: Death) -> str:
-    return f"the worker (pid {death.pid}) {death.how}{_DOING.get(death.phase, '')}"
+    return f"the worker (pid {death.pid}) {_how(death, _DOING.get(death.phase, ''))}"
+
+
+def _how(death: Death, clause: str) -> str:
+    """`death.how` with a clause added to its first sentence."""
+    first, stop, rest = death.how.partition(". ")
+    return f"{first}{clause}{stop}{rest}"
 
 
 def failure_of(death: Death, again: bool = True) -> Failure:
-    summary = f"the worker {death.how}" + ", and not for the first time on this sample" * again
+    summary = "the worker " + _how(death, ", and not for the first time on this sample" * again)
     error = WorkerDied(f"{summary}\n{death.stack}".rstrip())
     traceback = death.stack or "The worker left no stack."
     return Failure(death.reason or "crash", summary, traceback, f"{death.reason} {death.place}", PickledError(error))
 
 
 def interruption(summary: str) -> Failure:
-    """For the end of a process that no sample caused."""
+    """The failure for a process death that no sample caused."""
     return Failure("crash", summary, "", "interruption", PickledError(WorkerDied(summary)))
 
 
 def final_error(origin: str, death: Death, verdict: Verdict, may_be_the_fork: bool) -> WorkerDied:
     if verdict is Verdict.CANNOT_START:
-        why = "It did so twice, before any sample: look at worker_init_fn and the dataset's __iter__."
+        why = "This happened twice before any sample was loaded: check worker_init_fn and the dataset's __iter__."
     elif verdict is Verdict.NOTHING_LOADS:
         why = (
             f"Different samples ended at this line before any batch was done, so they are not to blame: {death.place}."
@@ -58,7 +64,7 @@ def final_error(origin: str, death: Death, verdict: Verdict, may_be_the_fork: bo
             "stays held: use one that the kernel releases, such as fcntl.flock."
         )
     else:
-        why = f"It has died {DEATHS_WITHOUT_PROGRESS} times running with no progress."
+        why = f"It has died {DEATHS_WITHOUT_PROGRESS} times in a row without making progress."
         if death.reason is None:
             why += " Check dmesg for a lack of memory, and what else kills processes here, such as earlyoom."
     if death.reason == "memory":
@@ -69,7 +75,7 @@ def final_error(origin: str, death: Death, verdict: Verdict, may_be_the_fork: bo
 
 
 def fork_hint(death: Death) -> str:
-    """For a death in a forked worker before any batch is done."""
+    """Advice for a forked worker that hung before any batch was finished."""
     return (
         f" No batch is done yet, and it hung at {death.place}. {_SPAWN}"
         if death.reason == "hang" and death.stack
@@ -88,7 +94,7 @@ def describe_stall(stall: Stalled, may_be_the_fork: bool) -> str:
 
 
 def describe_supervisor(pid: int, status: int | None) -> str:
-    """`status` is None if it is still there."""
+    """`status` is None if the supervisor is still running."""
     if status is None:
         return f"the supervisor (pid {pid}) stopped responding"
     how = f"was killed by {descriptions.signal_name(-status)}" if status < 0 else f"exited with status {status}"

@@ -1,4 +1,4 @@
-"""One epoch in the logbook."""
+"""One epoch's entries in the event log."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ def begin_epoch_log(
     reporter: Reporter,
     has_new_workers: bool,
 ) -> EpochLog | None:
-    """Persistent workers go on with the dataset as it was."""
+    """Start logging an epoch, if there is a log folder.
+
+    The dataset is identified again only for new workers, since persistent ones keep their old copy of it.
+    """
     event_log = reporter.event_log = _event_log_for(
         loader_state, log_dir, dataset, torch_internals.rank(), has_new_workers
     )
@@ -64,7 +67,7 @@ class EpochLog:
         self._loader_state = loader_state
         self._reporter = reporter
         self._epoch = loader_state.epochs
-        # It gets no reporter, whose `on_event` may refer to the loader and would keep it alive.
+        # The finalizer must not hold the reporter, whose `on_event` may refer to the loader and keep it alive.
         self._finalizer = weakref.finalize(iterator, _end_unattended, event_log, self._epoch, os.getpid())
 
     def catch_up(self, waiting: float = 0.0) -> None:

@@ -9,7 +9,7 @@ from .._core.text import duration
 
 
 def fit_to_raise(error: BaseException, may_stop: bool = False) -> BaseException:
-    """As themselves, StopIteration would end the epoch and SystemExit the program, without a word."""
+    """Wrap StopIteration and SystemExit, which would otherwise silently end the epoch or the program."""
     if isinstance(error, Exception) and (may_stop or not isinstance(error, StopIteration)):
         return error
     stand_in = RemoteError(f"loading raised {type(error).__name__}:\n{format_error(error)}")

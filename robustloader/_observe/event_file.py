@@ -15,10 +15,10 @@ from .json_lines import Damaged, Problem, Refused, field
 
 FORMAT, VERSION = "robustloader.events", 1
 PART_BYTES = 4 << 20
-LATEST_PARTS = 3  # are kept, besides the first
+LATEST_PARTS = 3  # the parts that are kept, besides the first
 NO_KEY: Any = object()
 _LONGEST_TEXT = 8000
-_LINES_TO_TELL = 20  # whether a file is someone else's
+_LINES_TO_TELL = 20  # unreadable lines at the start, after which a file is taken not to be an event log
 _YEAR_3000 = 32503680000
 
 
@@ -35,7 +35,10 @@ class Entry(NamedTuple):
 
 
 class Series:
-    """Numbered files. No descriptor is held between lines, so a fork or a crash finds nothing open."""
+    """A rotating series of numbered files.
+
+    No descriptor stays open between writes, so a fork or a crash is harmless.
+    """
 
     def __init__(self, stem: str) -> None:
         self._stem = stem
@@ -56,7 +59,7 @@ class Series:
                 try:
                     while line:
                         line = line[file.write(line) :]
-                except OSError:  # half a line would spoil the next, once the disk has room again
+                except OSError:  # a partial line would corrupt the next one, once the disk has room again
                     file.truncate(start)
                     raise
                 self._size = file.tell()
@@ -66,7 +69,7 @@ class Series:
 
 
 class Writer:
-    """Routine entries have a series of their own, so that a month of them pushes out no incident."""
+    """Writes routine entries and incidents to separate series, so that routine ones never rotate an incident away."""
 
     def __init__(self, folder: str, rank: int) -> None:
         token = os.urandom(4).hex()  # hosts and containers share names and pids
@@ -103,7 +106,7 @@ def storable(value: Any) -> Any:
 
 def read(path: str, on_problem: Callable[[Problem], None]) -> Iterator[Entry]:
     """The entries that can be read, in bounded memory."""
-    held: list[Problem] | None = []  # until it is known to be an event log
+    held: list[Problem] | None = []  # problems are held back until the file is known to be an event log
     try:
         for number, text in json_lines.read(path):
             try:
@@ -152,7 +155,7 @@ def _entry_of(record: dict[str, Any]) -> Entry:
 
 
 def number_in(details: dict[str, Any], name: str) -> float | None:
-    """Details may grow, so the reader doesn't check them."""
+    """A detail as a number, or None. `read` doesn't validate details, since later releases may add to them."""
     value = details.get(name)
     return float(value) if isinstance(value, (int, float)) and 0 <= value < 1e19 else None
 

@@ -1,4 +1,4 @@
-"""What a loader writes to its log folder, and when. No failure to write stops it."""
+"""What a loader writes to its log folder, and when. A failed write never stops the loader."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from .quarantine_store import QuarantineStore, Say
 
 _ROUTINE = frozenset({"begin", "vitals", "end", "resumed", "exit", "substitute", "skip", "resample"})
 _VITALS_INTERVALS = (1.0, 60.0)
-_VITALS_AGE_SHARE = 0.005  # of the run so far, between two
+_VITALS_AGE_SHARE = 0.005  # the interval between two vitals entries, as a share of the run's age
 
 
 class Progress(Protocol):
@@ -35,7 +35,7 @@ class Progress(Protocol):
 
 
 class _Folder:
-    """As one process has it, for all of its loaders."""
+    """One process's handle on a log folder, shared by all its loaders."""
 
     def __init__(self, path: str, rank: int) -> None:
         self.born = time.monotonic()
@@ -47,7 +47,7 @@ class _Folder:
         self._writer = Writer(path, rank)
         self._has_warned = self._has_exited = False
         atexit.register(self._note_exit)
-        if multiprocessing.parent_process() is not None:  # which may end without running atexit
+        if multiprocessing.parent_process() is not None:  # a multiprocessing child may exit without running atexit
             multiprocessing.util.Finalize(None, self._note_exit, exitpriority=0)
             exit_error.watch_this_child()
 
@@ -62,12 +62,12 @@ class _Folder:
         if not self._has_warned:
             self._has_warned = True
             logging.getLogger("robustloader").warning(
-                "rank %d: can't write to the log folder %s (%s). Loading goes on, and this is said once.",
+                "rank %d: can't write to the log folder %s (%s). Loading continues; this warning is not repeated.",
                 *(self._rank, one_line(self._path), show_error(error)),
             )
 
     def _note_exit(self) -> None:
-        """A log without this was ended by a signal."""
+        """Log the exit. The report takes a log with no "exit" entry to mean that the process was killed."""
         if self._has_exited or os.getpid() != self._pid:
             return
         self._has_exited = True
@@ -97,7 +97,7 @@ class EventLog:
         self._counted = (time.monotonic(), loader_state.batches, loader_state.wait_seconds)
         self._next_vitals = time.monotonic() + _VITALS_INTERVALS[0]
         self._has_vitals = False
-        self._raised_at: int | None = None  # the count of batches then, until there is another
+        self._raised_at: int | None = None  # the batch count at the last error, until the next batch
 
     def write(self, kind: str, message: str = "", worker: int | None = None, key: Any = NO_KEY, **details: Any) -> None:
         self.folder.write(Entry(time.time(), kind, self._rank, worker, key, message, details, loader=self._name))
@@ -117,7 +117,7 @@ class EventLog:
             self.write("raised", f"rank {self._rank}: the loader raised {show_error(error)}", **details_of(error))
 
     def catch_up(self, loader_state: Progress, budget: int | None, say: Say, waiting: float = 0.0) -> None:
-        """Do what is due. `waiting` is the part of the present wait that the ledger hasn't yet counted."""
+        """Write whatever is due. `waiting` is the part of the current wait that `loader_state` hasn't yet counted."""
         now = time.monotonic()
         if self._raised_at is not None and loader_state.batches > self._raised_at:
             self._raised_at = None
@@ -125,9 +125,8 @@ class EventLog:
         if vitals_are_due := now >= self._next_vitals:
             self._write_vitals(loader_state, budget, waiting)
         self.store.check_keys(loader_state.latest_good, say)
-        if (
-            loader_state.quarantine.changes or vitals_are_due
-        ) and now >= self.store.next_save:  # the folder may be gone
+        # Saving with each vitals entry also restores the quarantine if the folder has been deleted.
+        if (loader_state.quarantine.changes or vitals_are_due) and now >= self.store.next_save:
             self.store.save(say)
 
     def before_stopping(self, loader_state: Progress, budget: int | None, failed: bool) -> None:

@@ -1,4 +1,4 @@
-"""Recording what became of a batch's bad samples: in the quarantine, the counts and the log."""
+"""Records a batch's bad samples in the quarantine, the counters and the log."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from .._core.text import show_key
 from .loader_state import LoaderState
 from .reporter import Reporter
 
-KNOWN = ", known"  # ends the kind of a failure that is recalled, not met
-NEIGHBOUR: Any = object()  # in place of the key of a substitute that has none
+KNOWN = ", known"  # suffix of `Failure.kind` when the failure comes from the quarantine, not from a new attempt
+NEIGHBOUR: Any = object()  # stands for the key of a substitute that has no key
 RESAMPLED: Any = object()  # likewise, for a random sampler's item that was drawn again
 
 
@@ -32,7 +32,10 @@ class Incidents:
         stand_ins: dict[int, Any] | None,
         is_keyed_by_position: Callable[[Failure], bool],
     ) -> int:
-        """With no `stand_ins`, the batch isn't delivered. Returns the lost draws, less any accepted ones."""
+        """Returns how many samples were substituted or skipped, not counting accepted ones.
+
+        `stand_ins` is None if the batch isn't delivered.
+        """
         has_substituted, lost = False, 0
         for position, failure in failures.items():
             key = task.keys[position]
@@ -61,7 +64,7 @@ class Incidents:
         return lost
 
     def _admit(self, key: Any, failure: Failure, positional: bool) -> bool:
-        """Whether it is news."""
+        """Quarantine the sample. Returns whether the failure is new and should be reported."""
         if failure.kind.endswith(KNOWN):
             return False
         own_key = self._reporter.dataset_key(key)

@@ -1,4 +1,4 @@
-"""A sample's key as JSON, where JSON can name the same sample."""
+"""Converts a sample's key to and from JSON, if it survives the round trip."""
 
 from __future__ import annotations
 

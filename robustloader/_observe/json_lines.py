@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import itertools
 import json
@@ -42,15 +41,15 @@ class Refused(Exception):
 
 
 def dump(record: Any) -> str:
-    """Letters of any script stay readable, and what a terminal would act on is escaped."""
+    """One line of JSON. Non-ASCII letters stay readable, and control characters are escaped."""
     text = json.dumps(record, ensure_ascii=False, allow_nan=False)
     return text if text.isprintable() else "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in text)
 
 
 def read(path: str, is_appended_to: bool = True) -> Iterator[tuple[int, str]]:
-    """The numbered lines, less blank ones. One that is too long comes in part.
+    """The non-blank lines, with their numbers. A line that is too long is truncated.
 
-    In a file that is appended to, a last line that is cut off is no fault, and is left out.
+    If the file is appended to, an incomplete last line is normal, and is skipped.
     """
     try:
         if not os.path.isfile(path):  # opening a pipe would block
@@ -72,7 +71,9 @@ def read(path: str, is_appended_to: bool = True) -> Iterator[tuple[int, str]]:
 
 
 def _as_text(raw: io.BufferedReader) -> io.TextIOWrapper:
-    if raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):  # as PowerShell and Notepad can save it
+    # PowerShell and Notepad can save UTF-16. Only a byte-order mark counts: from more than two bytes, or without
+    # a mark, `detect_encoding` would take a UTF-8 file that starts with zeroed bytes for UTF-16 or UTF-32.
+    if json.detect_encoding(raw.peek(2)[:2]) == "utf-16":
         return io.TextIOWrapper(raw, "utf-16", "replace")
     return io.TextIOWrapper(raw, "utf-8", "surrogateescape")
 
@@ -89,7 +90,7 @@ def _depths(text: str) -> Iterator[int]:
 
 
 def _is_cut_off(text: str) -> bool:
-    """As against a whole line with a mistake in it, which must be reported."""
+    """Whether the line is incomplete, rather than complete but malformed, which must be reported."""
     return text.startswith("{") and min(_depths(text)) > 0 and max(_depths(text)) <= DEEPEST
 
 

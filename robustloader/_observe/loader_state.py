@@ -47,7 +47,7 @@ class Substitutions:
 class LoaderState:
     event_log: EventLog | None = None
     recalls_saved_quarantine = True
-    working_folder = ""  # when the loader was built, for a relative log_dir
+    working_folder = ""  # the working folder when the loader was built, for a relative log_dir
 
     def __init__(self) -> None:
         with contextlib.suppress(OSError):
@@ -59,11 +59,11 @@ class LoaderState:
         self.samples = self.redrawn = 0
         self.wait_seconds = 0.0
         self.proven = False  # a sample has loaded
-        self.first_good: Sequence[Any] = ()  # the key of one, in this epoch or the last that had any
+        self.first_good: Sequence[Any] = ()  # the key of a good sample, from the latest epoch that had one
         self.latest_good: Sequence[Any] = ()
         self.good_batch: Sequence[Any] = ()  # keys that have passed every step together
         self.loaded_keys = LoadedKeys()
-        self.convictions: Counter[str] = Counter()  # of samples that kill workers, by the stack at which they do
+        self.convictions: Counter[str] = Counter()  # how many samples have killed workers, by stack trace
         self.reported = Tally()
 
     @property
@@ -72,7 +72,7 @@ class LoaderState:
 
     @property
     def known_good(self) -> dict[str, Any]:
-        """As the fields of a job."""
+        """The known-good keys, as fields of a `Job`."""
         return {"known_good_keys": self.known_good_keys, "good_batch": self.good_batch}
 
     def __getstate__(self) -> dict[str, Any]:

@@ -13,7 +13,8 @@ class ProcessStats:
     """The running processes, read from their status pages, so that figures are current between calls to `next()`."""
 
     def __init__(self) -> None:
-        # Replaced whole, never changed, since other threads read it: past restarts, and each supervisor's status page.
+        # The restarts under earlier supervisors, and each running supervisor's status page. Other threads read this
+        # tuple, so it is replaced and never mutated.
         self._state: tuple[int, dict[int, StatusPage]] = (0, {})
         self._lock = threading.RLock()
 
@@ -55,7 +56,7 @@ class ProcessStats:
         return sum(map(private_bytes, self.worker_pids))
 
     def memory_as_watched(self) -> tuple[list[int], int | None, int | None]:
-        """Each worker's, the tightest limit and what is left of it, as of the supervisor's last look."""
+        """Each worker's memory, the tightest limit and the room under it, as the supervisor last measured them."""
         status_page = next(reversed(self._state[1].values()), None)
         if status_page is None:
             return [], None, None

@@ -1,4 +1,4 @@
-"""The saved quarantine: one file for each dataset, which all ranks and its user may change."""
+"""The saved quarantine: one file for each dataset, which every rank and the user may change."""
 
 from __future__ import annotations
 
@@ -35,8 +35,8 @@ class Header(NamedTuple):
 class Saved(NamedTuple):
     record: Record
     after: int | None = None  # for a key of `guarded`: how many of its items came first
-    stamp: str | None = None  # of what the key stood for
-    accepted: bool = False  # by the user: it is neither loaded, warned of nor counted
+    stamp: str | None = None  # from `DatasetIdentity.stamp`: changes if the sample is repaired
+    accepted: bool = False  # by `scan --accept`: the sample is not loaded, warned of or counted
 
 
 class Line(NamedTuple):
@@ -92,7 +92,10 @@ def line_for(saved: Saved) -> str:
 
 
 def update(path: str, header: Header, added: Collection[str], removed: Collection[Hashable]) -> None:
-    """Every other line stays as it is now. Raises OSError, Refused, or TimeoutError if another process has the lock."""
+    """Add and remove entries, keeping all other lines.
+
+    Raises OSError, Refused, or TimeoutError if another process holds the lock.
+    """
     if not added and not os.path.exists(path):
         return
     os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -120,7 +123,10 @@ def _lock_for(path: str) -> str:
 
 
 def lock_identity(path: str) -> tuple[int, int] | None:
-    """The lock is never written or deleted, so a new one means a new folder. None if there is none."""
+    """The lock file's inode and mtime, or None.
+
+    The file is never written or deleted, so a change means that the folder was recreated.
+    """
     try:
         facts = os.stat(_lock_for(path))
     except OSError:

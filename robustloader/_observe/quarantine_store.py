@@ -20,8 +20,8 @@ from .json_keys import Unstorable
 from .json_lines import Problem, Refused
 from .quarantine_file import Header, Saved
 
-_TIME_SHARE = 0.02  # may go to saving, since each save writes the whole file
-_CREDIT = 100.0  # seconds whose share may be spent at once
+_TIME_SHARE = 0.02  # of the time may be spent on saving, since each save rewrites the whole file
+_CREDIT = 100.0  # up to this many seconds' share may be saved up and spent at once
 _AFTER_A_FAILURE = 60.0
 _PROBLEMS_SHOWN = 5
 _KINDS = ((numbers.Number, "a number"), (str, "text"), (tuple, "an array"), (type(None), "null"))
@@ -44,14 +44,17 @@ class QuarantineStore:
         self._read_as: tuple[int, ...] | None = None
         self._is_refused = self._has_unsaved_keys = False
         self._lock = threading.RLock()
-        # These are by the identity of the dataset's own key.
+        # These three are keyed by the identity of the underlying dataset's key.
         self._in_file: dict[Hashable, Saved] = {}  # as last read or written
-        self._to_restore: dict[Hashable, Saved] = {}  # since the folder was deleted
+        self._to_restore: dict[Hashable, Saved] = {}  # entries to write again, because the folder was deleted
         self._unchecked: dict[Hashable, tuple[int, Saved]] = {}  # with their line numbers, for `check_keys`
         self._folder_lock: tuple[int, int] | None = None
 
     def read(self, say: Say) -> list[tuple[Any, Saved]]:
-        """The entries with the loader's keys for them, if the file has changed since this was last asked."""
+        """The file's entries, each with the loader's key for it.
+
+        Empty if the file hasn't changed since the last call.
+        """
         self._notice_deleted_folder()
         try:
             facts = os.stat(self.path)
@@ -74,7 +77,7 @@ class QuarantineStore:
             return []
         if problems:
             listed = "; ".join(map(str, problems[:_PROBLEMS_SHOWN]))
-            say(f"passing over {count(len(problems), 'damaged line')} of the saved quarantine: {listed}")
+            say(f"ignoring {count(len(problems), 'damaged line')} of the saved quarantine: {listed}")
         entries = {identity: saved for identity, (_, saved) in numbered.items()}
         self._unchecked = {
             identity: line
@@ -86,7 +89,7 @@ class QuarantineStore:
         return [(key, entries[identity]) for key, identity in found]
 
     def recall(self, say: Say) -> None:
-        """Take in what earlier runs, other ranks and the user have put there."""
+        """Load the entries that earlier runs, other ranks and the user have put in the file."""
         quarantine, source = self._quarantine, self.source
         reasons, changed = [], 0
         if quarantine.from_a_state:
@@ -115,13 +118,13 @@ class QuarantineStore:
             say(f"{count(changed, 'sample')} in the saved quarantine changed since, and will be loaded again.")
 
     def accepted_keys(self) -> set[Hashable]:
-        """The loader's, as the file has them now. It leaves any problem for the next `read` to name."""
+        """The loader's keys that the file marks as accepted. Any damage is left for the next `read` to report."""
         accepted = {identify(key) for key, saved in self.read(lambda _: None) if saved.accepted}
         self._read_as = None
         return accepted
 
     def check_keys(self, known_good_keys: Sequence[Any], say: Say) -> None:
-        """Name the new lines whose keys are of another kind than those that have loaded, as "7" is for 7."""
+        """Warn of new lines whose keys have another type than the keys that have loaded, such as "7" for 7."""
         if not self._unchecked or not known_good_keys:
             return
         unchecked, self._unchecked = self._unchecked, {}
@@ -143,7 +146,10 @@ class QuarantineStore:
             )
 
     def _notice_deleted_folder(self) -> None:
-        """Deleting only the file is the user's wish. Another rank may already have made the folder again."""
+        """Arrange to write the entries again if the whole folder was deleted.
+
+        Deleting only the file is taken as deliberate. Another rank may already have recreated the folder.
+        """
         with self._lock:
             if not self._in_file:
                 return
@@ -153,7 +159,7 @@ class QuarantineStore:
                 self._to_restore, self._in_file = {**self._to_restore, **self._in_file}, {}
 
     def _overrule_state(self, saved: set[Hashable]) -> None:
-        """A checkpoint may list a deadly sample that has been let out of the file since."""
+        """Release the worker-killing samples that a checkpoint lists, if their lines have since left the file."""
         quarantine = self._quarantine
         restored, quarantine.from_a_state = quarantine.from_a_state, []
         for key in restored if self._read_as is not None and not self._is_refused else ():
@@ -162,7 +168,7 @@ class QuarantineStore:
                 quarantine.release(key)
 
     def save(self, say: Say) -> None:
-        """Write the changes, and leave the rest to those who made it."""
+        """Write this loader's changes, and keep the lines that other ranks and the user wrote."""
         quarantine = self._quarantine
         with self._lock:
             self._notice_deleted_folder()
@@ -225,9 +231,10 @@ def _kind_of(key: Any) -> str:
 
 
 def _is_mistyped(saved: Saved, kinds: set[str]) -> bool:
-    """Loaders with keys of several kinds may share a file, so what one of them wrote is given the benefit of the doubt.
+    """Whether the key's type looks like an editing mistake.
 
-    A line with no error was written by hand. Any line may be a copy in which a number gained or lost its quotes.
+    Loaders with different key types may share a file, so a line that a loader wrote is normally trusted. A line with
+    no error text was written by hand. And any line may be a copy in which a number gained or lost its quotes.
     """
     kind, record = _kind_of(saved.record.key), saved.record
     return kind not in kinds and (record.error == record.reason or {kind, *kinds} == {"a number", "text"})

@@ -56,7 +56,7 @@ class Reporter:
         return f"{where} sample {show_key(key)}{underlying}"
 
     def is_first(self, what: str) -> bool:
-        """For what is said once in a loader's life."""
+        """True only the first time, for a message that is logged once in a loader's life."""
         return self._reported.add(what) == 1
 
     def report(
@@ -72,9 +72,9 @@ class Reporter:
         group: str | None = None,
         **details: Any,
     ) -> None:
-        """One line. Of the incidents with one `cause`, the first has its traceback and the rest a count.
+        """Log one line and emit an event. The first incident with a given `cause` has a traceback, and repeats a count.
 
-        Those that samples cause can come by the thousand, so most of their repeats are logged at INFO.
+        Incidents that samples cause can come by the thousand, so most of their repeats are logged at INFO.
         """
         is_quiet_resumption = kind == "stream" and level < logging.WARNING
         self.had_fault |= kind not in ("notice", "stall", "memory", "failure") and not is_quiet_resumption
@@ -102,7 +102,7 @@ class Reporter:
             )
         except Exception:
             if self.is_first("on_event"):
-                logger.exception("%s: on_event raised. Loading goes on, and this is said once.", self.origin())
+                logger.exception("%s: on_event raised. Loading continues; this error is not repeated.", self.origin())
 
     def say(self, text: str) -> None:
         self.report("notice", text)

@@ -7,14 +7,14 @@ import multiprocessing.process
 import sys
 from typing import Any
 
-_TOOL = 4  # an id of sys.monitoring's that has no assigned use
+_TOOL = 4  # a sys.monitoring tool id that is not reserved
 _caught: list[BaseException] = []
 
 
 def watch_this_child() -> None:
-    """From Python 3.12, multiprocessing is done with a child's error before any exit function runs.
+    """Record this child's uncaught error, which from Python 3.12 multiprocessing clears before exit functions run.
 
-    Only the lines of its outermost function are watched, so the program runs no slower.
+    Only multiprocessing's outermost function is monitored, so the program runs no slower.
     """
     monitoring: Any = getattr(sys, "monitoring", None)
     if monitoring is not None:

@@ -12,7 +12,7 @@ _LOCK_WAIT = 2.0
 
 @contextlib.contextmanager
 def locked(path: str) -> Iterator[None]:
-    """Where the file system has no locks, the later of two writers at one instant wins."""
+    """Hold the lock. If the file system has no locks, go on without: the later of two concurrent writers wins."""
     if sys.platform == "win32":
         yield
         return

@@ -17,7 +17,7 @@ _started = _finished = 0
 
 
 def keep_from_children(resource: _T) -> _T:
-    """Have each forked child close its copy, so that an end of file means what it says."""
+    """Have each forked child close its copy, which would otherwise keep the other end from seeing end of file."""
     _private.add(resource)
     return resource
 
@@ -28,7 +28,7 @@ def mark() -> int:
 
 
 def forked_since(earlier_mark: int) -> bool:
-    """Whether a child may have seen this process's memory since then. A fork under way counts."""
+    """Whether this process has forked since `mark()` returned that value. A fork in progress counts."""
     return _started != earlier_mark
 
 

@@ -1,8 +1,8 @@
 """Snapshots of the three global generators: `random`, `numpy.random` and torch's.
 
-One is taken for every batch, and `numpy.random.get_state()` alone costs as much as a small batch.
-So the two Mersenne Twisters are read straight from memory, at offsets found by planting known
-states in scratch generators. If that fails the public getters serve. Nothing is written that way.
+A snapshot is taken for every batch, and `numpy.random.get_state()` alone costs as much as a small batch. So the two
+Mersenne Twisters are read straight from memory, at offsets found by searching scratch generators for known states.
+If that search fails, the public getters are used. States are always restored through the public setters.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ class Tracker:
             self.read = read if any(tracked) else None
 
     def state_at(self, mark: Any) -> RngState | None:
-        """None if a generator that wasn't read has moved since the batch began."""
+        """The full state at `mark`, or None if an untracked generator has been used since the batch began."""
         assert self._start is not None
         if any(not tracked and old != new for tracked, old, new in zip(self._tracked, self._start, capture())):
             return None
@@ -74,7 +74,7 @@ def restore(state: RngState) -> None:
 
 
 def spell_out(state: RngState) -> tuple[Any, Any, torch.Tensor]:
-    """In the three libraries' own forms, which don't depend on this machine."""
+    """The state in the three libraries' own formats, which are portable between machines."""
     numpy_state = _numpy_state(state[1])
     if isinstance(numpy_state, tuple):
         name, words, position, cached, gaussian = numpy_state
@@ -97,7 +97,7 @@ def derive_seed(*entropy: int) -> int:
 
 
 def branch(number: int) -> None:
-    """Move to a new state that follows from the present one and the number."""
+    """Reseed all three generators from their current state and `number`."""
     from_torch = torch.empty((), dtype=torch.int64, device="cpu").random_()
     seed(number, random.getrandbits(64), int(np.random.randint(2**31)), int(from_torch))
 
@@ -126,7 +126,7 @@ def _numpy_state(saved: Any) -> Any:
 
 
 class _PublicNumpyState:
-    """Holds arrays, so it can't be compared in a tuple as it is."""
+    """Makes numpy's public state comparable with `==`, which the arrays in it otherwise prevent."""
 
     def __init__(self) -> None:
         self.state = np.random.get_state(legacy=False)

@@ -1,4 +1,4 @@
-"""Stopping glibc from handing back, and so faulting in again, the pages that every batch needs."""
+"""Tunes glibc's malloc to keep the pages that every batch needs, instead of freeing and faulting them in again."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _BATCHES_OF_ROOM = 4
 
 
 class Heap:
-    """A worker's. Under a budget it keeps only its share of free memory, and takes no huge pages."""
+    """A worker's heap. Under a memory budget it keeps at most `share` bytes free, and uses no huge pages."""
 
     def __init__(self, share: int | None) -> None:
         is_tuned = any(name.startswith("MALLOC_") and "THRESHOLD" in name for name in os.environ)

@@ -1,7 +1,7 @@
 """Having the kernel kill a process when the other end of its pipe or socket closes.
 
-That needs no code of the process's own to run, so it works on one that is hung or still importing.
-Data that arrives has the same effect. Some sandboxes lack it, so nothing relies on it alone.
+The process runs no code for this, so it works even if the process is hung or still importing. Incoming data triggers
+the signal too. Some sandboxes lack the feature, so nothing relies on it alone.
 """
 
 from __future__ import annotations
@@ -21,12 +21,12 @@ def arm(fd: int, number: int = signal.SIGKILL) -> None:
 
 
 def aim(fd: int, pid: int) -> None:
-    """A negative pid is a process group."""
+    """Set the process that gets the signal. A negative pid is a process group."""
     with contextlib.suppress(OSError):
         fcntl.fcntl(fd, fcntl.F_SETOWN, pid)
 
 
 def continue_instead(fd: int) -> None:
-    """For a process that watches the other end itself, which it can't do while it is stopped."""
+    """Send SIGCONT instead of SIGKILL, to a process that watches the other end itself but can't while stopped."""
     signal.signal(signal.SIGCONT, signal.SIG_DFL)  # an inherited handler would run at every message
     arm(fd, signal.SIGCONT)

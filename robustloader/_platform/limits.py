@@ -15,7 +15,7 @@ _NO_LIMIT = 1 << 60  # v1 writes the largest multiple of the page size
 class Limit(NamedTuple):
     name: str
     total: int
-    room: int  # what can still be had, counting the cache that the kernel would drop
+    room: int  # the memory still available, counting the cache that the kernel would drop
 
 
 class OomKills(NamedTuple):
@@ -33,7 +33,7 @@ class Limits:
         self._find_cgroup()
 
     def tightest(self) -> Limit | None:
-        """Of the host's and of every cgroup's above this process, the one with the least room."""
+        """The limit with the least room, among the host's memory and this process's cgroups."""
         return min([*self._of_cgroups(), *self._of_host()], key=lambda limit: limit.room, default=None)
 
     def oom_kills(self) -> OomKills:
@@ -69,7 +69,8 @@ class Limits:
         if total is None or (total >= _NO_LIMIT and level != self._levels[-1]):
             return None
         facts = _table(level / "memory.stat")
-        total = min(total, facts.get("hierarchical_memory_limit", total))  # that of a parent out of sight
+        # Includes a parent cgroup that isn't visible here.
+        total = min(total, facts.get("hierarchical_memory_limit", total))
         used = _number(level / "memory.usage_in_bytes")
         if total >= _NO_LIMIT or used is None:
             return None
@@ -79,7 +80,7 @@ class Limits:
         return Limit(f"the limit of cgroup /{level.relative_to(self._root)}", total, max(0, total - max(0, used)))
 
     def _find_cgroup(self) -> None:
-        """Where v1 has the memory controller, v2 hasn't."""
+        """Find this process's memory cgroup. If v1 has the memory controller, v2 can't have it."""
         paths = {}
         for line in _text(self._root / "proc/self/cgroup").splitlines():
             _, controllers, path = [*line.split(":", 2), "", ""][:3]

@@ -12,7 +12,7 @@ _MAPPING = re.compile(rb"Private_Clean: +(\d+) kB\nPrivate_Dirty: +(\d+) kB\n(?:
 
 
 def private_bytes(pid: int) -> int:
-    """Its private anonymous pages: not files, shared memory, or what it inherited and hasn't copied.
+    """The process's private anonymous memory: not files, shared memory, or inherited pages that it hasn't copied.
 
     psutil's USS counts mapped files too. This takes milliseconds. 0 if the process is gone.
     """
@@ -25,10 +25,10 @@ def private_bytes(pid: int) -> int:
 
 
 class Gauge:
-    """A worker's private memory in microseconds.
+    """Estimates a worker's private memory, in microseconds rather than the milliseconds of `private_bytes`.
 
-    That is its anonymous memory less what it still shares with its parent. Copying such a page is a
-    fault that adds no memory, so the slow count is needed only once enough of those have passed.
+    The estimate is the worker's anonymous memory less what it still shares with its parent. Copying a shared page
+    causes a page fault without adding anonymous memory, so the slow count is repeated only after enough such faults.
     """
 
     def __init__(self, pid: int, inherited: MutableSequence[int], tolerance: int, time_share: float) -> None:
@@ -40,7 +40,7 @@ class Gauge:
         self._next_count = 0.0
 
     def read(self, may_be_stale: bool = True) -> int:
-        """0 if the process is gone. Slow counts are put off to keep to `time_share`, if it may be stale."""
+        """0 if the process is gone. With `may_be_stale`, slow counts are limited to `time_share` of the time."""
         anonymous = anonymous_bytes(self._pid)
         began = time.monotonic()
         if anonymous and (began >= self._next_count or not may_be_stale):
@@ -51,15 +51,16 @@ class Gauge:
                 self._count(anonymous)
                 self._next_count = began + (time.thread_time() - cpu_before) / self._time_share
                 self._counted = (faults, anonymous)
-            elif unexplained < 0:  # growth in huge pages, which must not hide the copies to come
+            elif unexplained < 0:  # growth in huge pages causes few faults, and must not mask later copies
                 self._counted = (faults, anonymous)
         return max(0, anonymous - self._inherited[0])
 
     def _count(self, anonymous: int) -> None:
         before = self._inherited[0]
-        # If it grows meanwhile, the inherited part comes out too small, and is counted as its own.
+        # If the process grows between these reads, the inherited part comes out too small, and counts as private.
         inherited = max(0, min(anonymous, anonymous_bytes(self._pid)) - private_bytes(self._pid))
-        if self._pid == os.getpid() or self._inherited[0] == before:  # the worker's own count is the better
+        # Prefer the worker's own count to the supervisor's.
+        if self._pid == os.getpid() or self._inherited[0] == before:
             self._inherited[0] = inherited
 
 

@@ -29,7 +29,7 @@ class Pages(mmap.mmap):
     address: int
 
     def handle(self) -> ctypes.Array[ctypes.c_char]:
-        """A buffer over them, which lives exactly as long as the tensors and arrays made from it."""
+        """A buffer over the pages, which lives exactly as long as the tensors and arrays made from it."""
         return (ctypes.c_char * self.length).from_buffer(self, self.start)
 
     def discard(self) -> None:
@@ -71,7 +71,7 @@ def ask_for_huge_pages(start: int, end: int) -> None:
 
 
 class Filler:
-    """Gives new files their memory in one go."""
+    """Allocates a new memory file's pages all at once, instead of one fault at a time."""
 
     def __init__(self) -> None:
         self._can_collapse = True
@@ -80,8 +80,8 @@ class Filler:
         """Kernels before 6.1 give small pages, and those before 5.14 take the faults one by one, later."""
         huge = (end - start) // HUGE * HUGE
         if huge and self._can_collapse and huge_pages_allowed():
-            for offset in range(start, start + huge, HUGE):  # the kernel passes over a range that has no page at all
+            for offset in range(start, start + huge, HUGE):  # MADV_COLLAPSE skips a range that has no page at all
                 pages[pages.start + offset] = 0
-            # A refusal may come after a long search of fragmented memory, so one is enough.
+            # A failure may follow a long search of fragmented memory, so don't try again after one.
             self._can_collapse = library.madvise(pages.address + start, huge, _MADV_COLLAPSE) == 0
         library.madvise(pages.address + start, needed - start, _MADV_POPULATE_WRITE)

@@ -1,7 +1,7 @@
 """Starting a process that multiprocessing sets up but does not manage.
 
-Its after-fork hooks must run, for the managers, queues and locks in a dataset. But a managed child
-would be refused to a daemon trainer, and at exit would be sent SIGTERM and joined.
+multiprocessing's after-fork hooks must run, for the managers, queues and locks in a dataset. But a daemon trainer
+may not have a managed child, and at exit multiprocessing would send such a child SIGTERM and join it.
 """
 
 from __future__ import annotations
@@ -76,12 +76,12 @@ class Child:
 
 
 def start(method: str, name: str, target: Callable[..., None], *arguments: Any) -> Child:
-    """The new process begins with our signals held back."""
+    """The new process starts with the signals in `signals.OURS` blocked."""
     context: Any = multiprocessing if method == "fork" else multiprocessing.get_context(method)
     process = context.Process(target=_run, args=(target, arguments), name=name, daemon=False)
     if method == "fork":
         return _fork(process)
-    # Started later, these would inherit the signal mask or undo it.
+    # Start multiprocessing's helper processes first: later, they would inherit the signal mask or undo it.
     importlib.import_module("multiprocessing.resource_tracker").ensure_running()
     if method == "forkserver":
         importlib.import_module("multiprocessing.forkserver").ensure_running()
@@ -91,7 +91,7 @@ def start(method: str, name: str, target: Callable[..., None], *arguments: Any) 
 
 
 def _fork(process: Any) -> Child:
-    """multiprocessing's own way leaks four descriptors each time the system refuses."""
+    """Fork directly, since multiprocessing leaks four descriptors each time a fork fails."""
     multiprocessing.util._flush_std_streams()  # type: ignore[attr-defined]
     collecting = gc.isenabled()
     pid = 0
@@ -102,7 +102,7 @@ def _fork(process: Any) -> Child:
             if pid == 0:
                 status = 1
                 try:
-                    gc.freeze()  # the parent's garbage has finalisers that are the parent's to run
+                    gc.freeze()  # finalisers of the parent's garbage must run only in the parent
                     if collecting:
                         gc.enable()
                     status = process._bootstrap()
@@ -119,7 +119,7 @@ def _fork(process: Any) -> Child:
 
 
 def _run(target: Callable[..., None], arguments: tuple[Any, ...]) -> None:
-    twin: Any = sys.modules.get("multiprocess.util")  # it keeps hooks and children of its own
+    twin: Any = sys.modules.get("multiprocess.util")  # the `multiprocess` package keeps its own hooks and children
     if twin is not None:
         twin.process._children = set()
         twin.process.current_process()._config["daemon"] = False
@@ -162,7 +162,7 @@ def io_bytes(pid: int) -> int:
 
 
 def remove_openmp_file(pid: int) -> None:
-    """LLVM's OpenMP, as in conda's torch, makes one in each forked process, and `os._exit` leaves it there."""
+    """Delete the file that LLVM's OpenMP (in conda's torch) creates in each forked process and `os._exit` leaves."""
     for suffix in ("", f"_{os.getuid()}"):
         with contextlib.suppress(OSError):
             os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}{suffix}")

@@ -19,10 +19,10 @@ def largest_file() -> int:
 
 @contextlib.contextmanager
 def in_flight_share(share: float, fds: Sequence[int]) -> Iterator[None]:
-    """Have Linux refuse to send these if over that share of the allowed descriptors is already in flight.
+    """Make Linux refuse to send `fds` if more than `share` of the allowed descriptors are already in flight.
 
-    It counts all that the user has sent and not yet received, and compares that with the sender's
-    `ulimit -n`. There is no way to read the count, so the limit is lowered for a moment.
+    Linux counts all the descriptors that the user has sent and not yet received, and compares that with the sender's
+    `ulimit -n`. The count can't be read, so the limit is lowered for a moment instead.
     """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     # Other threads may open files meanwhile. A new descriptor is the lowest free one, so it shows how many are open.

@@ -1,4 +1,4 @@
-"""The signals that the supervisor and the workers outlive, and those they use."""
+"""The signals that the supervisor and the workers ignore, and the signals that they use themselves."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def obey_job_wide_signals() -> None:
 
 @contextlib.contextmanager
 def held_back() -> Iterator[None]:
-    """A process started in here gets none of our signals until it calls `let_through`."""
+    """Block `OURS`. A process started in this block keeps them blocked until it calls `let_through`."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, OURS)

@@ -52,7 +52,7 @@ def ranks_of(group: Any) -> tuple[int, ...]:
 
 
 def collectives_started() -> int:
-    """On the default group, or 0 if its backend doesn't count them."""
+    """How many collectives the default group has started, or 0 if its backend doesn't count them."""
     with contextlib.suppress(AttributeError, RuntimeError):
         world: Any = torch.distributed.group.WORLD
         return int(world._get_sequence_number_for_group())
@@ -60,10 +60,13 @@ def collectives_started() -> int:
 
 
 def job_store(purpose: str, own_connection: bool = False) -> Any:
-    """A corner of the job's store. torchrun keeps one store over restarts, so each attempt has its own."""
+    """A prefixed view of the job's store.
+
+    torchrun keeps one store across restarts, so each attempt has its own prefix.
+    """
     distributed: Any = torch.distributed
     store = distributed.distributed_c10d._get_default_store()
-    if own_connection:  # a shared one is locked while another thread waits for a key
+    if own_connection:  # a shared connection is locked while another thread waits for a key
         with contextlib.suppress(AttributeError, RuntimeError):
             store = store.clone()
     return distributed.PrefixStore(f"robustloader/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{purpose}", store)
@@ -111,8 +114,8 @@ def seed_generators(base_seed: int, worker: int) -> None:
 
 @contextlib.contextmanager
 def _without_stacks() -> Iterator[None]:
-    """For each kind of device that isn't set up, `manual_seed` formats the stack, and so reads every file in it."""
-    if threading.active_count() > 1:  # the limit would hold for the others too
+    """Speed up `manual_seed`, which formats the stack, reading its source files, for each uninitialised device type."""
+    if threading.active_count() > 1:  # `sys.tracebacklimit` would affect the other threads too
         yield
         return
     users_limit = {name: value for name, value in vars(sys).items() if name == "tracebacklimit"}
@@ -165,7 +168,7 @@ def _is_stock(kind: Any, rule: Any) -> bool:
 
 
 def has_stock_collate_rules(kinds: Collection[type]) -> bool:
-    """Whether `default_collate` treats these as torch's does, whatever rules have been added for others."""
+    """Whether `default_collate` still uses torch's own rules for these types."""
     changed = [kind for kind, rule in collate_rules.items() if not _is_stock(kind, rule)]
     return not any(issubclass(kind, other) for kind in kinds for other in changed)
 
@@ -232,7 +235,10 @@ def storage_address(tensor: torch.Tensor) -> int:
 
 
 def tie_to_storage(tensor: torch.Tensor, owner: object) -> None:
-    """`share_memory_` moves a storage's bytes and lets go of the old ones, which an array may still view."""
+    """Keep `owner` alive with the storage.
+
+    `share_memory_` moves a storage's bytes and releases the old ones, which a numpy array may still view.
+    """
     if _STORAGES_KEEP_ATTRIBUTES:
         vars(tensor.untyped_storage())["_robustloader_loan"] = owner
 
@@ -256,7 +262,7 @@ def storage_from_bytes(data: torch.Tensor, dtype: torch.dtype | None) -> Any:
 def tensor_on(
     data: torch.Tensor, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]
 ) -> torch.Tensor:
-    """A tensor on the storage of `data` that, unlike a view, autograd sees as no one's child."""
+    """A tensor on the storage of `data` that autograd doesn't treat as a view."""
     storage = storage_from_bytes(data, None if _HAS_UNTYPED else dtype)
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, strides)
 

@@ -1,1 +1,1 @@
-"""Being one rank of a distributed job."""
+"""Coordination with the other ranks of a distributed job."""

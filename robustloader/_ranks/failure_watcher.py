@@ -1,4 +1,4 @@
-"""With no lockstep: telling the other ranks why this one's loader failed, and not waiting for one that has left.
+"""Without lockstep: tells the other ranks why this rank's loader failed, and stops waiting for a rank that exited.
 
 A rank whose loader raises posts the cause. If it then starts to exit, with no batch in between, it
 posts that too. A thread on each rank that is in mid-epoch reads the posts once a second. It ends its
@@ -28,13 +28,13 @@ from .stuck import StuckClock
 
 _INTERVAL = 1.0
 _STUCK_FOR = 20.0
-_LINGER = 1.5  # so that every rank reads the post before the store goes with its host
+_LINGER = 1.5  # rank 0 may host the store, so it waits this long for the other ranks to read its post
 _SURVIVED_AFTER = 600.0
 _current: RankFailureWatcher | None = None
 
 
 def failure_watcher() -> RankFailureWatcher:
-    """This process's, for the present process group."""
+    """This process's watcher for the current process group."""
     global _current
     if _current is None or not _current.is_current:
         _current = RankFailureWatcher()
@@ -50,14 +50,14 @@ class RankFailureWatcher:
         self._in_mid_epoch: weakref.WeakSet[Any] = weakref.WeakSet()
         self._trainer = threading.current_thread()
         self._batches = 0
-        self._failure: tuple[str, float] | None = None  # this rank's, until it has another batch
+        self._failure: tuple[str, float] | None = None  # this rank's last failure, until it gets another batch
         self._lingered_at = -_SURVIVED_AFTER
         self._posts: dict[int, Post] = {}
         self._hooks = self._collectives = 0
         self._done = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="robustloader-lookout", daemon=True)
+        self._thread = threading.Thread(target=self._watch, name="robustloader-rank-watcher", daemon=True)
         self._thread.start()
-        self._hear_of_exit()
+        self._register_exit_hooks()
 
     @property
     def is_current(self) -> bool:
@@ -77,11 +77,11 @@ class RankFailureWatcher:
     def note_failure(self, cause: str) -> None:
         now = time.monotonic()
         self._failure, self._collectives = (cause, now), torch_internals.collectives_started()
-        self._hear_of_exit()  # again, so as to come before the hooks that have been added since
+        self._register_exit_hooks()  # again, to run before any exit hooks added since
         self._post(Post(self._rank, cause, exiting=False), linger=now - self._lingered_at > 60)
 
-    def _hear_of_exit(self) -> None:
-        """By every route, ahead of whatever may then stick: joining threads, joining children, atexit."""
+    def _register_exit_hooks(self) -> None:
+        """Register every kind of exit hook, to run before whatever may block: thread joins, child joins, atexit."""
         if self._hooks < 2:
             self._hooks += 1
             atexit.register(self._at_exit)
@@ -101,7 +101,7 @@ class RankFailureWatcher:
             self._thread.join(2)  # a daemon thread that is inside torch when Python ends aborts the process
 
     def _forget_survived_failure(self) -> None:
-        """A rank that has gone through collectives since is still part of the job. One may be its clean-up's."""
+        """Forget the failure if this rank has run two or more collectives since. A single one may be its clean-up."""
         if (
             self._failure is not None
             and self.is_current

@@ -16,13 +16,13 @@ from .._platform import torch_internals
 
 _LONGEST_CAUSE = 2000
 _STEP_MASK = (1 << 30) - 1
-_PATIENCE = datetime.timedelta(days=1)  # a rank may be evaluating or saving; a dead one is noticed at once
-_SLICE = datetime.timedelta(seconds=0.25)  # a wait inside gloo is deaf to Ctrl-C
+_VOTE_TIMEOUT = datetime.timedelta(days=1)  # a rank may be evaluating or saving; a dead one is noticed at once
+_SLICE = datetime.timedelta(seconds=0.25)  # a wait inside gloo can't be interrupted by Ctrl-C
 _vote_groups: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], VoteGroup]] = weakref.WeakKeyDictionary()
 
 
 class Vote(IntEnum):
-    """Each is a bit of the tally, and the highest wins."""
+    """The ranks' votes are or-ed together, and the highest bit wins."""
 
     BATCH = 0
     END = 1
@@ -36,7 +36,7 @@ class Ballot(NamedTuple):
     cause: str
 
     def as_bits(self) -> int:
-        """One number, since gloo takes four times as long over three.
+        """The ballot as one integer, since gloo takes four times as long to reduce three.
 
         It holds the step and its complement, which overlap once or-ed only if the ranks' steps differ.
         """
@@ -52,7 +52,7 @@ def vote_group_of(group: Any) -> VoteGroup:
 
 
 class VoteGroup:
-    """A gloo group of the loaders' own, so that its messages can't come between the model's.
+    """A separate gloo group for the loaders, so that votes can't interleave with the model's collectives.
 
     Every wait calls `meanwhile` now and then. If that raises, the vote stays open for the next call.
     """
@@ -69,7 +69,7 @@ class VoteGroup:
             if self._group is None:
                 self._meet(meanwhile)
             if self._open is not None and self._open[0].voter is not ballot.voter:
-                self._count(meanwhile)  # an abandoned epoch's, in which the other ranks are still voting
+                self._count(meanwhile)  # finish an abandoned epoch's vote, which the other ranks still wait for
             if self._open is None:
                 tally = torch.tensor([ballot.as_bits()], device="cpu")
                 self._open = (ballot, tally, self._group.allreduce(tally, dist.ReduceOp.BOR))
@@ -82,7 +82,7 @@ class VoteGroup:
         return result
 
     def _meet(self, meanwhile: Callable[[], None]) -> None:
-        """Unlike `new_group`, this needs no call from the ranks outside the group, and can be interrupted."""
+        """Create the group. Unlike `new_group`, this needs no call from ranks outside it, and can be interrupted."""
         store = torch_internals.job_store(f"lockstep/{hash(self._ranks)}")
         pause = 0.005
         while True:
@@ -90,7 +90,7 @@ class VoteGroup:
                 arrived, self._has_arrived = store.add("arrived", int(not self._has_arrived)), True
                 if arrived >= len(self._ranks):
                     place = self._ranks.index(dist.get_rank())
-                    self._group = dist.ProcessGroupGloo(store, place, len(self._ranks), _PATIENCE)
+                    self._group = dist.ProcessGroupGloo(store, place, len(self._ranks), _VOTE_TIMEOUT)
                     return
             except RuntimeError as error:
                 raise _Gone from error
@@ -132,7 +132,7 @@ def _await(work: Any, meanwhile: Callable[[], None]) -> None:
         try:
             work.wait(_SLICE)
             return
-        except RuntimeError as error:  # for the end of the slice too
+        except RuntimeError as error:  # also raised when the slice times out
             if was_over:
                 raise _Gone from error
         meanwhile()

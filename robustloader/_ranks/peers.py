@@ -1,4 +1,4 @@
-"""What an iterator does about the other ranks."""
+"""How an iterator coordinates with the other ranks, with or without lockstep."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def _cause_of(error: BaseException) -> str:
 
 
 class Apart:
-    """No collective is started, since the loader may be in use on this rank alone."""
+    """Without lockstep. It starts no collective, since the loader may be in use on this rank alone."""
 
     def __init__(self) -> None:
         self._failure_watcher = failure_watcher()
@@ -64,7 +64,7 @@ class InStep:
         self._has_ended = False
 
     def settle(self, ruling: Ruling, check_time: Callable[[], None]) -> Ruling:
-        """A batch that another rank's failure holds up stays due."""
+        """Vote on this step. If another rank has failed, this rank's batch is kept for the next call."""
         if self._has_ended:
             return Ruling(error=StopIteration())
         error = ruling.error
@@ -73,7 +73,7 @@ class InStep:
 
         def meanwhile() -> None:
             nonlocal next_report
-            if vote is not Vote.FAILURE:  # the others must hear of it, even if it is a timeout
+            if vote is not Vote.FAILURE:  # a failure must reach the other ranks, even if it is a timeout
                 check_time()
             if (waited := time.monotonic() - began) > next_report:
                 next_report *= 2
@@ -94,4 +94,4 @@ class InStep:
         return Ruling(error=StopIteration())
 
     def leave(self) -> None:
-        """The other ranks hear of it only by a vote."""
+        """Nothing to do: the other ranks find out at the next vote."""

@@ -21,7 +21,7 @@ class SharedNotices:
     """Both methods raise RuntimeError if the store's host has gone."""
 
     def __init__(self) -> None:
-        self._store: Any = torch_internals.job_store("bulletin", own_connection=True)
+        self._store: Any = torch_internals.job_store("notices", own_connection=True)
 
     def read(self) -> list[Post]:
         return _parse(self._store.compare_set(_KEY, "", ""))  # unlike get, it doesn't wait for the key

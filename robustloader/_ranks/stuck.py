@@ -7,7 +7,7 @@ import sys
 import threading
 import traceback
 
-_BACKGROUND_CHATTER = 32 << 10  # bytes between two looks; the store's own server writes a few
+_BACKGROUND_CHATTER = 32 << 10  # bytes written between two checks; the store's own server writes a few
 
 
 class StuckClock:
@@ -18,7 +18,7 @@ class StuckClock:
         self.stack = ""
 
     def look(self, thread: threading.Thread, batches: int, now: float) -> float:
-        """For how long it has been stuck."""
+        """How many seconds the thread has been stuck."""
         frame = sys._current_frames().get(thread.ident or 0)
         task = f"/proc/self/task/{thread.native_id}"
         sight = frame and (id(frame), frame.f_code, frame.f_lineno, batches, _written(task))

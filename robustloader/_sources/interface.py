@@ -129,6 +129,7 @@ class WorkerPosition(ABC):
 
 class Source(ABC):
     may_wait_for_data: bool  # so `sample_timeout="auto"` never takes a wait for a hang
+    workers_hold_data: bool  # a worker may have the only copy of its items, so it isn't recycled unless asked
 
     def __init__(self, spec: LoaderSpec) -> None:
         self.spec = spec

@@ -21,7 +21,7 @@ _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.
 def can_fork_after_importing(modules: list[str]) -> bool:
     """Import what the dataset needs. True if that left nothing that forked workers would lose or share."""
     for name in modules:
-        with contextlib.suppress(Exception):  # the worker meets it again, and reports it
+        with contextlib.suppress(Exception):  # the worker will hit the same error, and report it
             importlib.import_module(name)
     return not (torch.cuda.is_initialized() or _reads_files() or _holds_generators(modules) or _has_threads())
 
@@ -43,7 +43,7 @@ def _holds_generators(modules: list[str]) -> bool:
 def _has_threads() -> bool:
     process = psutil.Process()
     if process.num_threads() > 1:
-        # A pool that is made to survive a fork, as OpenBLAS's is, stops its threads at one.
+        # A fork-safe thread pool, such as OpenBLAS's, stops its threads at a fork. So fork once and count again.
         with contextlib.suppress(OSError), warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)
             pid = os.fork()

@@ -1,7 +1,7 @@
-"""The watch loop.
+"""The supervisor's main loop.
 
-It decides one thing, when to kill a worker, since that can't wait for the trainer. What a death
-means for the batches is the trainer's to decide.
+The supervisor decides only when to kill a worker, since that can't wait for the trainer. The trainer decides what a
+death means for the batches.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ from .watched_worker import WatchedWorker, process_state
 _TICK, _SHORTEST_TICK = 0.25, 0.005
 _GRACE = 1.0  # for workers to finish the sample in hand
 _USAGE_INTERVAL = 10.0
-_UNASKED_STARTS = 3  # in a row, of a worker that dies before it is given a job
+_UNASKED_STARTS = 3  # automatic restarts in a row of a worker that dies before it gets a job
 _GONE = (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
 
 
@@ -88,10 +88,10 @@ class _Supervisor:
         self._channel = Channel(channel_fd)
         can_fork = not isinstance(source, PickledDataset) or can_fork_after_importing(source.modules)
         self._method = "fork" if can_fork else "spawn"
-        lifelines.continue_instead(channel_fd)  # from here on it can see for itself whether the trainer lives
+        lifelines.continue_instead(channel_fd)  # from here on, the supervisor itself checks that the trainer is alive
         processes.remove_openmp_file(os.getpid())
         if config.options.budget_bytes:
-            return_freed_memory()  # a worker that filled the trainer's free pages would not be seen to grow
+            return_freed_memory()  # a worker could otherwise grow unnoticed into free pages inherited from the trainer
         self._alarm = _Alarm()
         self._watched_workers: dict[int, WatchedWorker] = {}
         self._unasked = [0] * config.workers
@@ -189,12 +189,12 @@ class _Supervisor:
         self._reporting.discard(watched)
         self._unasked[worker] = 0 if watched.row[JOB] >= 0 else self._unasked[worker] + 1
         if death is None or self._unasked[worker] >= _UNASKED_STARTS:
-            return  # the trainer says when
+            return  # the trainer will ask for the restart
         if death.reason is None or phase not in (Phase.STARTING, Phase.KNOWN_GOOD):
             self._start(worker)
 
     def _kill_strays(self) -> None:
-        """End the descendants of dead workers that had left their process group."""
+        """Kill any descendants of dead workers that escaped the worker's process group."""
         living = {watched.pid for watched in self._watched_workers.values()}
         for child in psutil.Process().children():
             with contextlib.suppress(psutil.Error, OSError):
@@ -224,7 +224,7 @@ class _Supervisor:
             watched.stack_check = None
             self._reporting.discard(watched)
             return
-        if watched.row[PHASE] == Phase.LEFT:  # a thread of the dataset's may keep it from ending
+        if watched.row[PHASE] == Phase.LEFT:  # a thread that the dataset started may keep the worker from exiting
             if stall.seconds > _GRACE:
                 watched.kill()
             return
@@ -239,7 +239,7 @@ class _Supervisor:
             crowded = any(other.stall.seconds >= stall.seconds / 2 for other in others)
             state = "was frozen by a signal" if stopped else "hung, with no progress"
             watched.order_kill("hang", f"{state} for {duration(stall.seconds)}, and was killed", crowded)
-        elif watched in self._reporting:  # it has had a tick to write its stack
+        elif watched in self._reporting:  # the worker has had one tick to write its stack
             self._reporting.remove(watched)
             position = watched.row[POSITION] if watched.row[PHASE] in ON_A_SAMPLE else None
             facts = (stall.seconds, limit, stopped, watched.stack().text)
@@ -250,7 +250,7 @@ class _Supervisor:
             self._reporting.add(watched)
 
     def _hangs_again(self, watched: WatchedWorker) -> bool:
-        """Whether it has stalled for the short limit, on a sample that has hung before or where others have."""
+        """Whether the worker has stalled past the short limit, on a sample or at a stack that has hung before."""
         if watched.row[PHASE] not in ON_A_SAMPLE or watched.stall.seconds < watched.stall.short_limit():
             return False
         if watched.row[HAS_HUNG]:
@@ -262,7 +262,7 @@ class _Supervisor:
             watched.ask_for_stack()
             return False
         stack = watched.stack()
-        if stack.text:  # otherwise it hasn't been written yet
+        if stack.text:  # empty if the worker hasn't written its stack yet
             watched.stack_check = "read"
         return stack.trace in self._known_hangs
 

@@ -26,7 +26,7 @@ from .._transport.status_page import (
 from .watched_worker import WatchedWorker
 
 SYSTEM_ROOT = "/"
-_BUSY_INTERVAL, _IDLE_INTERVAL = 0.008, 0.06  # between looks, under an explicit budget
+_BUSY_INTERVAL, _IDLE_INTERVAL = 0.008, 0.06  # seconds between checks, under an explicit budget
 _LIMITS_INTERVAL = 2.0
 _KILL_LASTS = 60.0  # a large process takes a while to die after the kernel has counted it
 _IN_USER_CODE = (*ON_A_SAMPLE, Phase.BATCH, Phase.KNOWN_GOOD, Phase.STARTING)
@@ -59,7 +59,7 @@ class MemoryWatch:
     def __init__(self, config: SupervisorConfig, status_page: StatusPage, warn: Callable[[str], None]) -> None:
         self._budget = config.options.budget_bytes
         self._acts = config.options.memory_budget is not None
-        self._may_wait_for_data = config.may_wait_for_data
+        self._workers_hold_data = config.workers_hold_data
         self._status_page = status_page
         self._warn = warn
         self._limits = Limits(SYSTEM_ROOT)
@@ -88,7 +88,7 @@ class MemoryWatch:
             self._follow_limits(watched_workers, now)
 
     def _keep_to_budget(self, watched_workers: Collection[WatchedWorker], budget: int, at_tick: bool) -> None:
-        """The workers keep to it between batches. This is for growth that they didn't expect."""
+        """Handle unexpected growth during a batch. Between batches, the workers enforce the budget themselves."""
         busy = [watched for watched in watched_workers if watched.row[PHASE] != Phase.IDLE]
         for watched in watched_workers if at_tick else busy:
             row = watched.row
@@ -109,7 +109,7 @@ class MemoryWatch:
         largest = memory.largest_recyclable(loads, budget)
         if largest is not None:
             self._status_page.workers[largest][RECYCLE] = FOR_MEMORY
-            if not self._may_wait_for_data:  # whose items in hand may be the only copies
+            if not self._workers_hold_data:  # a stream's worker may hold the only copies of its items
                 self._status_page.workers[largest][STOP] = FOR_MEMORY
         elif memory.fresh_total(loads) > budget:
             for watched in busy:
@@ -133,8 +133,9 @@ class MemoryWatch:
         if not self._acts or limit is None:
             return
         nearest = limit
-        if self._budget is not None and self._may_wait_for_data and self._budget - total < limit.room:
-            nearest = Limit("memory_budget", self._budget, self._budget - total)  # recycling may cost it its state
+        if self._budget is not None and self._workers_hold_data and self._budget - total < limit.room:
+            # Recycling may cost a stream its state.
+            nearest = Limit("memory_budget", self._budget, self._budget - total)
         if (self._budget is None or nearest is not limit) and self._trend.warning_is_due(nearest.room):
             left = duration(nearest.room / self._trend.rate)
             self._warn(
@@ -145,7 +146,7 @@ class MemoryWatch:
             self._act_at_brink(watched_workers, limit, total)
 
     def _act_at_brink(self, watched_workers: Collection[WatchedWorker], limit: Limit, total: int) -> None:
-        if not self._may_wait_for_data:  # its worker may hold the only copy of a replay buffer
+        if not self._workers_hold_data:  # a stream's worker may hold the only copy of a replay buffer
             for watched in watched_workers:
                 if watched.row[PHASE] in _IN_USER_CODE and watched.growth_in_sample > max(
                     2 * limit.room, limit.total / 8
@@ -160,7 +161,7 @@ class MemoryWatch:
                 return
         if not self._warned_of_brink and limit.room < memory.brink(limit.total, 0):
             self._warned_of_brink = True
-            why = "a stream could lose its state" if self._may_wait_for_data else "that wouldn't help"
+            why = "a stream could lose its state" if self._workers_hold_data else "that wouldn't help"
             self._warn(
                 f"only {size(limit.room)} of {limit.name} ({size(limit.total)}) is left. The workers hold "
                 f"{size(total)}, and are not being recycled because {why}."
@@ -182,24 +183,25 @@ class MemoryWatch:
         self._on_host.note(kills.on_host, now)
 
     def explain_sigkill(self, watched: WatchedWorker, now: float) -> tuple[str, str | None]:
-        """How the worker ended, and what a sample would be quarantined as."""
+        """A description of the death, and the quarantine reason if a sample can be to blame."""
         self._count_kills(now)
-        limit = self._limit or self._limits.tightest()  # as it was: the death has made room
+        # Prefer the reading from before the death, which has freed memory.
+        limit = self._limit or self._limits.tightest()
         against = f"{limit.name} ({size(limit.total)})" if limit else "a memory limit"
-        grown = (
-            f". It had gone from {size(watched.first_size)} to {size(watched.size)} in {duration(now - watched.born)}"
-        )
-        grown = grown if watched.first_size else ""  # it died before it was measured
+        first, last = size(watched.first_size), size(watched.size)
+        grown = ""
+        if watched.first_size and first != last:  # `first_size` is 0 if the worker died before it was measured
+            grown = f". Its memory had gone from {first} to {last} in {duration(now - watched.born)}"
         in_cgroup, on_host = self._in_cgroup.claim(), self._on_host.claim()
         if in_cgroup:
             return f"was killed by the kernel's OOM killer (SIGKILL): {against} was reached{grown}", "memory"
         if on_host and not self._in_cgroup.is_kept:
-            cause = f"probably by the kernel's OOM killer at {against}, though that can't be proved"
+            cause = f"The sender is unknown, but was probably the kernel's OOM killer at {against}"
         elif self._in_cgroup.is_kept or self._on_host.is_kept:
-            cause = "and the kernel counted no OOM kill here, so the cause can't be proved"
+            cause = "The sender is unknown: the kernel recorded no out-of-memory kill"
         else:
-            cause = "and this kernel doesn't count OOM kills, so the cause can't be proved"
-        return f"was killed by SIGKILL, {cause}{grown}", None
+            cause = "The sender is unknown: this kernel doesn't record out-of-memory kills"
+        return f"was killed by SIGKILL. {cause}{grown}", None
 
 
 def _rate(per_second: float) -> str:

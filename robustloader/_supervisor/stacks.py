@@ -9,7 +9,7 @@ import re
 from typing import NamedTuple
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_HARNESS = os.path.join(_PACKAGE, "_tools", "stress")  # its datasets stand for a user's
+_HARNESS = os.path.join(_PACKAGE, "_tools", "stress")  # the stress harness's datasets count as user code
 _FRAME = re.compile(r'  File "(.*)", line (\d+|\?\?\?) in (.*)')
 _THREAD = re.compile(r"^(?=(?:Current thread|Thread|Stack) )", re.MULTILINE)
 
@@ -22,7 +22,7 @@ class Stack(NamedTuple):
 
 def read_stack(dump: str, crashed: bool = False) -> Stack:
     """The main thread's stack, or that of the thread that crashed, written as a traceback is."""
-    if dump.startswith("Traceback"):  # the worker's own account
+    if dump.startswith("Traceback"):  # a traceback that the worker wrote itself, not faulthandler
         return Stack(dump, dump.strip().splitlines()[-1])
     threads = [block for block in _THREAD.split(dump) if _FRAME.search(block)]
     if not threads:
@@ -33,7 +33,8 @@ def read_stack(dump: str, crashed: bool = False) -> Stack:
         file = _unescape(file)
         if function == "exit_with_stack":
             continue
-        if file.startswith(_PACKAGE + "_worker") and function == "work":  # the rest is the trainer's, from the fork
+        # The outer frames were inherited from the trainer at the fork.
+        if file.startswith(_PACKAGE + "_worker") and function == "work":
             break
         source = linecache.getline(file, int(line)).strip() if line.isdigit() else ""
         frames.append(f'  File "{file}", line {line}, in {function}\n' + (f"    {source}\n" if source else ""))

@@ -90,7 +90,7 @@ class WatchedWorker:
             forks.keep_from_children(self)
             fds = map(Descriptor, (status_file, workers_end, lifeline, workers_stacks))
             self._child = processes.start(method, f"robustloader-worker-{self.worker}", work, self.worker, source, *fds)
-            if method != "fork":  # until it has imported enough to do that itself
+            if method != "fork":  # a spawned worker can't do this itself until it has finished importing
                 lifelines.aim(lifeline, self._child.pid)
             on_failure.pop_all()
         self.pid = row[PID] = self._child.pid
@@ -106,7 +106,7 @@ class WatchedWorker:
         close_all(fds)
 
     def release_memory(self) -> None:
-        """Once it has ended, its memory is free for the others."""
+        """Clear a dead worker's memory figures, so that the other workers can use its share."""
         self.row[SIZE] = self.row[CLAIM] = self.row[BATCHES] = self.row[RECYCLE] = 0
         if self._budget is None or (self.kill_reason is not None and self.kill_reason.reason == "memory"):
             self.row[FRESH] = 0
@@ -136,7 +136,7 @@ class WatchedWorker:
         return process_state(self.pid) == psutil.STATUS_STOPPED
 
     def has_been_busy(self, now: float) -> bool:
-        """Whether it or its children used the CPU or did I/O since this was last asked."""
+        """Whether the worker or its children used the CPU or did I/O since the last call."""
         cpu, traffic = 0.0, 0
         with contextlib.suppress(psutil.Error):
             root = psutil.Process(self.pid)
@@ -144,7 +144,7 @@ class WatchedWorker:
                 with contextlib.suppress(psutil.Error):
                     cpu += sum(process.cpu_times()[:4])
                     traffic += processes.io_bytes(process.pid)
-        traffic -= os.fstat(self._stacks).st_size  # written at our request
+        traffic -= os.fstat(self._stacks).st_size  # stack dumps that the supervisor asked for are not activity
         before, self._usage = self._usage, (now, cpu, traffic)
         if before is None:
             return False
@@ -158,7 +158,7 @@ class WatchedWorker:
         self._child.send(signals.DUMP_STACK)
 
     def stack(self, crashed: bool = False) -> Stack:
-        """What it has written since this was last asked."""
+        """The stack that the worker has dumped since the last call."""
         dump = os.pread(self._stacks, _LONGEST_DUMP, self._dump_read)
         self._dump_read += len(dump)
         return read_stack(dump.decode(errors="replace"), crashed)
@@ -171,20 +171,20 @@ class WatchedWorker:
         self._child.send(signal.SIGCONT)
 
     def kill(self) -> None:
-        """With its children. Until it is reaped, no other process can have its number."""
+        """Kill the worker and its process group. The pid can't be reused until the worker is reaped."""
         self._child.send()
         with contextlib.suppress(OSError):
             os.killpg(self.pid, signal.SIGKILL)
 
     def enforce(self, now: float) -> bool:
-        """Press on with a sentence. True if it is stuck in the kernel and must be left there."""
+        """Follow up an ordered kill with SIGKILL. True if the worker is stuck in the kernel and must be abandoned."""
         if self.kill_reason is None or now - self._kill_ordered_at < _TIME_TO_DUMP:
             return False
         self.kill()
         return now - self._kill_ordered_at > _TIME_TO_DIE
 
     def reap(self) -> int | None:
-        """Call once it has ended."""
+        """Call this once the worker has exited. Returns its exit status."""
         self.kill()
         processes.remove_openmp_file(self.pid)
         return self._child.poll()

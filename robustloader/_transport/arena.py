@@ -1,7 +1,7 @@
 """A worker's shared memory: blocks that batches are collated into and that the trainer borrows.
 
-Each block is a memory file of its own, mapped once on each side. So the kernel frees it when the
-last process lets go, and a block that can't safely be reused only has to be forgotten.
+Each block is a separate memory file, mapped once on each side. So the kernel frees a block when the last process
+unmaps it, and a block that can't safely be reused only has to be forgotten.
 """
 
 from __future__ import annotations
@@ -71,7 +71,7 @@ class Block:
         self._handle = None
 
     def suits(self, size: int) -> bool:
-        """A scrap must not pin a whole block."""
+        """Whether `size` fills over a quarter of the block. A small tensor must not tie up a large block."""
         return 4 * size > self.size
 
     def has_room_for(self, size: int) -> bool:
@@ -79,7 +79,7 @@ class Block:
 
     @property
     def is_scratch(self) -> bool:
-        """Whether it was handed to worker code, and every tensor on it is gone."""
+        """Whether the block held only temporaries: worker code used it, and every tensor on it is gone."""
         return self._handle is not None and not (self.lent or self.held_here or self.seen_by_child)
 
 
@@ -98,14 +98,17 @@ def _capacity(size: int) -> int:
 
 class Arena:
     def __init__(self, await_returns: Callable[[float], bool]) -> None:
-        """`await_returns` waits up to that many seconds to call `take_back`, and is false if it never will."""
+        """`await_returns(seconds)` waits for blocks and calls `take_back`.
+
+        It returns False if none can come any more.
+        """
         self._await_returns = await_returns
         self._wait_allowance = 0.0  # seconds
         self._blocks: dict[int, Block] = {}
         self._by_address: dict[int, Block] = {}
         self._free: dict[int, list[Block]] = {}  # by size
-        self._taken: dict[int, Block] = {}  # in this worker's hands
-        self._released: list[_HandleRef] = []  # by the last tensor on them, during this batch
+        self._taken: dict[int, Block] = {}  # taken for the current batch
+        self._released: list[_HandleRef] = []  # blocks whose last tensor died during this batch
         self._added: dict[int, int] = {}  # number to descriptor
         self._dropped: list[int] = []
         self._filler = Filler()
@@ -117,14 +120,14 @@ class Arena:
         self._usual_bytes = 0.0
 
     def take(self, size: int, beyond_quota: bool = False) -> Block | None:
-        """A block of at least that size, or None if no more can be had."""
+        """A block of at least `size` bytes, or None if none is available."""
         block = self._reuse(size) or self._regrow(size) or self._wait_for_one(size)
         if block is None:
             if not beyond_quota and (len(self._blocks) >= _MOST_BLOCKS or len(self._added) >= _MOST_NEW_BLOCKS):
                 return None
             try:
                 block = self._make(size)
-            except OSError:  # out of descriptors, say, which must not pass for an error of the collate_fn
+            except OSError:  # such as running out of descriptors, which must not look like an error in the collate_fn
                 return None
         block.used_in = self._batch
         self._batch_bytes += block.size
@@ -132,7 +135,10 @@ class Arena:
         return block
 
     def reclaim(self) -> None:
-        """Free the blocks of a `collate_fn`'s temporaries. Not while sealing, which holds blocks with no tensor."""
+        """Free the blocks of a `collate_fn`'s temporaries.
+
+        Don't call this during `seal`, whose blocks have no tensor.
+        """
         while self._released:
             block = self._taken.get(self._released.pop().block)
             if block is not None and block.is_scratch:
@@ -142,14 +148,14 @@ class Arena:
 
     @property
     def lent_bytes(self) -> int:
-        """Of this batch."""
+        """The size of the blocks that the current batch lends to the trainer."""
         return sum(block.size for block in self._taken.values() if block.lent)
 
     def block_at(self, address: int) -> Block | None:
         return self._by_address.get(address)
 
     def take_back(self, freed: Iterable[int], kept: Iterable[int]) -> None:
-        """The trainer is done with the first blocks, and is keeping the others for good."""
+        """The trainer has finished with the `freed` blocks, and will never return the `kept` ones."""
         for number in freed:
             self._shelve(self._blocks[number])
         for number in kept:
@@ -161,7 +167,7 @@ class Arena:
         for block in taken.values():
             if block.lent:
                 block.let_go()
-            elif block.held_here or block.seen_by_child:  # it is the user's now
+            elif block.held_here or block.seen_by_child:  # user code or a forked child may still use the block
                 self._drop(block)
             else:
                 self._shelve(block)
@@ -176,7 +182,7 @@ class Arena:
         return changes, fds
 
     def copy_out(self, changes: Changes) -> Changes:
-        """The last batch's changes for a message with no descriptors. Its new blocks are forgotten."""
+        """The last batch's changes, with the new blocks' bytes in place of descriptors. Those blocks are forgotten."""
         copies = []
         for block in filter(None, map(self._blocks.get, changes.added)):
             if block.lent:
@@ -204,7 +210,10 @@ class Arena:
         return block
 
     def _regrow(self, size: int) -> Block | None:
-        """New memory is the dearest part of a large batch, so one of a new size takes as little as it can."""
+        """Grow a free block to `size`.
+
+        Allocating pages is the main cost of a large batch, so reuse as many as possible.
+        """
         if size <= _SMALLEST_THAT_GROWS:
             return None
         smaller = (block for have, shelf in self._free.items() if have < size for block in shelf)
@@ -216,9 +225,11 @@ class Arena:
         return block
 
     def _wait_for_one(self, size: int) -> Block | None:
-        """Two batches' blocks are enough for a trainer that keeps up, and making more can outlast many batches.
+        """Wait for the trainer to return a block, instead of making one.
 
-        In all, a worker waits no longer than it took to make those two.
+        Two batches' blocks are enough for a trainer that keeps up, and making more can take as long as many batches.
+
+        In total, a worker waits no longer than it took to make the blocks of those first two batches.
         """
         block = None
         while block is None and size >= HUGE and self._wait_allowance > 0 and self._batch >= _BATCHES_ALWAYS_OUT:

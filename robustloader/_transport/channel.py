@@ -1,7 +1,7 @@
 """Messages between two processes, either of which can die at any moment.
 
-A message arrives whole or not at all, and nothing here blocks. One that is too large for a packet
-travels in a memory file, which needs nothing more from its sender. If a limit rules that out, it goes in pieces.
+A message arrives whole or not at all, and nothing here blocks. A message that is too large for a packet goes in a
+memory file, which can be read even if the sender then dies. If a limit rules that out, it goes in pieces.
 """
 
 from __future__ import annotations
@@ -23,9 +23,10 @@ from .._platform import forks, libc, rlimits
 LARGEST_PACKET = 64 << 10
 MOST_DESCRIPTORS = 128
 _IN_FILE, _PIECE, _LAST_PIECE = b"file", b"+", b"."  # no pickle starts with these
-# Unread loaders must leave room in flight for the descriptor that a supervisor sends with each new worker.
+# Shares of the limit on descriptors in flight. Loaders that aren't being read must leave room for the descriptor that a
+# supervisor sends with each new worker.
 _SHARE_FOR_BLOCKS, _SHARE_FOR_FILES = 0.5, 0.75
-_FLUSH_INTERVAL = 0.01  # not every refusal to send has an event for its end
+_FLUSH_INTERVAL = 0.01  # poll() can't report the end of every condition that blocks a send
 _FD_SPACE = socket.CMSG_SPACE((MOST_DESCRIPTORS + 1) * array.array("i").itemsize)
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 _CLOEXEC = int(socket.MSG_CMSG_CLOEXEC)
@@ -157,7 +158,7 @@ class Channel:
         except BlockingIOError:
             return None
         except ConnectionResetError:
-            # Linux says this once, ahead of what the dead peer had sent. gVisor says it afterwards, for ever.
+            # Linux raises this once, before the dead peer's last messages. gVisor raises it after them, on every call.
             if not was_reset:
                 return self._receive_packet(was_reset=True)
             packet = b""
@@ -175,15 +176,15 @@ class Channel:
             self._socket.shutdown(socket.SHUT_WR)
 
     def hang_up(self) -> None:
-        """Close it, so that the other end sees that even if a third process holds a copy."""
+        """Shut the socket down, so that the other end sees end of file even if a third process holds a copy."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self.close()
 
     def leave_open_until_exit(self) -> None:
-        """The other end takes its closing to mean that this process has nothing left to do.
+        """Close the channel at exit, since the other end takes the close to mean that this process has finished.
 
-        atexit lets go of its arguments once every handler has run, which is before the slow unloading of torch.
+        atexit releases its arguments once every handler has run, which is before the slow unloading of torch.
         """
         atexit.register(id, _Closer(self))
 

@@ -41,7 +41,7 @@ Sealed = Union[bytes, Tuple[int, int]]  # a pickle, or the block that holds it a
 
 def _part(index: int) -> Any:
     """Stands in the pickle for a tensor or array. The unpickler looks up its own function instead."""
-    raise pickle.UnpicklingError("this pickle is part of a parcel")
+    raise pickle.UnpicklingError("this pickle needs its tensors and arrays")
 
 
 def pack(batch: Any) -> Packed:
@@ -78,7 +78,7 @@ def pack(batch: Any) -> Packed:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether its bytes, dtype, shape and strides say all there is to say."""
+    """Whether the tensor is fully described by its bytes, dtype, shape and strides."""
     return (
         type(tensor) is torch.Tensor
         and tensor.layout is torch.strided
@@ -93,7 +93,7 @@ _on_cpu: Callable[[torch.Tensor], bool] = (
 
 
 def _reduce_storage(storage: Any) -> Any:
-    """torch's way needs the sender alive when the batch is read, and a descriptor for each storage."""
+    """Send a storage as bytes. torch's reducer needs a descriptor for each, and the sender alive when it is read."""
     if torch_internals.untyped(storage).device.type != "cpu":
         return storage.__reduce__()
     dtype = storage.dtype if isinstance(storage, torch_internals.TypedStorage) else None
@@ -172,7 +172,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def unseal(sealed: Sealed, loans: Loans | None, borrow: bool = True) -> Packed:
-    """Takes over every block of the parcel, and runs none of the user's code."""
+    """Rebuild the batch's tensors and arrays, taking over all its blocks. This runs none of the user's code."""
     if sealed[:1] == _SIMPLE:
         return Packed(sealed[1:], [])  # type: ignore[arg-type]
     content: Any = sealed
@@ -209,7 +209,7 @@ def unpack(packed: Packed) -> Any:
 
 
 def encode(content: Any) -> Sealed:
-    """For what goes to a worker. Plain pickling would send the whole storage behind a tensor key."""
+    """Encode keys for a worker. Plain pickling would send the whole storage behind a tensor key."""
     if type(content) is int or (type(content) is list and _SIMPLE_KEYS.issuperset(map(type, content))):
         return _SIMPLE + pickle.dumps(content, PROTOCOL)
     return seal(pack(content), None)

@@ -22,7 +22,7 @@ def may_borrow() -> bool:
 
 
 class _Loan(weakref.ref):  # type: ignore[type-arg]
-    """Dies with the last tensor on the block. Its callback is C code, so no Ctrl-C is lost in it."""
+    """A weak reference that dies with the last tensor on the block. Its callback is C code, so it loses no Ctrl-C."""
 
     __slots__ = ("block", "fork_mark", "is_large")
     block: int
@@ -77,7 +77,7 @@ class Loans:
         return freed, kept
 
     def close(self) -> None:
-        """Unmap every block but those on loan, which go with their last tensor."""
+        """Unmap every block except those on loan, which are unmapped when their last tensor is freed."""
         self._blocks.clear()
         self._open.clear()
         self._ended.clear()

@@ -20,6 +20,7 @@ class SupervisorConfig(NamedTuple):
     start_method: str
     workers: int
     may_wait_for_data: bool
+    workers_hold_data: bool
     options: Options
 
 
@@ -30,11 +31,11 @@ class EnsureWorker(NamedTuple):
     """Start this worker, unless it is running."""
 
     worker: int
-    is_retry: bool = False  # its last process never got going, so this is no further restart
+    is_retry: bool = False  # the previous process never got going, so this doesn't count as another restart
 
 
 class KnownHang(NamedTuple):
-    """Samples have been found to hang at this stack, so another that stalls there gets less time."""
+    """Samples have hung at this stack, so a worker that stalls there again is killed sooner."""
 
     trace: str
 
@@ -74,15 +75,15 @@ class Stalled(NamedTuple):
 
 
 class Resume(NamedTuple):
-    """A replacement's first message: where its predecessor had got to."""
+    """A replacement worker's first message: its predecessor's RNG state."""
 
     rng: RngState
 
 
 class FindPosition(NamedTuple):
-    """The same for a stream, which answers before it is sent any job."""
+    """Like `Resume`, for a stream. The worker finds its position and answers before it is sent any job."""
 
-    job: Job  # the next, for its epoch and batch size
+    job: Job  # the next job, which gives the epoch and batch size
     keys: Any  # encoded
     rng: RngState | None
     history: StreamHistory
@@ -92,7 +93,7 @@ class FindPosition(NamedTuple):
 
 
 class JobMessage(NamedTuple):
-    """A job, if there is one, and news of the worker's blocks."""
+    """A job, if there is one, and the blocks that the trainer has returned or kept."""
 
     job: Job | None
     keys: Any  # encoded
@@ -101,7 +102,7 @@ class JobMessage(NamedTuple):
     kept: list[int]
 
     def flatten(self) -> tuple[Any, ...]:
-        """One goes with every batch, and plain tuples pickle several times faster than classes."""
+        """As a plain tuple, which pickles several times faster than a class. This message is sent for every batch."""
         return (self.job and tuple(self.job), *self[1:])
 
     @staticmethod
@@ -121,7 +122,10 @@ class Result(NamedTuple):
     progress: StreamProgress | None = None
 
     def flatten(self, changes: tuple[Any, ...]) -> tuple[Any, ...]:
-        """With the changes to the worker's arena. A clean batch goes as plain values, which pickle faster."""
+        """As a tuple, with the changes to the worker's arena.
+
+        A clean batch goes as plain values, which pickle faster.
+        """
         answer, progress = self.answer, self.progress and tuple(self.progress)
         content, other = (answer.content, None) if type(answer) is Batch else (None, answer)
         return (self.serial, content, other, self.rng, progress, tuple(changes))

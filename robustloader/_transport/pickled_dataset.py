@@ -1,7 +1,7 @@
 """Sending the dataset to processes that are not forked from the trainer.
 
-It is pickled once, at `iter()`, and each worker unpickles its own copy, so that no two share what
-`__setstate__` opens and a replacement starts from the same state.
+The dataset is pickled once, at `iter()`, and each worker unpickles its own copy. So no two workers share what
+`__setstate__` opens, and a replacement starts from the same state.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ class _Handle(NamedTuple):
 
 
 class _Collector:
-    """Plays the process being spawned, to which multiprocessing's objects hand their descriptors."""
+    """Stands in for the Popen of a process being spawned, to collect the descriptors of multiprocessing's objects."""
 
     DupFd = _Handle
 
@@ -69,12 +69,12 @@ class _Collector:
 
 
 def pickle_dataset(content: Any) -> PickledDataset:
-    """Pickle it, by value through multiprocess where standard pickling won't do."""
+    """Pickle the dataset. If standard pickling fails, pickle it by value with multiprocess."""
     try:
-        return _stow(content, by_value=False)
+        return _pickle_to_files(content, by_value=False)
     except Exception:
         try:
-            return _stow(content, by_value=True)
+            return _pickle_to_files(content, by_value=True)
         except Exception as error:
             raise pickle.PicklingError(
                 f"{_find_culprit(content)} can't be pickled ({show_error(error)}), which this start method "
@@ -82,7 +82,7 @@ def pickle_dataset(content: Any) -> PickledDataset:
             ) from error
 
 
-def _stow(content: Any, by_value: bool) -> PickledDataset:
+def _pickle_to_files(content: Any, by_value: bool) -> PickledDataset:
     modules: dict[str, None] = {}
     from_main: dict[str, Any] = {}
     main = vars(sys.modules["__main__"])
@@ -90,7 +90,7 @@ def _stow(content: Any, by_value: bool) -> PickledDataset:
 
     def inspect(pickler: Any, obj: Any) -> Any:
         if by_value and isinstance(obj, types.FunctionType):
-            # With dill's `recurse`, it takes copies of the globals that it uses. Its own module's are better.
+            # With `recurse`, dill copies the globals that a function uses. An importable module's own are better.
             home = sys.modules.get(obj.__module__)
             pickler._recurse = not (_is_importable_module(home) and vars(home) is obj.__globals__)
         if isinstance(obj, (type, types.FunctionType)) and obj.__module__:
@@ -111,7 +111,7 @@ def _stow(content: Any, by_value: bool) -> PickledDataset:
 
     file = io.BytesIO()
     with _collecting() as collector:
-        _pickler(file, by_value, inspect).dump((content, from_main))  # the first item fills the second
+        _pickler(file, by_value, inspect).dump((content, from_main))  # pickling `content` fills `from_main`
         pickled = _files_of(file.getbuffer())
     return PickledDataset(pickled, by_value, tuple(collector.descriptors), list(modules))
 
@@ -127,7 +127,10 @@ def _files_of(content: memoryview) -> tuple[Descriptor, ...]:
 
 
 class _KeepsBases:
-    """dill takes an inherited `__orig_bases__` for a class's own, so a Dataset's grandchild would lose its parent."""
+    """Keeps dill from dropping the parent of a Dataset's grandchild.
+
+    dill mistakes an inherited `__orig_bases__` for the class's own.
+    """
 
     def save_reduce(self, func: Any, args: Any, *rest: Any, obj: Any = None, **more: Any) -> None:
         if func is types.new_class and isinstance(obj, type) and "__orig_bases__" not in vars(obj):
@@ -177,7 +180,7 @@ def _find_culprit(content: Any) -> str:
     path, seen = "", {id(content)}
     while True:
         for step, part in _parts_of(content):
-            if id(part) not in seen and not _can_stow(part):
+            if id(part) not in seen and not _can_pickle(part):
                 seen.add(id(part))
                 path, content = path + step, part
                 break
@@ -196,11 +199,11 @@ def _parts_of(whole: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f".{name}", part) for name, part in getattr(whole, "__dict__", {}).items())
 
 
-def _can_stow(part: Any) -> bool:
+def _can_pickle(part: Any) -> bool:
     if isinstance(part, (int, float, str, bytes)):
         return True
     try:
-        _stow(part, by_value=True).close()
+        _pickle_to_files(part, by_value=True).close()
     except Exception:
         return False
     return True

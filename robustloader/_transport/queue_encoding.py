@@ -1,6 +1,6 @@
 """Encoding a batch for a `multiprocessing` queue, where there is no arena.
 
-Its tensors' storages are kept apart, since they can be received only once and the rest may need a second try.
+The tensors' storages are kept apart, since they can be received only once, while the rest may be unpickled twice.
 """
 
 from __future__ import annotations

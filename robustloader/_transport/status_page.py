@@ -1,7 +1,7 @@
 """The shared page on which workers show their heartbeats.
 
-A heartbeat is a store into memory: it costs no system call, and it names the sample after a crash.
-A cell is one word, so nothing is locked.
+A heartbeat is a write to memory: it costs no system call, and it identifies the sample after a crash. Each cell is
+one machine word, so no lock is needed.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ PHASE, JOB, POSITION, BEAT, TAKEN, PASSED, BATCHES = range(7)
 # ... the length of its note, which is the key that `guarded` is loading, and that key's items so far:
 NOTE, ITEMS = range(7, 9)
 # ... whether a sample has drawn random numbers, the slowest timed one in microseconds, and whether this
-# try is one more at a sample that has hung already:
+# sample has already hung once:
 DRAWS, SLOWEST, HAS_HUNG = range(19, 22)
 # The trainer writes how many messages it has sent, and the supervisor the rest:
 SENT, PID, STOP = range(16, 19)
@@ -23,7 +23,7 @@ SENT, PID, STOP = range(16, 19)
 SIZE, CLAIM, GROWTH, FRESH, INHERITED, RECYCLE = range(9, 15)
 # The supervisor's own row has STOP too, which the trainer writes, and:
 TICKS, RESTARTS, LIMIT, ROOM = range(4)  # the last two are the tightest memory limit, and what is left of it
-ENDING = 4  # it is ending of its own accord
+ENDING = 4  # set when the supervisor begins an orderly exit
 
 # Values of STOP and RECYCLE.
 CLOSING, FOR_MEMORY = 1, 2
@@ -40,7 +40,7 @@ def size_for(workers: int) -> int:
 
 
 def sent_stamp(pid: int, messages: int) -> int:
-    """The value for SENT. It names the process, which may have been replaced unknown to the trainer."""
+    """The value for SENT. It includes the pid, since the worker may have been replaced without the trainer knowing."""
     return pid << _COUNT_BITS | messages
 
 
@@ -50,7 +50,7 @@ def has_unread_message(row: Row) -> bool:
 
 
 def private_row() -> Row:
-    """For loading that nobody watches."""
+    """A row that isn't shared, for loading without a supervisor."""
     return [0] * _CELLS
 
 

@@ -78,7 +78,7 @@ def _int_rule(torchs_rule: _Rule) -> _Rule:
     def stack_ints(batch: Any, *, collate_fn_map: Any = None) -> Any:
         if set(map(type, batch)) == {int}:
             with contextlib.suppress(OverflowError):
-                return torch.from_numpy(np.array(batch, np.int64))  # a quarter of torch.tensor's time
+                return torch.from_numpy(np.array(batch, np.int64))  # four times faster than torch.tensor
         return torchs_rule(batch, collate_fn_map=collate_fn_map)
 
     return stack_ints

@@ -1,7 +1,7 @@
 """`default_collate` and packing in one pass, for the loaders that have no `collate_fn` of their own.
 
-No user's code sees such a batch in the worker, so a small field need never be a tensor there: its
-bytes go straight into the pickle. Any field that is not plain goes to torch's `default_collate`.
+No user code sees such a batch in the worker, so a small field never has to become a tensor there: its bytes go
+straight into the pickle. Any unusual field goes to torch's `default_collate`.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _SCALARS = (np.bool_, np.uint8, np.int32, np.int64, np.float32, np.float64)
 
 
 class _Small(tuple):  # type: ignore[type-arg]
-    """Its bytes, dtype and shape. It is unpickled as a tensor."""
+    """A small tensor's bytes, dtype and shape. It is unpickled as a tensor."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return small_tensor, self[:]
@@ -42,7 +42,7 @@ class FastCollate:
     def __init__(self, stacker: Stacker) -> None:
         self._stacker = stacker
         self._is_all_small = True
-        # Each gives None for a column that it can't take.
+        # Each rule returns None for a column that it can't handle.
         self.rules: dict[type, Callable[[Any], Any]] = {
             dict: self._dicts,
             tuple: self._sequences,

@@ -1,4 +1,4 @@
-"""What a worker's dataset had at the start, as against what the worker has opened since."""
+"""Tells what a worker's dataset inherited from the trainer apart from what the worker has opened since."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Inheritance:
                 yield name
 
     def hint(self) -> str:
-        """What else than the sample may have made it fail."""
+        """Advice for a failure that may come from a file shared across the fork, not from the sample."""
         if self._shared_file is None:
             return ""
         return (
@@ -36,6 +36,6 @@ class Inheritance:
         )
 
     def let_go_of_the_rest(self) -> None:
-        """Close what was opened here, such as an LMDB reader, and nothing that is the trainer's."""
+        """Close what this worker opened on the dataset, such as an LMDB reader, but nothing inherited."""
         self._attributes.put_back()
         gc.collect()

@@ -1,4 +1,4 @@
-"""Making a new process a worker: one that can be watched, and ended with all that it started."""
+"""Sets up a new worker process so that it can be watched, and killed along with everything that it starts."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from .._platform import libc, lifelines, signals
 
-OWNER_VARIABLE = "ROBUSTLOADER_WORKER_PID"  # marks the programs that it runs, wherever they go
+OWNER_VARIABLE = "ROBUSTLOADER_WORKER_PID"  # marks a worker's subprocesses, even if they leave its process group
 
 
 def isolate(lifeline: int, stacks: int) -> None:
@@ -21,21 +21,22 @@ def isolate(lifeline: int, stacks: int) -> None:
     _record_stacks(stacks)
     _set_signals()
     with contextlib.suppress(OSError):
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:  # the same share, but waking it doesn't preempt the trainer
+        # SCHED_BATCH gets the same CPU share, but a waking worker doesn't preempt the trainer.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
         file.write("1000")  # a worker can be replaced, and the trainer can't
 
 
 def _die_with_supervisor(lifeline: int) -> None:
-    """With the whole process group, so that its children go too."""
+    """Have the kernel kill this worker's whole process group when the supervisor dies."""
     os.setpgid(0, 0)
     libc.signal_on_parent_death(signal.SIGKILL)
     lifelines.aim(lifeline, -os.getpid())
     os.set_blocking(lifeline, False)
     with contextlib.suppress(BlockingIOError):
         os.read(lifeline, 1)
-        os._exit(1)  # it had closed already
+        os._exit(1)  # the supervisor has already died
 
 
 def _record_stacks(stacks: int) -> None:
@@ -65,7 +66,8 @@ def _set_signals() -> None:
     signals.outlive_job_wide_signals()
     masks: Any = threading.local()
 
-    # A pool ends its processes with SIGTERM, perhaps before they have run a line.
+    # A multiprocessing pool stops its processes with SIGTERM, perhaps before they have run a line. So signals are
+    # blocked until the child has its default handlers back.
     def before_fork() -> None:
         masks.before = signal.pthread_sigmask(signal.SIG_BLOCK, signals.JOB_WIDE)
 

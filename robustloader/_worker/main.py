@@ -97,7 +97,7 @@ class _Loop:
             self._make_room()
         except Exhausted as exhausted:
             _send(self._channel, self._heartbeat, _recycled_for(exhausted))
-        if not self._channel.ended:  # another is to take over
+        if not self._channel.ended:  # a new worker will take over
             self._heartbeat.row[PHASE] = Phase.LEFT
             del self._fetcher
             self._inheritance.let_go_of_the_rest()
@@ -119,7 +119,10 @@ class _Loop:
         raise Stopped
 
     def _read_ahead(self) -> None:
-        """Past the next job only if a message behind it may return a block that the job could use."""
+        """Read waiting messages.
+
+        Read past the next job only if a later message may return a block that it could use.
+        """
         while (not self._inbox or self._arena.has_large_blocks) and (received := self._channel.receive()) is not None:
             message = received[0]
             if type(message) is tuple:
@@ -134,7 +137,7 @@ class _Loop:
         return not self._channel.ended
 
     def _obey(self, message: Any) -> bool:
-        """False if this process should make way for another."""
+        """Handle one message. Returns False if this worker should exit and be replaced."""
         if isinstance(message, (Resume, FindPosition)) and message.rng is not None:
             generators.restore(message.rng)
             self._rng = message.rng

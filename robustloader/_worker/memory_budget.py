@@ -1,4 +1,4 @@
-"""Keeping to an explicit memory budget, from the worker's side: a look before and after each batch."""
+"""The worker's side of an explicit memory budget: a check before and after each batch."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from .._platform.memory import Gauge
 from .._sources.heartbeat import Heartbeat, Stopped
 from .._transport.status_page import BATCHES, CLAIM, FOR_MEMORY, FRESH, GROWTH, INHERITED, RECYCLE, SIZE, StatusPage
 
-_LONGEST_WAIT = 10.0  # the worker that should make room may be waiting for the trainer, and that for us
+# Avoids deadlock: the worker to be recycled may be waiting for the trainer, and the trainer for this worker.
+_LONGEST_WAIT = 10.0
 
 
 class MemoryBudget:
@@ -42,7 +43,8 @@ class MemoryBudget:
         trimmed = False
         while True:
             self._before = self._measure()
-            row[CLAIM] = memory.next_claim(status_page.loads()[worker])  # first, so that two can't take the same room
+            # Claim before checking, so that two workers can't take the same room.
+            row[CLAIM] = memory.next_claim(status_page.loads()[worker])
             loads = status_page.loads()
             if memory.fits(loads, self._budget) or time.monotonic() > deadline:
                 return

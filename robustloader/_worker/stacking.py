@@ -26,12 +26,15 @@ _shape_of, _dtype_of = operator.attrgetter("shape"), operator.attrgetter("dtype"
 
 
 def can_stack(column: Sequence[Any]) -> bool:
-    """A subclass anywhere decides the result's type. To other differences `out=` reacts as in torch's own workers."""
+    """Whether the tensors can be stacked with `out=`.
+
+    Any subclass in the column would decide the result's type. Other mismatches behave as in torch's own workers.
+    """
     return set(map(type, column)) == {torch.Tensor} and is_plain(column[0])
 
 
 class Stacker:
-    """It uses the arena only inside `with`, and only on that thread: what a dataset stacks, it may cache."""
+    """Stacks into the arena, but only inside `with` and on that thread: a dataset may cache what it stacks itself."""
 
     def __init__(self, arena: Arena) -> None:
         self._arena = arena
@@ -65,7 +68,7 @@ class Stacker:
     def empty(
         self, shape: Sequence[int], dtype: torch.dtype, size: int, handles: MutableMapping[int, Any] | None = None
     ) -> torch.Tensor:
-        """If it is in the arena, `handles` gets the buffer behind it, by address."""
+        """A new tensor, in the arena if possible. In that case `handles` gets its buffer, keyed by address."""
         block = None
         if size >= SMALLEST_BLOCK and self._thread == threading.get_ident():
             self._arena.reclaim()

@@ -1,4 +1,4 @@
-"""Steering the large tensors that a user's `collate_fn` builds into the arena, which saves copying them there.
+"""Allocates ("steers") the large tensors that a user's `collate_fn` builds in the arena, to save copying them there.
 
 A `TorchFunctionMode` sees each call, at a few microseconds apiece. So it is on only if the first samples
 are large or a large batch has had to be copied, and only for as long as it saves more than it costs.
@@ -52,7 +52,8 @@ class Steering:
             with torch_internals.unnoticed(mode), mode:
                 yield
         except RuntimeError as error:
-            if _is_refusal_to_grow(error):  # by a storage, whose methods no mode sees; the retry gets torch's own
+            # A storage was resized directly, which no mode can intercept; the retry uses ordinary memory.
+            if _is_refusal_to_grow(error):
                 mode.steers = False
             raise
 
@@ -69,7 +70,7 @@ class Steering:
 
 
 class _Mode(torch_internals.FunctionMode):  # type: ignore[misc]
-    """Each rule gives None for a call that it can't answer bit for bit and stride for stride."""
+    """Each rule returns None for a call whose values and strides it can't reproduce exactly."""
 
     def __init__(self, stacker: Stacker) -> None:
         super().__init__()
@@ -92,7 +93,7 @@ class _Mode(torch_internals.FunctionMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if function in _RESIZERS or "out" in kwargs:
             return self._call_that_may_resize(function, args, kwargs)
-        if function in _TO_NUMPY:  # the array would not follow a move, which is why torch refuses to grow it too
+        if function in _TO_NUMPY:  # a tensor with a numpy view must not be moved; torch refuses to grow one too
             self.handles.pop(_storage_address(args[0]), None)
         rule = self._rules.get(function) if self.steers else None
         if rule is not None and _NOT_FOR_THE_ARENA.isdisjoint(kwargs) and all(kind is torch.Tensor for kind in types):
@@ -104,7 +105,8 @@ class _Mode(torch_internals.FunctionMode):  # type: ignore[misc]
     def _call_that_may_resize(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A block can't grow, so a steered tensor that needs to is moved to ordinary memory.
 
-        Only torch can tell what size an `out=` needs. It refuses before it computes or draws anything.
+        Only torch knows what size an `out=` needs, so the call is tried first. torch raises before it computes
+        anything or draws a random number.
         """
         given = args[:1] if function in _RESIZERS else kwargs["out"]
         targets = given if isinstance(given, (tuple, list)) else [given]
@@ -141,7 +143,7 @@ class _Mode(torch_internals.FunctionMode):  # type: ignore[misc]
 
     def _join(self, join: Any, tensors: Sequence[torch.Tensor], dim: int, shape: list[int]) -> torch.Tensor | None:
         first = tensors[0]
-        # Otherwise torch may take them for channels-last, and lay the result out so.
+        # Otherwise torch may treat the inputs as channels-last, and give the result that layout.
         is_row_major = len(shape) < 4 or (first.is_contiguous() and 1 not in first.shape[1:] and 1 not in shape)
         out = self._empty(shape, first) if is_row_major and _are_alike(tensors) else None
         return None if out is None else join(tensors, dim, out=out)
@@ -189,7 +191,7 @@ def _is_refusal_to_grow(error: RuntimeError) -> bool:
 
 
 def _storage_address(tensor: Any) -> int:
-    """0 if it has none. Unlike the tensor's own address, it is there for a tensor that was resized to nothing."""
+    """The address of the tensor's storage, or 0. Unlike `data_ptr()`, this works for a tensor resized to zero."""
     try:
         return torch.Tensor.untyped_storage(tensor).data_ptr()
     except Exception:  # a subclass may raise anything
@@ -206,7 +208,7 @@ def _set(tensor: torch.Tensor, storage: Any, geometry: tuple[Any, ...]) -> None:
 
 
 def _move_to_ordinary_memory(tensor: torch.Tensor) -> None:
-    """With every tensor that shares its storage, so that they go on sharing. Only a search can find those."""
+    """Move the tensor and all others on its storage, so that they still share it. Only a gc search can find them."""
     address, copy = _storage_address(tensor), tensor.untyped_storage().clone()
     others = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
     for each in (tensor, *others):
@@ -215,7 +217,7 @@ def _move_to_ordinary_memory(tensor: torch.Tensor) -> None:
 
 
 def _tensor_bytes(sample: Any, depth: int = 2) -> int:
-    """A glance, which runs none of the user's code."""
+    """A quick estimate of the size of a sample's tensors, which runs none of the user's code."""
     if type(sample) is torch.Tensor:
         return sample.numel() * sample.element_size() if is_plain(sample) else 0
     parts = sample.values() if type(sample) is dict else sample if type(sample) in (tuple, list) else ()

@@ -22,7 +22,10 @@ from .._transport.status_page import private_row
 
 
 class _QueuePackaging(Packaging):
-    """Pickles here, where an error can be caught: a queue's own thread would print it and drop the batch."""
+    """Pickles in the work loop, where an error can be caught.
+
+    A queue's feeder thread would print it and drop the batch.
+    """
 
     def pack(self, batch: Any) -> tuple[bytes, bytes]:
         skeleton, storages = without_storages(batch)

@@ -109,7 +109,9 @@ class SupervisedWorkers:
         self._ticks = 0
         self._silence = 0.0
         spec = source.spec
-        config = SupervisorConfig(self._owner, method, spec.workers, source.may_wait_for_data, spec.options)
+        config = SupervisorConfig(
+            self._owner, method, spec.workers, source.may_wait_for_data, source.workers_hold_data, spec.options
+        )
         with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as always:
             given: Any = spec
             if method != "fork":

@@ -1,4 +1,4 @@
-"""What a trajectory's npz file holds, read from its headers, and what it ought to hold."""
+"""Reads the array headers in a trajectory's npz file, and checks them against the expected layout."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Header(NamedTuple):
 
 
 def read_headers(path: str) -> dict[str, Header]:
-    """Those of the arrays that go into a batch."""
+    """The headers of the arrays that go into a batch."""
     headers = {}
     with zipfile.ZipFile(path) as archive:
         for member in archive.namelist():
@@ -54,7 +54,7 @@ def shapes_in(space: Any, name: str) -> dict[str, tuple[int, ...]]:
 
 
 def usual_layout(paths: Sequence[str], expected: dict[str, tuple[int, ...]]) -> Layout | None:
-    """Of the layouts in a spread of the files, the nearest to the environment's, and then the commonest.
+    """The layout to expect: among a sample of the files, the closest to the environment's, then the most common.
 
     The environment's spaces alone won't do: the names in the files differ between versions of the data.
     """
@@ -62,7 +62,7 @@ def usual_layout(paths: Sequence[str], expected: dict[str, tuple[int, ...]]) -> 
     stride = len(paths) // _SURVEYED + 1
     for first in range(stride):
         for path in paths[first::stride]:
-            with contextlib.suppress(Exception):  # its worker will say what is wrong with it
+            with contextlib.suppress(Exception):  # the worker that loads this file will report the error
                 votes[tuple(sorted(layout_of(read_headers(path)).items()))] += 1
         if votes:
             break

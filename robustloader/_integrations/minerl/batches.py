@@ -87,7 +87,7 @@ class Batches:
         return self
 
     def __next__(self) -> Any:
-        if self._ended_early is not None:  # which must not pass for the end of the data
+        if self._ended_early is not None:  # an early end must not look like the end of the data
             raise LoaderError(f"these batches {self._ended_early}; call batch_iter again")
         try:
             return next(self._batches)
@@ -124,7 +124,8 @@ def _epochs(
     has_warned = False
     keys: Any = loader.sampler
     for _ in range(num_epochs) if num_epochs > 0 else itertools.count():
-        keys[:] = Listing(recordings.root, recordings.objection, shuffle).names  # no earlier than minerl draws it
+        # Shuffle at the same moment as minerl, to draw the same random numbers.
+        keys[:] = Listing(recordings.root, recordings.objection, shuffle).names
         windows = Windows(batch_size, seq_len)
         yield from map(container, windows.cut(iter(loader)))
         if not windows.steps_delivered:
@@ -173,7 +174,7 @@ def _check_arguments(data: Any, sizes: dict[str, Any], num_epochs: Any, preload:
 
 
 def _survey(data: Any, batch_size: int) -> Recordings:
-    """Look the folder over, drawing no random number."""
+    """Check the folder and learn the arrays' layout, without drawing a random number."""
     root = os.path.abspath(data.data_dir)  # the program may change its working folder
     if not os.path.isdir(root):
         raise FileNotFoundError(errno.ENOENT, f"There is no folder of {data.environment} trajectories", root)

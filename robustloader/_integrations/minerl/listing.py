@@ -1,4 +1,4 @@
-"""Finding the trajectories, in minerl's order, and the damaged ones that minerl passes over or trips on."""
+"""Lists the trajectories in minerl's order, along with the damaged ones that minerl skips or fails on."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Listing:
 
     @property
     def names(self) -> list[str]:
-        """The unlisted come last, so that they don't change the order of the rest."""
+        """All names. Those that minerl wouldn't list come last, so that they don't change the order of the rest."""
         return [*self.listed, *self.unlisted]
 
     def _walk(self, folder: str) -> list[str]:
@@ -37,7 +37,7 @@ class Listing:
         found = []
         if suffixes >= {".mp4", ".npz"} and self._objection(name) is None:
             found.append(name)
-        elif folder != self._root and (set(entries) & set(FILES) or _is_husk(name, entries)):
+        elif folder != self._root and (set(entries) & set(FILES) or _is_empty_trajectory(name, entries)):
             self.unlisted.append(name)
         for entry in entries:
             if os.path.isdir(path := os.path.join(folder, entry)):
@@ -46,7 +46,7 @@ class Listing:
         return found
 
 
-def _is_husk(name: str, entries: list[str]) -> bool:
-    """A trajectory's folder with nothing left in it."""
+def _is_empty_trajectory(name: str, entries: list[str]) -> bool:
+    """Whether this is an empty folder that is named like a trajectory."""
     version, underscore, _ = os.path.basename(name).partition("_")
     return not entries and bool(underscore) and version[:1] == "v" and version[1:].isdecimal()

@@ -1,4 +1,4 @@
-"""Hearing the causes that minerl and FFmpeg only print."""
+"""Captures the errors that minerl and FFmpeg print instead of raising."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from typing import Iterator
 
 _FFMPEG_LINE = re.compile(r"\[[\w,]+ @ (?:0x)?[0-9a-f]+\] ?(.*)")
 _OPENCV_LINE = re.compile(r"\[ ?(?:WARN|ERROR):|OpenCV|VIDEOIO|\s*Last message repeated|$")
-_turns: dict[int, threading.Lock] = {}  # by pid, since a lock that is held at a fork stays held
+_locks: dict[int, threading.Lock] = {}  # by pid, since a lock that is held at a fork stays held
 
 
 class PrintedErrors(io.StringIO):
-    """It also stands in for `sys.stderr`, to which minerl prints a traceback while it handles the error."""
+    """The captured errors. Also replaces `sys.stderr`, where minerl prints a traceback while handling an error."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -42,24 +42,24 @@ class PrintedErrors(io.StringIO):
 
 
 @contextlib.contextmanager
-def eavesdrop() -> Iterator[PrintedErrors]:
-    """Whatever else is written to standard error meanwhile is passed on afterwards."""
-    heard = PrintedErrors()
+def capture_errors() -> Iterator[PrintedErrors]:
+    """Capture those errors. Any other output to standard error is written out afterwards."""
+    printed = PrintedErrors()
     logger = logging.getLogger("minerl.data.data_pipeline")
-    logger.addFilter(heard)
+    logger.addFilter(printed)
     try:
-        with _turns.setdefault(os.getpid(), threading.Lock()), _divert_descriptor(heard), contextlib.redirect_stderr(
-            heard
+        with _locks.setdefault(os.getpid(), threading.Lock()), _divert_descriptor(printed), contextlib.redirect_stderr(
+            printed
         ):
-            yield heard
+            yield printed
     finally:
-        logger.removeFilter(heard)
-        if heard.getvalue():
-            sys.stderr.write(heard.getvalue())
+        logger.removeFilter(printed)
+        if printed.getvalue():
+            sys.stderr.write(printed.getvalue())
 
 
 @contextlib.contextmanager
-def _divert_descriptor(heard: PrintedErrors) -> Iterator[None]:
+def _divert_descriptor(printed: PrintedErrors) -> Iterator[None]:
     with _scratch_file() as file:
         saved = os.dup(2)
         try:
@@ -73,7 +73,7 @@ def _divert_descriptor(heard: PrintedErrors) -> Iterator[None]:
             verbose = "OPENCV_FFMPEG_DEBUG" in os.environ or "OPENCV_FFMPEG_LOGLEVEL" in os.environ
             for line in file.read().decode(errors="replace").splitlines():
                 if (match := _FFMPEG_LINE.search(line)) and not verbose:
-                    heard.decoder_errors.append(match[1])
+                    printed.decoder_errors.append(match[1])
                 elif not _OPENCV_LINE.match(line):
                     os.write(2, f"{line}\n".encode())
 

@@ -1,4 +1,4 @@
-"""A folder of trajectories as a map-style dataset: minerl loads each, between checks that it doesn't make."""
+"""A folder of trajectories as a map-style dataset. minerl loads each one, and this module adds the checks it lacks."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import re
 from typing import Any
 
 from .arrays import Layout, count_steps, read_headers
-from .printed_errors import eavesdrop
+from .printed_errors import capture_errors
 
 FILES = ("recording.mp4", "rendered.npz", "metadata.json")
 
@@ -25,7 +25,10 @@ class Recordings:
         self.frame_shape: tuple[int, ...] | None = None
 
     def objection(self, name: str) -> str | None:
-        """Why minerl would refuse a trajectory for its name. It reads the whole path, where "conv1_" is version 1."""
+        """Why minerl would refuse a trajectory's name, or None.
+
+        minerl searches the whole path for the version, so it takes "conv1_" for version 1.
+        """
         if self._pipeline._is_blacklisted(name):
             return "minerl's blacklist names this trajectory as corrupt"
         version = importlib.import_module("minerl.data.version")
@@ -50,24 +53,24 @@ class Recordings:
         steps = count_steps(_read_arrays(arrays), self.layout)
         claimed = _claimed_frames(metadata)
         try:
-            with eavesdrop() as heard:
+            with capture_errors() as printed:
                 _check_alignment(video, claimed, steps)
                 trajectory, read_it_all = self._load(folder)
                 if trajectory is None or not read_it_all:
                     _check_alignment(video, claimed, steps, trust_header=False)
         except ValueError as error:
-            if heard.decoder_errors:
-                error.args = (f"{error} (the decoder says: {heard.decoder_errors[0]})",)
+            if printed.decoder_errors:
+                error.args = (f"{error} (the decoder says: {printed.decoder_errors[0]})",)
             raise
-        if heard.decoder_errors:
-            raise ValueError(f"recording.mp4 is corrupt (the decoder says: {heard.decoder_errors[0]})")
+        if printed.decoder_errors:
+            raise ValueError(f"recording.mp4 is corrupt (the decoder says: {printed.decoder_errors[0]})")
         if trajectory is None:
-            raise heard.error or ValueError("minerl returned None for this trajectory, and gave no cause")
+            raise printed.error or ValueError("minerl returned None for this trajectory, and gave no cause")
         self._check_frames(trajectory[0]["pov"], steps)
         return list(trajectory)
 
     def _load(self, folder: str) -> tuple[Any, bool]:
-        """Also says whether minerl's reads ended just where the video does. It hides a last read that fails."""
+        """The trajectory, and whether minerl read exactly to the end of the video. minerl hides a failed last read."""
         owner = next(kind for kind in self._pipeline.__mro__ if "read_frame" in vars(kind))
         original, read_frame = vars(owner)["read_frame"], owner.read_frame
         last: list[Any] = []
@@ -115,7 +118,7 @@ def _claimed_frames(path: str) -> int:
 
 
 def _check_alignment(path: str, claimed: int, steps: int, trust_header: bool = True) -> None:
-    """minerl lines the frames up from the claimed end of the video, so any error in that shifts them all."""
+    """minerl aligns frames from the claimed end of the video, so a wrong frame count shifts every frame."""
     cv2 = importlib.import_module("cv2")
     video = cv2.VideoCapture(path)
     try:

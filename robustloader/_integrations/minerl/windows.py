@@ -13,7 +13,7 @@ _OBS, _NEXT_OBS, _DONE = 0, 3, 4
 
 
 class Trajectory(NamedTuple):
-    """`next_obs` is `obs` one step on, so only its last row travels."""
+    """A trajectory's arrays. `next_obs` is `obs` shifted by one step, so only its last row is sent."""
 
     leaves: Leaves
 
@@ -71,7 +71,7 @@ class _Lane:
 
 
 class Windows:
-    """One epoch. It ends at the first refill that fails, and what the lanes still hold is dropped."""
+    """Cuts one epoch into batches. The epoch ends when a row can't be refilled; the other rows' steps are dropped."""
 
     def __init__(self, batch_size: int, seq_len: int) -> None:
         self._batch_size = batch_size
@@ -79,26 +79,26 @@ class Windows:
         self.trajectories = self.steps_loaded = self.steps_delivered = 0
 
     def cut(self, source: Iterator[Trajectory]) -> Iterator[list[Any]]:
-        lanes: list[_Lane] = []
+        rows: list[_Lane] = []
         shapes: dict[_Path, tuple[int, ...]] = {}
         dtypes: dict[_Path, np.dtype] = {}
         for trajectory in source:
             self.trajectories += 1
             self.steps_loaded += trajectory.steps
             shapes = shapes or {path: leaf.shape[1:] for path, leaf in trajectory.leaves.items()}
-            for path in shapes:  # as with concatenation, a wider dtype stays: strings get longer
+            for path in shapes:  # as in concatenation, the widest dtype wins: strings get longer
                 own = trajectory.leaves[path].dtype
                 dtypes[path] = np.promote_types(dtypes.get(path, own), own)
-            if len(lanes) < self._batch_size:
-                lanes.append(_Lane(trajectory))
+            if len(rows) < self._batch_size:
+                rows.append(_Lane(trajectory))
             else:
-                next(lane for lane in lanes if lane.steps < self._seq_len).extend(trajectory)
-            del trajectory  # or it would outlast its lane's use of it
-            while len(lanes) == self._batch_size and all(lane.steps >= self._seq_len for lane in lanes):
+                next(row for row in rows if row.steps < self._seq_len).extend(trajectory)
+            del trajectory  # so that it is freed as soon as its row has used it up
+            while len(rows) == self._batch_size and all(row.steps >= self._seq_len for row in rows):
                 size = (self._batch_size, self._seq_len)
                 batch = {path: np.empty((*size, *shape), dtypes[path]) for path, shape in shapes.items()}
-                for row, lane in enumerate(lanes):
-                    lane.pour(batch, row, self._seq_len)
+                for index, row in enumerate(rows):
+                    row.pour(batch, index, self._seq_len)
                 self.steps_delivered += self._batch_size * self._seq_len
                 yield _nest(batch)
 

@@ -19,6 +19,7 @@ from .position import KeyedPosition
 
 class KeyedSource(Source):
     may_wait_for_data = False
+    workers_hold_data = False
 
     def make_fetcher(self, heartbeat: Heartbeat, packaging: Packaging) -> KeyFetcher:
         heartbeat.follow(self.spec, has_state_to_lose=False)

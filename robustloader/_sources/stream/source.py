@@ -19,6 +19,7 @@ from .position import StreamPosition
 
 class StreamSource(Source):
     may_wait_for_data = True
+    workers_hold_data = True
 
     def make_fetcher(self, heartbeat: Heartbeat, packaging: Packaging) -> StreamFetcher:
         heartbeat.follow(self.spec, has_state_to_lose=True)

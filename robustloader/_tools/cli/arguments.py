@@ -26,7 +26,7 @@ _LOADER_FLAGS = {
 
 
 class UsageError(Exception):
-    """One line, and exit status 2."""
+    """Printed as one line, with exit status 2."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -36,7 +36,7 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
     arguments = list(arguments)
-    # torch.distributed.launch puts this ahead of all else, and means it for the script.
+    # torch.distributed.launch puts --local-rank first, but it is meant for the script.
     from_launcher = [arguments.pop(0)] if arguments and re.match("--local[-_]rank=", arguments[0]) else []
     parser = _Parser(prog="robustloader", description="Protect, check and explain PyTorch data loading.")
     parser.add_argument("--version", action="version", version=f"robustloader {__version__}")
@@ -68,7 +68,7 @@ def _split_off_program(arguments: list[str]) -> list[str]:
 
 
 def loader_options(options: argparse.Namespace) -> dict[str, Any]:
-    """Those that were given."""
+    """The loader options that were given on the command line."""
     return {name: value for name, value in vars(options).items() if name in (*_LOADER_FLAGS, "lockstep")}
 
 
@@ -98,7 +98,7 @@ def _option_reader(name: str) -> Callable[[str], Any]:
 
 
 def _error_names(text: str) -> list[str]:
-    """Each as module:name."""
+    """Parse a comma-separated list of exception classes into module:name form."""
     names = [name.strip() for name in text.split(",")]
     for name in names:
         if ":" not in name and problem_with("raise_on", getattr(builtins, name, name) or name) is not None:

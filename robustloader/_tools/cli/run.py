@@ -1,7 +1,7 @@
 """`robustloader run`.
 
-This process becomes the script's, so its signals, `__main__` and exit status need no forwarding. The
-patch reaches it, and every Python that it starts, through a `sitecustomize` on PYTHONPATH.
+This process execs the script, so its signals, `__main__` and exit status need no forwarding. A `sitecustomize` on
+PYTHONPATH applies the patch in the script and in every Python process that it starts.
 """
 
 from __future__ import annotations
@@ -30,14 +30,14 @@ def main(options: argparse.Namespace) -> int:
     raise_on = [":".join(targets.split(name)) for name in options.raise_on]
     paths = [path for path in environment.get("PYTHONPATH", "").split(os.pathsep) if path and path != _STARTUP]
     environment["PYTHONPATH"] = os.pathsep.join([_STARTUP, *paths])
-    # A file with no name, in which any process of the job can say that it found a loader.
+    # Any process of the job that iterates a loader marks this unnamed file.
     with tempfile.TemporaryFile() as tally:
         os.set_inheritable(tally.fileno(), True)
         root = {"pid": os.getpid(), "fd": tally.fileno(), "inode": os.fstat(tally.fileno()).st_ino}
         job = {"options": settings, "validate": validate, "raise_on": raise_on, **root}
         environment["ROBUSTLOADER_RUN"] = json.dumps(job)
         try:
-            if sys.platform == "win32":  # whose exec doesn't keep the process
+            if sys.platform == "win32":  # exec on Windows starts a new process
                 return subprocess.call(command, env=environment)
             for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a shell doesn't expect that
                 signal.signal(number, signal.SIG_DFL)

@@ -27,7 +27,7 @@ def protect(job: dict[str, Any]) -> None:
         if self.num_workers == 0 and torch.utils.data.get_worker_info() is None:
             _warn_of_no_workers()
         for target in filter(None, [job["validate"], *job["raise_on"]]):
-            _function_named(target)  # so that a wrong name isn't held against the samples
+            _function_named(target)  # import it now, so that a wrong name isn't blamed on the samples
         return begin(self)
 
     loader_class.__iter__ = begin_and_tell
@@ -37,7 +37,7 @@ def protect(job: dict[str, Any]) -> None:
 def _tell_the_first_process(pid: int, fd: int, inode: int) -> None:
     path = f"/proc/{pid}/fd/{fd}"
     with contextlib.suppress(OSError):
-        if os.stat(path).st_ino == inode:  # and not a file that has since been given that number
+        if os.stat(path).st_ino == inode:  # the descriptor may have been reused for another file
             os.truncate(path, 1)
 
 
@@ -51,7 +51,7 @@ def _warn_of_no_workers() -> None:
 
 
 class _Named:
-    """A function that is imported on first use, when the script's own modules can be."""
+    """A function that is imported on first use, once the script's own modules are importable."""
 
     def __init__(self, target: str) -> None:
         self._target = target
@@ -61,7 +61,7 @@ class _Named:
 
 
 class _NamedError(type):
-    """Likewise for an exception class."""
+    """Metaclass of an exception class that is imported on first use."""
 
     target: str
 

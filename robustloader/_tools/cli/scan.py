@@ -54,11 +54,8 @@ def main(options: argparse.Namespace) -> int:
 
 def _make_scanner(options: argparse.Namespace, settings: dict[str, Any]) -> Any:
     found = targets.find_dataset(options.dataset)
-    from ..scan.scanner import (
-        STREAM_LIMIT,  # after the user's module, which may set torch up
-        Data,  # after the user's module, which may set torch up
-        Scanner,  # after the user's module, which may set torch up
-    )
+    # Imported after the user's module, which may need to configure torch first.
+    from ..scan.scanner import STREAM_LIMIT, Data, Scanner
 
     data, keys = Data.of(found), None
     if not data.is_stream:
@@ -80,7 +77,7 @@ def _make_scanner(options: argparse.Namespace, settings: dict[str, Any]) -> Any:
 
 
 def _load_one(options: argparse.Namespace) -> int:
-    """An error is left to end the program, which is where a debugger stops."""
+    """Load one sample in this process. An error is not caught, so that a debugger stops at it."""
     if options.json:
         raise UsageError("--key is for a debugger, and doesn't take --json")
     found = targets.find_dataset(options.dataset)

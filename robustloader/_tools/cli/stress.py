@@ -16,10 +16,8 @@ def main(options: argparse.Namespace) -> int:
     output.end_on_sigterm_as_on_ctrl_c()
     with output.prints_diverted():
         dataset = None if options.dataset is None else targets.find_dataset(options.dataset)
-        from ..stress.harness import (
-            Extent,  # after the user's module, which may set torch up
-            run,  # after the user's module, which may set torch up
-        )
+        # Imported after the user's module, which may need to configure torch first.
+        from ..stress.harness import Extent, run
         from ..stress.survey import Unfit
 
         with output.progress_bar(100, "%") as bar:

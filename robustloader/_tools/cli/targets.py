@@ -19,7 +19,7 @@ _MOST_SPLITS = 8
 
 
 def split(target: str) -> tuple[str, str]:
-    """A file's path comes back absolute."""
+    """The module or file, and the name. A file's path is made absolute."""
     place, _, name = target.rpartition(":")
     if not place or not all(part.isidentifier() for part in name.split(".")):
         raise UsageError(f"expected module:name or file.py:name, not {target!r}")
@@ -80,7 +80,7 @@ def _import_module(name: str) -> ModuleType:
 
 
 def _import_file(path: str) -> ModuleType:
-    """Under its own name where that is free, so that spawned workers can import it too."""
+    """Import a file, under its own module name if that is free, so that spawned workers can import it too."""
     folder, name = os.path.split(os.path.splitext(path)[0])
     while os.path.isfile(os.path.join(folder, "__init__.py")):  # its relative imports need its package
         sys.path.append(folder)

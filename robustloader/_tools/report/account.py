@@ -11,9 +11,9 @@ from .tally import Group, Quarantined, Tally
 
 _TOTALS = {
     "quarantine": "times a sample was found bad",
-    "substitute": "known ones replaced",
-    "skip": "known ones skipped",
-    "resample": "known ones drawn again",
+    "substitute": "quarantined samples replaced",
+    "skip": "quarantined samples skipped",
+    "resample": "quarantined samples drawn again",
     "release": "healed",
     "retry": "errors cured by a retry",
     "redraw": "cured by a new random draw",
@@ -24,7 +24,7 @@ _TOTALS = {
 
 
 def account_of(tally: Tally) -> dict[str, Any]:
-    """All text in it is safe to print."""
+    """The report as a dict. All text in it is escaped, and safe to print."""
     diagnosis, runs = diagnose(tally), tally.processes.runs()
     processes = [process for run in runs for process in run]
     return {

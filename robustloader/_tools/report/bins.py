@@ -30,6 +30,6 @@ class Bins(Generic[_Row, _Value]):
         self._cells[place] = (moment, value) if held is None else (min(held[0], moment), self._merge(held[1], value))
 
     def __iter__(self) -> Iterator[tuple[_Row, float, _Value]]:
-        """In order of time, each with its earliest."""
+        """The bins in order of time, each with the time of its earliest value."""
         cells = ((row, moment, value) for (row, _), (moment, value) in self._cells.items())
         return iter(sorted(cells, key=lambda cell: cell[1]))

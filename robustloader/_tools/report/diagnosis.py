@@ -1,10 +1,10 @@
 """The likely cause, and what to do.
 
 1. Of the runs in a folder, the latest that ended badly is explained.
-2. A loader's own failure comes first, and the earliest: the other ranks' errors follow from it.
-3. Then an error elsewhere in the program, unless it only says that another rank has gone.
-4. Then a process whose log stops with no word of its exit.
-5. If every run ended well, the commonest incident.
+2. The earliest failure of a loader comes first, since the other ranks' errors follow from it.
+3. Then an error elsewhere in the program, unless it only says that another rank has exited.
+4. Then a process whose log stops without an "exit" entry.
+5. If every run ended well, the most common incident is described.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import re
 import time
 from typing import NamedTuple
 
-from ..._core.text import count, duration, one_line, size
+from ..._core.text import count, duration, one_line, show_keys, size
 from ..._observe.event_file import Entry, number_in, text_in
 from .processes import Process
 from .tally import TITLES, Group, Tally, vitals_of
@@ -78,18 +78,22 @@ def diagnose(tally: Tally) -> Diagnosis:
     for later, run in enumerate(reversed(runs)):
         found = _why_it_ended(run)
         if found is not None:
-            since = f" {count(later, 'later run')} had no such end." * bool(later)
+            since = f" {count(later, 'later run')} did not fail." * bool(later)
             return found._replace(cause=found.cause + since)
     latest = runs[-1] if runs else []
     is_running = any(process.exit is None for process in latest)
     was_left = not is_running and any(process.left_its_last_epoch for process in latest)
-    opening = "The run is still going." if is_running else "No loader failed."
+    opening = "The run is still going." if is_running else "The run finished." if runs else "No failure is logged."
     if was_left:  # Hydra and Lightning, for two, catch an error and then exit
-        opening += " The program left its last epoch early: if that was an error, it is in the program's own output."
+        opening = (
+            "No loader failed. The program left its last epoch early: "
+            "if that was an error, it is in the program's own output."
+        )
     incidents = [group for group in tally.groups if group.kind in TITLES]
     if incidents:
-        worst = next((group for group in incidents if group.kind == "quarantine"), incidents[0])  # these cost data
-        return _of_incident(worst, "running" if is_running else "survived", opening)
+        bad_samples = [group for group in incidents if group.kind == "quarantine"]
+        worst = (bad_samples or incidents)[0]  # bad samples come first, since they cost data
+        return _of_incident(worst, "running" if is_running else "survived", opening, len(bad_samples[1:]))
     if tally.quarantines:
         number = sum(sum(each.reasons.values()) for each in tally.quarantines)
         return Diagnosis("survived", f"{opening} The saved quarantine has {count(number, 'bad sample')}.", _REPAIR)
@@ -98,8 +102,8 @@ def diagnose(tally: Tally) -> Diagnosis:
     starved = any(
         each.seconds > _LONG_ENOUGH and each.waited > _STARVED * each.seconds for each in tally.waits.values()
     )
-    advice = "Much of the time went to waiting for data: more workers may help." if starved else "Nothing in loading."
-    return Diagnosis("running" if is_running else "clean", f"{opening} Loading had no incident.", advice)
+    advice = "Much of the time went to waiting for data: more workers may help." if starved else "Nothing."
+    return Diagnosis("running" if is_running else "clean", f"{opening} Loading had no incidents.", advice)
 
 
 def _why_it_ended(run: list[Process]) -> Diagnosis | None:
@@ -156,13 +160,26 @@ def _is_out_of_memory(process: Process) -> bool:
     return room is not None and limit is not None and room < _NEARLY_FULL * limit
 
 
-def _of_incident(group: Group, outcome: str, opening: str) -> Diagnosis:
-    span = f" in {duration(group.last - group.example.time)}" * (group.count > 1)
-    cause = (
-        f"{opening} The main trouble was: {title_of(group)}, {count(group.count, 'time')}{span}. {summary_of(group)}"
-    )
+def _of_incident(group: Group, outcome: str, opening: str, other_causes: int) -> Diagnosis:
+    if group.kind == "quarantine":
+        what = _describe_bad_samples(group)
+        if other_causes:
+            what += f" Samples also failed for {count(other_causes, 'other reason')}."
+    else:
+        span = f" in {duration(group.last - group.example.time)}" * (group.count > 1)
+        what = f"Most common incident: {title_of(group)}, {count(group.count, 'time')}{span}."
+    cause = f"{opening} {what} First message: {summary_of(group)}"
     advice = _AFTER_INCIDENT.get(f"{group.kind} {group.reason}") or _AFTER_INCIDENT.get(group.kind, "See below.")
     return Diagnosis(outcome, cause, advice)
+
+
+def _describe_bad_samples(group: Group) -> str:
+    action = next(iter(group.actions)) if len(group.actions) == 1 else "quarantined"
+    if group.has_unlisted_keys:  # so the distinct samples can't be counted
+        return f"{count(group.count, 'time')}, a sample could not be loaded and was {action}."
+    keys = set().union(*group.keys_by_file.values())
+    verb = "was" if len(keys) == 1 else "were"
+    return f"{count(len(keys), 'sample')} ({show_keys(keys)}) could not be loaded and {verb} {action}."
 
 
 def title_of(group: Group) -> str:

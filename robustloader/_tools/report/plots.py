@@ -27,7 +27,8 @@ _ROUND_TIMES = ["%Y", "%Y", "%b %d", "%b %d", "%H:%M", "%H:%M:%S"]
 def plots_of(tally: Tally, first: float, last: float) -> dict[str, str | None]:
     curves: dict[str, list[tuple[float, Vitals]]] = defaultdict(list)
     for name, moment, vitals in tally.curves:
-        curves[name.replace("$", r"\$")].append((moment, vitals))  # or it would be set as mathematics
+        # Matplotlib would typeset text between $ signs as mathematics.
+        curves[name.replace("$", r"\$")].append((moment, vitals))
     margin = max(0.5, (last - first) / 50)
     span = (max(0, first - margin), last + margin)
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
@@ -57,7 +58,8 @@ def _svg(axes: Any, name: str, has_legend: bool = True) -> str:
     with matplotlib.rc_context({"svg.hashsalt": name}):
         axes.figure.savefig(file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     svg = file.getvalue()
-    return re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :])  # all three would have the same ids
+    # The three plots share a page, so their ids would clash.
+    return re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :])
 
 
 def _timeline(tally: Tally, span: tuple[float, float]) -> str | None:

@@ -20,8 +20,8 @@ class Process:
     rank: int
     first: float
     last: float
-    went_on_at: float = 0.0  # the latest time that loading is known to have gone on after
-    edge: Entry | None = None  # these are the latest of their kinds; this one is an epoch's begin or end
+    went_on_at: float = 0.0  # loading is known to have continued after this time
+    edge: Entry | None = None  # The latest entry of each kind. `edge` is an epoch's "begin" or "end".
     failure: Entry | None = None
     uncaught: Entry | None = None
     exit: Entry | None = None
@@ -89,7 +89,7 @@ class Processes:
             process.went_on_at = max(process.went_on_at, entry.time - (number_in(entry.details, "seconds") or 0) - 0.01)
 
     def runs(self) -> list[list[Process]]:
-        """In order. A rank that starts again after it had ended begins a new run."""
+        """The processes grouped into runs, oldest first. A rank that starts again after ending begins a new run."""
         runs: list[list[Process]] = []
         ended_at: dict[int, float] = {}
         last = 0.0

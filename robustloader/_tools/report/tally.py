@@ -29,7 +29,8 @@ _PROBLEMS_KEPT = 100
 _NO_INCIDENTS = frozenset(
     {"begin", "end", "vitals", "resumed", "exit", "summary", "substitute", "skip", "resample", "recovered", "release"}
 )
-_FIGURES = re.compile(r"[\d.e+]*\d ?(?:[MG]iB|s|min|h)?")
+_ACTION = re.compile(r"Quarantined; (replaced|skipped|drawn again)")
+_FIGURES = re.compile(r"\. Its memory had gone from .*|[\d.e+]*\d ?(?:[MG]iB|s|min|h)?")
 _PART = re.compile(r"(.*)\.(\d{1,9})\.jsonl")
 
 
@@ -46,11 +47,13 @@ class Group:
     ranks: Counter[int] = field(default_factory=Counter)
     keys: dict[str, str] = field(default_factory=dict)  # a few, each with the file that it was reading
     keys_by_file: dict[str, set[int]] = field(default_factory=dict)  # under "" if the file isn't known
+    has_unlisted_keys: bool = False  # a key is missing from `keys_by_file`
+    actions: set[str] = field(default_factory=set)  # what was done with the bad samples
 
 
 class Vitals(NamedTuple):
     memory: float  # the workers' total, at its highest
-    ceiling: float  # what they could have had, at its lowest
+    ceiling: float  # the memory available to the workers, at its lowest
     waited: float
     seconds: float
 
@@ -162,13 +165,17 @@ class Tally:
             group.keys[show_key(entry.key)] = one_line(text_in(entry.details, "file"))
         if kind == "quarantine":
             self._add_to_ranges(group, entry)
+            action = _ACTION.search(entry.message)
+            group.actions.add(action[1] if action else "quarantined")
 
     def _add_to_ranges(self, group: Group, entry: Entry) -> None:
         key, candidates = entry.details.get("dataset_key", entry.key), entry.details.get("candidates")
         is_sole = type(candidates) is list and len(candidates) == 1 and type(candidates[0]) is str
         file = one_line(candidates[0] if candidates and is_sole else text_in(entry.details, "file"))
         file = file if file in group.keys_by_file or len(group.keys_by_file) < _KEYS_KEPT else ""
-        if type(key) is int and self._room_for_keys and key not in group.keys_by_file.setdefault(file, set()):
+        if type(key) is not int or not self._room_for_keys:
+            group.has_unlisted_keys = True
+        elif key not in group.keys_by_file.setdefault(file, set()):
             group.keys_by_file[file].add(key)
             self._room_for_keys -= 1
 

@@ -28,12 +28,15 @@ def overview(account: dict[str, Any]) -> str:
     text = f"{count(account['runs'], 'run')} on {name_ranks(account['ranks'])}, from {moment(account['first'])}"
     text += f" for {duration(account['last'] - account['first'])}."
     if account["parts_rotated_away"]:
-        text += f" {count(account['parts_rotated_away'], 'older part')} of the log had been deleted, so counts are low."
+        text += (
+            f" {count(account['parts_rotated_away'], 'older part')} of the log had been deleted, so counts are too low."
+        )
     return text
 
 
 def as_text(account: dict[str, Any]) -> Iterator[str]:
-    yield f"Likely cause: {account['likely_cause']}"
+    label = "Likely cause: " if account["outcome"] in ("failed", "killed") else ""
+    yield f"{label}{account['likely_cause']}"
     yield f"What to do: {account['advice']}"
     if account["traceback"]:
         yield "\n" + textwrap.indent(account["traceback"], "    ")
@@ -57,8 +60,8 @@ def describe_loader(loader: dict[str, Any]) -> str:
     share = loader["wait_seconds"] / loader["seconds"] if loader["seconds"] else 0
     text = f"waited for data {share:.0%} of {duration(loader['seconds'])}"
     if loader["peak_worker_memory"]:
-        text += f"; workers held up to {size(loader['peak_worker_memory'])}"
-        text += f" of the {size(loader['memory_available'])} open to them" if loader["memory_available"] else ""
+        text += f"; peak worker memory {size(loader['peak_worker_memory'])}"
+        text += f" (limit {size(loader['memory_available'])})" if loader["memory_available"] else ""
     return text
 
 

@@ -51,7 +51,7 @@ class Findings:
 
 
 class Shapes:
-    """Finds the few samples whose form differs from the rest. If many do, that is the dataset's design."""
+    """Finds the few samples whose shapes differ from the rest. If many differ, that is taken to be by design."""
 
     def __init__(self) -> None:
         self._keys: defaultdict[Outline, list[Any]] = defaultdict(list)

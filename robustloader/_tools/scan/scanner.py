@@ -54,7 +54,7 @@ class Data(NamedTuple):
         return isinstance(self.dataset, torch.utils.data.IterableDataset)
 
     def keys(self) -> Sequence[Any] | None:
-        """All that the dataset has. If they aren't its indices, only a sampler can tell."""
+        """All the dataset's keys, or None if unknown. Keys that aren't indices can only come from a sampler."""
         if isinstance(self.dataset, Mapping):
             return list(self.dataset)
         length = length_of(self.dataset)
@@ -78,14 +78,17 @@ class Data(NamedTuple):
 
 
 class _Outliner:
-    """In place of a collate_fn. It raises for what a real loader couldn't deliver."""
+    """The scan's collate_fn: returns the samples' shapes, and raises for samples that a loader couldn't deliver."""
 
     def __init__(self, data: Data, validate: Callable[[Any], Any] | None) -> None:
         self._data = data._replace(dataset=None, sampler=None)
         self._validate = validate
 
     def check(self, sample: Any) -> Any:
-        """In place of `validate`, where a failure of the user's `collate_fn` is held against this one sample."""
+        """The scan's `validate`.
+
+        It also runs the user's `collate_fn`, so that a failure is blamed on this one sample.
+        """
         verdict = None if self._validate is None else self._validate(sample)
         if self._data.collate_fn is not None and (verdict is None or verdict):
             self._data.collate([duplicate(sample), duplicate(sample)])
@@ -105,7 +108,7 @@ class _Outliner:
 
 
 def _pack(samples: list[Any]) -> None:
-    """Raise what sending them to a trainer would."""
+    """Raise any error that sending the samples to a trainer would raise."""
     if sys.platform.startswith("linux"):
         from ..._transport import encoding  # imports what only Linux has
 
@@ -115,7 +118,11 @@ def _pack(samples: list[Any]) -> None:
 
 
 class _Batches:
-    """A few keys from all over come first, so that a run of bad ones can't pass for a dataset that is all bad."""
+    """The scan's batch sampler.
+
+    A few random keys come first, so that a run of bad samples at the start doesn't look like a dataset that is all
+    bad.
+    """
 
     def __init__(self, keys: Sequence[Any]) -> None:
         self._keys = keys
@@ -136,7 +143,7 @@ class Scanner:
         self._limit = limit
         self._batches = None if keys is None else _Batches(keys)
         self._good = 0
-        self._accepted: set[Hashable] = set()  # before this scan, which they outlast if they are still bad
+        self._accepted: set[Hashable] = set()  # accepted before this scan; they stay accepted if they are still bad
         self._on_progress: Callable[[Findings], None] = lambda _: None
         self.shapes = Shapes()
         self.findings = Findings(type(data.dataset).__name__, None if keys is None else len(keys))
@@ -156,7 +163,7 @@ class Scanner:
         self._loader_state = self._loader.health._loader_state
         self._loader_state.recalls_saved_quarantine = False
         self._loader_state.quarantine.is_provisional = True  # until a sample loads
-        self._loader_state.proven = keys is not None  # so that it lists even a dataset's every sample
+        self._loader_state.proven = keys is not None  # so that the scan goes on even if every sample is bad
 
     def run(self, on_progress: Callable[[Findings], None], any_shape: bool = False, accept: bool = False) -> Findings:
         findings, self._on_progress = self.findings, on_progress

@@ -1,4 +1,4 @@
-"""Holding what was observed against the five promises."""
+"""Checks a round's observations against the five promises."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def _bad_samples(seen: Observation) -> dict[int, str]:
 
 
 def _batches(seen: Observation, plan: Round, workload: Workload) -> Iterator[Breach]:
-    """Only the first that is wrong, since the rest follow from it."""
+    """Reports only the first wrong batch, since later ones follow from it."""
     if seen.changed:
         yield Breach(1, f"batch {seen.changed[0]} changed after it was delivered")
     bad = _bad_samples(seen)
@@ -98,7 +98,7 @@ def _batches(seen: Observation, plan: Round, workload: Workload) -> Iterator[Bre
 
 
 def _known_by_position(plan: Round, workload: Workload) -> set[str]:
-    """The reasons whose records can't name a sample's number."""
+    """The quarantine reasons whose records have a stream position as their key, not a sample's number."""
     if workload.data.is_stream:
         return set(REASONS.values())
     # A user's samples go to a `collate_fn`, and `guarded` leaves a None for that to judge.
@@ -130,7 +130,7 @@ def _records(seen: Observation, plan: Round, workload: Workload) -> Iterator[Bre
             is_logged = bool(logged["recycle"] or pid in named)
         elif fault.kind is Kind.UNLUCKY:
             is_logged = bool(logged["redraw"])
-        else:  # a worker that went with its supervisor is covered by that
+        else:  # a worker that died with its supervisor is covered by the supervisor's event
             is_logged = fault.kind not in (*DEATHS, Kind.SUPERVISOR) or pid in named or parent in named
         if pid and not is_logged:
             yield Breach(4, f"the {fault.kind.value} at batch {fault.batch} was not logged")

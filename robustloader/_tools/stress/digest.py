@@ -12,7 +12,7 @@ import torch
 
 
 class _ByContent(pickle.Pickler):
-    """A plain pickle would also say where a tensor's storage is, and which objects are one."""
+    """Pickles values only. A plain pickle would also record storage addresses and object identity."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):

@@ -1,4 +1,4 @@
-"""Datasets that pass on another's samples, numbered, and make the scheduled faults happen."""
+"""Wrapper datasets that number another dataset's samples and inject the scheduled faults."""
 
 from __future__ import annotations
 
@@ -30,13 +30,13 @@ _CRASHING_DRAWS = 0.3  # of the unlucky ones; the rest raise
 
 
 def shared_array(*shape: int) -> np.ndarray:
-    """Of floats, which forked processes share."""
+    """An array of floats that forked processes share."""
     size = int(np.prod(shape))
     return np.frombuffer(mmap.mmap(-1, 8 * size + 8), np.float64, size).reshape(shape)
 
 
 class FaultInjector:
-    """One rank's faults. Each of those that pass happens once, whichever process gets there."""
+    """One rank's faults. A transient fault happens once, in whichever process reaches its sample first."""
 
     def __init__(self, faults: Sequence[Fault], at_sample: dict[int, int], workload: Workload, scratch: str) -> None:
         self._faults = faults
@@ -60,7 +60,7 @@ class FaultInjector:
 
     @contextlib.contextmanager
     def gate(self, exclusive: bool = False) -> Iterator[None]:
-        """No kill lands inside a user's code, which may be writing a file."""
+        """A lock that keeps injected kills out of the user's code, which may be writing a file."""
         if self._gate is None:
             yield
             return
@@ -72,7 +72,10 @@ class FaultInjector:
                 fcntl.flock(file, fcntl.LOCK_UN)
 
     def after_loading(self, number: int, drawn: float) -> bool:
-        """So that the generators have moved, as they would have in a real failure. False spoils the sample."""
+        """Inject this sample's fault, if any. Returns False if the sample should become None.
+
+        It runs after the load, so that the generators have advanced as they would in a real failure.
+        """
         place = None if self._flags[_IS_OFF] else self._at_sample.get(number)
         kind = None
         if place is not None and self._faults[place].kind is Kind.UNLUCKY:
@@ -98,7 +101,7 @@ class FaultInjector:
             raise ValueError("the harness made this draw fail")
 
     def _strike(self, kind: Kind, draw: float) -> None:
-        """Faults that pass have lines of their own, since a line at which samples are bad gets only one try."""
+        """Transient faults raise on lines of their own, since a line where samples are known to be bad gets one try."""
         if kind is Kind.SEGFAULT:
             ctypes.string_at(0)
         elif kind is Kind.CRASHES:
@@ -136,7 +139,7 @@ def _hang(holding_the_gil: bool) -> None:
 
 
 class Numbered:
-    """Sample n is `(n, the material's sample, 2)`.
+    """Sample n is `(n, the wrapped dataset's sample, 2)`.
 
     With a `seed`, a sample's augmentation follows from its number, and so isn't moved by a bad one before it.
     If it `edits_in_place`, the 2 is a stored array that each load doubles, so a second load would show.
@@ -201,7 +204,7 @@ class NumberedStream(IterableDataset[Any]):
         numbers = (n for n in range(samples.length) if info is None or n // BATCH_SIZE % WORKERS == info.id)
         if samples.workload.data.is_stream:
             items = _again_and_again(samples.workload.data.dataset)
-            with contextlib.suppress(StopIteration):  # this worker has no share of it
+            with contextlib.suppress(StopIteration):  # this worker's share of the stream is empty
                 for number in numbers:
                     yield samples.numbered(number, items.__next__)
         elif self._is_guarded:

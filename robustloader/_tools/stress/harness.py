@@ -22,7 +22,7 @@ if TYPE_CHECKING:  # these import what only Linux has
 
 @dataclass(frozen=True)
 class Extent:
-    """The first of these that is set decides."""
+    """How long a stress run lasts. The first field that is set decides."""
 
     only_round: int | None = None
     rounds: int | None = None

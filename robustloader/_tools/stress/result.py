@@ -1,4 +1,4 @@
-"""What a stress run came to."""
+"""The result of a stress run."""
 
 from __future__ import annotations
 

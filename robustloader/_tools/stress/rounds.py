@@ -11,7 +11,7 @@ from .trainers import TIME_TO_LEAVE, supervise
 from .trial import Observation, TorchLoader, Trial
 from .workload import Workload
 
-_TORCHS_SHARE_OF_TIME = 0.3  # of ours; more than the 5 s between its looks at its workers
+_TORCHS_SHARE_OF_TIME = 0.3  # of `stuck_after`; longer than the 5 s between torch's checks on its workers
 
 
 def play(plan: Round, workload: Workload, loader_class: Any) -> tuple[list[Any], list[Breach]]:

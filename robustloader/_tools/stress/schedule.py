@@ -7,8 +7,8 @@ from enum import Enum
 from typing import NamedTuple
 
 BATCH_SIZE, WORKERS = 4, 2
-_CALM = 10  # batches at each end of an epoch. Before any sample has loaded, failing is the right answer.
-_GAP = 6  # batches; more than are under way, so that each fault's pause is its own
+_CALM = 10  # fault-free batches at each end of an epoch: a loader should fail if no sample has loaded yet
+_GAP = 6  # batches between faults: more than are prefetched, so that recoveries don't overlap
 _LEAK_GAP = 28
 _FAULTS_IN_A_LONG_ROUND = 70
 
@@ -37,12 +37,12 @@ class Kind(Enum):
 REASONS = {Kind.RAISES: "error", Kind.NONE: "none", Kind.CRASHES: "crash", Kind.HANGS: "hang"}
 REASONS.update(dict.fromkeys((Kind.BAD_RUN, Kind.IN_PLACE), "error"))
 _SINGLE = (Kind.RAISES, Kind.NONE, Kind.CRASHES, Kind.HANGS)
-# These move the generators, so their rounds seed each sample.
+# These faults advance the generators, so their rounds seed each sample separately.
 RESEEDED = (*REASONS, Kind.UNLUCKY, Kind.PARTIAL)
 FROM_OUTSIDE = (Kind.KILL, Kind.SUPERVISOR, Kind.TRAINER)
 DEATHS = (Kind.KILL, Kind.SEGFAULT, Kind.FREEZE, Kind.HANG)
 _PASSING = (*DEATHS, Kind.ERROR, Kind.OUTAGE, Kind.SUPERVISOR)
-# How often each comes beyond its one certain turn. Those that cost a timeout are rare.
+# Each kind occurs once, and then at random with these weights. Kinds that cost a timeout are rare.
 _WEIGHTS = {Kind.KILL: 30, Kind.SEGFAULT: 30, Kind.ERROR: 20, Kind.SUPERVISOR: 8, Kind.OUTAGE: 3}
 _WEIGHTS.update({Kind.FREEZE: 1, Kind.HANG: 1, Kind.RAISES: 15, Kind.NONE: 25, Kind.CRASHES: 15})
 _WEIGHTS.update({Kind.UNLUCKY: 30, Kind.BAD_RUN: 10, Kind.IN_PLACE: 30, Kind.PARTIAL: 10})
@@ -77,7 +77,7 @@ class Fault(NamedTuple):
 
     @property
     def samples(self) -> int:
-        """How many it strikes, in the order of delivery. A run takes in a whole batch."""
+        """How many consecutive samples the fault affects. A run of bad samples covers at least one whole batch."""
         return 2 * BATCH_SIZE + int(self.draw * BATCH_SIZE) if self.kind is Kind.BAD_RUN else 1
 
 
@@ -128,5 +128,5 @@ def _lay_out(rng: random.Random, number: int, layout: str, kinds: list[Kind]) ->
 
 
 def span_of(kind: Kind) -> int:
-    """The batches within which the trainer feels it."""
+    """How many batches a fault of this kind can delay."""
     return _LEAK_GAP if kind is Kind.LEAK else _GAP + 4 * (kind is Kind.BAD_RUN)

@@ -1,4 +1,4 @@
-"""Getting to know a user's dataset: its good samples, its pace, its memory, and whether it repeats itself."""
+"""Measures a user's dataset: its good samples, speed and memory, and whether it is deterministic."""
 
 from __future__ import annotations
 
@@ -121,7 +121,10 @@ def _measure(workload: Workload, parent_link: ParentLink) -> Workload:
 
 
 def _epoch(workload: Workload, figures: Any, parent_link: ParentLink, backwards: bool = False) -> list[bytes]:
-    """Each key comes twice. Going backwards, in one worker, shows any state that a map-style dataset keeps."""
+    """The digests of an epoch that loads each key twice.
+
+    Going backwards in one worker exposes any state that a map-style dataset keeps.
+    """
     samples = _Timed(workload, figures)
     options: dict[str, Any] = {"collate_fn": samples.collate, "worker_init_fn": samples.set_up_worker}
     options.update(num_workers=WORKERS, multiprocessing_context="fork", generator=torch.Generator().manual_seed(0))

@@ -1,8 +1,8 @@
 """Running trainers in processes of their own, under a deadline, and seeing what they leave behind.
 
-harness ── warden ── trainers ── whatever a loader starts
+harness ── reaper ── trainers ── whatever a loader starts
 
-The warden adopts orphans, so every process that a trainer started is found among its own descendants.
+The reaper adopts orphans, so every process that a trainer started is found among its own descendants.
 """
 
 from __future__ import annotations
@@ -33,12 +33,12 @@ class ParentLink(NamedTuple):
     """What a trainer is given."""
 
     scratch: str
-    beat: Callable[[], None]  # shows that it is not stuck
+    beat: Callable[[], None]  # a heartbeat, which shows that the trainer is not stuck
     send_result: Callable[[Any], None]
 
 
 class Verdict(NamedTuple):
-    results: list[Any]  # None for a trainer that handed none in, and text for one that raised
+    results: list[Any]  # None for a trainer that sent no result, and text for one that raised
     statuses: list[int | None]
     is_stuck: bool
     left_behind: list[str]
@@ -46,27 +46,27 @@ class Verdict(NamedTuple):
 
 def supervise(trainers: Sequence[Callable[[ParentLink], None]], stuck_after: float, is_quiet: bool = False) -> Verdict:
     with tempfile.TemporaryDirectory(prefix="robustloader-") as scratch:
-        warden = processes.start("fork", "robustloader-warden", _keep_watch, trainers, stuck_after, is_quiet, scratch)
+        reaper = processes.start("fork", "robustloader-reaper", _keep_watch, trainers, stuck_after, is_quiet, scratch)
         try:
-            while warden.poll() is None:
+            while reaper.poll() is None:
                 time.sleep(0.01)
         finally:
-            warden.send(signal.SIGTERM)
-            while warden.poll() is None:
+            reaper.send(signal.SIGTERM)
+            while reaper.poll() is None:
                 time.sleep(0.01)
-        ending = _collect(scratch, "warden")
+        ending = _read_result(scratch, "reaper")
         if ending is None:
-            raise RuntimeError(f"the harness's own process ended with status {warden.poll()}")
-        return Verdict([_collect(scratch, rank) for rank in range(len(trainers))], *ending)
+            raise RuntimeError(f"the harness's own process ended with status {reaper.poll()}")
+        return Verdict([_read_result(scratch, rank) for rank in range(len(trainers))], *ending)
 
 
-def _deposit(scratch: str, name: object, result: Any) -> None:
+def _write_result(scratch: str, name: object, result: Any) -> None:
     with open(os.path.join(scratch, f"draft-{name}"), "wb") as file:
         pickle.dump(result, file)
     os.replace(file.name, os.path.join(scratch, f"result-{name}"))
 
 
-def _collect(scratch: str, name: object) -> Any:
+def _read_result(scratch: str, name: object) -> Any:
     with contextlib.suppress(FileNotFoundError), open(os.path.join(scratch, f"result-{name}"), "rb") as file:
         return pickle.load(file)
     return None
@@ -96,14 +96,14 @@ def _keep_watch(
         deadline = time.monotonic() + TIME_TO_LEAVE * (None not in statuses)
         while (left := _descendants()) and time.monotonic() < deadline:
             time.sleep(0.01)
-        _deposit(scratch, "warden", (statuses, is_stuck, [] if is_stuck else [_name_of(each) for each in left]))
+        _write_result(scratch, "reaper", (statuses, is_stuck, [] if is_stuck else [_name_of(each) for each in left]))
     finally:
         _end_descendants()
 
 
 def _isolate(scratch: str, is_quiet: bool) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    os.environ.pop("ROBUSTLOADER_LOG_DIR", None)  # made-up faults have no place in a real quarantine
+    os.environ.pop("ROBUSTLOADER_LOG_DIR", None)  # injected faults must not reach a real quarantine
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     tempfile.tempdir = scratch
     sys.dont_write_bytecode = True
@@ -124,9 +124,9 @@ def _train(trainer: Callable[[ParentLink], None], rank: int, beats: Any, scratch
         beats[rank] = time.monotonic()
 
     try:
-        trainer(ParentLink(scratch, beat, lambda result: _deposit(scratch, rank, result)))
+        trainer(ParentLink(scratch, beat, lambda result: _write_result(scratch, rank, result)))
     except Exception as error:
-        _deposit(scratch, rank, format_error(error))
+        _write_result(scratch, rank, format_error(error))
 
 
 def is_alive(process: psutil.Process) -> bool:

@@ -27,7 +27,7 @@ from .workload import Workload
 
 TorchLoader: Any = torch.utils.data.DataLoader
 _HELD = 12  # batches, to see whether one changes after delivery
-_SURPLUS = 3  # batches past the end, which shows enough
+_SURPLUS = 3  # batches to read past the expected end before giving up
 
 
 class Batch(NamedTuple):
@@ -86,7 +86,8 @@ class Trial:
         before = _descriptors()
         self._faulty_epoch()
         seen.has_torchs_rng_state = generators.capture() == clean_rng
-        # gloo's stay open. Collecting torch's iterator after an error takes seconds, which would pass for a hang.
+        # gloo's descriptors stay open. Collecting torch's iterator after an error takes seconds, and would look like a
+        # hang.
         if self._plan.ranks == 1 and self._loader_class is not TorchLoader:
             seen.descriptors_left = sorted(_descriptors() - before)
         self._send_result()
@@ -146,7 +147,7 @@ class Trial:
         seen = self._seen
         loader = self._loader(self._loader_class, self._injector, **self._protection())
         health = getattr(loader, "health", None)
-        if self._plan.has(Kind.PARTIAL):  # it shows only in samples that have loaded before
+        if self._plan.has(Kind.PARTIAL):  # a partial outage is detected only in samples that have loaded before
             with self._injector.switched_off():
                 for _ in loader:
                     self._parent_link.beat()
@@ -187,14 +188,14 @@ class Trial:
                 victim, supervisor = _victim_of(fault, health), health and health.supervisor_pid
                 if victim is None:
                     continue
-                # Not its parent's pid, which is another's once it is on its way out with a killed supervisor.
+                # Record the supervisor's pid, not the parent's: a worker is reparented when its supervisor is killed.
                 self._injector.victims[place] = victim.pid, supervisor or 0
                 if fault.kind is Kind.TRAINER:
                     self._send_result()
                 doomed = [] if self._workload.is_builtin else [victim, *victim.children()]
                 victim.send_signal(signal.SIGKILL)
                 deadline = time.monotonic() + TIME_TO_LEAVE
-                while any(map(is_alive, doomed)) and time.monotonic() < deadline:  # the gate stays shut for them
+                while any(map(is_alive, doomed)) and time.monotonic() < deadline:  # hold the gate until they have died
                     time.sleep(0.001)
 
     def _send_result(self) -> None:
@@ -212,7 +213,7 @@ class Trial:
 
 
 def _victim_of(fault: Fault, health: Any) -> psutil.Process | None:
-    """Always this process or a living descendant."""
+    """The process to kill: always this process or a living descendant."""
     if fault.kind is Kind.TRAINER:
         return psutil.Process()
     family = {each.pid: each for each in psutil.Process().children(recursive=True)}

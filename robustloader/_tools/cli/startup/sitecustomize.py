@@ -20,7 +20,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
 
 
 class _Watcher:
-    """Waits for the end of torch's import, and of any module of ours that asked for it and is half made."""
+    """An import hook that patches torch once torch, and any robustloader module importing it, is fully imported."""
 
     def __init__(self, job: dict[str, Any]) -> None:
         self._job = job
@@ -64,7 +64,7 @@ class _Watcher:
 
 
 def _import_package() -> None:
-    """The copy that was run, which this process's path may no longer lead to."""
+    """Import the copy of robustloader that started the job, which may not be on this process's `sys.path`."""
     spec = importlib.util.spec_from_file_location("robustloader", os.path.join(_PACKAGE, "__init__.py"))
     assert spec is not None and spec.loader is not None
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -83,7 +83,7 @@ def _warn_if_no_loader(job: dict[str, Any]) -> None:
 
 
 def _run_the_hidden_one() -> None:
-    """A distribution or an environment may have a sitecustomize of its own."""
+    """Run the sitecustomize that this one shadows, if the distribution or environment has one."""
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
     if spec is not None and spec.loader is not None and spec.origin != __file__:
         module = sys.modules[__name__] = importlib.util.module_from_spec(spec)
@@ -96,7 +96,7 @@ if __name__ == "sitecustomize":
         _job = json.loads(os.environ["ROBUSTLOADER_RUN"])
         _watcher = _Watcher(_job)
         atexit.register(_warn_if_no_loader, _job)
-        if "torch.utils.data" in sys.modules:  # by a .pth file
+        if "torch.utils.data" in sys.modules:  # already imported by a .pth file
             _watcher.patch()
         else:
             sys.meta_path.insert(0, _watcher)
