@@ -17,7 +17,6 @@ from .._core.faults import CONVICTIONS_AT_A_LINE, Failure, Phase
 from .._core.keys import identify
 from .._core.rng_state import RngState
 from .._platform import generators
-from .._transport.status_page import DRAWS, SLOWEST
 from . import failures
 from .heartbeat import Heartbeat, StorageDown
 
@@ -116,7 +115,7 @@ def try_known_good(heartbeat: Heartbeat, trial: Callable[[], Failure | None]) ->
             before = generators.capture()
             failure = trial()
             has_drawn = generators.capture() != before
-            heartbeat.row[DRAWS] |= has_drawn
+            heartbeat.show_draws(has_drawn)
             if failure is None or not has_drawn or time.monotonic() - began > _SECONDS_OF_KNOWN_GOOD_DRAWS:
                 break
     return failure
@@ -130,7 +129,7 @@ def timed_attempt(heartbeat: Heartbeat, load: Load, key: Any) -> tuple[Any, Base
     began = time.monotonic()
     sample, error = heartbeat.attempt(load, key)
     if error is None:
-        heartbeat.row[SLOWEST] = max(heartbeat.row[SLOWEST], int(1e6 * (time.monotonic() - began)))
+        heartbeat.show_duration(time.monotonic() - began)
     return sample, error
 
 

@@ -13,7 +13,7 @@ from .._core.faults import ON_A_SAMPLE, Failure, Phase
 from .._core.jobs import Notice
 from .._core.pickled_error import PickledError, add_note
 from .._core.text import duration
-from .._transport.status_page import BEAT, PHASE, POSITION, STOP, Row
+from .._transport.status_page import BEAT, DRAWS, HAS_HUNG, ITEMS, NOTE, PASSED, PHASE, POSITION, SLOWEST, STOP, Row
 from . import failures, files
 from .spec import LoaderSpec
 
@@ -63,7 +63,7 @@ class Heartbeat:
 
     def __init__(self, row: Row, in_worker: bool, post: Callable[[Notice], None], note: Any = None) -> None:
         self.row = row
-        self.note = note  # shared bytes, for the key that `guarded` is loading
+        self._note = note  # shared bytes, for the key that `guarded` is loading
         self._post = post
         self.born = time.monotonic()
         # In the trainer's process, a signal handler's sys.exit() surfaces inside the dataset.
@@ -84,6 +84,41 @@ class Heartbeat:
         row[BEAT] += 1
         if row[STOP]:
             raise Stopped
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """The phase and position of the last beat."""
+        return self.row[PHASE], self.row[POSITION]
+
+    @property
+    def has_seen_draws(self) -> bool:
+        return bool(self.row[DRAWS])
+
+    def show_passed(self, samples: int) -> None:
+        """This many samples of the batch have loaded, so a death now doesn't mean that nothing loads."""
+        self.row[PASSED] = samples
+
+    def show_draws(self, has_drawn: bool) -> None:
+        """Samples draw random numbers, so one that kills the worker may load with other numbers."""
+        self.row[DRAWS] |= has_drawn
+
+    def show_duration(self, seconds: float) -> None:
+        self.row[SLOWEST] = max(self.row[SLOWEST], int(1e6 * seconds))
+
+    def show_has_hung(self, has_hung: bool) -> None:
+        """A sample that has hung before gets a shorter time limit."""
+        self.row[HAS_HUNG] = has_hung
+
+    def show_key(self, pickled_key: bytes, items_given: int) -> None:
+        """Publish the key that `guarded` is loading, so that it is known after a crash."""
+        if self._note is not None:
+            self._note[: len(pickled_key)] = pickled_key
+            self.row[ITEMS], self.row[NOTE] = items_given, len(pickled_key)
+
+    def hide_key(self, place: tuple[int, int]) -> None:
+        """`guarded` has finished with its key, and the stream is back at `place`."""
+        self.row[NOTE] = 0
+        self.row[PHASE], self.row[POSITION] = place
 
     def pause(self, seconds: float) -> None:
         """Sleep without looking hung."""

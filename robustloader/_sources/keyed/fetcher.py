@@ -26,7 +26,6 @@ from ..._core.pickled_error import PickledError
 from ..._core.rng_state import RngState
 from ..._platform import generators
 from ..._transport.messages import FindPosition
-from ..._transport.status_page import PASSED
 from .. import failures
 from ..assembly import Assembler, Packaging
 from ..attempts import try_known_good
@@ -231,7 +230,7 @@ class KeyFetcher(Fetcher):
         raise RaiseError(error)
 
     def _adopt(self, result: Any, keys: list[Any], draft: Draft, start: RngState) -> Draft | Answer:
-        self._heartbeat.row[PASSED] = 1
+        self._heartbeat.show_passed(1)
         if are_samples(result, len(keys)):
             draft.take(result)
             return draft
@@ -280,13 +279,13 @@ class KeyFetcher(Fetcher):
 
     def _sift(self, job: Job, keys: list[Any]) -> None:
         """Run each sample through every step alone, so that the heartbeat names the one that kills the worker."""
-        self._heartbeat.row[PASSED] = 0
+        self._heartbeat.show_passed(0)
         with generators.preserved():
             for position, key in enumerate(keys):
                 if position not in job.avoid:
                     self._loader.redraw(job, position)
                     self._known_good_batch.failure_of([key], Phase.SIFTING, position)
-                    self._heartbeat.row[PASSED] = position + 1
+                    self._heartbeat.show_passed(position + 1)
 
     # Side jobs
 

@@ -15,7 +15,7 @@ from ..._core.jobs import Job
 from ..._core.keys import identify
 from ..._core.rng_state import RngState
 from ..._platform import generators, torch_internals
-from ..._transport.status_page import DRAWS, HAS_HUNG, PASSED, POSITION, STOP
+from ..._transport.status_page import PASSED, POSITION, STOP
 from .. import failures, files
 from ..attempts import Attempts, KnownGoodKeys, timed_attempt
 from ..draft import Draft
@@ -72,6 +72,7 @@ class KeyLoader:
         return self.load_carefully(job, keys, Draft([]))
 
     def _load_quickly(self, keys: list[Any], samples: list[Any], mark: list[Any]) -> None:
+        """The path of every clean sample. It writes the heartbeat's cells itself, to save two calls a sample."""
         dataset, row, append = self._dataset, self._heartbeat.row, samples.append
         read = self._tracker.read if len(keys) > 1 else None
         is_tracking = read is not None or self._has_failed
@@ -119,7 +120,7 @@ class KeyLoader:
                 sample = self._recover(job, load, keys, draft, before, error)
             draft.samples.append(sample)
             if position not in draft.bad:
-                self._heartbeat.row[PASSED] = position + 1
+                self._heartbeat.show_passed(position + 1)
                 if sample is not None:
                     self.known_good_keys.note(key)
                 continue
@@ -131,15 +132,15 @@ class KeyLoader:
     def _try(
         self, job: Job, load: Callable[[Any], Any], key: Any, position: int, draft: Draft
     ) -> tuple[RngState, Any, BaseException | None]:
-        row = self._heartbeat.row
+        heartbeat = self._heartbeat
         reason = self.redraw(job, position)
         before = draft.rng_before[position] = generators.capture()
-        self._heartbeat.beat(Phase.LOADING, position)
-        row[HAS_HUNG] = reason == "hang"
-        sample, error = timed_attempt(self._heartbeat, load, key)
-        row[HAS_HUNG] = 0
-        if job.check_first and not row[DRAWS]:
-            row[DRAWS] = generators.capture() != before
+        heartbeat.beat(Phase.LOADING, position)
+        heartbeat.show_has_hung(reason == "hang")
+        sample, error = timed_attempt(heartbeat, load, key)
+        heartbeat.show_has_hung(False)
+        if job.check_first and not heartbeat.has_seen_draws:
+            heartbeat.show_draws(generators.capture() != before)
         return before, sample, error
 
     def _recover(

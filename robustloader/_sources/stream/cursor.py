@@ -11,7 +11,6 @@ from typing import Any, Iterator, NamedTuple
 from ..._core.faults import Failure, Phase
 from ..._core.stream_history import RAISED
 from ..._platform import torch_internals
-from ..._transport.status_page import PASSED
 from .. import failures
 from ..attributes import Attributes, Changes
 from ..fingerprint import fingerprint
@@ -176,7 +175,7 @@ class Cursor:
             return Slot.of_failure(failures.of_none())
         if not self.has_yielded:
             self.has_yielded = True
-            heartbeat.row[PASSED] = 1
+            heartbeat.show_passed(1)
         return Slot(item)
 
 

@@ -20,7 +20,7 @@ from ..._core.rng_state import RngState
 from ..._core.stream_history import BadKey
 from ..._core.text import show_key
 from ..._platform import generators
-from ..._transport.status_page import ITEMS, LONGEST_NOTE, NOTE, PHASE, POSITION
+from ..._transport.status_page import LONGEST_NOTE
 from .. import failures
 from ..attempts import Attempts, KnownGoodKeys, Loaded
 from ..draft import duplicate
@@ -154,16 +154,15 @@ class Guard:
             if bad_key.has_drawn:
                 generators.branch(0)
             return self._pass_over(KeyReport(name, "known" if bad_key.known else "bad", bad_key.failure, replaced))
-        phase, position = self._heartbeat.row[PHASE], self._heartbeat.row[POSITION]
+        place = self._heartbeat.place
         start = generators.capture()
-        self._show(note, given)
+        self._heartbeat.show_key(note, given)
         try:
             loaded, sample, failure, redrawn = self._load(
                 attempts, known_good_keys, load, key, note, start, bad_key is not None, given, first_item
             )
         finally:
-            self._heartbeat.row[NOTE] = 0
-            self._heartbeat.row[PHASE], self._heartbeat.row[POSITION] = phase, position
+            self._heartbeat.hide_key(place)
         if not loaded:
             assert failure is not None
             failure = dataclasses.replace(failure, after=given)
@@ -239,12 +238,6 @@ class Guard:
                 return Loaded(True, sample, failure, redrawn=True)
         return Loaded(False, None, failure)
 
-    def _show(self, note: bytes, given: int) -> None:
-        """Publish the key in shared memory, so that it is known after a crash."""
-        if self._heartbeat.note is not None:
-            self._heartbeat.note[: len(note)] = note
-            self._heartbeat.row[ITEMS], self._heartbeat.row[NOTE] = given, len(note)
-
     def _is_due(self, bad_key: BadKey) -> bool:
         # A known key that isn't due was accepted by the user.
         if bad_key.failure.reason in DEADLY_REASONS or (bad_key.known and not bad_key.due):
@@ -300,7 +293,7 @@ class _Shard:
             generators.restore(self._start)
             items: Iterator[Any] = iter(self._load(key))
             for _ in range(self.given):
-                self._heartbeat.beat(Phase.LOADING, self._heartbeat.row[POSITION])
+                self._heartbeat.beat(Phase.LOADING, self._heartbeat.place[1])
                 if next(items, _END) is _END:
                     raise LoaderError("this key gave fewer items when it was opened again after an error")
         return items
