@@ -2,13 +2,16 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: programs demo test lint bench test-versions
+.PHONY: programs demo test test-unit lint bench test-versions
 
 demo: .venv/ready
 	$(BIN)/python examples/digits.py
 
 test: .venv/ready-to-test programs
 	$(BIN)/python -m pytest --numprocesses 4 --dist worksteal
+
+test-unit: .venv/ready-to-test
+	$(BIN)/python -m pytest tests/unit
 
 lint: .venv/ready-to-test
 	$(BIN)/ruff check .

@@ -1,30 +1,43 @@
-"""The loader with its processes and its clock taken away, so that a schedule of faults takes a millisecond.
+"""The loader with its processes and its clock taken away, so that a schedule of faults takes milliseconds.
 
-Every decision is the real one: the iterator, pool, lanes, recovery, judge and fetcher are the package's.
-Only the crew is replaced, by workers that run in this process when the trainer waits.
+Every decision is the real one: the iterator, pool, state table, judges and fetchers are the package's.
+Only the platform is replaced, by workers that run in this process when the trainer waits.
 """
 
+import dataclasses
+import functools
+import importlib
 import pickle
+import pkgutil
+import time
 from collections import deque
 from types import SimpleNamespace
 
-from robustloader._core import backoff
+from torch.utils.data._utils import worker as torch_worker
+
+from robustloader import _sources
+from robustloader._core import backoff, pickled_error
+from robustloader._core.answers import NotReady, Outage
 from robustloader._core.faults import Death, Phase
-from robustloader._engine import iterator, pool, recovery
+from robustloader._engine import choice, iterator, pool, worker_actions
+from robustloader._engine.workers.interface import Connected, SupervisorLost
 from robustloader._platform import generators
-from robustloader._sources import attempts, heartbeat
+from robustloader._sources import failures
 from robustloader._sources.assembly import Packaging
+from robustloader._sources.choice import source_for
 from robustloader._sources.heartbeat import Heartbeat, Signal
-from robustloader._sources.keyed.fetcher import KeyFetcher
-from robustloader._transport import encoding
-from robustloader._transport.arena import Changes
-from robustloader._transport.messages import JobMessage, Left, Result, Resume, Started
-from robustloader._transport.status_page import JOB, PASSED, PHASE, POSITION, private_row
+from robustloader._sources.outages import fetch_until
+from robustloader._transport.messages import FindPosition, JobMessage, Left, Result, Resume
+from robustloader._transport.status_page import DRAWS, ITEMS, JOB, NOTE, PASSED, PHASE, POSITION, private_row
+
+MOST_STEPS = 5000
 
 
 class Die(Signal):
-    def __init__(self, reason, takes_supervisor=False):
-        self.reason, self.takes_supervisor = reason, takes_supervisor
+    """Ends the worker that is running. With no `death`, the supervisor and all the other workers go too."""
+
+    def __init__(self, death):
+        self.death = death
 
 
 class Clock:
@@ -37,105 +50,189 @@ class Clock:
         self.now += max(seconds, 0.001)
 
 
-class Mailbox:
-    backlog, ended = 0, False
+class Pickling(Packaging):
+    def pack(self, batch):
+        return pickle.dumps(batch)
 
-    def __init__(self):
-        self.fd, self.waiting, self.sent = self, deque(), deque()
-        self.send = self.sent.append
 
-    def receive(self):
-        return (self.waiting.popleft(), [None]) if self.waiting else None
+def copied(message):
+    """So that the trainer and a worker share no object."""
+    return pickle.loads(pickle.dumps(message))
+
+
+class Process:
+    """A worker's process, and the trainer's `Link` to it."""
+
+    is_setting_up = False
+
+    def __init__(self, spec, worker, post):
+        self.inbox, self._row, self._note = deque(), private_row(), bytearray(256)
+        self._spec, self._worker, self._post = dataclasses.replace(spec), worker, post
+        self._heartbeat = Heartbeat(self._row, True, post, self._note)
+        self._fetcher = self._info = None
+        self._generators = None  # their state while another process runs
+        self._rng = None  # the work loop's own record of them, which finding a position doesn't move
+
+    def send(self, message):
+        self.inbox.append(copied(message))
+
+    def send_job(self, job, keys, known_good):
+        self.send(JobMessage(job, keys, known_good, [], []))
+
+    def claim(self, content):
+        return content
+
+    def unpack(self, claimed):
+        return pickle.loads(claimed)
+
+    @property
+    def has_loaded(self):
+        return bool(self._row[PASSED])
+
+    def work(self):
+        """Obey one message, with this process's own generators and worker info. False once it has left."""
+        try:
+            if self._fetcher is None:
+                self._set_up()
+            torch_worker._worker_info = self._info
+            return self._obey(self.inbox.popleft())
+        finally:
+            torch_worker._worker_info = None
+
+    def _set_up(self):
+        self._spec.set_up_worker(self._worker)
+        self._fetcher = source_for(self._spec).make_fetcher(self._heartbeat, Pickling())
+        self._info = torch_worker._worker_info
+        self._generators = self._rng = generators.capture()
+
+    def _obey(self, message):
+        """As `_worker/main.py` does."""
+        if isinstance(message, (Resume, FindPosition)) and message.rng is not None:
+            self._generators = self._rng = message.rng
+        if isinstance(message, Resume):
+            return True
+        if generators.capture() != self._generators:
+            generators.restore(self._generators)
+        job, keys = message.job, pickle.loads(message.keys)
+        self._heartbeat.beat(Phase.WAITING)
+        self._row[JOB] = job.serial
+        if isinstance(message, FindPosition):
+            result = Result(job.serial, self._fetcher.find_position(message, keys, self._rng))
+        else:
+            result = self._do(job._replace(**pickle.loads(message.known_good)) if message.known_good else job, keys)
+        self._generators = generators.capture()
+        self._post(copied(result))
+        return not isinstance(result.answer, (Outage, NotReady))
+
+    def _do(self, job, keys):
+        if job.wait:
+            answer = fetch_until(self._fetcher, self._heartbeat, job, keys, job.wait, quiet=True)
+        else:
+            answer = self._fetcher.fetch(job, keys, self._rng)
+        before, self._rng = self._rng, generators.capture()
+        return Result(job.serial, answer, self._rng if self._rng != before else None, self._fetcher.take_progress())
+
+    def death(self, reason):
+        """What the supervisor would read from the heartbeat."""
+        row, phase = self._row, Phase(self._row[PHASE])
+        passed = row[PASSED] if phase in (Phase.LOADING, Phase.SIFTING) else 0
+        note = bytes(self._note[: row[NOTE]]) if phase is Phase.LOADING else b""
+        facts = {"note": note, "items": row[ITEMS], "draws": bool(row[DRAWS]), "place": "one line"}
+        return Death(self._worker, 1, "died", reason, phase, row[JOB], row[POSITION], passed, **facts)
+
+
+class SimulatedWorkers:
+    """The pool's `Workers`."""
+
+    supervisor_pid = 1
+
+    def __init__(self, world, spec):
+        self._world, self._spec = world, spec
+        self._processes, self._news = {}, deque()
+        for worker in range(spec.workers):
+            self.request(worker, is_retry=False)
+
+    def request(self, worker, is_retry):
+        if worker not in self._processes:
+            process = Process(self._spec, worker, lambda message: self._news.append((worker, message)))
+            self._processes[worker] = process
+            self._news.append((worker, Connected(process)))
+
+    def note_known_hang(self, trace):
+        pass
+
+    def return_blocks(self, at_end_of_epoch):
+        pass
 
     def flush(self):
         pass
 
+    def wait(self, seconds, for_worker):
+        """One worker obeys one message, whichever the schedule says."""
+        turn = self._world.next_turn()
+        busy = [worker for worker, process in self._processes.items() if process.inbox]
+        if busy:
+            self._run(busy[turn % len(busy)])
+        self._world.clock.sleep(0 if busy or self._news else seconds)
 
-class Packed(Packaging):
-    def pack(self, batch):
-        return pickle.dumps((pickle.dumps(batch), [], []))
+    def _run(self, worker):
+        process = self._world.running = self._processes[worker]
+        try:
+            if not process.work():
+                del self._processes[worker]
+                self._news.append((worker, Left(worker)))
+        except Die as die:
+            del self._processes[worker]
+            if (death := die.death) is None:
+                self._news.append((None, SupervisorLost(self.supervisor_pid, -9, never_ran=False)))
+                return
+            self._news.append((worker, death))
+            if death.reason is None or death.phase not in (Phase.STARTING, Phase.KNOWN_GOOD):
+                self.request(worker, is_retry=False)  # the supervisor doesn't wait to be asked
 
+    def messages(self):
+        while self._news:
+            yield self._news.popleft()
 
-class Worker:
-    """Also the trainer's link to it."""
-
-    dispatched, resumed, waking_since, epoch, known_good = 0, False, None, -1, 0
-    loans = SimpleNamespace(update=lambda *_: None, settle=lambda: ([], []), has_large_returns=False)
-
-    def __init__(self, spec):
-        self.channel, self.row = Mailbox(), private_row()
-        self.send, self.close = self.channel.send, self.channel.flush
-        self._fetcher = KeyFetcher(spec, Heartbeat(self.row, True, self.channel.waiting.append), Packed())
-
-    def work(self):
-        """False once it has left."""
-        message = self.channel.sent.popleft()
-        if isinstance(message, Resume):
-            return True
-        job, keys, known_good_keys, *_ = JobMessage.rebuild(message)
-        job = (
-            job._replace(**dict(zip(("known_good_keys", "good_batch"), encoding.decode(known_good_keys))))
-            if known_good_keys
-            else job
-        )
-        self.row[JOB] = job.serial
-        outcome = self._fetcher.fetch(job, encoding.decode(keys), generators.capture())
-        self.channel.waiting.append(Result(job.serial, outcome, Changes([], [])).flatten())
-        return outcome.outage is None
-
-    def death(self, worker, reason):
-        row, phase = self.row, Phase(self.row[PHASE])
-        passed = row[PASSED] if phase in (Phase.LOADING, Phase.SIFTING) else 0
-        return Death(worker, 1, "died", reason, phase, row[JOB], row[POSITION], passed, place="one line")
+    def shut_down(self, by_force=False):
+        self._processes.clear()
+        self._news.clear()
+        return []
 
 
 class World:
+    """While `monkeypatch` lasts, every loader with workers gets simulated ones."""
+
     def __init__(self, monkeypatch):
-        self.clock = Clock()
-        for module in (attempts, heartbeat, iterator, pool, recovery):
-            monkeypatch.setattr(module, "time", self.clock)
+        self.clock, self.running = Clock(), None
+        self.begin([0])
+        names = [module.name for module in pkgutil.walk_packages(_sources.__path__, f"{_sources.__name__}.")]
+        for module in (iterator, pool, worker_actions, *map(importlib.import_module, names)):
+            if vars(module).get("time") is time:
+                monkeypatch.setattr(module, "time", self.clock)
         monkeypatch.setattr(backoff, "_jitter", SimpleNamespace(uniform=lambda low, high: low))
-        monkeypatch.setattr(pool, "Crew", self._new_crew)
-        monkeypatch.setattr(pool, "wait_for", self._step)
-        self.turns, self.steps = [0], 0
+        # Describing errors would take most of the time, and no sample here has a file.
+        monkeypatch.setattr(failures, "files_behind", lambda *_: (None, []))
+        for module in (failures, pickled_error):
+            monkeypatch.setattr(module, "format_error", repr)
+        monkeypatch.setattr(choice, "_platform_for", self._platform_for)
 
-    def _new_crew(self, spec, method, vitals):
-        self._spec, self._workers = spec, {}
-        self._crew = crew = SimpleNamespace(links={}, channel=Mailbox(), has_run=True, was_lost=False)
-        crew.supervisor = SimpleNamespace(pid=1, poll=lambda: -9)
-        crew.has_failed, crew.dismiss = lambda _: False, lambda by_force=False: []
-        crew.connect = lambda worker, pid, fd: crew.links.update({worker: self._unheard[worker].popleft()})
-        self._unheard = [deque() for _ in range(spec.workers)]
-        for worker in range(spec.workers):
-            self._start(worker)
-        return crew
+    def _platform_for(self, context, source, loader_state, reporter):
+        launch = functools.partial(SimulatedWorkers, self, source.spec)
+        return pool.Platform(launch, pickle.dumps, forks=True, keeps_positions=True)
 
-    def _start(self, worker):
-        if worker not in self._workers:
-            self._workers[worker] = Worker(self._spec)
-            self._unheard[worker].append(self._workers[worker])
-            self._crew.channel.waiting.append(Started(worker, 1))
+    def begin(self, turns):
+        """`turns` picks, over and over, which of the busy workers runs next."""
+        self._turns, self._steps, self.clock.now = turns, 0, 0.0
 
-    def _step(self, channels, seconds):
-        """One worker does one job, whichever the schedule says."""
-        self.steps += 1
-        assert self.steps < 5000, "the schedule doesn't end"
-        while self._crew.channel.sent:
-            self._start(self._crew.channel.sent.popleft().worker)
-        busy = [number for number, worker in self._workers.items() if worker.channel.sent]
-        if busy:
-            self._run(busy[self.turns[self.steps % len(self.turns)] % len(busy)])
-        readable = {channel for channel in channels if channel.waiting or channel.ended}
-        self.clock.sleep(0 if readable or busy else seconds)
-        return readable
+    def next_turn(self):
+        self._steps += 1
+        assert self._steps < MOST_STEPS, "the schedule doesn't end"
+        return self._turns[self._steps % len(self._turns)]
 
-    def _run(self, number):
-        news = self._crew.channel
-        try:
-            if self._workers[number].work():
-                return
-            news.waiting.append(Left(number))
-        except Die as die:
-            news.ended = die.takes_supervisor
-            news.waiting.extend([self._workers[number].death(number, die.reason)] * (not news.ended))
-        del self._workers[number]
+    def kill_worker(self, reason):
+        """For a sample to call. The heartbeat is read now, since unwinding changes it as no real death would."""
+        raise Die(self.running.death(reason))
+
+    def kill_supervisor(self):
+        raise Die(None)

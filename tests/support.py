@@ -262,7 +262,8 @@ def as_main(source):
 
 
 def program_environment():
-    path = os.pathsep.join([str(Path(__file__).parent), str(Path(robustloader.__file__).parents[1])])
+    tests = Path(__file__).parent
+    path = os.pathsep.join(map(str, [tests, tests / "system", Path(robustloader.__file__).parents[1]]))
     return {**os.environ, "PYTHONPATH": path, "PYTHONWARNINGS": "ignore:This DataLoader will create"}
 
 

@@ -11,7 +11,7 @@ import pytest
 from test_distributed import torchrun
 
 pytestmark = pytest.mark.extras
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def run(*command, **options):

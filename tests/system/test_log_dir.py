@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 from commands import Forked, events_in, saved_in
+from old_files import VERSION_1
 from support import Samples, TorchLoader, assert_same, clean_run, fail, keys_of, reasons, robust, segfault
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
@@ -362,7 +363,7 @@ def test_a_quarantine_of_version_1_still_finds_its_dataset(logs):
         def __getitem__(self, key):
             return key, 0
 
-    shutil.copytree(Path(__file__).parent / "data" / "logs-1", logs)
+    shutil.copytree(VERSION_1, logs)
     assert keys_of(DataLoader(Clips(), sampler=[20, 21, 60, 250], on_error="skip", log_dir=logs)) == [[20], [60]]
     assert saved_in(logs) == {21: "crash", 101: "error", 250: "hang", 333: "error"}
     # Any change to these would make users' files pass for another dataset's.

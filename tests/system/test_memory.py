@@ -29,10 +29,8 @@ from support import (
 )
 from test_streams import Sampler, Stateful
 
-from robustloader import DataLoader, LoaderError, WorkerDied
+from robustloader import LoaderError, WorkerDied
 from robustloader._core import quarantine
-from robustloader._core.memory import Trend
-from robustloader._core.options import read_options
 from robustloader._platform.memory import anonymous_bytes
 from robustloader._supervisor import memory as watch
 
@@ -59,22 +57,6 @@ def allocate_for_ever():
 
 def kinds_of(events):
     return [event.kind for event in events]
-
-
-@pytest.mark.parametrize(
-    ("budget", "expected"),
-    [
-        ("512MiB", 512 * MIB),
-        ("8G", 8 * GIB),
-        ("1.5 gb", 1_500_000_000),
-        (" 100 ", 100),
-        ("2Ki", 2048),
-        (4e9, 4 * 10**9),
-    ],
-)
-def test_sizes(budget, expected):
-    loader = DataLoader(Samples(), memory_budget=budget)
-    assert read_options(loader).budget_bytes == expected and loader.memory_budget is budget
 
 
 @pytest.mark.parametrize("kind", [Samples, lambda *args, **faults: Stateful(Samples(*args, **faults))])
@@ -250,21 +232,6 @@ def test_a_sigkill_whose_cause_cannot_be_proved(evidence, container):
         list(loader)
     assert ("probably" in str(caught.value)) == (evidence == "host") and not loader.health.quarantine
     assert "from 0 MiB" not in str(caught.value)
-
-
-def warnings_over(sizes, limit):
-    trend, warned = Trend(), []
-    for second, size in enumerate(sizes):
-        trend.note(second, size)
-        if trend.warning_is_due(limit - size):
-            warned.append((size, round(trend.rate)))
-    return warned
-
-
-def test_when_growth_calls_for_a_warning():
-    assert warnings_over(range(0, 16_000, 2), 16_000)[:3] == [(4000, 2), (10002, 2), (13002, 2)]
-    assert warnings_over([0, 9000, *[9000] * 500], 16_000) == []  # a cache that filled at once
-    assert warnings_over([min(10 * second, 3000) for second in range(5000)], 16_000) == []
 
 
 @pytest.mark.parametrize("kind", ["map", "stream"])

@@ -9,8 +9,8 @@ import sys
 import pytest
 import torch
 from commands import Forked, assert_usage_error, command, events_in
+from old_files import EVENTS, VERSION_1
 from support import GIB, MIB, Samples, fail, lay_out, segfault, wait_until
-from test_formats import EVENTS, VERSION_1
 
 from robustloader import DataLoader
 from robustloader._supervisor import memory

@@ -2,11 +2,11 @@
 
 import io
 import itertools
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from old_files import STATE_1
 from support import (
     HAS_IN_ORDER,
     Generated,
@@ -210,7 +210,7 @@ def kept_loaders(samples=Samples):
 
 @pytest.mark.skipif(not SAFELY, reason="torch's generator has another state before 2")
 def test_a_version_1_state():
-    states = torch.load(Path(__file__).parent / "data" / "state-1.pt", **SAFELY)
+    states = torch.load(STATE_1, **SAFELY)
 
     class AsSaved(Samples):
         def __getitem__(self, key):

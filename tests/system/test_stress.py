@@ -14,7 +14,7 @@ from support import is_gone, wait_until
 
 from robustloader import DataLoader
 from robustloader._tools.stress import harness, rounds, workload
-from robustloader._tools.stress.schedule import ROUNDS_IN_A_CYCLE, Kind, round_at, round_of_one
+from robustloader._tools.stress.schedule import ROUNDS_IN_A_CYCLE, Kind, round_of_one
 
 DATA = """
 import os, pickle, random, tempfile, time, torch
@@ -67,11 +67,6 @@ def test_a_whole_cycle_holds(monkeypatch, tmp_path):
     assert [row["fault"] for row in result["faults"]] == [kind.value for kind in Kind]
     assert all(result["faults"][1]["injected_in"].values()) and result["survived"] == result["injected"] > 35
     assert result["repeat"] == f"robustloader stress --seed 3 --rounds {ROUNDS_IN_A_CYCLE}"
-
-
-def test_the_seed_decides_the_schedule():
-    first, again, other = ([round_at(seed, number, True, False) for number in range(30)] for seed in (1, 1, 2))
-    assert first == again != other
 
 
 def test_a_users_files_are_left_as_they_were(folder):

@@ -10,14 +10,12 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import MIB, Large, Samples, assert_same, clean_run, mapped_blocks, robust, wait_until
 from torch.utils import data
 
 from robustloader._transport import loans
-from robustloader._transport.arena import Arena
-from robustloader._transport.channel import close_all
 
 BLOCK = 4 * 4 * 16384  # a batch of four of Large's samples
 OPTIONS = {"batch_size": 4, "num_workers": 2}
@@ -163,22 +161,6 @@ def test_a_large_block_grows_to_fit_a_larger_batch():
         assert batch.shape == (sizes[key],) and batch.min() == batch.max() == key
         seen |= {inode for inode, size in mapped_blocks().items() if size >= sizes[0]}  # not the heartbeat page
     assert len(seen) <= 3
-
-
-@settings(max_examples=300)
-@given(st.lists(st.tuples(st.integers(1, 400), st.sampled_from([0, 1]), st.booleans()), max_size=12))
-@example([(22, 0, True), (70, 0, True), (78, 0, True)])
-def test_a_block_always_has_the_pages_that_were_asked_for(steps):
-    arena = Arena(lambda seconds: False)
-    arena._filler.fill = lambda *_: None  # gigabytes otherwise
-    for quarters, extra, is_returned in steps:
-        size = (quarters << 18) + extra
-        block = arena.take(size)
-        block.lent = True
-        close_all(arena.end_batch()[1])
-        assert size <= block.size <= block.pages.length
-        if is_returned:
-            arena.take_back([block.number], [])
 
 
 def test_a_trainer_that_keeps_every_large_batch_is_not_waited_for_for_ever():

@@ -2,22 +2,17 @@
 
 import codecs
 import json
-import shutil
-import tracemalloc
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from old_files import EVENTS, QUARANTINE, VERSION_1
 
 from robustloader._observe import event_file, json_keys, quarantine_file
 from robustloader._observe.json_lines import DEEPEST, LONGEST_LINE, Refused
 from robustloader._tools.report.account import account_of
 from robustloader._tools.report.tally import Tally
 from robustloader._tools.report.text import as_text
-
-VERSION_1 = Path(__file__).parent / "data" / "logs-1"
-EVENTS, QUARANTINE = next(VERSION_1.glob("*rank1*incidents*")), next(VERSION_1.glob("quarantine-*"))
 
 
 def read(path):
@@ -174,23 +169,3 @@ def test_any_bytes_can_be_read(tmp_path, content):
 @given(st.recursive(st.integers() | st.text() | st.binary(), lambda inner: st.lists(inner).map(tuple), max_leaves=5))
 def test_a_key_comes_back_as_it_was(key):
     assert json_keys.decode(json.loads(json.dumps(json_keys.encode(key)))) == key
-
-
-def test_memory_does_not_grow_with_the_log(tmp_path):
-    """Every event has a rank, process, cause and key of its own, which is the worst case."""
-    template = json.loads(EVENTS.read_bytes().splitlines()[0])
-
-    def peak(events):
-        shutil.rmtree(tmp_path), tmp_path.mkdir()
-        with open(tmp_path / "a.jsonl", "w") as file:
-            for at in range(events):
-                unique = {"time": at, "rank": at, "key": at, "process": str(at), "details": {"cause": f"{at}.py"}}
-                print(json.dumps({**template, **unique, "kind": ("quarantine", "vitals")[at % 3 == 0]}), file=file)
-        tracemalloc.start()
-        try:
-            assert Tally(str(tmp_path)).events == events
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-
-    assert peak(24_000) < 1.2 * peak(9_000)

@@ -1,0 +1,7 @@
+"""Files that an earlier version wrote, which every later one must read."""
+
+from pathlib import Path
+
+DATA = Path(__file__).parent / "data"
+STATE_1, VERSION_1 = DATA / "state-1.pt", DATA / "logs-1"
+EVENTS, QUARANTINE = next(VERSION_1.glob("*rank1*incidents*")), next(VERSION_1.glob("quarantine-*"))
