@@ -159,7 +159,7 @@ def stream_of(samples):
 DATASETS = {
     "keyed": lambda samples: samples,
     "stream": lambda samples: Generated(lambda: stream_of(samples)),
-    "eager stream": lambda samples: Generated(lambda: map(samples.__getitem__, shuffled_share(samples))),
+    "eager stream": lambda samples: Generated(lambda: (samples[key] for key in shuffled_share(samples))),
     "guarded": lambda samples: Generated(lambda: guarded(samples.__getitem__, shuffled_share(samples))),
 }
 

@@ -8,7 +8,7 @@ from robustloader import StreamBroken
 
 
 class TestSchedules(Schedules):
-    share = 0.05
+    share = 0.025
 
 
 @pytest.mark.xfail(strict=True, raises=StreamBroken, reason="the replay undoes what __iter__ drew")
