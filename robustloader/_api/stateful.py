@@ -43,7 +43,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
             "loader": self._shape(),
             "generators": generator_states(self),
             "quarantine": self._save_quarantine(),
-            "has_loaded": self.health._loader_state.proven,
+            "has_loaded": self.health._loader_state.has_loaded,
             "epoch": epoch,
         }
 
@@ -57,7 +57,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
         if epoch is not None and _is_over(state_dict):
             epoch = None
         if state_dict["rank"] == torch_internals.rank():
-            loader_state.proven |= state_dict["has_loaded"]
+            loader_state.has_loaded |= state_dict["has_loaded"]
             for *fields, after, was_tried in state_dict["quarantine"]:
                 tried_in = epoch["number"] if epoch is not None and was_tried else -1
                 loader_state.quarantine.reinstate(Record(*fields), after, tried_in, time.monotonic())

@@ -24,8 +24,8 @@ class Job(NamedTuple):
     serial: int
     epoch: int = 0  # counted by this iterator
     shared_seed: int | None = None
-    proven: bool = False  # the loader has had a good sample
-    unproven: bool = False  # this is the loader's first batch: give up early if its first keys all fail
+    has_loaded: bool = False  # the loader has had a good sample
+    is_first_batch: bool = False  # give up early if its first keys all fail
     purpose: int = 0  # a `Purpose`; a plain int pickles faster
     side_seed: int | None = None  # for a side job: draw from this seed, then restore the generators
     # From the quarantine:

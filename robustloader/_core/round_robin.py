@@ -12,21 +12,21 @@ class RoundRobin:
         self._workers = workers
         self._next = 0
         self.ended: set[int] = set()  # workers whose streams have no more in this epoch
-        self.passing: set[int] = set()  # workers that can't produce yet, and get a job only if no other can
+        self.skipped: set[int] = set()  # workers that can't produce yet, and get a job only if no other can
 
     def begin_epoch(self, first: int = 0) -> None:
         self._next, self.ended = first, set()
 
     def others_deliver(self, worker: int) -> bool:
-        return len(self.ended | self.passing | {worker}) < self._workers
+        return len(self.ended | self.skipped | {worker}) < self._workers
 
     def take_turn(self, loads: Sequence[int] | None = None) -> int | None:
         """The next worker, or None if every stream has ended. With `loads` (unordered loading), the least loaded."""
         worker = self._next
-        if self.ended or loads or self.passing:
+        if self.ended or loads or self.skipped:
             turns = [(worker + step) % self._workers for step in range(self._workers)]
             turns = [worker for worker in turns if worker not in self.ended]
-            turns = [worker for worker in turns if worker not in self.passing] or turns
+            turns = [worker for worker in turns if worker not in self.skipped] or turns
             if not turns:
                 return None
             worker = min(turns, key=loads.__getitem__) if loads else turns[0]

@@ -1,6 +1,6 @@
 """A worker's life, as the trainer sees it: for each state and event, the next state and what to do.
 
-    BACKING_OFF ──▶ STARTING ──▶ RESTORING ──▶ WORKING ──▶ LEAVING
+    BACKING_OFF ─▶ REQUESTED ──▶ RESTORING ──▶ WORKING ──▶ LEAVING
          ▲                           │            │           │
          └──────── the process has died or left ──┴───────────┘
 
@@ -15,7 +15,7 @@ from enum import Enum, IntEnum, auto
 
 class State(IntEnum):
     BACKING_OFF = auto()  # there is no process, and one is asked for when the time is up
-    STARTING = auto()  # a process has been asked for
+    REQUESTED = auto()  # a process has been asked for
     RESTORING = auto()  # the process is being taken to where the last one was, and gets no job yet
     WORKING = auto()
     LEAVING = auto()  # the process has said that it will end, and gets no more jobs
@@ -26,10 +26,10 @@ class Event(IntEnum):
     TIME_UP = auto()
     STARTED = auto()  # the supervisor replaces most dead workers without being asked
     REFUSED = auto()  # the system would not start a process
-    SETUP_FAILED = auto()  # unpickling the dataset or `worker_init_fn` raised
+    SETUP_FAILED = auto()  # unpickling the dataset or `worker_init_fn` raised, or no process fits in the memory budget
     RESTORED = auto()
     SLOW_TO_RESTORE = auto()
-    NOT_READY = auto()
+    NOT_READY = auto()  # a replacement's stream can't read its first item yet
     ANSWERED = auto()
     OUTAGE = auto()
     RECYCLED = auto()  # it is making way for a process that has more memory or descriptors left
@@ -44,7 +44,7 @@ class Action(Enum):
     CONNECT = "connect"
     DISCONNECT = "disconnect"
     TAKE_TURNS = "take_turns"
-    GIVE_UP_TURNS = "give_up_turns"
+    SKIP_TURNS = "skip_turns"
     CHECK_RESTORATION = "check_restoration"
     ACCEPT_ANSWER = "accept_answer"
     ASSIGN_BLAME = "assign_blame"
@@ -58,18 +58,18 @@ class Action(Enum):
 
 
 S, E, A = State, Event, Action
-_NO_PROCESS = (S.BACKING_OFF, S.STARTING)
+_NO_PROCESS = (S.BACKING_OFF, S.REQUESTED)
 _HAS_PROCESS = (S.RESTORING, S.WORKING, S.LEAVING)
 _ALIVE = (*_NO_PROCESS, *_HAS_PROCESS)
 
 # fmt: off
 _TABLE: list[tuple[tuple[State, ...], Event, State, list[Action]]] = [
     # In these states           on this event      go to          and do this
-    ((S.BACKING_OFF,),          E.TIME_UP,         S.STARTING,    [A.ASK_FOR_PROCESS]),
+    ((S.BACKING_OFF,),          E.TIME_UP,         S.REQUESTED,   [A.ASK_FOR_PROCESS]),
     (_NO_PROCESS,               E.STARTED,         S.RESTORING,   [A.CONNECT]),
     (_NO_PROCESS,               E.REFUSED,         S.BACKING_OFF, [A.WAIT_FOR_SYSTEM]),
     ((S.RESTORING,),            E.RESTORED,        S.WORKING,     [A.TAKE_TURNS]),
-    ((S.RESTORING,),            E.SLOW_TO_RESTORE, S.RESTORING,   [A.GIVE_UP_TURNS]),
+    ((S.RESTORING,),            E.SLOW_TO_RESTORE, S.RESTORING,   [A.SKIP_TURNS]),
     ((S.RESTORING,),            E.NOT_READY,       S.LEAVING,     [A.WAIT_FOR_DATA]),
     ((S.RESTORING,),            E.ANSWERED,        S.WORKING,     [A.CHECK_RESTORATION]),
     ((S.RESTORING, S.WORKING),  E.SETUP_FAILED,    S.LEAVING,     [A.WAIT_IF_IN_OUTAGE]),
@@ -77,10 +77,13 @@ _TABLE: list[tuple[tuple[State, ...], Event, State, list[Action]]] = [
     ((S.WORKING,),              E.ANSWERED,        S.WORKING,     [A.ACCEPT_ANSWER]),
     ((S.WORKING,),              E.NOT_READY,       S.LEAVING,     [A.WAIT_FOR_DATA]),
     ((S.WORKING,),              E.OUTAGE,          S.LEAVING,     [A.WAIT_FOR_STORAGE]),
+    ((S.LEAVING,),              E.SETUP_FAILED,    S.LEAVING,     []),
+    ((S.LEAVING,),              E.RECYCLED,        S.LEAVING,     []),
     (_HAS_PROCESS,              E.LEFT,            S.BACKING_OFF, [A.DISCONNECT]),
     (_HAS_PROCESS,              E.DIED,            S.BACKING_OFF, [A.ASSIGN_BLAME, A.DISCONNECT]),
-    (_ALIVE,                    E.ALL_REPLACED,    S.STARTING,    [A.NOTE_INTERRUPTION, A.DISCONNECT]),
+    (_ALIVE,                    E.ALL_REPLACED,    S.REQUESTED,   [A.NOTE_INTERRUPTION, A.DISCONNECT]),
     (_ALIVE,                    E.GAVE_UP,         S.FAILED,      [A.FAIL_JOBS, A.DISCONNECT]),
+    ((S.FAILED,),               E.ALL_REPLACED,    S.FAILED,      [A.FAIL_JOBS, A.DISCONNECT]),  # Ctrl-C cut them short
 ]
 # fmt: on
 

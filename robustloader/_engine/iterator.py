@@ -361,7 +361,9 @@ class LoaderIterator(torch_internals.BaseIterator):
             if given is END:
                 self._empty_draws += 1
                 return False
-            task = self._make_task(given, unproven=not self._loader_state.proven and not self._size.batches_drawn)
+            task = self._make_task(
+                given, is_first_batch=not self._loader_state.has_loaded and not self._size.batches_drawn
+            )
         except Exception as error:  # raised in its turn, after the batches before it
             task = Task(Job(-1), [], [], self._budget)
             task.answer = BatchError(PickledError(error))
@@ -382,7 +384,7 @@ class LoaderIterator(torch_internals.BaseIterator):
                 given = keys
         seed = getattr(self, "_shared_seed", None)
         return Task(
-            Job(next(self._serials), self._epoch, seed, proven=self._loader_state.proven, **job),
+            Job(next(self._serials), self._epoch, seed, has_loaded=self._loader_state.has_loaded, **job),
             given,
             keys,
             self._budget,

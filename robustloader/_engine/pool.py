@@ -34,7 +34,7 @@ from .worker_actions import WorkerActions
 from .worker_slot import WorkerSlot
 from .workers.interface import Connected, SupervisorLost, WorkerLost, Workers
 
-_MESSAGES_CAN_WAIT = 0.001  # seconds for which messages may go unread when the batch is ready
+_MESSAGES_CAN_WAIT = 0.001  # seconds; if a batch is ready and messages were read this recently, don't poll again
 _WORKING, _ANSWERED = State.WORKING, Event.ANSWERED  # looked up for every batch
 _EVENT_FOR_ANSWER: dict[type, Event] = {Ready: Event.RESTORED, NotReady: Event.NOT_READY, Outage: Event.OUTAGE}
 _EVENT_FOR_MESSAGE: dict[type, Event] = {
@@ -129,22 +129,22 @@ class Pool:
 
     def _bring_back(self, slot: WorkerSlot) -> None:
         """Advance a worker that isn't WORKING: end its backoff when due, and restore it once it has a job."""
-        is_passing = slot.worker in self._turns.passing
+        is_skipped = slot.worker in self._turns.skipped
         if slot.state is State.BACKING_OFF and slot.restart_at <= time.monotonic():
             self._actions.feed(slot, Event.TIME_UP)
         elif slot.state is State.RESTORING and slot.process is not None and slot.process.asked_at is None:
             next_job = (slot.pending[0].job, slot.pending[0].encoded) if slot.pending else None
             restoration = slot.position.restore(
-                slot.process.link.send, next_job or (self._latest if is_passing else None)
+                slot.process.link.send, next_job or (self._latest if is_skipped else None)
             )
             if restoration is Restoration.DONE:
                 self._actions.feed(slot, Event.RESTORED)
             elif restoration is Restoration.ASKED:
                 slot.process.asked_at = time.monotonic()
         if slot.pending and slot.state is not _WORKING and self._turns.others_deliver(slot.worker):
-            if not is_passing:
+            if not is_skipped:
                 self._check_pace_of_restoring(slot)
-            if slot.worker in self._turns.passing:
+            if slot.worker in self._turns.skipped:
                 slot.answer_all(NoBatchYet())
 
     def _check_pace_of_restoring(self, slot: WorkerSlot) -> None:
@@ -228,8 +228,10 @@ class Pool:
         self._mid_update = True
         for worker, message in workers.messages():
             if type(message) is Result and worker is not None:
-                self._lost_supervisors = 0
-                self._actions.feed(self._slots[worker], _EVENT_FOR_ANSWER.get(type(message.answer), _ANSWERED), message)
+                slot = self._slots[worker]
+                if slot.state is _WORKING:  # restoring a worker is no progress
+                    self._lost_supervisors = 0
+                self._actions.feed(slot, _EVENT_FOR_ANSWER.get(type(message.answer), _ANSWERED), message)
             else:
                 self._handle_message(worker, message)
         self._mid_update = False
@@ -243,7 +245,7 @@ class Pool:
         elif isinstance(message, Stalled):
             self._actions.report_stall(self._slots[worker], message)
         elif isinstance(message, WorkerLost):
-            self._actions.feed(self._slots[worker], Event.GAVE_UP, message.error)
+            self._actions.give_up(self._slots[worker], message.error)
         else:
             self._actions.feed(self._slots[worker], _EVENT_FOR_MESSAGE[type(message)], message)
 
@@ -254,7 +256,7 @@ class Pool:
             self._workers = self._actions.workers = self._platform.launch()
         except OSError as refusal:
             now = time.monotonic()
-            wait = self._launch_backoff.next_wait(now) if death_messages.is_passing(refusal) else None
+            wait = self._launch_backoff.next_wait(now) if death_messages.is_transient(refusal) else None
             if wait is None:
                 self._fatal = death_messages.refusal_error(self._reporter.origin(), refusal, self._limit)
                 return
@@ -280,7 +282,11 @@ class Pool:
     def _replace_after_interruption(self) -> None:
         """Half-read messages can't be trusted, so replace the workers and redo their batches."""
         why = "an exception, such as Ctrl-C, came while the trainer was talking to its workers"
+        if not self._platform.keeps_positions:  # new workers would repeat random numbers
+            self._fatal = LoaderError(f"{why}. Without a supervisor they can't be replaced, so this epoch can't go on.")
         self._shut_down(why, by_force=True)
+        if self._fatal is not None:
+            return
         self._loader_state.processes.add_restarts(len(self._slots))
         self._reporter.report(
             "supervisor", f"{why}. Starting new ones, from the dataset as it is now; no batch is lost."

@@ -30,7 +30,7 @@ from .._observe.error_notes import final_error, fit_to_raise, original_error, ou
 from .._observe.loader_state import LoaderState
 from .._observe.reporter import NO_KEY, Reporter
 from .._sources.heartbeat import describe_outage
-from .._sources.interface import Mishap, Source
+from .._sources.interface import Circumstances, Source
 from .._transport.messages import Recycled, Refused, Result, Stalled, Unstartable
 from .pinning import Pinner
 from .worker_slot import OutageWait, Process, WorkerSlot
@@ -68,10 +68,14 @@ class WorkerActions:
         for action in actions:
             getattr(self, action._value_)(slot, data)
 
+    def give_up(self, slot: WorkerSlot, error: BaseException) -> None:
+        slot.error = slot.error or error  # before the state changes, so that Ctrl-C can't leave FAILED without it
+        self.feed(slot, Event.GAVE_UP)
+
     # Processes
 
     def ask_for_process(self, slot: WorkerSlot, _: None) -> None:
-        self.workers.request(slot.worker, is_retry=slot.worker in self.turns.passing)
+        self.workers.request(slot.worker, is_retry=slot.worker in self.turns.skipped)
 
     def connect(self, slot: WorkerSlot, message: Connected) -> None:
         slot.process, slot.restart_at = Process(message.link), 0.0
@@ -89,11 +93,11 @@ class WorkerActions:
             "recycle", f"{message.why}. Recycled. {message.advice}".rstrip(), slot.worker, cause=message.cause
         )
 
-    def fail_jobs(self, slot: WorkerSlot, error: BaseException) -> None:
+    def fail_jobs(self, slot: WorkerSlot, _: object) -> None:
         """The error is raised when this worker's turn comes, after the batches that are ready."""
-        slot.error = error
-        self.turns.passing.discard(slot.worker)
-        slot.answer_all(WorkerFailed(error))
+        assert slot.error is not None
+        self.turns.skipped.discard(slot.worker)
+        slot.answer_all(WorkerFailed(slot.error))
 
     # Answers
 
@@ -112,33 +116,35 @@ class WorkerActions:
         """Handle a restore that did not end in `Ready`. A fault that isn't fatal will recur with the first job."""
         answer, origin = result.answer, self._reporter.origin(slot.worker)
         if isinstance(answer, FatalError):
-            self.feed(slot, Event.GAVE_UP, final_error(answer.error, origin))
+            self.give_up(slot, final_error(answer.error, origin))
         elif isinstance(answer, OutageTimedOut):
-            self.feed(slot, Event.GAVE_UP, outage_error(answer.failure, origin, self._limit))
+            self.give_up(slot, outage_error(answer.failure, origin, self._limit))
         elif isinstance(answer, TooManyBadKeys):
             note = f"Raised in {origin}. The keys after it failed too."
-            self.feed(slot, Event.GAVE_UP, original_error(answer.keys[0].failure, note))
+            self.give_up(slot, original_error(answer.keys[0].failure, note))
         else:
             self.take_turns(slot, None)
 
     def take_turns(self, slot: WorkerSlot, _: object) -> None:
-        if slot.worker in self.turns.passing:
-            self.turns.passing.remove(slot.worker)
+        assert slot.process is not None
+        slot.process.asked_at = None
+        if slot.worker in self.turns.skipped:
+            self.turns.skipped.remove(slot.worker)
             slot.wait = OutageWait(self._limit)
             self._reporter.report("recovered", "its stream is producing again.", slot.worker)
 
-    def give_up_turns(self, slot: WorkerSlot, waited: float) -> None:
+    def skip_turns(self, slot: WorkerSlot, waited: float) -> None:
         """Skip this worker's turns. Its stream may be waiting for the trainer, so waiting for it could deadlock."""
-        self.turns.passing.add(slot.worker)
+        self.turns.skipped.add(slot.worker)
         text = f"the new worker has had no item for {duration(waited)}. It gives up its turns until it has one."
         self._reporter.report("stream", text, slot.worker)
 
     # Deaths
 
     def assign_blame(self, slot: WorkerSlot, death: Death) -> None:
-        mishap = self._circumstances_of(death, slot)
-        death, blame = mishap.death, self._blame
-        verdict = slot.position.weigh(mishap, blame)
+        circumstances = self._circumstances_of(death, slot)
+        death, blame = circumstances.death, self._blame
+        verdict = slot.position.weigh(circumstances, blame)
         slot.restart_at = 0.0
         slot.position.interrupt(death_messages.failure_of(death, again=False))
         if death.reason == "hang" and blame.is_known(death):
@@ -146,18 +152,18 @@ class WorkerActions:
         if verdict is Verdict.OUTAGE:
             self._wait_out(slot, death_messages.failure_of(death, again=False))
         elif verdict.ends_the_run:
-            origin = self._reporter.origin(slot.worker, mishap.key)
-            self.feed(slot, Event.GAVE_UP, death_messages.final_error(origin, death, verdict, self._may_be_the_fork))
+            origin = self._reporter.origin(slot.worker, circumstances.key)
+            self.give_up(slot, death_messages.final_error(origin, death, verdict, self._may_be_the_fork))
         else:
             try:
-                what_was_done = slot.position.act_on(verdict, mishap, slot.pending, blame)
+                what_was_done = slot.position.act_on(verdict, circumstances, slot.pending, blame)
             except Fatal as fatal:
-                self.feed(slot, Event.GAVE_UP, fatal.error)
+                self.give_up(slot, fatal.error)
                 return
             slot.drop_finished()
-            self.report_death(death, what_was_done, mishap.key)
+            self.report_death(death, what_was_done, circumstances.key)
 
-    def _circumstances_of(self, death: Death, slot: WorkerSlot) -> Mishap:
+    def _circumstances_of(self, death: Death, slot: WorkerSlot) -> Circumstances:
         assert slot.process is not None
         had_work = slot.process.jobs > 0 or slot.process.asked_at is not None
         task = slot.pending[0] if slot.pending and had_work else None
@@ -169,7 +175,7 @@ class WorkerActions:
             task.evidence = task.evidence or Evidence()
             if task.job.serial != death.job and death.phase is not Phase.STARTING:
                 death = death.between_jobs()
-        return Mishap(death, task, key, had_work)
+        return Circumstances(death, task, key, had_work)
 
     def _key_at(self, slot: WorkerSlot, job: int, position: int | None) -> Any:
         if position is None or not slot.pending or slot.pending[0].job.serial != job:
@@ -201,9 +207,9 @@ class WorkerActions:
         return wait
 
     def wait_for_system(self, slot: WorkerSlot, message: Refused) -> None:
-        if not death_messages.is_passing(message.error) or self._back_off(slot) is None:
+        if not death_messages.is_transient(message.error) or self._back_off(slot) is None:
             origin = self._reporter.origin(slot.worker)
-            self.feed(slot, Event.GAVE_UP, death_messages.refusal_error(origin, message.error, self._limit))
+            self.give_up(slot, death_messages.refusal_error(origin, message.error, self._limit))
         elif slot.wait.backoff.tries == 1:
             self._reporter.report(
                 "refused", death_messages.describe_refusal(message.error), slot.worker, errno=message.error.errno
@@ -214,13 +220,13 @@ class WorkerActions:
         if slot.wait.backoff.since is None or self._back_off(slot) is None:
             error = fit_to_raise(message.error.open())
             add_note(error, f"Raised while starting {self._reporter.origin(slot.worker)}.")
-            self.feed(slot, Event.GAVE_UP, error)
+            self.give_up(slot, error)
 
     def wait_for_data(self, slot: WorkerSlot, result: Result) -> None:
         assert isinstance(result.answer, NotReady)
         failure, others_deliver = result.answer.failure, self.turns.others_deliver(slot.worker)
-        if slot.worker not in self.turns.passing:
-            self.turns.passing.add(slot.worker)
+        if slot.worker not in self.turns.skipped:
+            self.turns.skipped.add(slot.worker)
             are_up = others_deliver and any(other.state is State.WORKING for other in self.slots)
             others = "The others carry on" if are_up else "No other worker is producing"
             text = f"The new worker can't produce yet. {others}, and it is tried again every few seconds."
@@ -232,7 +238,7 @@ class WorkerActions:
                 f"Raised in {self._reporter.origin(slot.worker)}, which has been unable to produce since it was "
                 f"restarted. No other worker has delivered for {duration(self._limit)} (recovery_timeout)."
             )
-            self.feed(slot, Event.GAVE_UP, original_error(failure, note))
+            self.give_up(slot, original_error(failure, note))
 
     def wait_for_storage(self, slot: WorkerSlot, result: Result) -> None:
         assert isinstance(result.answer, Outage)
@@ -242,12 +248,12 @@ class WorkerActions:
         origin, backoff = self._reporter.origin(slot.worker), slot.wait.backoff
         if self._only_new_workers_fail(slot, failure):
             note = f"Raised in {origin}. {death_messages.ONLY_NEW_WORKERS_FAIL}"
-            self.feed(slot, Event.GAVE_UP, original_error(failure, note))
+            self.give_up(slot, original_error(failure, note))
             return
         if (wait := self._back_off(slot)) is None:
-            self.feed(slot, Event.GAVE_UP, outage_error(failure, origin, self._limit))
+            self.give_up(slot, outage_error(failure, origin, self._limit))
             return
-        # New processes haven't helped, and each may use up a resource.
+        # Restarts haven't helped, and more may use up a resource, so the next process waits out the outage itself.
         if backoff.tries > _RESTARTS_BEFORE_WAITING_IN_PLACE:
             left = backoff.time_left(self.waited)
             slot.wait.seconds_in_place = max(0.0, min(self._limit - left, left - wait, _LONGEST_WAIT_IN_PLACE))

@@ -29,8 +29,8 @@ class Process:
         self.link = link
         self.jobs = 0  # how many of the slot's pending tasks have been sent
         self.epoch = -1  # of the last job
-        self.known_good = 0  # nothing, known good keys (1), or a good batch too (2)
-        self.asked_at: float | None = None  # when it was asked to find its position
+        self.known_good = 0  # 0: nothing sent; 1: known good keys sent; 2: a good batch sent too
+        self.asked_at: float | None = None  # when it was asked to find its position, until it has
 
 
 class OutageWait:
@@ -46,7 +46,7 @@ class OutageWait:
 class WorkerSlot:
     def __init__(self, worker: int, position: WorkerPosition, recovery_timeout: float) -> None:
         self.worker = worker
-        self.state = State.STARTING
+        self.state = State.REQUESTED
         self.position = position
         self.pending: deque[Task] = deque()  # in the order in which the worker does them
         self.process: Process | None = None  # while RESTORING, WORKING or LEAVING

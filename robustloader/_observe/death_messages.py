@@ -117,7 +117,7 @@ def describe_refusal(refusal: OSError) -> str:
     return f"the system refused a new process: {name_limit(refusal)}. Trying again."
 
 
-def is_passing(refusal: OSError) -> bool:
+def is_transient(refusal: OSError) -> bool:
     return refusal.errno in (errno.ENOMEM, errno.EAGAIN)
 
 
@@ -129,7 +129,7 @@ def name_limit(refusal: OSError) -> str:
 
 
 def refusal_error(origin: str, refusal: OSError, waited: float) -> BaseException:
-    if not is_passing(refusal):
+    if not is_transient(refusal):
         return refusal
     error: LoaderError = WorkerDied(
         f"{origin}: the system refused a new process for {duration(waited)} (recovery_timeout): {name_limit(refusal)}."

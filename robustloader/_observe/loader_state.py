@@ -58,7 +58,7 @@ class LoaderState:
         self.epochs = self.batches = self.substituted = self.skipped = self.retried = 0
         self.samples = self.redrawn = 0
         self.wait_seconds = 0.0
-        self.proven = False  # a sample has loaded
+        self.has_loaded = False  # a sample has loaded
         self.first_good: Sequence[Any] = ()  # the key of a good sample, from the latest epoch that had one
         self.latest_good: Sequence[Any] = ()
         self.good_batch: Sequence[Any] = ()  # keys that have passed every step together

@@ -71,13 +71,13 @@ class KnownGoodKeys:
             if self.load_only_once:
                 return None
             unloaded = [key for key in self.nearby[-1:] if identify(key) not in map(identify, [*accused, *keys])]
-            if (
-                unloaded
-                and try_known_good(self._heartbeat, functools.partial(self._failure_of, load, unloaded[0])) is None
-            ):
+            if unloaded and self.loads_now(load, unloaded[0]):
                 self.load_only_once = True
                 return None
         return failure
+
+    def loads_now(self, load: Load, key: Any) -> bool:
+        return try_known_good(self._heartbeat, functools.partial(self._failure_of, load, key)) is None
 
     def _failure_of(self, load: Load, key: Any) -> Failure | None:
         sample, error = timed_attempt(self._heartbeat, load, key)
@@ -169,6 +169,9 @@ class Attempts:
     def note_conviction(self, failure: Failure, key: Any) -> None:
         if not self.is_proven_bad(failure):
             self._convicted[failure.kind].add(identify(key))
+
+    def forget_convictions(self) -> None:
+        self._convicted.clear()
 
     def note_cure_by_draw(self, failure: Failure) -> None:
         self._cured_by_draws[failure.kind] += 1

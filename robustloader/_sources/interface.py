@@ -59,7 +59,7 @@ class Restoration(Enum):
     LATER = auto()  # there is no job yet to find the position for
 
 
-class Mishap(NamedTuple):
+class Circumstances(NamedTuple):
     """A death, with what the trainer knows of its circumstances."""
 
     death: Death
@@ -112,11 +112,11 @@ class WorkerPosition(ABC):
         """The key of the sample at that position of the task, or NO_KEY."""
 
     @abstractmethod
-    def weigh(self, mishap: Mishap, blame: Blame) -> Verdict:
+    def weigh(self, circumstances: Circumstances, blame: Blame) -> Verdict:
         """Whose fault a death is."""
 
     @abstractmethod
-    def act_on(self, verdict: Verdict, mishap: Mishap, pending: deque[Task], blame: Blame) -> str:
+    def act_on(self, verdict: Verdict, circumstances: Circumstances, pending: deque[Task], blame: Blame) -> str:
         """For a verdict after which the worker goes on. Returns what was done, for the log. May raise Fatal."""
 
     def note_answer(self, task: Task) -> None:  # noqa: B027

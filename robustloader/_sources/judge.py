@@ -97,7 +97,7 @@ class Judge(ABC):
 
     def _deliver(self, batch: Any) -> Ruling:
         state = self._loader_state
-        state.proven, state.substitutions = True, self._substitutions  # another iterator may have been made since
+        state.has_loaded, state.substitutions = True, self._substitutions  # another iterator may have been made since
         self._delivered += 1
         state.batches += 1
         return Ruling(batch)
@@ -110,7 +110,7 @@ class Judge(ABC):
     def _charge(self, task: Task, failures: Mapping[int, Failure], seen: int) -> None:
         """Count the failures, and raise Fatal if they exceed `max_bad`. `seen` includes this task's samples."""
         budget, charged = self._budget, self._charged(task, failures)
-        self._loader_state.proven |= not task.over_budget
+        self._loader_state.has_loaded |= not task.over_budget
         for position, failure in charged.items():
             budget.charge(identify(task.keys[position]), failure)
         if charged and (task.over_budget or budget.spent > budget.allowed):

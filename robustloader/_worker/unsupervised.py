@@ -10,13 +10,12 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from .._core.pickled_error import PickledError
-from .._platform import generators
 from .._sources.assembly import Packaging
 from .._sources.choice import source_for
 from .._sources.heartbeat import Heartbeat
 from .._sources.outages import fetch_unsupervised
 from .._sources.spec import LoaderSpec
-from .._transport.messages import FindPosition, Result, Unstartable
+from .._transport.messages import Result, Unstartable
 from .._transport.queue_encoding import with_storages, without_storages
 from .._transport.status_page import private_row
 
@@ -51,10 +50,7 @@ def serve(spec: LoaderSpec, worker: int, jobs: Any, results: Any) -> None:
                 continue
             if message is None:
                 break
-            if error is None and isinstance(message, FindPosition):
-                answer = fetcher.find_position(message, pickle.loads(message.keys), generators.capture())
-                results.put(Result(message.job.serial, answer))
-            elif error is None:
+            if error is None:
                 job, keys, known_good = message
                 job = job._replace(**pickle.loads(known_good)) if known_good else job
                 answer = fetch_unsupervised(fetcher, heartbeat, job, pickle.loads(keys), spec.options.recovery_timeout)

@@ -229,3 +229,36 @@ def test_substitutes_are_marked_across_a_batchs_end_and_a_death(counter):
     keys = keys_of(loader)
     assert keys[:2] == [[0, 1, 5, 5], [5, 5, 6, 7]] and loader.health.restarts == 1
     assert [loader.health.substituted(index) for index in range(6)] == [[2, 3], [0], [3], [0], [], []]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("stream", [records, shards])
+@pytest.mark.parametrize("failed_loads", [4, 7])
+def test_an_outage_that_is_under_way_at_the_first_key_leaves_no_trace(counter, stream, workers, failed_loads):
+    loads = counter()
+
+    def storage():  # fails before any random number is drawn, as opening a file does
+        if loads.bump() <= failed_loads:
+            raise OSError(5, "Input/output error")
+
+    class Stored(Samples):
+        def __getitem__(self, key):
+            storage()
+            return super().__getitem__(key)
+
+    options = {"batch_size": 4, "num_workers": workers}
+    loader = robust(stream(Stored()), max_bad=0, **options)
+    assert_same(list(loader), clean_run(stream(Samples()), **options))
+    assert not loader.health.quarantine
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_first_keys_whose_files_are_really_missing_are_still_quarantined(workers):
+    def load(key):
+        if key < 3:
+            raise FileNotFoundError(2, "No such file or directory")
+        return key
+
+    loader = robust(Generated(lambda: guarded(load, range(20))), batch_size=None, num_workers=workers, on_error="skip")
+    assert list(loader) == list(range(3, 20))
+    assert sorted(record.key for record in loader.health.quarantine) == [0, 1, 2]

@@ -26,7 +26,7 @@ from support import (
     wait_until,
 )
 
-from robustloader import WorkerDied
+from robustloader import LoaderError, WorkerDied
 
 OPTIONS = {"batch_size": 4, "num_workers": 2}
 
@@ -305,3 +305,25 @@ def test_a_supervisor_that_is_still_importing_dies_with_the_trainer(program):
     family = trainer.family()
     kill(trainer.pid)
     wait_until(lambda: all(map(is_gone, family)), 2)
+
+
+class InterruptsTheTrainer:
+    """Unpickling it in the trainer raises KeyboardInterrupt, as Ctrl-C at that moment would."""
+
+    def __reduce__(self):
+        return interrupt_in, (os.getppid(),)
+
+
+def interrupt_in(trainer):
+    if os.getpid() == trainer:
+        raise KeyboardInterrupt
+
+
+def test_ctrl_c_in_mid_message_ends_an_epoch_that_has_no_supervisor(elsewhere):
+    """New workers would repeat the random numbers of the epoch so far."""
+    dataset = Samples(faults={5: InterruptsTheTrainer})
+    batches = iter(robust(dataset, batch_size=None, num_workers=1, multiprocessing_context="fork"))
+    with pytest.raises(KeyboardInterrupt):
+        list(batches)
+    with pytest.raises(LoaderError, match="Without a supervisor they can't be replaced"):
+        next(batches)

@@ -492,3 +492,44 @@ def test_a_long_run_of_bad_records_is_not_an_outage(workers):
     loader = robust(walked(samples), batch_size=4, num_workers=min(workers, 1), on_error="skip", max_bad=20)
     assert list(itertools.chain(*keys_of(loader))) == [*range(10), *range(30, 40)]
     assert len(loader.health.quarantine) == 20
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("load", [1, 2, 7])
+def test_a_stream_that_shuffles_before_it_returns_its_iterator_survives_an_early_error(counter, workers, load):
+    def stream(samples):
+        def make():
+            keys = own_share(range(40))
+            random.shuffle(keys)
+            return (samples[key] for key in keys)
+
+        return Generated(make)
+
+    loads, options = counter(), {"batch_size": 4, "num_workers": workers}
+    loader = robust(stream(Samples(always=lambda: (loads.bump() == load and fail()) or None)), **options)
+    assert_same(list(loader), clean_run(stream(Samples()), **options))
+    assert loads.value > 40 and not loader.health.quarantine
+
+
+def test_a_stream_that_always_kills_its_supervisor_ends_the_run():
+    def kill_supervisor():
+        kill(os.getppid())
+        time.sleep(60)  # the kernel ends this worker with its supervisor
+
+    def in_order():
+        samples = Samples(faults={10: kill_supervisor})
+        return (samples[key] for key in range(40))
+
+    with pytest.raises(WorkerDied, match="supervisor"):
+        list(robust(Generated(in_order), batch_size=4, num_workers=1))
+
+
+def test_killing_a_worker_whose_share_has_ended_costs_nothing_in_any_epoch():
+    dataset = Generated(lambda: range(30 if data.get_worker_info().id else 2))
+    with robust(dataset, batch_size=2, num_workers=2, persistent_workers=True, stream_recovery="raise") as loader:
+        for epoch in range(4):
+            for number, _ in enumerate(loader):
+                if number == 8:
+                    kill(loader.health.worker_pids[0])
+                    wait_until(lambda epoch=epoch: loader.health.restarts > epoch)
+            assert number == 15

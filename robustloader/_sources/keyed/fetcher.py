@@ -114,7 +114,7 @@ class KeyFetcher(Fetcher):
         if not isinstance(draft, Draft):
             return draft
         if draft.failures:
-            if self._known_good_keys.were_lacking and not job.unproven:
+            if self._known_good_keys.were_lacking and not job.is_first_batch:
                 self._confirm_unchecked(job, keys, draft)
             if job.after_outage and job.once:
                 self._check_storage(job)  # a second outage may have begun since the first check

@@ -120,8 +120,12 @@ class KeyedJudge(Judge):
         if isinstance(answer, (NoGoodSample, BatchError)) and answer.unchecked and state.known_good_keys:
             second = side_jobs.redo("checked", once=set(range(len(task.keys))), check_first=True, after_outage=True)
             answer = second if isinstance(second, Batch) else answer
-        if isinstance(answer, NoGoodSample) and not task.over_budget and (task.job.unproven or not state.proven):
-            if not state.proven and (len(task.keys) >= FAILURES_BEFORE_SEARCH or not task.job.unproven):
+        if (
+            isinstance(answer, NoGoodSample)
+            and not task.over_budget
+            and (task.job.is_first_batch or not state.has_loaded)
+        ):
+            if not state.has_loaded and (len(task.keys) >= FAILURES_BEFORE_SEARCH or not task.job.is_first_batch):
                 self._spares.check_that_something_loads(side_jobs)
             if len(_failures_of(task, answer)) < len(task.keys):  # the worker gave up early
                 answer = side_jobs.redo("whole", once=set(answer.faults.bad))
@@ -150,16 +154,16 @@ class KeyedJudge(Judge):
     # Acting on the evidence
 
     def _rule_on_faults(self, side_jobs: SideJobs, answer: Answer) -> Ruling:
-        task, proven = side_jobs.task, self._loader_state.proven
+        task, has_loaded = side_jobs.task, self._loader_state.has_loaded
         failures, seen = _failures_of(task, answer), self._budget.seen + len(task.keys)
         batch, good_keys, stand_ins = None, [], {}
-        if proven or isinstance(answer, Batch) or task.over_budget:
+        if has_loaded or isinstance(answer, Batch) or task.over_budget:
             self._charge(task, failures, seen)
         if isinstance(answer, Batch):
             batch = answer.content
             good_keys = [key for position, key in enumerate(task.keys) if position not in failures]
             stand_ins = {position: task.keys[source] for position, source in as_flawed(answer).substitutes.items()}
-        elif self._rules.needs_spares(proven):
+        elif self._rules.needs_spares(has_loaded):
             is_deadly = any(failure.reason in DEADLY_REASONS for failure in failures.values())
             batch, spare_keys = self._spares.make_batch(side_jobs, self._delivered, self._budget.epoch_size, is_deadly)
             self._charge(task, failures, seen)

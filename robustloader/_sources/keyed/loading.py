@@ -125,7 +125,7 @@ class KeyLoader:
                     self.known_good_keys.note(key)
                 continue
             failed_keys.add(identify(key))
-            if job.unproven and len(failed_keys) >= FAILURES_BEFORE_SEARCH and not draft.good():
+            if job.is_first_batch and len(failed_keys) >= FAILURES_BEFORE_SEARCH and not draft.good():
                 break
         return draft
 

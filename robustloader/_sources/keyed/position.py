@@ -18,7 +18,7 @@ from ..._core.text import count
 from ..._observe import death_messages
 from ..._observe.reporter import NO_KEY
 from ..failures import chain_of
-from ..interface import Mishap, WorkerPosition
+from ..interface import Circumstances, WorkerPosition
 from .spread import keys_elsewhere
 
 
@@ -26,16 +26,16 @@ class KeyedPosition(WorkerPosition):
     def key_at(self, task: Task, position: int) -> Any:
         return task.keys[position]
 
-    def weigh(self, mishap: Mishap, blame: Blame) -> Verdict:
-        death, task, key, _ = mishap
+    def weigh(self, circumstances: Circumstances, blame: Blame) -> Verdict:
+        death, task, key, _ = circumstances
         # `passed` is stale if it exceeds `position`: it was written for the previous batch.
         if task is not None and death.phase is Phase.LOADING and 0 < death.passed <= death.position:
             self._note_good_key(task.keys[death.passed - 1])
         can_try_elsewhere = task is not None and not blame.any_batch_done and bool(self._keys_elsewhere(task, blame))
-        return blame.judge(death, mishap.evidence, None if key is NO_KEY else identify(key), can_try_elsewhere)
+        return blame.judge(death, circumstances.evidence, None if key is NO_KEY else identify(key), can_try_elsewhere)
 
-    def act_on(self, verdict: Verdict, mishap: Mishap, pending: deque[Task], blame: Blame) -> str:
-        death, task = mishap.death, mishap.task
+    def act_on(self, verdict: Verdict, circumstances: Circumstances, pending: deque[Task], blame: Blame) -> str:
+        death, task = circumstances.death, circumstances.task
         if task is not None and verdict is Verdict.CONVICT:
             self._convict(task, death, blame)
         elif task is not None and verdict is Verdict.REDRAW:
@@ -57,7 +57,7 @@ class KeyedPosition(WorkerPosition):
         task.convicted = {**task.convicted, death.position: failure}
         task.avoid([death.position])
         task.redrawn = {at: each for at, each in task.redrawn.items() if at != death.position}
-        has_loaded = self._loader_state.proven or blame.anything_loaded
+        has_loaded = self._loader_state.has_loaded or blame.anything_loaded
         if has_loaded and len(task.convicted) > task.budget.allowed:  # each further one would cost more workers
             task.over_budget, task.answer = True, NoGoodSample(Faults())
 
@@ -74,7 +74,7 @@ class KeyedPosition(WorkerPosition):
             self._note_good_key(good[0])
             if task.job.purpose == Purpose.BATCH:
                 state.good_batch = good
-            state.proven |= _is_trial(task)
+            state.has_loaded |= _is_trial(task)
 
     def _note_good_key(self, key: Any) -> None:
         self._loader_state.latest_good = self._loader_state.latest_good or [key]

@@ -32,7 +32,7 @@ class KeyedSource(Source):
         return KeyedPosition(self.spec, worker, loader_state, reporter)
 
     def make_blame(self, loader_state: LoaderState, forked: bool) -> Blame:
-        return Blame(loader_state.convictions, loader_state.proven, forked, has_keys=True)
+        return Blame(loader_state.convictions, loader_state.has_loaded, forked, has_keys=True)
 
     def epoch_size(self, sampler: Any) -> EpochSize:
         return EpochSize(sampler, self.spec.batched)

@@ -41,7 +41,7 @@ class Spares:
         keys = spread_keys(self._dataset, side_jobs.task.keys[0], FAILURES_BEFORE_SEARCH)
         good = side_jobs.try_keys("spread", keys)[0] if keys else []
         if good:
-            self._loader_state.proven, self._loader_state.latest_good = True, good[:1]
+            self._loader_state.has_loaded, self._loader_state.latest_good = True, good[:1]
         elif keys:
             raise NoSpares(len({identify(key) for key in (*side_jobs.task.keys[:FAILURES_BEFORE_SEARCH], *keys)}), None)
 

@@ -46,7 +46,7 @@ class BadRuns:
     def follow(self, at_end: bool, batch_start: Checkpoint) -> bool:
         """Call after an error, a None, or the end of the data. True if the stream now has a new iterator."""
         stream = self._stream
-        if not self._may_go_back or self.is_checked or not (self._cursor.has_yielded or stream.waiting.proven):
+        if not self._may_go_back or self.is_checked or not (self._cursor.has_yielded or stream.waiting.has_loaded):
             return False
         self.length += not at_end
         if self.length < (_SUSPICIOUS_AT_THE_END if at_end else self._suspicious):
@@ -85,7 +85,7 @@ class BadRuns:
             return faults[-1]
         if not any(map(may_be_storage, faults)):
             return None
-        if whole_batch and waiting.proven and not trials.has_good_item:
+        if whole_batch and waiting.has_loaded and not trials.has_good_item:
             return faults[-1] if waiting.briefly(faults[-1], "this worker's first batch fails") else None
         if not whole_batch and self._trials.has_own_collate:  # the `collate_fn` may have changed the other items
             return None
@@ -104,7 +104,11 @@ class BadRuns:
         )
         if failure is None:
             self.in_bad_batches = False
-        if failure is None or self.in_bad_batches or not (self._trials.has_good_item or self._stream.waiting.proven):
+        if (
+            failure is None
+            or self.in_bad_batches
+            or not (self._trials.has_good_item or self._stream.waiting.has_loaded)
+        ):
             return None
         first = last
         while first > 0 and (

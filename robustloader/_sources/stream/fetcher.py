@@ -144,8 +144,8 @@ class StreamFetcher(Fetcher):
         if job.epoch != self._epoch:
             self._begin_epoch(job, len(keys) if self._spec.batched else 1, history)
         self._known_good_keys[:0] = [] if self._known_good_keys else job.known_good_keys
-        self._stream.waiting.proven |= job.proven
-        self._guard.proven |= job.proven
+        self._stream.waiting.has_loaded |= job.has_loaded
+        self._guard.has_loaded |= job.has_loaded
         outer, current.guard = getattr(current, "guard", None), self._guard
         try:
             answer = action()

@@ -22,15 +22,17 @@ from ..._core.text import show_key
 from ..._platform import generators
 from ..._transport.status_page import LONGEST_NOTE
 from .. import failures
-from ..attempts import Attempts, KnownGoodKeys, Loaded
+from ..attempts import Attempts, KnownGoodKeys, Loaded, is_storage
 from ..draft import duplicate
 from ..first_loads import unchanged
 from ..heartbeat import Heartbeat, StorageDown
 from ..spec import LoaderSpec
+from .first_keys import FirstKeys
 from .halt import Halt
 
 _END: Any = object()
 _BAD: Any = object()
+_START_OVER: Any = object()
 _LONGEST_BAD_RUN = 100_000  # a few bad keys may repeat for ever
 _SECONDS_OF_FIRST_RUN = 6.0
 current = threading.local()  # has `guard` while a loader is pulling from a stream
@@ -74,7 +76,7 @@ class Guard:
         self._began = self._bad_since = time.monotonic()
         self._bad_run: list[Hashable] = []
         self._in_use: list[Any] = []  # the first and latest samples, which loading a known good key must not change
-        self.proven = False
+        self.has_loaded = False
         self.reports: list[KeyReport] = []
         self.new_bad_keys: list[tuple[Hashable, BadKey]] = []
         self.substituted = False  # since the fetcher last cleared it
@@ -82,11 +84,14 @@ class Guard:
     def loaded(self, load: Callable[[Any], Any], keys: Iterable[Any]) -> Iterator[Any]:
         known_good_keys = self._known_good_keys_for(load, self._none_is_fault)
         attempts = Attempts(self._heartbeat, known_good_keys, self._spec.options.retries)
-        owed = 0
-        for key in keys:
-            sample = self._try(attempts, known_good_keys, load, key, 0, None)
-            if sample is _BAD:
-                owed += self._rules.replaces
+        owed, first_keys = 0, FirstKeys(keys)
+        for key in first_keys:
+            if known_good_keys.latest:
+                sample = self._try(attempts, known_good_keys, load, key, 0, None)
+            else:
+                sample = self._try_first(first_keys, attempts, known_good_keys, load, key, None)
+            if sample is _BAD or sample is _START_OVER:
+                owed = owed + self._rules.replaces if sample is _BAD else 0
                 continue
             self._remember(load, key)
             for _ in range(owed):  # the next good sample stands in, so that the stream keeps its length
@@ -108,12 +113,15 @@ class Guard:
         def first_item(key: Any) -> Any:
             return next(iter(load(key)), None)
 
-        for key in keys:
+        first_keys = FirstKeys(keys)
+        for key in first_keys:
             shard = _Shard(load, self._heartbeat)
-            while (
-                item := self._try(attempts, known_good_keys, shard.advance, key, shard.given, first_item)
-            ) is not _END:
-                if item is _BAD:
+            while True:
+                if known_good_keys.latest:
+                    item = self._try(attempts, known_good_keys, shard.advance, key, shard.given, first_item)
+                else:
+                    item = self._try_first(first_keys, attempts, known_good_keys, shard.advance, key, first_item)
+                if item is _END or item is _BAD or item is _START_OVER:
                     break
                 self._remember(load, key)
                 yield item
@@ -130,6 +138,41 @@ class Guard:
             remembered.add(identify(key))
             self._known[:] = [*self._known[-7:], (name, key)]
             self.new_known_good_keys += [(name, key)] * (_portable(key)[0] is key)
+
+    def _try_first(
+        self,
+        first_keys: FirstKeys,
+        attempts: Attempts,
+        known_good_keys: KnownGoodKeys,
+        load: Callable[[Any], Any],
+        key: Any,
+        first_item: Callable[[Any], Any] | None,
+    ) -> Any:
+        """`_try`, until a key of this call has loaded. `_START_OVER` if the failures before it were an outage."""
+        first_keys.before_load()
+        known_good_keys.were_lacking = False
+        sample = self._try(attempts, known_good_keys, load, key, 0, first_item)
+        if sample is _BAD:
+            first_keys.note_failed(key, known_good_keys.were_lacking and is_storage(self.reports[-1].failure))
+            return _BAD
+        if not first_keys.unchecked:
+            return sample
+        place = self._heartbeat.place
+        with unchanged(self._in_use):
+            ends = first_keys.unchecked[:1] + first_keys.unchecked[1:][-1:]
+            was_outage = any(known_good_keys.loads_now(first_item or load, each) for each in ends)
+        self._heartbeat.hide_key(place)
+        if not was_outage:
+            return sample
+        # No item has been given since the first of these keys, so the trainer has heard of none of them.
+        failed = {identify(_portable(each)[0]) for each in first_keys.failed}
+        cleared = {identify(_portable(each)[0]) for each in first_keys.unchecked}
+        self.reports[:] = [report for report in self.reports if identify(report.key) not in failed]
+        self.new_bad_keys[:] = [each for each in self.new_bad_keys if each[0] not in cleared]
+        self._bad_keys = {identity: each for identity, each in self._bad_keys.items() if identity not in cleared}
+        attempts.forget_convictions()
+        first_keys.start_over(key)
+        return _START_OVER
 
     def _try(
         self,
@@ -183,7 +226,7 @@ class Guard:
             self.reports.append(KeyReport(name, "redrawn" if redrawn else "cured", failure))
         known_good_keys.note(key)
         self._in_use = [*(self._in_use[:1] or [sample]), sample]
-        self.proven = True
+        self.has_loaded = True
         self._bad_run.clear()
         return sample
 
@@ -259,7 +302,7 @@ class Guard:
         return _BAD
 
     def _is_hopeless(self, run: int) -> bool:
-        if not self.proven:  # only reading on can show whether the keys beyond a bad first episode load
+        if not self.has_loaded:  # only reading on can show whether the keys beyond a bad first episode load
             return run >= LONGEST_BAD_START or time.monotonic() - self._bad_since > _SECONDS_OF_FIRST_RUN
         budget = Budget(self._spec.options.max_bad, lambda: length_of(self._spec.dataset))
         budget.seen = _LONGEST_BAD_RUN

@@ -73,7 +73,7 @@ class StreamJudge(Judge):
             return Ruling(error=self._to_raise(answer, self._reporter.origin(task.worker)))
         if progress.known_good_keys:
             state.latest_good = [*progress.known_good_keys, *state.latest_good][:8]
-        state.proven |= isinstance(answer, Batch)
+        state.has_loaded |= isinstance(answer, Batch)
         self._budget.seen += progress.size
         state.samples += progress.size
         has_faults = isinstance(answer, (FlawedBatch, NoGoodSample, TooManyBadKeys))
@@ -108,7 +108,7 @@ class StreamJudge(Judge):
         """
         self._failed_draws += len(progress.failed_draws)
         if progress.failed_draws:
-            self._loader_state.proven = True  # it takes good draws to show that a stream is a random sampler
+            self._loader_state.has_loaded = True  # it takes good draws to show that a stream is a random sampler
             task.keys = [
                 failure.likely_file or (task.worker or 0, position) for position, failure in progress.failed_draws
             ]
@@ -129,7 +129,7 @@ class StreamJudge(Judge):
 
     def _never_yielded_error(self, task: Task, failure: Failure) -> BaseException:
         origin = self._reporter.origin(task.worker)
-        if not self._loader_state.proven:
+        if not self._loader_state.has_loaded:
             return original_error(failure, f"Raised in {origin}, whose stream has never yielded.")
         error = StreamBroken(f"{origin}: its stream fails before its first item: {failure.summary}. {USE_GUARDED}")
         error.__cause__ = failure.error.open()
@@ -157,7 +157,7 @@ class StreamJudge(Judge):
                 if report.replaced:
                     stand_ins[len(task.keys)] = NEIGHBOUR
                 task.keys.append(report.key)
-        if not self._loader_state.proven:
+        if not self._loader_state.has_loaded:
             if failures:
                 self._held = self._held or _BadStart()
                 self._held.add(task, failures)

@@ -18,7 +18,7 @@ from ..._observe import death_messages
 from ..._observe.loader_state import LoaderState
 from ..._observe.reporter import NO_KEY, Reporter
 from ..._transport.messages import FindPosition
-from ..interface import Mishap, Restoration, WorkerPosition
+from ..interface import Circumstances, Restoration, WorkerPosition
 from ..judge import recalled
 from ..spec import LoaderSpec
 from .halt import USE_GUARDED
@@ -58,7 +58,10 @@ class StreamPosition(WorkerPosition):
             return super().restore(send, next_job)
         if next_job is None:
             return Restoration.LATER
-        job = next_job[0]._replace(bad_keys=self.bad_keys(), known_good_keys=self._loader_state.known_good_keys)
+        state = self._loader_state
+        job = next_job[0]._replace(
+            bad_keys=self.bad_keys(), known_good_keys=state.known_good_keys, has_loaded=state.has_loaded
+        )
         facts = (self.rng, self.history, self._cause, self._deadly_items, self._is_from_a_saved_state)
         send(FindPosition(job, next_job[1], *facts))
         return Restoration.ASKED
@@ -76,12 +79,12 @@ class StreamPosition(WorkerPosition):
     def key_at(self, task: Task, position: int) -> Any:
         return NO_KEY  # only `guarded` has keys, and those arrive in `Death.note`
 
-    def weigh(self, mishap: Mishap, blame: Blame) -> Verdict:
-        key = mishap.key
-        return blame.judge(mishap.death, mishap.evidence, None if key is NO_KEY else identify(key))
+    def weigh(self, circumstances: Circumstances, blame: Blame) -> Verdict:
+        key = circumstances.key
+        return blame.judge(circumstances.death, circumstances.evidence, None if key is NO_KEY else identify(key))
 
-    def act_on(self, verdict: Verdict, mishap: Mishap, pending: deque[Task], blame: Blame) -> str:
-        death, task, key, had_work = mishap
+    def act_on(self, verdict: Verdict, circumstances: Circumstances, pending: deque[Task], blame: Blame) -> str:
+        death, task, key, had_work = circumstances
         options = self._spec.options
         failure = dataclasses.replace(death_messages.failure_of(death, verdict is Verdict.CONVICT), after=death.items)
         if verdict is Verdict.REDRAW and task is not None and task.evidence is not None:

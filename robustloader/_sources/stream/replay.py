@@ -66,6 +66,8 @@ class Replay:
         `rng_at` has the generators' state before the positions at which the trainer had moved them, and
         before those that follow a bad item.
         """
+        if start.position == 0 and rng_at.get(0) == start.rng:  # from before `__iter__`, whose draws must stand
+            rng_at = {position: state for position, state in rng_at.items() if position}
         try:
             generators.restore(start.rng)
             self._cursor.reopen(start.state, from_the_start=start.position == 0)

@@ -32,7 +32,7 @@ class StreamSource(Source):
         return StreamPosition(self.spec, worker, loader_state, reporter)
 
     def make_blame(self, loader_state: LoaderState, forked: bool) -> Blame:
-        return Blame(loader_state.convictions, loader_state.proven, forked, has_keys=False)
+        return Blame(loader_state.convictions, loader_state.has_loaded, forked, has_keys=False)
 
     def epoch_size(self, sampler: Any) -> EpochSize:
         return EpochSize(self.spec.dataset, batched=False)

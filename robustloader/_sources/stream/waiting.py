@@ -48,7 +48,7 @@ class Waiting:
         self._brief_wait_failed = False
         self.pauses = 0
         self.is_replacement = False
-        self.proven = False  # the loader has had an item, from any worker
+        self.has_loaded = False  # the loader has had an item, from any worker
 
     @property
     def in_outage(self) -> bool:
@@ -66,7 +66,7 @@ class Waiting:
         """Pause because the stream gives no item at all."""
         if self.is_replacement and not self._cursor.has_yielded and failure.reason != "none":
             self.for_first_item(failure)
-        elif not self._cursor.has_yielded and not self.proven and not self.is_replacement:
+        elif not self._cursor.has_yielded and not self.has_loaded and not self.is_replacement:
             raise Halt(NeverYielded(failure))
         else:
             self.for_good_items(failure)

@@ -9,20 +9,20 @@ from robustloader._core.worker_state import TRANSITIONS, Action, Event, State
 from robustloader._engine import pool
 from robustloader._engine.worker_actions import WorkerActions
 
-NO_PROCESS = {State.BACKING_OFF, State.STARTING}
+NO_PROCESS = {State.BACKING_OFF, State.REQUESTED}
 HAS_PROCESS = {State.RESTORING, State.WORKING, State.LEAVING}
-LISTENING = {State.RESTORING, State.WORKING}  # a process sends nothing after it has said that it will end
+LISTENING = {State.RESTORING, State.WORKING}
 CAN_COME_IN = {
     Event.TIME_UP: {State.BACKING_OFF},
     Event.STARTED: NO_PROCESS,  # the supervisor may act before it is asked
     Event.REFUSED: NO_PROCESS,
-    Event.SETUP_FAILED: LISTENING,  # a worker with nothing to restore is WORKING before it has set itself up
+    Event.SETUP_FAILED: HAS_PROCESS,  # a worker with nothing to restore is WORKING before it has set itself up
     Event.RESTORED: {State.RESTORING},
     Event.SLOW_TO_RESTORE: {State.RESTORING},
     Event.NOT_READY: LISTENING,
     Event.ANSWERED: LISTENING,
     Event.OUTAGE: {State.WORKING},
-    Event.RECYCLED: LISTENING,
+    Event.RECYCLED: HAS_PROCESS,  # a process can be stopped for its memory while it sends its last answer
     Event.LEFT: HAS_PROCESS,
     Event.DIED: HAS_PROCESS,
     Event.ALL_REPLACED: set(State),
@@ -51,8 +51,12 @@ def test_every_state_is_reachable_until_the_worker_has_failed(state):
     assert reachable_from(state) == set(State)
 
 
-def test_a_failed_worker_ignores_everything():
-    assert all(TRANSITIONS[State.FAILED, event] == (State.FAILED, []) for event in Event)
+def test_a_failed_worker_stays_failed():
+    assert all(TRANSITIONS[State.FAILED, event] == (State.FAILED, []) for event in set(Event) - {Event.ALL_REPLACED})
+
+
+def test_giving_up_is_finished_after_an_interruption():
+    assert follow(State.FAILED, Event.ALL_REPLACED) == follow(State.WORKING, Event.GAVE_UP)
 
 
 @pytest.mark.parametrize("action", Action, ids=lambda action: action.value)
@@ -87,7 +91,7 @@ def test_a_link_is_made_with_each_process_and_dropped_with_it():
 @pytest.mark.parametrize("before", [[], [Event.RESTORED], [Event.SETUP_FAILED]], ids=["at once", "unasked", "leaving"])
 def test_a_worker_that_dies_while_starting_is_blamed_and_replaced(before):
     """Its start is always heard of first, so it has a link, which blame needs."""
-    state, done = follow(State.STARTING, Event.STARTED, *before, Event.DIED)
+    state, done = follow(State.REQUESTED, Event.STARTED, *before, Event.DIED)
     assert (state, done[0], done[-2:]) == (State.BACKING_OFF, Action.CONNECT, [Action.ASSIGN_BLAME, Action.DISCONNECT])
     assert follow(state, Event.STARTED) == (State.RESTORING, [Action.CONNECT])
     assert follow(state, Event.TIME_UP, Event.STARTED) == (State.RESTORING, [Action.ASK_FOR_PROCESS, Action.CONNECT])

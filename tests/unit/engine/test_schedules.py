@@ -4,14 +4,11 @@ import pytest
 from schedules import Schedules, check_passing_faults
 from simulation import World
 
-from robustloader import StreamBroken
-
 
 class TestSchedules(Schedules):
     share = 0.025
 
 
-@pytest.mark.xfail(strict=True, raises=StreamBroken, reason="the replay undoes what __iter__ drew")
 def test_an_error_in_the_first_batch_of_a_stream_that_draws_in_iter_leaves_no_trace(monkeypatch):
     assert check_passing_faults("eager stream", 1, World(monkeypatch), (2, 3, 1, {}, {2: "error"}, [0]))
 
@@ -23,13 +20,12 @@ def test_an_outage_before_a_workers_first_sample_leaves_no_trace(monkeypatch, ki
     assert check_passing_faults(kind, 3, World(monkeypatch), schedule, early_outages=True)
 
 
-@pytest.mark.xfail(strict=True, raises=StreamBroken, reason="the only known good key is the one that fails")
 def test_an_outage_while_guarded_replays_its_only_item_leaves_no_trace(monkeypatch):
     schedule = (1, 3, 1, {}, {2: "kill", 3: "long outage"}, [0])
     assert check_passing_faults("guarded", 1, World(monkeypatch), schedule, early_outages=True)
 
 
-@pytest.mark.xfail(strict=True, raises=OSError, reason="the new worker was not told that samples have loaded")
+@pytest.mark.xfail(strict=True, raises=OSError, reason="the new worker was given no known good key")
 def test_an_outage_while_guarded_replays_after_an_early_death_leaves_no_trace(monkeypatch):
     schedule = (1, 8, 2, {}, {2: "supervisor", 6: "long outage"}, [35, 34, 190, 92, 2, 140, 92, 138])
     assert check_passing_faults("guarded", 3, World(monkeypatch), schedule, early_outages=True)
