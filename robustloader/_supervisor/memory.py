@@ -190,8 +190,9 @@ class MemoryWatch:
         against = f"{limit.name} ({size(limit.total)})" if limit else "a memory limit"
         first, last = size(watched.first_size), size(watched.size)
         grown = ""
-        if watched.first_size and first != last:  # `first_size` is 0 if the worker died before it was measured
+        if watched.first_size:  # 0 if the worker died before it was measured
             grown = f". Its memory had gone from {first} to {last} in {duration(now - watched.born)}"
+            grown = f". Its memory had come to {last}" if first == last else grown
         in_cgroup, on_host = self._in_cgroup.claim(), self._on_host.claim()
         if in_cgroup:
             return f"was killed by the kernel's OOM killer (SIGKILL): {against} was reached{grown}", "memory"

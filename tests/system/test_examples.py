@@ -73,6 +73,7 @@ def test_minerl_cloning():
     assert len(quarantine) == 5 and last < first / 10
 
 
+@pytest.mark.timeout(300)  # it takes half a minute of CPU time, and shares the cores with other tests
 def test_episodes():
     done = subprocess.run([sys.executable, ROOT / "examples" / "episodes.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
