@@ -25,6 +25,7 @@ _FAILURES_WORTH_A_PAUSE = 2  # in a row; with more, pausing would only delay the
 _NEW_DRAWS = 8
 _NEW_DRAWS_IF_THEY_HAVE_HELPED = 32  # enough when every second draw fails
 _LEAST_NEW_DRAWS = 3
+_MESSAGES_KEPT = 256
 _SECONDS_OF_NEW_DRAWS = 5.0  # a failure can be slow, as a connection's timeout is
 _SECONDS_OF_KNOWN_GOOD_DRAWS = 1.0
 
@@ -157,6 +158,7 @@ class Attempts:
         self._failing = 0
         self._convicted: defaultdict[str, set[Hashable]] = defaultdict(set)  # a few keys for each kind of failure
         self._cured_by_draws: Counter[str] = Counter()
+        self._convicted_with: Counter[str] = Counter()  # by the whole message, with its file
 
     def is_proven_bad(self, failure: Failure) -> bool:
         """Whether so many samples have failed at that line that another needs no retry."""
@@ -172,6 +174,7 @@ class Attempts:
 
     def forget_convictions(self) -> None:
         self._convicted.clear()
+        self._convicted_with.clear()
 
     def note_cure_by_draw(self, failure: Failure) -> None:
         self._cured_by_draws[failure.kind] += 1
@@ -189,11 +192,13 @@ class Attempts:
         known_bad: bool = False,
         error: BaseException | None = None,
         has_begun: bool = False,
+        is_between_loads: bool = False,
     ) -> Loaded:
         """`start` is the RNG state before the first try, and `error` the error of a try already made.
 
         A bad sample leaves the generators as a single try would. A key that `has_begun` to give items can
-        serve as its own known good key.
+        serve as its own known good key. `is_between_loads` says that the sample before this one loaded and that another
+        comes next, which will show an outage in time for this one to be loaded again.
         """
         if error is None:
             sample, error = self._try(load, key, position)
@@ -217,7 +222,10 @@ class Attempts:
                 return Loaded(True, sample, failure)
             failure, after = failures.from_error("error", error), generators.capture()
         self._failing += 1
-        if not known_bad and (doubt or self._known_good_keys.current_failure(load_known_good_key, accused, failure)):
+        # A damaged file gives the same message for each of its samples, and a check for each would double their cost.
+        is_familiar = is_between_loads and not retries and self._convicted_with[failure.line] >= CONVICTIONS_AT_A_LINE
+        needs_check = not known_bad and not is_familiar
+        if needs_check and (doubt or self._known_good_keys.current_failure(load_known_good_key, accused, failure)):
             generators.restore(start)
             raise StorageDown(failure)
         before, now = start, after
@@ -238,6 +246,8 @@ class Attempts:
             generators.restore(start)
             raise StorageDown(failure)  # the outage began during the new draws
         self.note_conviction(failure, key)
+        if not known_bad and (failure.line in self._convicted_with or len(self._convicted_with) < _MESSAGES_KEPT):
+            self._convicted_with[failure.line] += 1
         return Loaded(False, None, failure)
 
     def _try(self, load: Load, key: Any, position: int) -> tuple[Any, BaseException | None]:

@@ -213,3 +213,24 @@ def test_a_dataset_that_leaks_descriptors(spare):
 
     loader = robust(Leaky(160), batch_size=4, num_workers=1, worker_init_fn=limit, retries=0)
     assert len(list(loader)) == 40 and not loader.health.quarantine
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("begins_at", [40, 41, 46, 47])
+def test_an_outage_with_the_very_message_of_the_bad_samples_blames_no_good_one(counter, workers, begins_at):
+    failed_loads, has_begun, bad = counter(), counter(), range(9, 33, 4)
+
+    class Stored(torch.utils.data.Dataset):
+        def __len__(self):
+            return 64
+
+        def __getitem__(self, key):
+            if key == begins_at:
+                has_begun.bump()
+            if key in bad or (has_begun.value and failed_loads.bump() <= 12):
+                raise OSError("unable to read")
+            return key
+
+    loader = robust(Stored(), batch_size=8, num_workers=workers, on_error="skip", max_bad=None)
+    assert torch.cat(list(loader)).tolist() == [key for key in range(64) if key not in bad]
+    assert sorted(record.key for record in loader.health.quarantine) == list(bad)

@@ -165,7 +165,12 @@ class KeyLoader:
             return load(key)
 
         probe = self.first_loads.probe
-        result = self.attempts.load(load_again, keys[position], position, before, probe, is_known_bad, error)
+        is_between_loads = 0 < position < len(keys) - 1 and not any(
+            at in draft.bad or at in job.once for at in (position - 1, position + 1)
+        )
+        result = self.attempts.load(
+            load_again, keys[position], position, before, probe, is_known_bad, error, is_between_loads=is_between_loads
+        )
         self.first_loads.second_loads_fail = self.known_good_keys.load_only_once
         assert result.failure is not None
         if result.is_good:
