@@ -122,7 +122,7 @@ class Pool:
         for slot in self._slots:
             if slot.state is not _WORKING:
                 self._bring_back(slot)
-            if slot.state is _WORKING:
+            if slot.state is _WORKING and slot.process is not None and slot.process.jobs < len(slot.pending):
                 slot.send_jobs(self._platform.encode, self._loader_state)
         workers.flush()
         self._mid_update = False

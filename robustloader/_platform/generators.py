@@ -22,6 +22,7 @@ from .._core.rng_state import RngState
 _PYTHON_LAYOUT = struct.Struct("i624I")  # position, then words
 _NUMPY_LAYOUT = struct.Struct("624Ii")  # words, then position
 _GAUSSIAN_LAYOUT = struct.Struct("id")  # whether one is cached, and its value
+_SAMPLES_WITH_ALL_TRACKED = 16  # before it is known which generators the dataset uses
 
 
 def capture() -> RngState:
@@ -36,21 +37,31 @@ class Tracker:
     def __init__(self) -> None:
         self._start: RngState | None = None
         self._in_use = self._tracked = (False, False, False)
+        self._marks = 0  # taken in the first batch
         self.read: Callable[[], Any] | None = None  # gives a mark; None if no generator is in use
 
     def begin_batch(self, start: RngState) -> None:
         earlier, self._start = self._start, start
-        if earlier is not None and earlier is not start and earlier != start:
-            self._in_use = _each_of(used or old != new for used, old, new in zip(self._in_use, earlier, start))
-        tracked = (True, True, True) if earlier is None else self._in_use
-        if tracked != self._tracked:
-            python, numpy, pytorch = self._tracked = tracked
-            read_torch = torch.default_generator.get_state
+        if earlier is None:
+            self._tracked, self.read = (True, True, True), self._read_in_first_batch
+        elif self._marks or (earlier is not start and earlier != start):
+            self._marks = 0
+            self._track_those_used(earlier, start)
 
-            def read() -> Any:
-                return python and _read_python(), numpy and _read_numpy(), pytorch and read_torch()
+    def _track_those_used(self, earlier: RngState, later: RngState) -> None:
+        self._in_use = _each_of(used or old != new for used, old, new in zip(self._in_use, earlier, later))
+        self._tracked = self._in_use
+        self.read = self._read if any(self._tracked) else None
 
-            self.read = read if any(tracked) else None
+    def _read_in_first_batch(self) -> Any:
+        self._marks += 1
+        if self._marks == _SAMPLES_WITH_ALL_TRACKED and self._start is not None:
+            self._track_those_used(self._start, capture())
+        return self._read()
+
+    def _read(self) -> Any:
+        python, numpy, pytorch = self._tracked
+        return python and _read_python(), numpy and _read_numpy(), pytorch and torch.default_generator.get_state()
 
     def state_at(self, mark: Any) -> RngState | None:
         """The full state at `mark`, or None if an untracked generator has been used since the batch began."""

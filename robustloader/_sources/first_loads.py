@@ -26,7 +26,7 @@ _SCALARS = (type, str, bytes, int, float, type(None))
 
 class _Held(NamedTuple):
     live: Any  # may share memory with the dataset
-    intact: Any  # a copy
+    intact: Any  # a copy, or `live` itself if only another load could change that
     size: int
 
 
@@ -55,6 +55,10 @@ class FirstLoads:
         """Snapshot the sample. Call this before a `collate_fn` gets it."""
         size = 0 if plain_only else _BYTES_OF_A_PART + 2 * sum(map(_size_of, _parts_of(sample)))
         return _Held(sample, duplicate(sample, plain_only=plain_only), size)
+
+    def uncopied(self, sample: Any) -> _Held:
+        """For a reference sample that no `collate_fn` or trainer will get. Edits by extra loads are undone."""
+        return _Held(sample, sample, 0)
 
     def hold(self, key: Any, sample: Any) -> None:
         """Keep the sample until its key is next loaded for a batch, or until later samples need the room."""
@@ -137,11 +141,12 @@ class FirstLoads:
 
     def _load_again(self, key: Any, held: _Held) -> _Reloaded:
         before, live_before = generators.capture(), fingerprint(held.live)
+        first_digest, first_nones = fingerprint(held.intact), _nones_in(held.intact)
         with self._undoing(held):
             sample = duplicate(self._load(key))
             digest, edits_the_first = fingerprint(sample), fingerprint(held.live) != live_before
             # A first load with None for a field may be from an outage.
-            if digest == fingerprint(held.intact) or _nones_in(sample) != _nones_in(held.intact):
+            if digest == first_digest or _nones_in(sample) != first_nones:
                 return _Reloaded(sample, True, edits_the_first)
             with generators.preserved():
                 generators.restore(before)

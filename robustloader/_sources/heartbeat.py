@@ -63,6 +63,7 @@ class Heartbeat:
 
     def __init__(self, row: Row, in_worker: bool, post: Callable[[Notice], None], note: Any = None) -> None:
         self.row = row
+        self.in_worker = in_worker
         self._note = note  # shared bytes, for the key that `guarded` is loading
         self._post = post
         self.born = time.monotonic()

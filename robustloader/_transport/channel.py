@@ -51,11 +51,14 @@ class _Packet(NamedTuple):
     ends_message: bool = True
 
 
+def _pickled(message: object) -> bytes:
+    return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+
+
 def _packets_for(
-    message: object, fds: Sequence[int] = (), without_fds: Callable[[], object] | None = None
+    content: bytes, fds: Sequence[int] = (), without_fds: Callable[[], object] | None = None
 ) -> list[_Packet]:
-    content = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    if_refused = (lambda: _packets_for(without_fds())) if fds and without_fds is not None else None
+    if_refused = (lambda: _packets_for(_pickled(without_fds()))) if fds and without_fds is not None else None
     if len(content) <= LARGEST_PACKET:
         return [_Packet([content], fds, _SHARE_FOR_BLOCKS, if_refused)]
     try:
@@ -94,7 +97,16 @@ class Channel:
 
         If they can't be sent, `without_fds` makes a message to send instead.
         """
-        self._outbox.extend(_packets_for(message, fds, without_fds))
+        content = _pickled(message)
+        if not fds and not self._outbox and len(content) <= LARGEST_PACKET:  # as for nearly every batch
+            try:
+                self._socket.send(content, _NO_SIGNAL)
+            except OSError:
+                pass  # `flush` meets the same error, and deals with it
+            else:
+                self.sent += 1
+                return
+        self._outbox.extend(_packets_for(content, fds, without_fds))
         self.flush()
 
     @property

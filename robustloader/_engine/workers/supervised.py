@@ -39,7 +39,7 @@ from ..._transport.messages import (
     Started,
     SupervisorConfig,
 )
-from ..._transport.status_page import ENDING, JOB, PASSED, SENT, TICKS, Row, StatusPage, sent_stamp, size_for
+from ..._transport.status_page import BATCHES, ENDING, JOB, PASSED, SENT, TICKS, Row, StatusPage, sent_stamp, size_for
 from .interface import Connected, SupervisorLost
 
 _TIME_TO_LEAVE = 1.8
@@ -54,6 +54,7 @@ class ChannelLink:
         self._pid = pid
         self._row = row
         self._is_forked = is_forked
+        self._results = 0
 
     def send(self, message: object) -> None:
         self.channel.send(message)
@@ -75,8 +76,15 @@ class ChannelLink:
         if received is None or type(received[0]) is not tuple:
             return received and received[0]
         result, changes = Result.rebuild(received[0])
-        self.loans.update(Changes(*changes), received[1])
+        if self.loans.copies or any(changes):
+            self.loans.update(Changes(*changes), received[1])
+        self._results += 1
         return result
+
+    @property
+    def has_more_results(self) -> bool:
+        """Saves a read that would find nothing. Any other message makes the channel readable for the next wait."""
+        return self._results < self._row[BATCHES]
 
     def claim(self, content: Any) -> encoding.Packed:
         return encoding.unseal(content, self.loans, may_borrow())
@@ -152,7 +160,8 @@ class SupervisedWorkers:
         for link in self._links.values():
             if link.channel.backlog:
                 link.flush()
-        self._channel.flush()
+        if self._channel.backlog:
+            self._channel.flush()
 
     def wait(self, seconds: float, for_worker: int | None) -> None:
         began = time.monotonic()
@@ -164,6 +173,8 @@ class SupervisedWorkers:
             if link.channel.fd in self._readable:
                 while (message := link.receive()) is not None:
                     yield worker, message
+                    if not link.has_more_results:
+                        break
         if self._channel.fd in self._readable:
             for message, fds in iter(self._channel.receive, None):
                 yield from self._from_supervisor(message, fds)

@@ -144,6 +144,8 @@ class KeyFetcher(Fetcher):
         if self._first_loads.reference is not None and self._loads_repeat is not False:
             return {}
         kept = list(draft.good().items())[: None if self._loads_repeat is False else 1]
+        if self._heartbeat.in_worker and not self._assembler.own_collate and self._loads_repeat is not False:
+            return {position: self._first_loads.uncopied(sample) for position, sample in kept}
         return {position: self._first_loads.held_form(sample, plain_only=True) for position, sample in kept}
 
     def _note_good(self, keys: list[Any], draft: Draft, candidates: dict[int, Any]) -> None:

@@ -76,6 +76,13 @@ class KeyLoader:
         dataset, row, append = self._dataset, self._heartbeat.row, samples.append
         read = self._tracker.read if len(keys) > 1 else None
         is_tracking = read is not None or self._has_failed
+        if not is_tracking and not self._heartbeat.in_worker:  # nothing watches the trainer's own heartbeat
+            try:
+                for key in keys:
+                    append(dataset[key])
+            finally:
+                row[POSITION] = len(samples)
+            return
         for position, key in enumerate(keys):
             row[POSITION] = position
             if row[STOP]:
