@@ -24,7 +24,18 @@ from loaders import FORMS, PEERS
 from report import Options, progress
 
 ROOT = Path(__file__).resolve().parents[1]
-SECTIONS = ("speed", "footprint", "recovery", "scaling", "faults", "memory", "minerl_speed", "lockstep", "logs")
+SECTIONS = (
+    "speed",
+    "footprint",
+    "recovery",
+    "scaling",
+    "faults",
+    "memory",
+    "minerl_speed",
+    "lockstep",
+    "logs",
+    "checks",
+)
 
 
 def parse(argv: list[str]) -> argparse.Namespace:

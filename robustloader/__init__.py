@@ -5,12 +5,13 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from ._core.errors import LoaderError, RankFailed, RemoteError, StreamBroken, TooManyBadSamples, WorkerDied
+from ._core.errors import CheckFailed, LoaderError, RankFailed, RemoteError, StreamBroken, TooManyBadSamples, WorkerDied
 
 if TYPE_CHECKING:
     from . import minerl as minerl
     from ._api.finite import all_finite
     from ._api.loader import DataLoader
+    from ._api.shared_list import SharedList
     from ._api.stateful import StatefulDataLoader
     from ._integrations.patching import patch
     from ._integrations.wrapping import wrap
@@ -19,10 +20,12 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "CheckFailed",
     "DataLoader",
     "LoaderError",
     "RankFailed",
     "RemoteError",
+    "SharedList",
     "StatefulDataLoader",
     "StreamBroken",
     "TooManyBadSamples",
@@ -34,11 +37,12 @@ __all__ = [
     "wrap",
 ]
 
-# These need torch, which takes seconds to import.
+# Imported on first use, since most need torch, which takes seconds.
 _HOMES = {
     "DataLoader": "._api.loader",
     "all_finite": "._api.finite",
     "guarded": "._sources.stream.guard",
+    "SharedList": "._api.shared_list",
     "StatefulDataLoader": "._api.stateful",
     "patch": "._integrations.patching",
     "stress": "._tools.stress.harness",

@@ -37,6 +37,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         recovery_timeout: Seconds that one recovery may go without progress before its cause is raised.
         memory_budget: Private memory for all the workers together: bytes, text such as "8G", "auto" or None.
         stream_recovery: For an IterableDataset: "auto", "replay", "restart" or "raise".
+        checks: For a pipeline that is seen to give wrong data: "warn", "raise", or None for no checks.
         lockstep: True or a process group: all its ranks end each epoch, or fail, on the same step.
         log_dir: A folder for the event log and the saved quarantine. It falls back on ROBUSTLOADER_LOG_DIR.
         on_event: Called in the trainer with each event.
@@ -57,6 +58,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     recovery_timeout: float
     memory_budget: float | str | None
     stream_recovery: str
+    checks: str | None
     lockstep: Any
     log_dir: str | os.PathLike[str] | None
     on_event: Callable[[Event], object] | None
@@ -74,6 +76,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         recovery_timeout: float = 120,
         memory_budget: float | str | None = "auto",
         stream_recovery: Literal["auto", "replay", "restart", "raise"] = "auto",
+        checks: Literal["warn", "raise"] | None = "warn",
         lockstep: Any = False,
         log_dir: str | os.PathLike[str] | None = None,
         on_event: Callable[[Event], object] | None = None,
@@ -89,6 +92,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             "recovery_timeout": recovery_timeout,
             "memory_budget": memory_budget,
             "stream_recovery": stream_recovery,
+            "checks": checks,
             "lockstep": lockstep,
             "log_dir": log_dir,
             "on_event": on_event,

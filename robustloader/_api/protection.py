@@ -24,6 +24,7 @@ class Protection:
     log_dir: Any = None
     on_event: Callable[[Any], object] | None = None
     raise_on: Any = ()
+    checks: str | None = "warn"
     health: Health = field(default_factory=lambda: Health(LoaderState()))
 
     @property

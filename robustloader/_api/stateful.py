@@ -54,6 +54,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
         self._check(state_dict)
         self.close()
         loader_state, epoch = self.health._loader_state, state_dict["epoch"]
+        loader_state.recent_epochs.clear()  # to go through an epoch again is no mistake now
         if epoch is not None and _is_over(state_dict):
             epoch = None
         if state_dict["rank"] == torch_internals.rank():

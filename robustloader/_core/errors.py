@@ -29,6 +29,12 @@ class StreamDied(StreamBroken, WorkerDied):
     """A stream broke because its worker died. A handler for either base class catches it."""
 
 
+class CheckFailed(LoaderError):
+    """With `checks="raise"`, the pipeline was seen to give wrong data."""
+
+    __module__ = "robustloader"
+
+
 class RankFailed(LoaderError):
     """With `lockstep`, another rank's loader failed on this step."""
 

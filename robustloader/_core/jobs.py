@@ -5,6 +5,7 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import Any, Collection, Mapping, NamedTuple, Sequence
 
+from .checks import Change
 from .faults import Failure
 from .stream_history import BadKey
 
@@ -28,6 +29,7 @@ class Job(NamedTuple):
     is_first_batch: bool = False  # give up early if its first keys all fail
     purpose: int = 0  # a `Purpose`; a plain int pickles faster
     side_seed: int | None = None  # for a side job: draw from this seed, then restore the generators
+    changes: Mapping[str, Change] | None = None  # to the trainer's dataset, in a persistent worker's later epochs
     # From the quarantine:
     avoid: Collection[int] = ()  # positions that are not to be loaded
     once: Collection[int] = ()  # already quarantined: try once, and skip the check for an outage
@@ -52,3 +54,4 @@ class Notice(NamedTuple):
     text: str
     failure: Failure | None = None
     quiet: bool = False
+    check: str = ""  # the name of the check for wrong data whose finding this is

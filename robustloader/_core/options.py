@@ -26,6 +26,7 @@ class Options:
     recovery_timeout: float
     memory_budget: int | str | None  # bytes, or "auto"
     stream_recovery: str
+    checks: str | None
 
     @property
     def rules(self) -> BatchRules:
@@ -49,6 +50,7 @@ def read_options(loader: Any) -> Options:
         recovery_timeout=float(loader.recovery_timeout),
         memory_budget=_bytes_in(loader.memory_budget) or loader.memory_budget,
         stream_recovery=loader.stream_recovery,
+        checks=loader.checks,
     )
 
 
@@ -124,6 +126,10 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "stream_recovery": (
         lambda value: _is_word(value, "auto", "replay", "restart", "raise"),
         '"auto", "replay", "restart" or "raise"',
+    ),
+    "checks": (
+        lambda value: value is None or _is_word(value, "warn", "raise"),
+        '"warn", "raise", or None for no checks',
     ),
     "lockstep": (
         lambda value: isinstance(value, bool) or any(kind.__name__ == "ProcessGroup" for kind in type(value).__mro__),

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence, TypeVar
 
 from .._core.answers import Answer, EndOfStream, FatalError, NotReady, Ready
 from .._core.jobs import Job
-from .._core.rng_state import RngState
+from .._core.rng_state import HELD, RngState
 from .._core.stream_history import StreamHistory
 from .._core.tasks import Task
 from .._observe.loader_state import LoaderState
 from .._observe.reporter import Reporter
 from .._platform import generators
+from .._platform.held_generators import HeldGenerators
 from .._sources.assembly import Packaging
 from .._sources.heartbeat import Heartbeat
 from .._sources.interface import Source
@@ -19,13 +20,16 @@ from .._sources.outages import fetch_unsupervised
 from .._transport.messages import FindPosition
 from .._transport.status_page import private_row
 
+_T = TypeVar("_T")
+
 
 class InlineRunner:
     window = 0
 
     def __init__(self, source: Source, loader_state: LoaderState, reporter: Reporter) -> None:
         self._heartbeat = Heartbeat(private_row(), False, reporter.report_notice)
-        self._fetcher = source.make_fetcher(self._heartbeat, Packaging())
+        self._held = HeldGenerators(source.spec.roots)
+        self._fetcher = self._with_held_generators(source.make_fetcher, self._heartbeat, Packaging())
         self._position = source.make_position(0, loader_state, reporter)  # only a saved state ever moves it
         self._limit = source.spec.options.recovery_timeout
         self._loader_state = loader_state
@@ -37,15 +41,29 @@ class InlineRunner:
     def wait(self, tasks: Sequence[Task], seconds: float) -> Task:
         task = tasks[0]
         if task.answer is None:
-            job, answer = task.job, None
-            if not self._has_begun:
-                job = job._replace(**self._loader_state.known_good, bad_keys=self._position.bad_keys())
-                answer = self._restore(job, task.given)
-            answer = answer or fetch_unsupervised(self._fetcher, self._heartbeat, job, task.given, self._limit)
-            task.progress = self._fetcher.take_progress()
-            task.answer = answer
-            self._has_begun, self._has_ended = True, type(answer) is EndOfStream
+            self._with_held_generators(self._do, task)
         return task
+
+    def _with_held_generators(self, action: Callable[..., _T], *arguments: Any) -> _T:
+        """Snapshots include this dataset's generators only while it loads, since the process may have other loaders."""
+        outer = generators.current.held
+        try:
+            generators.current.held = self._held
+            return action(*arguments)
+        finally:
+            generators.current.held = outer
+
+    def _do(self, task: Task) -> None:
+        job, answer = task.job, None
+        if not self._has_begun:
+            job = job._replace(**self._loader_state.known_good, bad_keys=self._position.bad_keys())
+            answer = self._restore(job, task.given)
+        answer = answer or fetch_unsupervised(self._fetcher, self._heartbeat, job, task.given, self._limit)
+        task.progress = self._fetcher.take_progress()
+        if self._held.found:
+            task.rng = generators.capture()
+        task.answer = answer
+        self._has_begun, self._has_ended = True, type(answer) is EndOfStream
 
     def _restore(self, job: Job, keys: Any) -> Answer | None:
         """Go to the saved position, if there is one. Returns an answer only if that fails."""
@@ -54,16 +72,20 @@ class InlineRunner:
             self._position.restore(requests.append, (job, keys))
         if not requests or not isinstance(requests[0], FindPosition):
             return None
-        answer = self._fetcher.find_position(requests[0], keys, generators.capture())
+        rng = RngState((*generators.capture()[:HELD], self._held.inherited))
+        answer = self._fetcher.find_position(requests[0], keys, rng)
         self._is_restored = True
         if isinstance(answer, NotReady):
             return FatalError(answer.failure.error)
         return None if isinstance(answer, Ready) else answer
 
     def settled_states(self) -> list[Any]:
-        return []
+        return [(self._with_held_generators(generators.capture), None)] if self._held.found else []
 
-    def resume(self, rngs: object, histories: list[StreamHistory], next_worker: int) -> None:
+    def resume(self, rngs: list[RngState | None], histories: list[StreamHistory], next_worker: int) -> None:
+        """The global generators are the trainer's, and the iterator has restored them."""
+        self._held.inherited = rngs[0][HELD] if rngs[0] else ()
+        self._held.write(self._held.inherited)
         self._position.load(None, histories[0])
 
     def follow_trainers_draws(self, states: dict[int, RngState]) -> None:

@@ -13,10 +13,12 @@ from collections import deque
 from dataclasses import replace
 from typing import Any, Callable, Hashable, Iterator, Protocol, Sequence
 
+from .._checks.stale_dataset import StaleDataset
+from .._checks.watcher import EpochWatcher
 from .._core.answers import Batch, BatchError
 from .._core.batch_rules import RULES, Ruling
 from .._core.budget import Budget
-from .._core.errors import LoaderError
+from .._core.errors import CheckFailed, LoaderError
 from .._core.jobs import Job, Purpose
 from .._core.options import error_classes, read_options
 from .._core.pickled_error import PickledError
@@ -161,6 +163,10 @@ class LoaderIterator(torch_internals.BaseIterator):
         self._size = self._source.epoch_size(self._index_sampler)
         self._budget = Budget(spec.options.max_bad, self._size)
         self._judge = self._source.make_judge(self._loader_state, self._reporter, self._budget, self._index_sampler)
+        self._watcher = EpochWatcher(spec, self._index_sampler, self._loader_state.recent_epochs, self._reporter)
+        if self._runner is None:
+            self._stale_dataset = StaleDataset(spec.dataset, self._persistent_workers and bool(spec.options.checks))
+        self._changes = self._stale_dataset.changes()
 
     def _begin_epoch(self, loader: Any) -> None:
         self._prepare_epoch(loader)
@@ -288,10 +294,16 @@ class LoaderIterator(torch_internals.BaseIterator):
                 self._top_up(runner, 1)
             if not tasks:
                 self._judge.finish()
+                self._watcher.finish()
+                self._act_on_finding()
                 self._finish()
                 return Ruling(error=StopIteration())
             task = self._wait(tasks if not self._in_order else (tasks[0],))
             if task.ruling is None:
+                if self._watcher.checks:
+                    self._watcher.observe(task)
+                if self._reporter.finding is not None:
+                    self._act_on_finding()
                 task.ruling = self._judge.rule(task, self)
             ruling: Ruling = task.ruling if self._pinner is None else self._pinned(task.ruling, self._pinner)
             if runner.window:
@@ -316,8 +328,14 @@ class LoaderIterator(torch_internals.BaseIterator):
     def _wait(self, tasks: Sequence[Task]) -> Task:
         assert self._runner is not None
         while (task := self._runner.wait(tasks, self._time_to_wait())) is None:
+            self._act_on_finding()  # the mistake may be the cause of the wait
             self._check_time()
         return task
+
+    def _act_on_finding(self) -> None:
+        finding, self._reporter.finding = self._reporter.finding, None
+        if finding is not None and self._spec.options.checks == "raise":
+            raise Fatal(CheckFailed(finding))
 
     def _time_to_wait(self) -> float:
         return max(0.0, min(_POLL, self._deadline - time.monotonic())) if self._timeout else _POLL
@@ -361,9 +379,10 @@ class LoaderIterator(torch_internals.BaseIterator):
             if given is END:
                 self._empty_draws += 1
                 return False
-            task = self._make_task(
-                given, is_first_batch=not self._loader_state.has_loaded and not self._size.batches_drawn
-            )
+            if self._size.batches_drawn:
+                task = self._make_task(given)
+            else:
+                task = self._make_task(given, is_first_batch=not self._loader_state.has_loaded, changes=self._changes)
         except Exception as error:  # raised in its turn, after the batches before it
             task = Task(Job(-1), [], [], self._budget)
             task.answer = BatchError(PickledError(error))

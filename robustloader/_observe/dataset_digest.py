@@ -22,6 +22,8 @@ from typing import Any, Iterable, Iterator
 import numpy as np
 import torch
 
+from .._platform.members import attributes_of
+
 ARRAYS = (np.ndarray, torch.Tensor)
 _ITEMS_READ = 256  # of a container, spread evenly over it
 _MOST_VALUES = 20_000
@@ -31,18 +33,6 @@ _OPAQUE = ("multiprocessing", "multiprocess", "threading", "logging", "random", 
 _FILE_MAPPING = re.compile(
     r"^(\w+)-(\w+) \S+ (\w+) \S+ \d+ +(/(?!memfd:|dev/zero|SYSV|dev/shm/torch_).*)$", re.MULTILINE
 )
-
-
-def attributes_of(value: Any) -> dict[str, Any]:
-    found = {}
-    with contextlib.suppress(AttributeError, TypeError):  # bypasses the object's own __getattr__
-        found.update(object.__getattribute__(value, "__dict__"))
-    for kind in type(value).__mro__:
-        for name, member in vars(kind).items() if "__slots__" in vars(kind) else ():
-            if isinstance(member, types.MemberDescriptorType):
-                with contextlib.suppress(AttributeError):
-                    found[name] = member.__get__(value)
-    return found
 
 
 def captured_by(function: types.FunctionType) -> Iterator[Any]:

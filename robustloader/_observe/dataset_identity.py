@@ -19,7 +19,8 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from .._core.budget import length_of
 from .._core.keys import identify
-from .dataset_digest import ARRAYS, Digester, attributes_of, captured_by, is_dataset, state_of_file
+from .._platform.members import attributes_of
+from .dataset_digest import ARRAYS, Digester, captured_by, is_dataset, state_of_file
 from .quarantine_file import Header
 
 _MOST_PATHS = 8

@@ -10,6 +10,7 @@ from array import array
 from collections import Counter
 from typing import Any, Iterable, Sequence
 
+from .._core.checks import EpochRecord
 from .._core.loaded_keys import LoadedKeys
 from .._core.quarantine import QuarantineList
 from .._core.repeats import Tally
@@ -65,6 +66,7 @@ class LoaderState:
         self.loaded_keys = LoadedKeys()
         self.convictions: Counter[str] = Counter()  # how many samples have killed workers, by stack trace
         self.reported = Tally()
+        self.recent_epochs: list[EpochRecord] = []
 
     @property
     def known_good_keys(self) -> list[Any]:
@@ -76,4 +78,11 @@ class LoaderState:
         return {"known_good_keys": self.known_good_keys, "good_batch": self.good_batch}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "first_good": (), "latest_good": (), "good_batch": (), "event_log": None}
+        return {
+            **vars(self),
+            "first_good": (),
+            "latest_good": (),
+            "good_batch": (),
+            "event_log": None,
+            "recent_epochs": [],
+        }

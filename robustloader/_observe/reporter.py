@@ -38,6 +38,7 @@ class Reporter:
         self.on_event = on_event
         self._reported = reported
         self.had_fault = False
+        self.finding: str | None = None  # from a check for wrong data, until the iterator has acted on it
         self.event_log: EventLog | None = None
         self.subset_indices: list[Sequence[Any]] = []
 
@@ -77,7 +78,7 @@ class Reporter:
         Incidents that samples cause can come by the thousand, so most of their repeats are logged at INFO.
         """
         is_quiet_resumption = kind == "stream" and level < logging.WARNING
-        self.had_fault |= kind not in ("notice", "stall", "memory", "failure") and not is_quiet_resumption
+        self.had_fault |= kind not in ("notice", "stall", "memory", "failure", "check") and not is_quiet_resumption
         message = logged = f"{self.origin(worker, key)}: {text}"
         number = self._reported.add(f"{kind} {cause}") if cause and level >= logging.WARNING else 1
         is_from_a_sample = kind in _ONE_WARNING_FOR_A_CAUSE or (kind == "restart" and details.get("reason"))
@@ -126,8 +127,16 @@ class Reporter:
             **details,
         )
 
+    def report_finding(self, check: str, text: str, worker: int | None = None) -> None:
+        named = f"{text} (check: {check})"
+        self.finding = self.finding or f"{self.origin(worker)}: {named}"
+        if self.is_first(f"check {check}"):
+            self.report("check", named, worker, check=check, finding=text)
+
     def report_notice(self, notice: Notice, worker: int | None = None) -> None:
-        if notice.failure is not None:
+        if notice.check:
+            self.report_finding(notice.check, notice.text, worker)
+        elif notice.failure is not None:
             self.report_failure(notice.kind, notice.failure, notice.text, worker)
         else:
             self.report(notice.kind, notice.text, worker, level=logging.INFO if notice.quiet else logging.WARNING)

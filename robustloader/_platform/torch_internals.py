@@ -234,6 +234,11 @@ def storage_address(tensor: torch.Tensor) -> int:
     return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()
 
 
+def owns_its_memory(tensor: torch.Tensor) -> bool:
+    """False for a tensor on a mapped file, shared memory or another library's buffer."""
+    return _HAS_UNTYPED and hasattr(UntypedStorage, "resizable") and tensor.untyped_storage().resizable()
+
+
 def tie_to_storage(tensor: torch.Tensor, owner: object) -> None:
     """Keep `owner` alive with the storage.
 

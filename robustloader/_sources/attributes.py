@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 from typing import Any, Iterator
 
@@ -64,7 +65,8 @@ def _holders(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
     if kind in (dict, list):
         holder = value if len(value) <= _MOST_ITEMS else None
     elif (hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")) and not issubclass(kind, io.IOBase):
-        holder = getattr(value, "__dict__", None)
+        with contextlib.suppress(AttributeError):
+            holder = object.__getattribute__(value, "__dict__")  # bypasses the user's own hooks
     if type(holder) in (dict, list):
         yield holder
         for part in _values(holder):

@@ -28,6 +28,11 @@ class LoaderSpec:
     raise_on: tuple[type[BaseException], ...] = ()
     worker: int = 0
 
+    @property
+    def roots(self) -> dict[str, Any]:
+        """The user's objects that loading uses, by the names that messages give them."""
+        return {"dataset": self.dataset, "collate_fn": self.collate_fn}
+
     def set_up_worker(self, worker: int) -> None:
         self.worker = worker
         torch_internals.become_worker(self.dataset, worker, self.workers, self.base_seed, self.shared_seed)

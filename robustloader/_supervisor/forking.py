@@ -5,24 +5,27 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
-import random
 import sys
 import warnings
+from typing import Collection
 
-import numpy as np
 import psutil
 import torch
 
-from .._platform import processes
+from .._platform import descriptors, processes
+from .._platform.generator_states import GENERATOR_TYPES
 
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 
+def can_fork_after_importing(modules: list[str], passed: Collection[int]) -> bool:
+    """Import what the dataset needs. True if that left nothing that forked workers would lose or share.
 
-def can_fork_after_importing(modules: list[str]) -> bool:
-    """Import what the dataset needs. True if that left nothing that forked workers would lose or share."""
+    `passed` has the descriptors that the trainer gave to this process.
+    """
     for name in modules:
         with contextlib.suppress(Exception):  # the worker will hit the same error, and report it
             importlib.import_module(name)
+    if descriptors.sockets().keys() - set(passed):
+        return False
     return not (torch.cuda.is_initialized() or _reads_files() or _holds_generators(modules) or _has_threads())
 
 
@@ -33,7 +36,7 @@ def _reads_files() -> bool:
 def _holds_generators(modules: list[str]) -> bool:
     """Spawned workers would each seed a module's own generator afresh; forked ones would repeat each other."""
     return any(
-        issubclass(type(value), _GENERATORS)
+        issubclass(type(value), GENERATOR_TYPES)
         for name in ("__main__", *modules)
         if name.partition(".")[0] not in ("torch", "numpy", "random", "robustloader")
         for value in list(getattr(sys.modules.get(name), "__dict__", {}).values())

@@ -18,7 +18,7 @@ from .._core.faults import ON_A_SAMPLE, Phase
 from .._core.hangs import Pace, Stall
 from .._core.jobs import Notice
 from .._core.text import duration
-from .._platform import forks, libc, lifelines, processes, signals
+from .._platform import descriptors, forks, libc, lifelines, processes, signals
 from .._platform.heap import return_freed_memory
 from .._platform.pages import map_shared
 from .._transport.channel import Channel, close_all, wait_for
@@ -52,6 +52,7 @@ _GONE = (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
 def supervise(config: SupervisorConfig, source: Any, status_file: int, channel_fd: int) -> None:
     libc.name_process("robust-super")
     libc.adopt_orphans()
+    descriptors.make_offsets_private()  # so that every worker starts from the offsets of `iter()`
     supervisor = _Supervisor(config, source, status_file, channel_fd)
     try:
         supervisor.run()
@@ -86,7 +87,9 @@ class _Supervisor:
         self._status_file = status_file
         self._status_page = StatusPage(map_shared(status_file).handle())
         self._channel = Channel(channel_fd)
-        can_fork = not isinstance(source, PickledDataset) or can_fork_after_importing(source.modules)
+        can_fork = not isinstance(source, PickledDataset) or can_fork_after_importing(
+            source.modules, [channel_fd, *source.descriptors]
+        )
         self._method = "fork" if can_fork else "spawn"
         lifelines.continue_instead(channel_fd)  # from here on, the supervisor itself checks that the trainer is alive
         processes.remove_openmp_file(os.getpid())

@@ -17,6 +17,8 @@ NOTE, ITEMS = range(7, 9)
 # ... whether a sample has drawn random numbers, the slowest timed one in microseconds, and whether this
 # sample has already hung once:
 DRAWS, SLOWEST, HAS_HUNG = range(19, 22)
+# ... and how many bytes of what it inherited it has copied:
+COPIED = 22
 # The trainer writes how many messages it has sent, and the supervisor the rest:
 SENT, PID, STOP = range(16, 19)
 # Memory, in bytes. See `_core.memory.Load` for the first four. The supervisor may write these too.

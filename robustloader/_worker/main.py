@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import gc
 import os
 import resource
 import time
 from collections import deque
 from typing import Any, Callable, Sequence
 
-from .._core.answers import Answer, Batch, FatalError, NotReady, Outage, OutageTimedOut, faults_of
-from .._core.faults import Failure, Phase
+from .._core.answers import Batch, FatalError, NotReady, Outage
+from .._core.faults import Phase
 from .._core.jobs import Job
 from .._core.pickled_error import PickledError, format_error
+from .._core.rng_state import HELD
 from .._core.text import duration, show_error, size
-from .._platform import generators, processes
+from .._platform import descriptors, generators, processes
 from .._platform.heap import Heap
+from .._platform.held_generators import HeldGenerators
+from .._platform.memory import anonymous_bytes
 from .._platform.pages import map_shared
 from .._sources import failures
+from .._sources.attributes import Attributes
 from .._sources.choice import source_for
 from .._sources.heartbeat import CLOSE_FILES, Exhausted, Heartbeat, Stopped
 from .._sources.outages import fetch_until
@@ -29,8 +33,8 @@ from .._transport.channel import Channel, close_all, wait_for
 from .._transport.messages import FindPosition, JobMessage, Recycled, Result, Resume, Unstartable
 from .._transport.pickled_dataset import PickledDataset
 from .._transport.status_page import BATCHES, BEAT, CLOSING, JOB, PHASE, RECYCLE, SIZE, STOP, TAKEN, StatusPage
+from .checks import WorkerChecks
 from .collation import ArenaPackaging
-from .inheritance import Inheritance
 from .isolation import isolate
 from .memory_budget import MemoryBudget
 
@@ -70,6 +74,9 @@ class _Loop:
         heartbeat: Heartbeat,
         channel: Channel,
     ) -> None:
+        shared_files = descriptors.make_offsets_private()
+        sockets = {inode for fd, inode in descriptors.sockets().items() if fd != channel.fd}
+        inherited_bytes = 0 if isinstance(source, PickledDataset) else anonymous_bytes(os.getpid())
         spec: LoaderSpec = source.load() if isinstance(source, PickledDataset) else source
         self._budget = budget = spec.options.budget_bytes
         self._heap = Heap(budget and budget // (8 * spec.workers))
@@ -78,8 +85,12 @@ class _Loop:
         self._channel = channel
         self._inbox: deque[Any] = deque()
         self._born = time.monotonic()
-        self._inheritance = Inheritance(spec.dataset, forked=spec is source and spec.workers > 1)
+        self._inherited_attributes = Attributes(spec.dataset)
         spec.set_up_worker(worker)
+        generators.current.held = HeldGenerators(spec.roots)
+        self._checks = WorkerChecks(spec, channel)
+        if spec.options.checks is not None:
+            self._checks.watch_inherited(sockets, shared_files, inherited_bytes, self._row, status_page)
         processes.remove_openmp_file(os.getpid())
         self._arena = Arena(self._await_returns)
         self._packaging = ArenaPackaging(self._arena)
@@ -100,7 +111,9 @@ class _Loop:
         if not self._channel.ended:  # a new worker will take over
             self._heartbeat.row[PHASE] = Phase.LEFT
             del self._fetcher
-            self._inheritance.let_go_of_the_rest()
+            # Close what this worker opened on the dataset, such as an LMDB reader, but nothing inherited.
+            self._inherited_attributes.put_back()
+            gc.collect()
 
     def _receive(self) -> Any:
         idle = 0.0
@@ -142,6 +155,7 @@ class _Loop:
             generators.restore(message.rng)
             self._rng = message.rng
         if isinstance(message, Resume):
+            generators.current.held.inherited = message.rng[HELD]
             return True
         if isinstance(message, FindPosition):
             self._begin(message.job)
@@ -171,6 +185,8 @@ class _Loop:
 
     def _do(self, job: Job, keys: Any) -> Result:
         self._heartbeat.is_replaceable = self._row[BATCHES] > 0 and not job.once
+        if job.changes:
+            self._checks.note_changes(job.changes)
         if job.wait:
             answer = fetch_until(self._fetcher, self._heartbeat, job, keys, job.wait, quiet=True)
         else:
@@ -181,8 +197,8 @@ class _Loop:
             self._packaging.steering.note_batch(self._arena)
             if self._arena.copied:
                 self._heap.expect(self._arena.copied)
-        if type(answer) is not Batch:
-            _add_hint(answer, self._inheritance.hint)
+        if self._checks.has_work:
+            self._checks.after_batch()
         state, moved_to = generators.capture(), None
         if state != self._rng:
             moved_to = self._rng = state
@@ -207,20 +223,6 @@ def _recycled_for(exhausted: Exhausted) -> Recycled:
         return Recycled(f"{why}: {show_error(exhausted.error)}")
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return Recycled(f"{why}, whose limit is {limit}: {show_error(exhausted.error)}", "descriptors", CLOSE_FILES)
-
-
-def _add_hint(answer: Answer, find_hint: Callable[[], str]) -> None:
-    faults, has_outage = faults_of(answer), isinstance(answer, (Outage, OutageTimedOut))
-    if not (faults.bad or faults.cured or has_outage) or not (hint := find_hint()):
-        return
-
-    def hinted(failure: Failure) -> Failure:
-        return dataclasses.replace(failure, hint=f"{failure.hint} {hint}".strip())
-
-    faults.bad = {at: hinted(failure) for at, failure in faults.bad.items()}
-    faults.cured = [(at, hinted(failure)) for at, failure in faults.cured]
-    if isinstance(answer, (Outage, OutageTimedOut)):
-        answer.failure = hinted(answer.failure)
 
 
 def _send(

@@ -1,4 +1,7 @@
-"""Every test has a deadline (see pyproject.toml) and fails if it leaves a process, descriptor or block."""
+"""Every test has a deadline (see pyproject.toml) and fails if it leaves a process, descriptor or block.
+
+It also fails if a check for wrong data reports a pipeline that is correct.
+"""
 
 import contextlib
 import gc
@@ -102,6 +105,14 @@ def _nothing_left_behind(request, _session):
     gc.freeze()  # again, for the libraries that this test imported
 
 
+@pytest.fixture(autouse=True)
+def _no_false_alarm(request, caplog):
+    """So every pipeline in the suite tests the checks for wrong data."""
+    yield
+    if "wrong_data" not in request.keywords:
+        assert not [record.message for record in caplog.get_records("call") if getattr(record, "kind", "") == "check"]
+
+
 @pytest.fixture
 def forking():
     """For a test whose subject is what `fork` inherits. From Python 3.14 it is not the default."""
@@ -119,7 +130,7 @@ def counter(tmp_path):
 
 
 @pytest.fixture
-def program(tmp_path):
+def program(tmp_path, request):
     """Runs a script as a job of its own."""
     started = []
 
@@ -130,6 +141,8 @@ def program(tmp_path):
     yield start
     for each in started:
         each.close()
+    if "wrong_data" not in request.keywords:
+        assert not [line for each in started for line in each.err.splitlines() if "(check: " in line]
 
 
 @pytest.fixture(params=[0, 2], ids=["inline", "workers"])

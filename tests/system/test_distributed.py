@@ -20,7 +20,8 @@ COMMON = """
         torch.manual_seed(0)
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1).double())
         optimizer, steps = torch.optim.SGD(model.parameters(), 0.1), 0
-        for _ in range(epochs):
+        for epoch in range(epochs):
+            getattr(loader.sampler, "set_epoch", int)(epoch)
             for _, inputs in loader:
                 optimizer.zero_grad()
                 model(inputs).square().mean().backward()

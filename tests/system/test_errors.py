@@ -202,19 +202,6 @@ def test_a_broken_callback_costs_no_batch(caplog):
     assert [record.levelno for record in caplog.records].count(logging.ERROR) == 1
 
 
-@pytest.mark.usefixtures("forking")
-def test_a_file_opened_before_the_fork_is_named(tmp_path, caplog):
-    class OneFile(Samples):
-        def __getitem__(self, key):
-            return fail() if key == 3 else self.file.read(1)
-
-    dataset = OneFile(8)
-    (tmp_path / "data.bin").write_bytes(bytes(100))  # witnesses read from it too
-    with open(tmp_path / "data.bin", "rb", buffering=0) as dataset.file:
-        list(robust(dataset, batch_size=2, num_workers=2))
-    assert "data.bin open from before the fork" in caplog.text
-
-
 def test_importing_is_light(program):
     source = "import sys, robustloader; print('torch' in sys.modules); robustloader.DataLoader"
     source += "; print({'multiprocess', 'sklearn'} & set(sys.modules))"

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 
 def run(*command, **options):
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.returncode == 0 and "(check: " not in result.stdout + result.stderr, result.stdout + result.stderr
     return result.stdout
 
 
@@ -76,7 +76,7 @@ def test_minerl_cloning():
 @pytest.mark.timeout(300)  # it takes half a minute of CPU time, and shares the cores with other tests
 def test_episodes():
     done = subprocess.run([sys.executable, ROOT / "examples" / "episodes.py"], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.returncode == 0 and "(check: " not in done.stderr, done.stderr[-3000:]
     losses = re.findall(r"loss from (\S+) to (\S+)", done.stdout)
     assert len(losses) == 2 and all(float(last) < float(first) / 3 for first, last in losses)
     assert "times as long" in done.stdout

@@ -34,7 +34,8 @@ COMMON = """
             return robustloader.guarded(self.rows.__getitem__, own_share(range(32)))
 
     def make(dataset, kind=robustloader.DataLoader, **options):
-        return kind(dataset, batch_size=4, num_workers=2, validate=lambda row: bool(row != 7), **options)
+        return kind(dataset, batch_size=4, num_workers=2, validate=lambda row: bool(row != 7), checks="raise",
+                    **options)
 
     def check(health):
         found = {record.key: record.reason for record in health.quarantine}

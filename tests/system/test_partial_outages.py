@@ -169,6 +169,7 @@ def test_a_long_outage_takes_few_restarts(tmp_path):
     assert loader.health.restarts <= 9 and "readers or connections" in notes_of(caught.value)
 
 
+@pytest.mark.wrong_data
 def test_an_outage_is_seen_through_a_generator_of_the_datasets_own(workers, tmp_path):
     flag, events, rng = tmp_path / "down", [], random.Random(0)
     dataset = Rows(120, lambda key: math.nan if flag.exists() else key + rng.random())

@@ -10,7 +10,7 @@ import pytest
 import torch
 from commands import Forked, assert_usage_error, command, events_in
 from old_files import EVENTS, VERSION_1
-from support import GIB, MIB, Samples, fail, lay_out, segfault, wait_until
+from support import GIB, MIB, Generated, Samples, fail, lay_out, segfault, wait_until
 
 from robustloader import DataLoader
 from robustloader._supervisor import memory
@@ -70,6 +70,17 @@ def test_a_loaders_failure_is_named_with_what_to_do(job, dataset, options, cause
     report = job(dataset, **options)
     assert report["outcome"] == "failed" and cause in report["likely_cause"] and advice in report["advice"]
     assert job(Samples())["likely_cause"] == report["likely_cause"] + " 1 later run did not fail."
+
+
+def test_failed_checks_come_first(job, tmp_path):
+    for rank in (0, 1):
+        report = job(Generated(lambda: range(99)), rank=rank, num_workers=2)
+    assert [(each["check"], each["ranks"]) for each in report["findings"]] == [("duplicate_stream", [0, 1])]
+    assert report["outcome"] != "clean" and "failed 1 check" in report["likely_cause"] and not report["incidents"]
+    first_line = command("report", tmp_path / "logs").out.splitlines()[0]
+    assert "failed the check duplicate_stream on ranks 0-1" in first_line and "get_worker_info" in first_line
+    report = job(Generated(lambda: range(99)), num_workers=2, checks="raise")
+    assert report["outcome"] == "failed" and "failed check" in report["advice"]
 
 
 def test_a_killed_trainer_and_whether_memory_ran_out(job, tmp_path, monkeypatch):
@@ -164,6 +175,7 @@ def test_the_page_in_chromium_and_that_hostile_text_stays_text(job, browser, tmp
         return 1
 
     shutil.copytree(VERSION_1, tmp_path / "logs")
+    job(type(HOSTILE, (Generated,), {})(lambda: range(99)), num_workers=2)
     job(type(HOSTILE, (), {"__getitem__": load})(), sampler=["a", HOSTILE], max_bad=0, num_workers=1, rank=2)
     done = command("report", tmp_path / "logs", "--html", tmp_path / "page.html")
     shown = HOSTILE.replace("\x1b", "\\x1b").replace("\x07", "\\x07")
@@ -174,6 +186,7 @@ def test_the_page_in_chromium_and_that_hostile_text_stays_text(job, browser, tmp
         return browser.find_elements("css selector", selector)
 
     assert browser.title.startswith("robustloader report") and shown in find("#verdict")[0].text
+    assert shown in find("section")[0].text and "duplicate_stream" in find("section")[0].text
     assert not find("script, img, link, iframe, [src]") and not browser.get_log("browser")
     assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
     for name, label in (("timeline", "worker died (5)"), ("memory", "limit"), ("waiting", "rank 1 Clips")):

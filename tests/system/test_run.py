@@ -137,3 +137,15 @@ def test_raise_on_names_built_in_errors_and_the_scripts_own(program):
     job = program(source, launcher=[*RUN, "--raise-on", "LookupError,json:JSONDecodeError"])
     assert job.finish() == 0 and job.out.split() == ["[0]", "KeyError", "JSONDecodeError", "[0]"]
     assert_usage_error(command("run", "--raise-on", "KeyErorr", "train.py"), "not a built-in exception")
+
+
+@pytest.mark.wrong_data
+def test_checks_is_a_flag(program):
+    source = """
+        from support import *
+        if __name__ == "__main__":
+            list(torch_loader(Generated(lambda: range(99)), num_workers=2))
+    """
+    assert not program(source, launcher=[*RUN, "--checks", "none"]).succeed()
+    job = program(source, launcher=[*RUN, "--checks", "raise"])
+    assert job.finish() == 1 and "CheckFailed" in job.err

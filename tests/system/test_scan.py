@@ -60,6 +60,17 @@ class Lookup:
     def __getitem__(self, key):
         return fail() if key == "b" else len(key)
 
+class Noisy(Samples):
+    noise = random.Random(0)
+
+    def __getitem__(self, key):
+        return fail() if key == 1 else self.noise.random()
+
+whole_stream, split_stream = Generated(lambda: range(99)), Generated(lambda: own_share(range(99)))
+unsplit, split = TorchLoader(whole_stream, 4, num_workers=2), TorchLoader(split_stream, 4, num_workers=2)
+cloned, alone = TorchLoader(Noisy(), 4, num_workers=2), TorchLoader(Noisy(), 4)
+unchecked = robustloader.DataLoader(whole_stream, num_workers=2, checks=None)
+
 by_name = TorchLoader(Lookup(), 2, sampler=["a", "b", "c", "a"])
 by_batch = TorchLoader(Lookup(), None, sampler=torch.utils.data.BatchSampler(range(9), 3, False))
 """
@@ -99,6 +110,16 @@ def test_bad_samples_at_the_front_are_listed_and_all_bad_is_not_saved(scan, tmp_
     done = scan("hopeless", "--json", "--retries", 0, "--log-dir", "logs")
     assert len(found(done)) == 50 and "no sample loaded" in done.json["error"]["error"]
     assert not saved_in(tmp_path / "logs")
+
+
+def test_a_loader_is_checked_for_wrong_data_as_it_would_run(scan):
+    done = scan("unsplit")
+    assert (done.status, done.err) == (1, "noise on standard output\n")
+    assert done.out.startswith("Failed the check duplicate_stream: 2 workers") and "failed 1 check" in done.out
+    done = scan("cloned", "--json", "--workers", 1)
+    assert [each["check"] for each in done.json["findings"]] == ["cloned_generator"] and found(done) == {1: "error"}
+    for name in ("split", "whole_stream", "unchecked", "alone", "Noisy"):
+        assert scan(name, "--json", "--workers", 2).json["findings"] == [], name
 
 
 def test_a_stream_is_scanned_up_to_a_limit(scan):

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._core.rng_state import RngState
+from ..._core.rng_state import HELD, RngState
 from ..._platform import generators
+from ..._platform.generator_states import KINDS, bytes_of
 
 
 class NotPlain(ValueError):
@@ -34,48 +35,25 @@ def _words(values: Any) -> torch.Tensor:
     return torch.from_numpy(np.array(values, np.int64))
 
 
-def _plain_numpy(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {name: _plain_numpy(part) for name, part in state.items()}
-    return state.tolist() if isinstance(state, np.ndarray) else state
-
-
 def plain_rng(state: RngState | None) -> dict[str, Any] | None:
     if state is None:
         return None
     (version, words, gaussian), numpy_state, torch_state = generators.spell_out(state)
-    return {"random": [version, _words(words), gaussian], "numpy": _plain_numpy(numpy_state), "torch": torch_state}
+    plain = {"random": [version, _words(words), gaussian], "numpy": numpy_state, "torch": torch_state}
+    if state[HELD]:
+        plain["held"] = [[path, kind, KINDS[kind].spell_out(each)] for path, kind, each in state[HELD]]
+    return plain
 
 
 def rng_from(plain: dict[str, Any] | None) -> Any:
     if plain is None:
         return None
     version, words, gaussian = plain["random"]
+    held = tuple(
+        (path, kind, bytes_of(each.cpu()) if kind == "torch" else each) for path, kind, each in plain.get("held", ())
+    )
     with generators.preserved():
         random.setstate((version, tuple(words.tolist()), gaussian))
         np.random.set_state(plain["numpy"])
         torch.default_generator.set_state(plain["torch"].cpu())
-        return generators.capture()
-
-
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-
-
-def generator_state(generator: Any) -> Any:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state()
-    if isinstance(generator, random.Random):
-        return None if isinstance(generator, random.SystemRandom) else generator.getstate()
-    is_legacy = isinstance(generator, np.random.RandomState)
-    return _plain_numpy(generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state)
-
-
-def set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.set_state(state.cpu())
-    elif isinstance(generator, np.random.RandomState):
-        generator.set_state(state)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif state is not None:
-        generator.setstate((state[0], tuple(state[1]), state[2]))
+        return (*generators.capture()[:HELD], held)

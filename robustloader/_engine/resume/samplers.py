@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any, Iterator
 
-from .plain import GENERATORS, generator_state, set_generator_state
+from ..._platform.generator_states import GENERATOR_TYPES, get_state, set_state
 
 
 def _parts(loader: Any) -> Iterator[tuple[str, Any]]:
@@ -26,17 +26,17 @@ def _generators(loader: Any) -> dict[str, Any]:
     found = {"generator": loader.generator}
     for path, part in _parts(loader):
         found.update({f"{path}.{name}": each for name, each in getattr(part, "__dict__", {}).items()})
-    return {path: each for path, each in found.items() if isinstance(each, GENERATORS)}
+    return {path: each for path, each in found.items() if isinstance(each, GENERATOR_TYPES)}
 
 
 def generator_states(loader: Any) -> dict[str, Any]:
-    return {path: generator_state(each) for path, each in _generators(loader).items()}
+    return {path: get_state(each) for path, each in _generators(loader).items()}
 
 
 def set_generator_states(loader: Any, states: dict[str, Any]) -> None:
     for path, each in _generators(loader).items():
         if path in states:
-            set_generator_state(each, states[path])
+            set_state(each, states[path])
 
 
 def sampler_state(loader: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
@@ -50,6 +51,7 @@ class KeyFetcher(Fetcher):
         self._first_loads = self._loader.first_loads
         self._known_good_batch = KnownGoodBatch(heartbeat, self._loader, self._assembler)
         self._epoch = -1
+        self._is_new = True
         self._held_batches: deque[list[Any]] = deque()
         self._loads_repeat: bool | None = None
         self._spares: list[tuple[Any, Any]] = []  # keys and samples, kept only if a second load would differ
@@ -60,6 +62,26 @@ class KeyFetcher(Fetcher):
         if job.epoch != self._epoch:
             self._epoch, self._spares = job.epoch, []
             self._first_loads.clear()
+        if self._is_new:
+            return self._fetch_first(job, keys, start)
+        return self._fetch_seeded(job, keys, start)
+
+    def _fetch_first(self, job: Job, keys: Any, start: RngState) -> Answer:
+        """A dataset may make or seed its own generators on first use, so they are looked for again after that."""
+        held = generators.current.held
+        if held.inherited:
+            with contextlib.suppress(RaiseError):  # the job itself will meet the same error
+                self._known_good_batch.current_failure()
+            held.find()
+            held.write(held.inherited)
+            start = generators.capture()
+        answer = self._fetch_seeded(job, keys, start)
+        if not isinstance(answer, Outage):
+            self._is_new, held.inherited = False, ()
+            held.find()
+        return answer
+
+    def _fetch_seeded(self, job: Job, keys: Any, start: RngState) -> Answer:
         if job.side_seed is None:
             return self._fetch(job, keys, start)
         with generators.preserved():

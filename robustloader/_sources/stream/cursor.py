@@ -10,7 +10,7 @@ from typing import Any, Iterator, NamedTuple
 
 from ..._core.faults import Failure, Phase
 from ..._core.stream_history import RAISED
-from ..._platform import torch_internals
+from ..._platform import generators, torch_internals
 from .. import failures
 from ..attributes import Attributes, Changes
 from ..fingerprint import fingerprint
@@ -175,6 +175,7 @@ class Cursor:
             return Slot.of_failure(failures.of_none())
         if not self.has_yielded:
             self.has_yielded = True
+            generators.current.held.find()  # the dataset may have made some on first use
             heartbeat.show_passed(1)
         return Slot(item)
 

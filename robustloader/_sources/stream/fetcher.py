@@ -369,9 +369,11 @@ class StreamFetcher(Fetcher):
         return self._with_progress(EndOfStream(), [], [])
 
     def _fingerprints(self, slots: list[Slot]) -> list[tuple[int, int]]:
-        if self._spec.options.stream_recovery in ("restart", "raise") and not self._spec.resumable:
-            return []
         first, last = self._stream.history.position, len(slots) - 1
+        options = self._spec.options
+        is_checked = options.checks is not None and self._spec.workers > 1 and first < _FINGERPRINT_ALL_BEFORE
+        if options.stream_recovery in ("restart", "raise") and not self._spec.resumable and not is_checked:
+            return []
         every = first < _FINGERPRINT_ALL_BEFORE or self._cursor.is_stateful
         return [
             (first + at, slot.fingerprint())

@@ -191,11 +191,11 @@ class Guard:
         replaced = first_item is None and self._rules.replaces
         redrawn_after = None
         if bad_key is not None and bad_key.redraw:
-            generators.branch(bad_key.redraw)
+            _branch(bad_key.redraw)
             redrawn_after, bad_key = bad_key.failure, None
         if bad_key is not None and not self._is_due(bad_key):
             if bad_key.has_drawn:
-                generators.branch(0)
+                _branch(0)
             return self._pass_over(KeyReport(name, "known" if bad_key.known else "bad", bad_key.failure, replaced))
         place = self._heartbeat.place
         start = generators.capture()
@@ -212,7 +212,7 @@ class Guard:
             # Move to an RNG state that a replay can reach without loading the key.
             if has_drawn := generators.capture() != start:
                 generators.restore(start)
-                generators.branch(0)
+                _branch(0)
             bad_key = self._bad_keys[identify(name)] = BadKey(name, failure, has_drawn=has_drawn)
             self._tried_at[identify(name)] = time.monotonic()
             self.new_bad_keys.append((identify(name), bad_key))
@@ -344,6 +344,11 @@ class _Shard:
 
 def _name_of(load: Callable[[Any], Any]) -> str:
     return getattr(load, "__qualname__", type(load).__qualname__)
+
+
+def _branch(number: int) -> None:
+    """The dataset's own generators are left alone: all workers may shuffle alike with one, and then take shares."""
+    generators.branch(number, held_too=False)
 
 
 def _portable(key: Any) -> tuple[Any, bytes]:

@@ -217,9 +217,8 @@ class Resumption(Progress):
         self.note(restarts=self.history.restarts + 1, origin=None)
         self.restarts.append(cause)
         if self._spec.workers:
-            generators.seed(
-                self._spec.base_seed, self._spec.worker, self.history.epoch, self.position, self.history.restarts
-            )
+            place = (self._spec.worker, self.history.epoch, self.position, self.history.restarts)
+            generators.seed(self._spec.base_seed, *place, held_too=False)
         else:  # the generators are the trainer's, and have moved on since the first seed
             generators.restore(self.rng_at_failure)
         self._restarted_at, self.retried = -1 if spill else self.position, None

@@ -22,6 +22,7 @@ _LOADER_FLAGS = {
     "recovery_timeout": ("SECONDS", "that one recovery may go without progress (default: 120)"),
     "memory_budget": ("SIZE", "for a loader's workers together, such as 8G; or auto (the default), or none"),
     "stream_recovery": ("WAY", "auto (the default), replay, restart or raise"),
+    "checks": ("ACTION", "for a pipeline that is seen to give wrong data: warn (the default), raise or none"),
 }
 
 
@@ -144,7 +145,10 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_scan(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "The exit status is 1 if a sample is bad. Ctrl-C ends the scan and keeps its findings."
+    parser.epilog = (
+        "The exit status is 1 if a sample is bad, or if a DataLoader fails a check for wrong data. "
+        "Ctrl-C ends the scan and keeps its findings."
+    )
     parser.add_argument("dataset", metavar="DATASET", help=_DATASET)
     parser.add_argument("--key", metavar="K", help="load only this sample, in the foreground, for a debugger")
     parser.add_argument(

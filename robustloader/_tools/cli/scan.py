@@ -49,7 +49,7 @@ def main(options: argparse.Namespace) -> int:
         output.print_json({**_as_dict(findings), "shapes_vary": shapes_vary, "seconds": round(seconds, 3)})
     else:
         print("\n".join(_as_text(findings, seconds, shapes_vary)))
-    return 130 if findings.interrupted else int(bool(findings.bad or findings.error))
+    return 130 if findings.interrupted else int(bool(findings.bad or findings.error or findings.wrong_data))
 
 
 def _make_scanner(options: argparse.Namespace, settings: dict[str, Any]) -> Any:
@@ -126,6 +126,7 @@ def _as_dict(findings: Findings) -> dict[str, Any]:
     error = findings.error
     return {
         "dataset": findings.dataset,
+        "findings": [{"check": check, "message": text} for check, text in findings.wrong_data.items()],
         "scanned": findings.scanned,
         "total": findings.total,
         "bad": [{**each._asdict(), "key": storable(each.key)} for cause in causes for each in cause.findings],
@@ -148,6 +149,8 @@ def _as_dict(findings: Findings) -> dict[str, Any]:
 
 
 def _as_text(findings: Findings, seconds: float, shapes_vary: bool) -> Iterator[str]:
+    for check, text in findings.wrong_data.items():
+        yield f"Failed the check {check}: {text}\n"
     for cause in findings.by_cause():
         first = cause.findings[0]
         yield f"{count(len(cause.findings), 'sample')} ({first.reason}): {one_line(first.error)}"
@@ -168,7 +171,7 @@ def _as_text(findings: Findings, seconds: float, shapes_vary: bool) -> Iterator[
     yield (
         f"Scanned {findings.scanned}{of_all} samples of {one_line(findings.dataset)} in {duration(seconds)}{ending}: "
         f"{len(findings.bad) or 'none'} bad."
-    )
+    ) + f" The loader failed {count(len(findings.wrong_data), 'check')}." * bool(findings.wrong_data)
     if findings.saved_in is not None:
         yield f"Saved in {one_line(findings.saved_in)}. A run with this log folder starts from it."
     if findings.accepted:

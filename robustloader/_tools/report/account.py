@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..._core.text import one_line, show_key, show_keys, users_frames
-from ..._observe.event_file import storable
+from ..._observe.event_file import storable, text_in
 from .diagnosis import diagnose, summary_of, title_of
 from .tally import Group, Quarantined, Tally
 
@@ -28,6 +28,7 @@ def account_of(tally: Tally) -> dict[str, Any]:
     diagnosis, runs = diagnose(tally), tally.processes.runs()
     processes = [process for run in runs for process in run]
     return {
+        "findings": [_finding(group) for group in tally.findings],
         "outcome": diagnosis.outcome,
         "likely_cause": diagnosis.cause,
         "advice": diagnosis.advice,
@@ -59,6 +60,17 @@ def account_of(tally: Tally) -> dict[str, Any]:
 
 def totals_in(account: dict[str, Any]) -> list[tuple[str, int]]:
     return [(_TOTALS[kind], number) for kind, number in account["totals"].items() if number]
+
+
+def _finding(group: Group) -> dict[str, Any]:
+    entry = group.example
+    return {
+        "check": one_line(text_in(entry.details, "check"), 40),
+        "loader": one_line(entry.loader, 60),
+        "message": one_line(text_in(entry.details, "finding") or entry.message, 1500),
+        "ranks": sorted(group.ranks),
+        "first": entry.time,
+    }
 
 
 def _incident(group: Group) -> dict[str, Any]:

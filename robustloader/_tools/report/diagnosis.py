@@ -4,7 +4,7 @@
 2. The earliest failure of a loader comes first, since the other ranks' errors follow from it.
 3. Then an error elsewhere in the program, unless it only says that another rank has exited.
 4. Then a process whose log stops without an "exit" entry.
-5. If every run ended well, the most common incident is described.
+5. If every run ended well, a failed check for wrong data is named, or else the most common incident.
 """
 
 from __future__ import annotations
@@ -28,10 +28,12 @@ _LEAK = (
     "Look for what the dataset keeps from sample to sample. Meanwhile set memory_budget, so that workers are "
     "recycled in time, or lower num_workers."
 )
+_FIX = "Make the change that each failed check's message asks for."
 _STORAGE = "Check the storage. recovery_timeout sets how long an outage is waited out."
 _HUNG = "The stack shows where it waited. Set sample_timeout to a number of seconds to have such a worker replaced."
 _KILLED = "Check dmesg and the scheduler's log for what killed it: a memory limit, a time limit, preemption or a user."
 _AFTER_ERROR = (
+    ("^CheckFailed", _FIX),
     ("TooManyBadSamples", f"{_REPAIR} If they are expected, raise max_bad."),
     ("StreamBroken|StreamDied", "Load its records through robustloader.guarded, or set stream_recovery."),
     ("memory_budget|OOM killer|need more memory", "Raise the memory limit or memory_budget, or lower num_workers."),
@@ -89,6 +91,9 @@ def diagnose(tally: Tally) -> Diagnosis:
             "No loader failed. The program left its last epoch early: "
             "if that was an error, it is in the program's own output."
         )
+    if tally.findings:
+        cause = f"{opening} Its pipeline failed {count(len(tally.findings), 'check')} for wrong data."
+        return Diagnosis("running" if is_running else "survived", cause, _FIX)
     incidents = [group for group in tally.groups if group.kind in TITLES]
     if incidents:
         bad_samples = [group for group in incidents if group.kind == "quarantine"]

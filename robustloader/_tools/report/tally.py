@@ -88,7 +88,13 @@ class Tally:
 
     @property
     def groups(self) -> list[Group]:
-        return sorted(self._groups.values(), key=lambda group: (group.kind == "notice", -group.count, group.last))
+        incidents = (group for group in self._groups.values() if group.kind != "check")
+        return sorted(incidents, key=lambda group: (group.kind == "notice", -group.count, group.last))
+
+    @property
+    def findings(self) -> list[Group]:
+        """Of the checks for wrong data."""
+        return sorted((each for each in self._groups.values() if each.kind == "check"), key=lambda each: each.last)
 
     def _read_folder(self) -> None:
         names = sorted(os.listdir(self.folder))
@@ -147,7 +153,7 @@ class Tally:
 
     def _add_incident(self, entry: Entry, kind: str) -> None:
         rank = min(entry.rank, _MOST_RANKS)
-        if kind != "notice":
+        if kind not in ("notice", "check"):
             self.timeline.add((rank, kind if kind in TITLES else "other"), entry.time, 1)
         name = (kind, _cause_of(entry))
         if name not in self._groups and len(self._groups) >= _MOST_GROUPS:
@@ -200,6 +206,8 @@ TITLES = {
 
 def _cause_of(entry: Entry) -> str:
     cause = text_in(entry.details, "cause") or text_in(entry.details, "type")
+    if entry.kind == "check":
+        return cut(f"{text_in(entry.details, 'check')} {entry.loader}", 300)
     if entry.kind == "notice":
         cause = entry.message.partition(": ")[2]
     is_a_place = ".py" in cause and entry.kind != "notice"

@@ -35,6 +35,8 @@ def overview(account: dict[str, Any]) -> str:
 
 
 def as_text(account: dict[str, Any]) -> Iterator[str]:
+    for each in account["findings"]:
+        yield f"{title_of_finding(each)}: {each['message']}\n"
     label = "Likely cause: " if account["outcome"] in ("failed", "killed") else ""
     yield f"{label}{account['likely_cause']}"
     yield f"What to do: {account['advice']}"
@@ -54,6 +56,10 @@ def as_text(account: dict[str, Any]) -> Iterator[str]:
         yield "\nLoaders:"
     for loader in account["loaders"]:
         yield f"  {loader['name']}: {describe_loader(loader)}"
+
+
+def title_of_finding(finding: dict[str, Any]) -> str:
+    return f"{finding['loader'] or 'A loader'} failed the check {finding['check']} on {name_ranks(finding['ranks'])}"
 
 
 def describe_loader(loader: dict[str, Any]) -> str:

@@ -34,6 +34,7 @@ class Findings:
         self.scanned = 0
         self.causes: dict[str, Cause] = {}
         self.bad: set[Hashable] = set()
+        self.wrong_data: dict[str, str] = {}  # the message of each check that failed, by its name
         self.interrupted = self.reached_limit = False
         self.error: BaseException | None = None  # that ended the scan early
         self.saved_in: str | None = None

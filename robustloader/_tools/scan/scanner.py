@@ -24,13 +24,24 @@ from ..._observe.reporter import Event, Reporter, logger
 from ..._platform import torch_internals
 from ..._sources import failures
 from ..._sources.draft import duplicate
+from .checks import check_first_batches
 from .findings import Finding, Findings, Outline, Shapes
 
 STREAM_LIMIT = 100_000
 _SPREAD_FIRST = 16
 _BATCHES_AT_LEAST = 2000  # so that progress shows, and Ctrl-C loses little
 _LARGEST_BATCH = 64
-_TOLD_IN_THE_RESULT = ("quarantine", "restart", "substitute", "skip", "summary", "retry", "recycle", "resample")
+_TOLD_IN_THE_RESULT = (
+    "quarantine",
+    "restart",
+    "substitute",
+    "skip",
+    "summary",
+    "retry",
+    "recycle",
+    "resample",
+    "check",
+)
 
 
 class Data(NamedTuple):
@@ -41,17 +52,23 @@ class Data(NamedTuple):
     worker_init_fn: Callable[[int], None] | None = None
     is_batched: bool = True
     sampler: Any = None  # of keys, or of batches of them
+    loader: Any = None
 
     @staticmethod
     def of(given: Any) -> Data:
         if not isinstance(given, torch.utils.data.DataLoader):
             return Data(given)
         own = None if given.collate_fn in torch_internals.DEFAULT_COLLATES else given.collate_fn
-        return Data(given.dataset, own, given.worker_init_fn, given.batch_sampler is not None, given._index_sampler)
+        is_batched = given.batch_sampler is not None
+        return Data(given.dataset, own, given.worker_init_fn, is_batched, given._index_sampler, given)
 
     @property
     def is_stream(self) -> bool:
         return isinstance(self.dataset, torch.utils.data.IterableDataset)
+
+    @property
+    def has_checks(self) -> bool:
+        return not isinstance(self.loader, DataLoader) or self.loader._protection().checks is not None
 
     def keys(self) -> Sequence[Any] | None:
         """All the dataset's keys, or None if unknown. Keys that aren't indices can only come from a sampler."""
@@ -81,7 +98,7 @@ class _Outliner:
     """The scan's collate_fn: returns the samples' shapes, and raises for samples that a loader couldn't deliver."""
 
     def __init__(self, data: Data, validate: Callable[[Any], Any] | None) -> None:
-        self._data = data._replace(dataset=None, sampler=None)
+        self._data = data._replace(dataset=None, sampler=None, loader=None)
         self._validate = validate
 
     def check(self, sample: Any) -> Any:
@@ -149,6 +166,11 @@ class Scanner:
         self.findings = Findings(type(data.dataset).__name__, None if keys is None else len(keys))
         validate = options.pop("validate", None)
         outliner = _Outliner(data, validate)
+        # The checks that one epoch allows are all about what workers share, so they go by the loader's workers.
+        checked_workers = data.loader.num_workers if data.loader is not None and data.has_checks else 0
+        self._checked_loader, self._options = data.loader if checked_workers else None, options
+        if checked_workers and options.get("multiprocessing_context") is None:
+            options["multiprocessing_context"] = data.loader.multiprocessing_context
         self._loader: DataLoader[Any] = DataLoader(
             data.dataset,
             batch_sampler=self._batches,
@@ -158,6 +180,7 @@ class Scanner:
             on_error="skip",
             max_bad=limit if keys is None else None,
             on_event=self._note,
+            checks="warn" if checked_workers > 1 else None,
             **options,
         )
         self._loader_state = self._loader.health._loader_state
@@ -169,7 +192,10 @@ class Scanner:
         findings, self._on_progress = self.findings, on_progress
         self.shapes.vary = any_shape
         try:
-            with _incidents_unlogged(), self._loader:
+            if self._checked_loader is not None:
+                with _unlogged(lambda kind: True):
+                    check_first_batches(self._checked_loader, self._note, **self._options)
+            with _unlogged(_TOLD_IN_THE_RESULT.__contains__), self._loader:
                 self._scan_stream() if self._batches is None else self._scan_keys(self._batches)
         except KeyboardInterrupt:
             findings.interrupted = True
@@ -210,7 +236,9 @@ class Scanner:
         self._on_progress(self.findings)
 
     def _note(self, event: Event) -> None:
-        if event.kind == "quarantine":
+        if event.kind == "check":
+            self.findings.wrong_data.setdefault(event.details["check"], event.details["finding"])
+        elif event.kind == "quarantine":
             details = event.details
             finding = Finding(event.key, details["reason"], details["error"], details["file"])
             self.findings.add(finding, details["cause"], details.get("traceback", ""))
@@ -255,9 +283,11 @@ class Scanner:
 
 
 @contextlib.contextmanager
-def _incidents_unlogged() -> Iterator[None]:
+def _unlogged(is_left_out: Callable[[Any], bool]) -> Iterator[None]:
+    """`is_left_out` gets the kind of each event."""
+
     def is_news(record: logging.LogRecord) -> bool:
-        return getattr(record, "kind", None) not in _TOLD_IN_THE_RESULT
+        return not is_left_out(getattr(record, "kind", None))
 
     logger.addFilter(is_news)
     try:

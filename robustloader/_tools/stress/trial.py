@@ -134,6 +134,7 @@ class Trial:
             "sample_timeout": workload.sample_timeout if plan.has(Kind.FREEZE, Kind.HANG, Kind.HANGS) else "auto",
             "recovery_timeout": workload.sample_timeout if plan.has(Kind.LOST_STORAGE) else 6 * workload.stuck_after,
             "memory_budget": workload.memory_budget if plan.has(Kind.LEAK) else "auto",
+            "checks": None,  # the harness wraps the dataset and gives it other workers than its own loader does
             "lockstep": plan.lockstep,
             "on_event": self._note_event,
         }

@@ -1,20 +1,21 @@
 """Snapshots of the global generators."""
 
-import random
-
 import numpy as np
 import pytest
 from support import assert_same, draws, rng_states, seed_all
 
-from robustloader._platform import generators
+from robustloader._platform import generator_states, generators
+from robustloader._platform.held_generators import GLOBAL_GENERATORS
 
 
 @pytest.mark.parametrize("public", [False, True])
 @pytest.mark.parametrize("drawn", [0, 1, 2, 701])
 def test_a_snapshot_is_the_whole_state(drawn, public, monkeypatch):
     if public:
-        monkeypatch.setattr(generators, "_read_python", random.getstate)
-        monkeypatch.setattr(generators, "_read_numpy", lambda: (generators._PublicNumpyState(),))
+        monkeypatch.setattr(generator_states, "_python_offset", lambda: -1)
+        monkeypatch.setattr(generator_states, "_gaussian_offset", lambda: -1)
+        for name, kind, generator in zip(("_read_python", "_read_numpy"), generators._GLOBAL_KINDS, GLOBAL_GENERATORS):
+            monkeypatch.setattr(generators, name, kind.make_reader(generator))
     seed_all()
     for _ in range(drawn):
         draws()

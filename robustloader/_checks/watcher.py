@@ -1,0 +1,51 @@
+"""The checks that run in the trainer, where the answers of all workers and epochs meet."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._core.checks import EpochRecord
+from .._core.tasks import Task
+from .._observe.reporter import Reporter
+from .._sources.spec import LoaderSpec
+from .cloned_generator import ClonedGenerator
+from .duplicate_stream import DuplicateStream
+from .epochs import EpochCheck
+from .repeated_order import RepeatedOrder
+
+_EPOCHS_KEPT = 2
+
+
+class EpochWatcher:
+    """Shows an epoch's first answers to each check, for as long as one wants them."""
+
+    def __init__(self, spec: LoaderSpec, sampler: Any, earlier: list[EpochRecord], reporter: Reporter) -> None:
+        self._reporter = reporter
+        self._latest: Task | None = None
+        self._record = record = EpochRecord(earlier[-1].number + 1 if earlier else 1)
+        before = earlier[-_EPOCHS_KEPT:]
+        earlier[:] = [*before, record]
+        self.checks: list[EpochCheck] = []
+        if spec.options.checks is not None:
+            self.checks = [
+                DuplicateStream(spec.workers, type(spec.dataset).__name__),
+                ClonedGenerator(spec, record, before),
+                RepeatedOrder(sampler, record, before),
+            ]
+
+    def observe(self, task: Task) -> None:
+        if task is not self._latest:  # it comes again if `timeout` cut its ruling short
+            self._latest = task
+            self._conclude([check for check in self.checks if check.observe(task)])
+
+    def finish(self) -> None:
+        self._record.is_finished = True
+        self._conclude(self.checks)
+
+    def _conclude(self, ready: list[EpochCheck]) -> None:
+        self.checks = [check for check in self.checks if check not in ready]
+        if not self.checks:
+            self._latest = None
+        for check in ready:
+            if (text := check.conclude()) is not None:
+                self._reporter.report_finding(check.name, text)

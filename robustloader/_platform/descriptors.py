@@ -1,0 +1,60 @@
+"""The file descriptors that a process has inherited. Linux only."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import stat
+from typing import Iterator, Tuple
+
+Identity = Tuple[int, int, int]  # of an open file: its descriptor, device and inode
+
+
+def _open_descriptors() -> Iterator[tuple[int, os.stat_result]]:
+    """Without standard input, output and error, which are meant to be shared."""
+    with contextlib.suppress(OSError):
+        for fd in map(int, os.listdir("/proc/self/fd")):
+            with contextlib.suppress(OSError):  # the listing's own is closed by now
+                if fd > 2:
+                    yield fd, os.fstat(fd)
+
+
+def identity_of(fd: int) -> Identity:
+    facts = os.fstat(fd)
+    return fd, facts.st_dev, facts.st_ino
+
+
+def sockets() -> dict[int, int]:
+    """The inode of each open socket, by descriptor."""
+    return {fd: facts.st_ino for fd, facts in _open_descriptors() if stat.S_ISSOCK(facts.st_mode)}
+
+
+def make_offsets_private() -> set[Identity]:
+    """Give this process its own offset in each file that is open for reading only. Returns the files still shared.
+
+    A forked process shares each open file's offset with its parent and siblings. Opening the file again through
+    /proc works even if it has been renamed or deleted.
+    """
+    shared = set()
+    for fd, facts in _open_descriptors():
+        if stat.S_ISREG(facts.st_mode) and not _reopen(fd):
+            shared.add((fd, facts.st_dev, facts.st_ino))
+    return shared
+
+
+def _reopen(fd: int) -> bool:
+    try:
+        flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+        if flags & os.O_ACCMODE != os.O_RDONLY:
+            return False
+        offset = os.lseek(fd, 0, os.SEEK_CUR)
+        own = os.open(f"/proc/self/fd/{fd}", flags & ~os.O_NOFOLLOW)
+        try:
+            os.lseek(own, offset, os.SEEK_SET)
+            os.dup2(own, fd, inheritable=os.get_inheritable(fd))
+        finally:
+            os.close(own)
+    except OSError:
+        return False
+    return True
