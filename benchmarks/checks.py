@@ -20,7 +20,7 @@ from workloads import WORKLOADS, make
 from robustloader import DataLoader, SharedList
 
 MIB = 1 << 20
-PAIRS_PER_ROUND = 20  # a difference of 2% is far below the noise of one pair
+PAIRS_PER_ROUND = 60  # one pair is about 10% out, and the target is 2%
 OBJECTS, RECORDS, WORKERS = 10_000_000, 2_000_000, 8
 
 
@@ -112,7 +112,7 @@ def measure(options: Options) -> Report:
         (f"An epoch of `{name}` with checks / without", isolated(epoch_ratio, name, pairs, options.scale), 1.02)
         for name in ("tiny", "nested")
     ]
-    to_iter, to_first = isolated(added_milliseconds, objects, pairs // 2)
+    to_iter, to_first = isolated(added_milliseconds, objects, pairs // 6)
     rows.append((f"ms added to `iter()`, with {objects:,} objects", to_iter, 20))
     rows.append(("ms added to its first batch", to_first, None))
     empty = isolated(memory_of, None, count)[1]
