@@ -30,14 +30,19 @@ def in_pairs(timed: Callable[[str | None], float], pairs: int) -> list[tuple[flo
     return [(times["warn"], times[None]) for times in ({each: timed(each) for each in order} for order in orders)]
 
 
-def epoch_ratio(name: str, pairs: int, scale: float) -> float:
+def epoch_ratios(name: str, scale: float) -> list[float]:
     adopt_orphans()
     dataset = make(WORKLOADS[name], scale)
 
     def timed(checks: str | None) -> float:
         return consume(lambda: DataLoader(**arguments(dataset), checks=checks), dataset.batches).seconds
 
-    return statistics.median(on / off for on, off in in_pairs(timed, pairs))
+    return [on / off for on, off in in_pairs(timed, PAIRS_PER_ROUND)]
+
+
+def epoch_ratio(name: str, options: Options) -> float:
+    rounds = [isolated(epoch_ratios, name, options.scale) for _ in range(options.rounds)]
+    return statistics.median(ratio for ratios in rounds for ratio in ratios)
 
 
 class Labels(torch.utils.data.Dataset):
@@ -109,8 +114,7 @@ def read_ratio(count: int, rounds: int) -> float:
 def measure(options: Options) -> Report:
     pairs, objects, count = PAIRS_PER_ROUND * options.rounds, int(OBJECTS * options.scale), int(RECORDS * options.scale)
     rows: list[tuple[str, float, float | None]] = [
-        (f"An epoch of `{name}` with checks / without", isolated(epoch_ratio, name, pairs, options.scale), 1.02)
-        for name in ("tiny", "nested")
+        (f"An epoch of `{name}` with checks / without", epoch_ratio(name, options), 1.02) for name in ("tiny", "nested")
     ]
     to_iter, to_first = isolated(added_milliseconds, objects, pairs // 6)
     rows.append((f"ms added to `iter()`, with {objects:,} objects", to_iter, 20))
