@@ -35,6 +35,7 @@ SECTIONS = (
     "lockstep",
     "logs",
     "checks",
+    "seeding",
 )
 
 

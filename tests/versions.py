@@ -85,6 +85,8 @@ class Environment:
         self._install("--no-deps", "gym==0.17.3", "minerl==0.4.4")
         self._install_apart("minerl-0.3.7", "minerl==0.3.7")
         self._install_apart("timm", "timm", f"torchvision=={self.pair.torchvision}")
+        if self.pair.python != "3.8":
+            self._install_apart("torchdata", "torchdata==0.11.0")
 
     def _install_apart(self, folder: str, *packages: str) -> None:
         shutil.rmtree(self.prefix / folder, ignore_errors=True)  # --upgrade would put minerl's data over its code

@@ -9,6 +9,7 @@ from typing import Any
 import torch.utils.data
 
 from .._observe.reporter import logger
+from . import accelerate_states
 from .protection import Tagged, tag_loader
 
 _TorchLoader: Any = torch.utils.data.DataLoader
@@ -29,6 +30,8 @@ class _Builder(type):
             return _TorchLoader(*args, **kwargs)
         loader = tag.loader_class(*args, **kwargs, **tag.options)
         tag_loader(loader, tag.health)  # the new loader's dataset may be a shard of the original's
+        if tag.state_keeper is not None:
+            accelerate_states.hand_over(tag.state_keeper, loader)
         return loader
 
 
@@ -41,6 +44,7 @@ def hook_if_imported() -> None:
     if not hasattr(module, "DataLoaderAdapter"):
         logger.warning("This Accelerate's prepare() drops robustloader's protection. Upgrade it, or call patch().")
         return
+    accelerate_states.install(module)
     build = module.DataLoaderAdapter.__init__
 
     @functools.wraps(build)

@@ -62,6 +62,14 @@ class Health:
         """The positions that hold substitutes in that batch of this epoch, counting from 0."""
         return self._loader_state.substitutions.of(batch_index)
 
+    def keys(self, batch_index: int) -> list[Any]:
+        """The keys of the samples in a recent batch of a map-style dataset, counting from 0 in this epoch.
+
+        -1 is the latest batch. A substitute's key stands in place of the bad sample's. Raises IndexError for a batch
+        that is no longer on record.
+        """
+        return self._loader_state.recent_keys.of(batch_index)
+
     def as_dict(self) -> dict[str, float]:
         """Flat numbers for a metrics logger, over the loader's life."""
         loader_state = self._loader_state

@@ -15,6 +15,7 @@ from .._observe.loader_state import LoaderState
 from .accelerate_hook import hook_if_imported
 from .health import Health
 from .protection import OPTION_NAMES, Protection, check_options, inherited_health, tag_loader, tagged
+from .signatures import extends
 
 if TYPE_CHECKING:
     from .._observe.reporter import Event
@@ -38,6 +39,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         memory_budget: Private memory for all the workers together: bytes, text such as "8G", "auto" or None.
         stream_recovery: For an IterableDataset: "auto", "replay", "restart" or "raise".
         checks: For a pipeline that is seen to give wrong data: "warn", "raise", or None for no checks.
+        seeding: "worker", as in torch, or "sample": a sample's random numbers then don't depend on the workers.
         lockstep: True or a process group: all its ranks end each epoch, or fail, on the same step.
         log_dir: A folder for the event log and the saved quarantine. It falls back on ROBUSTLOADER_LOG_DIR.
         on_event: Called in the trainer with each event.
@@ -59,10 +61,12 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     memory_budget: float | str | None
     stream_recovery: str
     checks: str | None
+    seeding: str
     lockstep: Any
     log_dir: str | os.PathLike[str] | None
     on_event: Callable[[Event], object] | None
 
+    @extends(torch.utils.data.DataLoader.__init__)
     def __init__(
         self,
         dataset: Any,
@@ -77,6 +81,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         memory_budget: float | str | None = "auto",
         stream_recovery: Literal["auto", "replay", "restart", "raise"] = "auto",
         checks: Literal["warn", "raise"] | None = "warn",
+        seeding: Literal["worker", "sample"] = "worker",
         lockstep: Any = False,
         log_dir: str | os.PathLike[str] | None = None,
         on_event: Callable[[Event], object] | None = None,
@@ -93,6 +98,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             "memory_budget": memory_budget,
             "stream_recovery": stream_recovery,
             "checks": checks,
+            "seeding": seeding,
             "lockstep": lockstep,
             "log_dir": log_dir,
             "on_event": on_event,
@@ -129,7 +135,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         if not sys._getframe(1).f_globals.get("__name__", "").startswith("accelerate."):
             return vars(self)["timeout"] + 0  # a plain number, without the tag: a user may put it in a checkpoint
         hook_if_imported()
-        facts = {"options": self._protection().options(), "loader_class": self._public_class()}
+        facts: dict[str, Any] = {"options": self._protection().options(), "loader_class": self._public_class()}
+        facts["state_keeper"] = vars(self).get("_state_keeper")
         return tagged(vars(self)["timeout"], self.health, self.dataset, **facts)
 
     @timeout.setter

@@ -25,6 +25,7 @@ class Protection:
     on_event: Callable[[Any], object] | None = None
     raise_on: Any = ()
     checks: str | None = "warn"
+    seeding: str = "worker"
     health: Health = field(default_factory=lambda: Health(LoaderState()))
 
     @property
@@ -54,6 +55,7 @@ class Tagged:
     dataset_id: int
     options: dict[str, Any] | None = None
     loader_class: Any = None  # the class to rebuild the loader as
+    state_keeper: Any = None
 
 
 class _TaggedInt(Tagged, int):

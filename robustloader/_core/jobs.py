@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from enum import IntEnum
-from typing import Any, Collection, Mapping, NamedTuple, Sequence
+from typing import Any, Collection, Mapping, NamedTuple, Sequence, Tuple
 
 from .checks import Change
 from .faults import Failure
 from .stream_history import BadKey
+
+# For `seeding="sample"`: the epoch's seed, the position of the batch's first sample, and the step to the next one's.
+Seeds = Tuple[int, int, int]
 
 
 class Purpose(IntEnum):
@@ -26,6 +29,7 @@ class Job(NamedTuple):
     epoch: int = 0  # counted by this iterator
     shared_seed: int | None = None
     has_loaded: bool = False  # the loader has had a good sample
+    seeds: Seeds | None = None
     is_first_batch: bool = False  # give up early if its first keys all fail
     purpose: int = 0  # a `Purpose`; a plain int pickles faster
     side_seed: int | None = None  # for a side job: draw from this seed, then restore the generators

@@ -27,6 +27,7 @@ class Options:
     memory_budget: int | str | None  # bytes, or "auto"
     stream_recovery: str
     checks: str | None
+    seeding: str
 
     @property
     def rules(self) -> BatchRules:
@@ -51,6 +52,7 @@ def read_options(loader: Any) -> Options:
         memory_budget=_bytes_in(loader.memory_budget) or loader.memory_budget,
         stream_recovery=loader.stream_recovery,
         checks=loader.checks,
+        seeding=loader.seeding,
     )
 
 
@@ -131,6 +133,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
         lambda value: value is None or _is_word(value, "warn", "raise"),
         '"warn", "raise", or None for no checks',
     ),
+    "seeding": (lambda value: _is_word(value, "worker", "sample"), '"worker" or "sample"'),
     "lockstep": (
         lambda value: isinstance(value, bool) or any(kind.__name__ == "ProcessGroup" for kind in type(value).__mro__),
         "True, False, or a torch.distributed process group that this rank is in",

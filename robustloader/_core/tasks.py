@@ -22,6 +22,7 @@ class Task:
     # Once it is done:
     answer: Answer | None = None
     rng: RngState | None = None  # the worker's generators afterwards, if the job moved them
+    dataset_state: bytes | None = None  # see `SavedWorker`
     progress: StreamProgress | None = None
     ruling: Ruling | None = None
     side_jobs: dict[Hashable, Task] | None = None  # the side jobs that were run to reach the ruling, by label

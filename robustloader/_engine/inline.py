@@ -7,7 +7,7 @@ from typing import Any, Callable, Sequence, TypeVar
 from .._core.answers import Answer, EndOfStream, FatalError, NotReady, Ready
 from .._core.jobs import Job
 from .._core.rng_state import HELD, RngState
-from .._core.stream_history import StreamHistory
+from .._core.saved_worker import SavedWorker
 from .._core.tasks import Task
 from .._observe.loader_state import LoaderState
 from .._observe.reporter import Reporter
@@ -25,6 +25,7 @@ _T = TypeVar("_T")
 
 class InlineRunner:
     window = 0
+    keeps_positions = True
 
     def __init__(self, source: Source, loader_state: LoaderState, reporter: Reporter) -> None:
         self._heartbeat = Heartbeat(private_row(), False, reporter.report_notice)
@@ -41,8 +42,13 @@ class InlineRunner:
     def wait(self, tasks: Sequence[Task], seconds: float) -> Task:
         task = tasks[0]
         if task.answer is None:
-            self._with_held_generators(self._do, task)
+            self._with_held_generators(self._do if task.job.seeds is None else self._do_like_a_worker, task)
         return task
+
+    def _do_like_a_worker(self, task: Task) -> None:
+        """Leave the trainer's generators as they were."""
+        with generators.preserved():
+            self._do(task)
 
     def _with_held_generators(self, action: Callable[..., _T], *arguments: Any) -> _T:
         """Snapshots include this dataset's generators only while it loads, since the process may have other loaders."""
@@ -60,7 +66,7 @@ class InlineRunner:
             answer = self._restore(job, task.given)
         answer = answer or fetch_unsupervised(self._fetcher, self._heartbeat, job, task.given, self._limit)
         task.progress = self._fetcher.take_progress()
-        if self._held.found:
+        if self._held.found and job.seeds is None:
             task.rng = generators.capture()
         task.answer = answer
         self._has_begun, self._has_ended = True, type(answer) is EndOfStream
@@ -79,14 +85,14 @@ class InlineRunner:
             return FatalError(answer.failure.error)
         return None if isinstance(answer, Ready) else answer
 
-    def settled_states(self) -> list[Any]:
-        return [(self._with_held_generators(generators.capture), None)] if self._held.found else []
+    def settled_workers(self) -> list[SavedWorker]:
+        return []
 
-    def resume(self, rngs: list[RngState | None], histories: list[StreamHistory], next_worker: int) -> None:
+    def resume(self, workers: list[SavedWorker], next_worker: int) -> None:
         """The global generators are the trainer's, and the iterator has restored them."""
-        self._held.inherited = rngs[0][HELD] if rngs[0] else ()
+        self._held.inherited = workers[0].rng[HELD] if workers[0].rng else ()
         self._held.write(self._held.inherited)
-        self._position.load(None, histories[0])
+        self._position.load(SavedWorker(history=workers[0].history))
 
     def follow_trainers_draws(self, states: dict[int, RngState]) -> None:
         self._fetcher.follow_trainers_draws(states)

@@ -19,7 +19,7 @@ from .._core.answers import Batch, BatchError
 from .._core.batch_rules import RULES, Ruling
 from .._core.budget import Budget
 from .._core.errors import CheckFailed, LoaderError
-from .._core.jobs import Job, Purpose
+from .._core.jobs import Job, Purpose, Seeds
 from .._core.options import error_classes, read_options
 from .._core.pickled_error import PickledError
 from .._core.tasks import Fatal, Task
@@ -31,16 +31,22 @@ from .._observe.loader_state import LoaderState
 from .._observe.reporter import Reporter
 from .._observe.summary import summary_of
 from .._platform import generators, torch_internals
+from .._platform.held_generators import HeldGenerators
 from .._ranks.peers import peers_for
 from .._sources.choice import source_for
 from .._sources.spec import LoaderSpec
 from .choice import make_runner
 from .pinning import Pinner, Pinning
 from .runner import Runner
+from .seeding import SampleSeeding
 
 _POLL = 0.25
 _REPEATS_WITH_NO_LENGTH = 100
 END: Any = object()
+_STREAMS_SEEDING = (
+    'seeding="sample" needs a map-style dataset. This one is a stream, so it keeps torch\'s seeding, and its batches '
+    "depend on num_workers."
+)
 
 
 class Settings(Protocol):
@@ -67,6 +73,7 @@ class LoaderIterator(torch_internals.BaseIterator):
 
     _keeps_epoch_position = False
     _epoch_log: EpochLog | None = None
+    _first_epoch = 0  # the number, in jobs, of the first epoch that new workers load
 
     def __init__(self, loader: Any, settings: Settings) -> None:
         self._settings = settings
@@ -92,7 +99,7 @@ class LoaderIterator(torch_internals.BaseIterator):
 
     def _set_up(self, loader: Any, settings: Settings) -> None:
         options = read_options(settings)
-        super().__init__(loader)
+        self._set_up_base(loader)
         if self._num_workers == 0 and self._timeout != 0:
             raise AssertionError("timeout needs num_workers > 0, as in torch")
         self._in_order = getattr(loader, "in_order", True)
@@ -120,18 +127,35 @@ class LoaderIterator(torch_internals.BaseIterator):
         self._deadline = math.inf
         if self._num_workers == 0:
             torch_internals.shard_inline(self)
-            self._begin_epoch(loader)
-        else:
-            self._reset(loader, first_iter=True)
+        self._start_sampler(loader, is_first=True)
+        self._begin_epoch(loader)
+
+    def _set_up_base(self, loader: Any) -> None:
+        """This starts the sampler, and draws the base seed."""
+        super().__init__(loader)
+
+    def _start_sampler(self, loader: Any, is_first: bool) -> None:
+        """torch starts it a second time if there are workers, and draws no seed for persistent ones' later epochs.
+
+        With `seeding="sample"` every epoch starts it once and draws one seed.
+        """
+        if not is_first or (self._num_workers and not self._seeds_samples):
+            super()._reset(loader, is_first)
+        if not is_first and self._seeds_samples:
+            self._base_seed = torch_internals.draw_seed(loader.generator)
+
+    @property
+    def _seeds_samples(self) -> bool:
+        return self._spec.options.seeding == "sample" and source_for(self._spec).has_keys
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        if not first_iter:
-            self._summarise()
-            if self._epoch_log is not None:
-                self._epoch_log.end("left")
-            self._follow_options(loader)
-        with contextlib.nullcontext() if first_iter else self._among_peers():
-            super()._reset(loader, first_iter)
+        """torch calls this for each later epoch of persistent workers."""
+        self._summarise()
+        if self._epoch_log is not None:
+            self._epoch_log.end("left")
+        self._follow_options(loader)
+        with self._among_peers():
+            self._start_sampler(loader, is_first=False)
             self._begin_epoch(loader)
 
     def _follow_options(self, loader: Any) -> None:
@@ -150,6 +174,9 @@ class LoaderIterator(torch_internals.BaseIterator):
 
     def _prepare_epoch(self, loader: Any) -> None:
         spec = self._spec
+        self._seeding = SampleSeeding(int(self._base_seed), self._index_sampler) if self._seeds_samples else None
+        if self._seeding is not None and self._runner is None:
+            spec.twin_generators = HeldGenerators(spec.roots).twins()
         self._tasks: deque[Task] = deque()  # submitted, in order
         self._drawn: deque[Task] = deque()  # drawn early, in a search for substitutes
         self._empty_draws = 0  # torch asks a sampler that has ended again, once for each batch
@@ -182,22 +209,24 @@ class LoaderIterator(torch_internals.BaseIterator):
             self._reporter,
             self._runner is None,
         )
+        if spec.options.seeding == "sample" and self._seeding is None and self._reporter.is_first("stream's seeding"):
+            self._reporter.report("notice", _STREAMS_SEEDING)
         if self._runner is None:
             self._pinner = Pinner(self._pin_memory_device, spec.options.recovery_timeout) if self._pin_memory else None
             self._runner = make_runner(loader, self._source, self._loader_state, self._reporter, self._pinner)
-            self._epoch = 0
+            self._epoch = self._first_epoch
         else:
             self._epoch += 1
         runner = self._runner
         try:
-            runner.begin_epoch()
+            runner.begin_epoch(self._epoch)
             self._start_loading(runner)
         except BaseException:
             self._stop()
             raise
 
     def _start_loading(self, runner: Runner) -> None:
-        self._top_up(runner, runner.window)
+        self._top_up(runner, runner.window or int(self._seeding is not None))
         runner.await_workers(self._timeout or math.inf)
 
     def __next__(self) -> Any:
@@ -374,26 +403,36 @@ class LoaderIterator(torch_internals.BaseIterator):
         runner.dispatch()
 
     def _draw(self) -> bool:
+        task = self._next_task()
+        if task is None:
+            self._empty_draws += 1
+            return False
+        self._judge.prepare(task)
+        self._drawn.append(task)
+        return True
+
+    def _next_task(self) -> Task | None:
+        """For the sampler's next keys. None at its end."""
+        size, seeding = self._size, self._seeding
         try:
-            given = next(self._sampler_iter, END)
+            given = next(self._sampler_iter, END) if seeding is None else seeding.next_from(self._sampler_iter, END)
             if given is END:
-                self._empty_draws += 1
-                return False
-            if self._size.batches_drawn:
-                task = self._make_task(given)
+                return None
+            seeds = None if seeding is None else seeding.seeds_after(size.keys_drawn)
+            if size.batches_drawn:
+                task = self._make_task(given, seeds)
             else:
-                task = self._make_task(given, is_first_batch=not self._loader_state.has_loaded, changes=self._changes)
+                is_first_batch = not self._loader_state.has_loaded
+                task = self._make_task(given, seeds, is_first_batch=is_first_batch, changes=self._changes)
         except Exception as error:  # raised in its turn, after the batches before it
             task = Task(Job(-1), [], [], self._budget)
             task.answer = BatchError(PickledError(error))
         else:
-            self._size.batches_drawn += 1
-            self._size.keys_drawn += len(task.keys)
-            self._judge.prepare(task)
-        self._drawn.append(task)
-        return True
+            size.batches_drawn += 1
+            size.keys_drawn += len(task.keys)
+        return task
 
-    def _make_task(self, given: Any, **job: Any) -> Task:
+    def _make_task(self, given: Any, seeds: Seeds | None, **job: Any) -> Task:
         if not self._spec.batched and job.get("purpose", 0) < Purpose.TRIAL:
             keys = [given.copy() if type(given) is list else given]  # a sampler may fill one list again
             given = keys[0]
@@ -403,7 +442,7 @@ class LoaderIterator(torch_internals.BaseIterator):
                 given = keys
         seed = getattr(self, "_shared_seed", None)
         return Task(
-            Job(next(self._serials), self._epoch, seed, has_loaded=self._loader_state.has_loaded, **job),
+            Job(next(self._serials), self._epoch, seed, self._loader_state.has_loaded, seeds, **job),
             given,
             keys,
             self._budget,
@@ -415,7 +454,8 @@ class LoaderIterator(torch_internals.BaseIterator):
         side_job = task.side_jobs.get(label)  # there already if `timeout` cut the wait short
         if side_job is None:
             is_one_key = not self._spec.batched and job.get("purpose", 0) < Purpose.TRIAL
-            side_job = self._make_task(keys[0] if is_one_key else keys, side_seed=self._judge.side_job_seed, **job)
+            given = keys[0] if is_one_key else keys
+            side_job = self._make_task(given, task.job.seeds, side_seed=self._judge.side_job_seed, **job)
             side_job.worker = task.worker
             self._runner.submit(side_job)
             task.side_jobs[label] = side_job

@@ -7,6 +7,7 @@ needed to go on, so any process, or all of them, can be replaced at any moment.
 from __future__ import annotations
 
 import contextlib
+import copy
 import time
 import weakref
 from typing import Any, Callable, NamedTuple, Sequence
@@ -20,7 +21,7 @@ from .._core.hangs import FIRST_ITEM_WAIT, FIRST_REPORT
 from .._core.jobs import Job, Notice
 from .._core.pickled_error import PickledError
 from .._core.rng_state import RngState
-from .._core.stream_history import StreamHistory
+from .._core.saved_worker import SavedWorker
 from .._core.tasks import Fatal, Task, first_finished
 from .._core.text import duration
 from .._core.worker_state import Event, State
@@ -66,6 +67,7 @@ class Pool:
         in_order: bool,
     ) -> None:
         self.window = window
+        self.keeps_positions = platform.keeps_positions
         self._platform = platform
         self._loader_state = loader_state
         self._reporter = reporter
@@ -89,10 +91,10 @@ class Pool:
 
     # Tasks
 
-    def begin_epoch(self) -> None:
+    def begin_epoch(self, epoch: int) -> None:
         """Tasks left over from the last epoch are still done, as in torch, since they move the workers' generators."""
         self._turns.begin_epoch()
-        self._actions.epoch += 1
+        self._actions.epoch = epoch
         for slot in self._slots:
             slot.position.begin_epoch()
 
@@ -154,7 +156,7 @@ class Pool:
         if process.link.is_setting_up:  # start-up time doesn't count against the dataset
             process.asked_at = time.monotonic()
         waited = time.monotonic() - process.asked_at
-        if waited > max(FIRST_ITEM_WAIT, 3 * slot.position.history.first_item_seconds):
+        if waited > max(FIRST_ITEM_WAIT, 3 * slot.position.saved.history.first_item_seconds):
             self._actions.feed(slot, Event.SLOW_TO_RESTORE, waited)
 
     def await_workers(self, seconds: float) -> None:
@@ -193,20 +195,18 @@ class Pool:
 
     # Saved states
 
-    def settled_states(self) -> list[tuple[RngState | None, Any]]:
+    def settled_workers(self) -> list[SavedWorker]:
         if not self._platform.keeps_positions:
             return []
         while any(slot.pending for slot in self._slots) and self._fatal is None:
             with contextlib.suppress(Fatal):  # next() raises it
                 self.wait((), 0.25)
-        return [(slot.position.rng, slot.position.history.later_counts) for slot in self._slots]
+        return [copy.deepcopy(slot.position.saved) for slot in self._slots]
 
-    def resume(self, rngs: list[RngState | None], histories: list[StreamHistory], next_worker: int) -> None:
-        if not self._platform.keeps_positions:
-            raise LoaderError("resuming in mid-epoch needs supervised workers, or num_workers=0")
+    def resume(self, workers: list[SavedWorker], next_worker: int) -> None:
         self._turns.begin_epoch(next_worker)
-        for slot, rng, history in zip(self._slots, rngs, histories):
-            slot.position.load(rng, history)
+        for slot, saved in zip(self._slots, workers):
+            slot.position.load(saved)
 
     def follow_trainers_draws(self, states: dict[int, RngState]) -> None:
         states.clear()  # workers have generators of their own

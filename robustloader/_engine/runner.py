@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol, Sequence
+from typing import Protocol, Sequence
 
 from .._core.rng_state import RngState
-from .._core.stream_history import StreamHistory
+from .._core.saved_worker import SavedWorker
 from .._core.tasks import Task
 
 
 class Runner(Protocol):
     window: int  # how many tasks to keep under way
+    keeps_positions: bool  # it can `resume`
 
-    def begin_epoch(self) -> None: ...
+    def begin_epoch(self, epoch: int) -> None:
+        """`epoch` is the number that its jobs will have."""
 
     def submit(self, task: Task) -> bool:
         """Accept the task, without I/O. False if every stream has ended."""
@@ -28,10 +30,10 @@ class Runner(Protocol):
 
     def end_epoch(self) -> None: ...
 
-    def settled_states(self) -> list[tuple[RngState | None, Any]]:
-        """Each worker's RNG state and its dataset's epoch counters, once the last epoch's tasks are done."""
+    def settled_workers(self) -> list[SavedWorker]:
+        """Where each worker is once the last epoch's tasks are done. Empty if that isn't known."""
 
-    def resume(self, rngs: list[RngState | None], histories: list[StreamHistory], next_worker: int) -> None:
+    def resume(self, workers: list[SavedWorker], next_worker: int) -> None:
         """Before any task: go on from a saved state."""
 
     def follow_trainers_draws(self, states: dict[int, RngState]) -> None:

@@ -86,7 +86,7 @@ class WorkerSlot:
         assert process is not None and task.job.serial == result.serial
         if isinstance(answer, Batch):
             answer = _unpacked(answer, process.link, pinner)
-        task.rng, task.progress = result.rng, result.progress
+        task.rng, task.progress, task.dataset_state = result.rng, result.progress, result.dataset_state
         task.answer = answer
         process.jobs -= 1
         self.drop_finished()

@@ -29,10 +29,12 @@ def wrap(loader: Any, **options: Any) -> Any:
     kind = vars(type(loader)).get("_wraps", type(loader))
     if not can_protect(loader, by_patch=False):
         return loader
-    state = {**vars(loader), "_iterator": None}
+    state: dict[str, Any] = {**vars(loader), "_iterator": None}
     # These attributes belong to the original loader alone.
-    for name in ("_live_iterators", "_epoch_position", "__pl_saved_args", "__pl_saved_kwargs"):
+    for name in ("_live_iterators", "__pl_saved_args", "__pl_saved_kwargs"):
         state.pop(name, None)
+    if "_state_keeper" in state:
+        state["_state_keeper"] = state["_state_keeper"].without_position()
     own = () if isinstance(loader, DataLoader) else [name for name in OPTION_NAMES if hasattr(loader, name)]
     twin = _blank(kind, protection, frozenset(own) | getattr(loader, "_foreign_names", frozenset()))
     vars(twin).update(state)

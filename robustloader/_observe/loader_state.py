@@ -7,7 +7,7 @@ import contextlib
 import operator
 import os
 from array import array
-from collections import Counter
+from collections import Counter, deque
 from typing import Any, Iterable, Sequence
 
 from .._core.checks import EpochRecord
@@ -18,6 +18,7 @@ from .event_log import EventLog
 from .process_stats import ProcessStats
 
 _MOST_SUBSTITUTIONS = 1 << 20
+_LEAST_BATCHES_KEPT, _MOST_BATCHES_KEPT, _MOST_KEYS_KEPT = 16, 1024, 1 << 16
 
 
 class Substitutions:
@@ -45,6 +46,30 @@ class Substitutions:
         return self._positions[start:end].tolist()
 
 
+class RecentKeys:
+    """The keys of this epoch's latest batches."""
+
+    def __init__(self) -> None:
+        self._batches: deque[Sequence[Any]] = deque()
+        self._end = self._keys = 0
+
+    def add(self, batch: int, keys: Sequence[Any]) -> None:
+        batches = self._batches
+        batches.append(keys)
+        self._end, self._keys = batch + 1, self._keys + len(keys)
+        if len(batches) > _LEAST_BATCHES_KEPT and (len(batches) > _MOST_BATCHES_KEPT or self._keys > _MOST_KEYS_KEPT):
+            self._keys -= len(batches.popleft())
+
+    def of(self, batch: int) -> list[Any]:
+        back = batch - self._end if (batch := operator.index(batch)) >= 0 else batch
+        if not self._batches:
+            raise IndexError("no keys are on record: this epoch has had no batch yet, or the dataset is a stream")
+        if not -len(self._batches) <= back < 0:
+            first = self._end - len(self._batches)
+            raise IndexError(f"keys are on record for batches {first} to {self._end - 1} of this epoch, not {batch}")
+        return list(self._batches[back])
+
+
 class LoaderState:
     event_log: EventLog | None = None
     recalls_saved_quarantine = True
@@ -55,6 +80,7 @@ class LoaderState:
             self.working_folder = os.getcwd()
         self.quarantine = QuarantineList()
         self.substitutions = Substitutions()
+        self.recent_keys = RecentKeys()
         self.processes = ProcessStats()
         self.epochs = self.batches = self.substituted = self.skipped = self.retried = 0
         self.samples = self.redrawn = 0
@@ -83,6 +109,7 @@ class LoaderState:
             "first_good": (),
             "latest_good": (),
             "good_batch": (),
+            "recent_keys": RecentKeys(),
             "event_log": None,
             "recent_epochs": [],
         }

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import hashlib
 import random
 import struct
 import sys
@@ -21,6 +22,7 @@ import torch
 _PYTHON_LAYOUT = struct.Struct("i624I")  # position, then words
 _NUMPY_LAYOUT = struct.Struct("624Ii")  # words, then position
 _GAUSSIAN_LAYOUT = struct.Struct("id")  # whether one is cached, and its value
+_LOW_128_BITS = (1 << 128) - 1
 _RandomState: Any = np.random.RandomState
 _Generator: Any = np.random.Generator
 
@@ -120,7 +122,11 @@ def _spell_out_legacy(state: Any) -> Any:
 
 
 def _reseed_legacy(generator: Any, seed: int) -> None:
-    _RandomState.set_state(generator, _RandomState(type(generator._bit_generator)(seed)).get_state(legacy=False))
+    source = type(generator._bit_generator)
+    if source is np.random.MT19937:
+        _RandomState.seed(generator, seed & 0xFFFFFFFF)
+    else:
+        _RandomState.set_state(generator, _RandomState(source(seed)).get_state(legacy=False))
 
 
 # numpy.random.Generator
@@ -135,7 +141,13 @@ def _set_numpy(generator: Any, state: Any) -> None:
 
 
 def _reseed_numpy(generator: Any, seed: int) -> None:
-    _set_numpy(generator, type(generator.bit_generator)(seed).state)
+    source = type(generator.bit_generator)
+    if source is np.random.PCG64:  # the default. Making a new one takes five times as long.
+        bits = int.from_bytes(hashlib.blake2s(seed.to_bytes(16, "little")).digest(), "little")
+        inner = {"state": bits >> 128, "inc": bits & _LOW_128_BITS | 1}
+        generator.bit_generator.state = {"bit_generator": "PCG64", "state": inner, "has_uint32": 0, "uinteger": 0}
+    else:
+        _set_numpy(generator, source(seed).state)
 
 
 # torch.Generator

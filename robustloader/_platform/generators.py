@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 import threading
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -15,8 +15,8 @@ from .generator_states import KINDS, bytes_of
 from .held_generators import GLOBAL_GENERATORS, HeldGenerators
 
 _SAMPLES_WITH_ALL_TRACKED = 16  # before it is known which generators the dataset uses
-_GLOBAL_KINDS = (KINDS["random"], KINDS["numpy legacy"], KINDS["torch"])
-_read_python, _read_numpy = (kind.make_reader(each) for kind, each in zip(_GLOBAL_KINDS[:2], GLOBAL_GENERATORS))
+GLOBALS = tuple(zip((KINDS["random"], KINDS["numpy legacy"], KINDS["torch"]), GLOBAL_GENERATORS))
+_read_python, _read_numpy = (kind.make_reader(each) for kind, each in GLOBALS[:2])
 _torch_state = torch.default_generator.get_state
 _NONE_TRACKED, _ALL_TRACKED = (False,) * 4, (True,) * 4
 
@@ -36,14 +36,20 @@ def capture() -> RngState:
 
 
 def restore(state: RngState) -> None:
-    for kind, generator, part in zip(_GLOBAL_KINDS, GLOBAL_GENERATORS, state):
-        kind.set_state(generator, kind.spell_out(part))
+    restore_globals(state, range(len(GLOBALS)))
     current.held.write(state[HELD])
+
+
+def restore_globals(state: RngState, numbers: Iterable[int]) -> None:
+    """Restore the generators that have these places in `GLOBALS`."""
+    for number in numbers:
+        kind, generator = GLOBALS[number]
+        kind.set_state(generator, kind.spell_out(state[number]))
 
 
 def spell_out(state: RngState) -> list[Any]:
     """The three global states in their libraries' own formats, which are portable between machines."""
-    return [kind.spell_out(part) for kind, part in zip(_GLOBAL_KINDS, state)]
+    return [kind.spell_out(part) for (kind, _), part in zip(GLOBALS, state)]
 
 
 def seed(*entropy: int, held_too: bool = True) -> None:

@@ -36,7 +36,8 @@ class _Held:
         self.generator, self.kind = generator, kind
         self._read = KINDS[kind].make_reader(generator)
 
-    def read(self) -> tuple[str, str, Any]:
+    def follow(self) -> None:
+        """Take up the generator that is in this place now."""
         if self._holder is not None:
             try:
                 there = self._holder[self._key]
@@ -44,6 +45,9 @@ class _Held:
                 there = None
             if there is not self.generator and (kind := _kind_if_held(there)) is not None:
                 self._adopt(there, kind)
+
+    def read(self) -> tuple[str, str, Any]:
+        self.follow()
         return self.path, self.kind, self._read()
 
 
@@ -55,9 +59,17 @@ class HeldGenerators:
         self.inherited: HeldStates = ()
         self.find()
 
-    def find(self) -> None:
+    def find(self) -> bool:
+        """Returns whether any is new."""
+        known = {held.path for held in self.found}
         found = [_Held(member, kind) for member in members(self._roots) if (kind := _kind_if_held(member.value))]
         self.found = found[:_MOST_GENERATORS]
+        return any(held.path not in known for held in self.found)
+
+    def twins(self) -> dict[str, str]:
+        """For each generator, the first that has the same state. One may be for an image and the other for its mask."""
+        states = self.read()
+        return {path: next(first for first, *its in states if its == same) for path, *same in states}
 
     def read(self) -> HeldStates:
         return tuple([held.read() for held in self.found])

@@ -105,6 +105,24 @@ def become_worker(dataset: Any, worker: int, workers: int, base_seed: int, share
     )
 
 
+def draw_seed(generator: Any) -> int:
+    """Moves the generator, or the global one, as far as torch's own draw of the workers' seed does."""
+    return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
+
+
+class WithoutDraws:
+    """A loader from which `BaseIterator.__init__` can read its settings, and start no sampler and move no generator."""
+
+    _index_sampler = ()
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self.generator = torch.Generator(torch.empty(()).device)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+
 def seed_generators(base_seed: int, worker: int) -> None:
     random.seed(base_seed + worker)
     with _without_stacks():

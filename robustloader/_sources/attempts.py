@@ -147,7 +147,11 @@ class Loaded(NamedTuple):
     is_good: bool
     sample: Any = None
     failure: Failure | None = None  # why the sample is bad, or the failure that was cured
-    redrawn: bool = False  # cured by a new draw, not by a retry
+    new_draw: RngState | None = None  # the generators before the draw that cured it, if a retry didn't
+
+    @property
+    def redrawn(self) -> bool:
+        return self.new_draw is not None
 
 
 class Attempts:
@@ -234,8 +238,7 @@ class Attempts:
                 break
             sample, error = self._try(load, key, position)
             if error is None:
-                self.note_cure_by_draw(failure)
-                return Loaded(True, sample, failure, redrawn=True)
+                return self._confirm_cure(load, key, position, start, Loaded(True, sample, failure, now))
             before, now = now, generators.capture()
         generators.restore(after)
         if (
@@ -249,6 +252,19 @@ class Attempts:
         if not known_bad and (failure.line in self._convicted_with or len(self._convicted_with) < _MESSAGES_KEPT):
             self._convicted_with[failure.line] += 1
         return Loaded(False, None, failure)
+
+    def _confirm_cure(self, load: Load, key: Any, position: int, start: RngState, cured: Loaded) -> Loaded:
+        """A new draw has passed, but after a storage error that may only be because the storage is back."""
+        assert cured.failure is not None
+        if is_storage(cured.failure) and not self.is_often_unlucky(cured.failure):
+            after = generators.capture()
+            generators.restore(start)
+            sample, error = self._try(load, key, position)
+            if error is None:
+                return Loaded(True, sample, cured.failure)
+            generators.restore(after)
+        self.note_cure_by_draw(cured.failure)
+        return cured
 
     def _try(self, load: Load, key: Any, position: int) -> tuple[Any, BaseException | None]:
         self._heartbeat.beat(Phase.LOADING, position)

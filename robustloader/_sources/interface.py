@@ -21,7 +21,8 @@ from .._core.budget import Budget
 from .._core.faults import Death, Failure
 from .._core.jobs import Job
 from .._core.rng_state import RngState
-from .._core.stream_history import BadKey, StreamHistory
+from .._core.saved_worker import SavedWorker
+from .._core.stream_history import BadKey
 from .._core.tasks import Task
 from .._observe.loader_state import LoaderState
 from .._observe.reporter import Reporter
@@ -45,6 +46,13 @@ class Fetcher(ABC):
     def take_progress(self) -> StreamProgress | None:
         """How far the last job moved the dataset, if it has a position."""
         return None
+
+    def take_state(self) -> bytes | None:
+        """The dataset's state after the last job, if it has one that its progress doesn't cover."""
+        return None
+
+    def inherit_state(self, state: bytes | None) -> None:  # noqa: B027
+        """In a new process, before any job: what `take_state` last gave."""
 
     def follow_trainers_draws(self, states: dict[int, RngState]) -> None:  # noqa: B027
         """With no workers: keep in `states`, by position, where the trainer left the generators that both use."""
@@ -80,27 +88,25 @@ class WorkerPosition(ABC):
         self._worker = worker
         self._loader_state = loader_state
         self._reporter = reporter
-        self.rng: RngState | None = None
-        self.history = StreamHistory()  # stays empty unless jobs come back with progress
+        self.saved = SavedWorker()
 
     def begin_epoch(self) -> None:  # noqa: B027
         """With persistent workers, this comes once for each epoch."""
 
     def advance(self, task: Task) -> None:
         """Move past a finished task. Safe to repeat."""
-        self.rng = task.rng or self.rng
+        self.saved.advance(task)
 
-    def load(self, rng: RngState | None, history: StreamHistory) -> None:
-        """From a saved state."""
-        self.rng, self.history = rng, history
+    def load(self, saved: SavedWorker) -> None:
+        self.saved = saved
 
     def interrupt(self, cause: Failure) -> None:  # noqa: B027
         """The process has ended, and has taken with it whatever it had not sent."""
 
     def restore(self, send: Callable[[object], None], next_job: tuple[Job, Any] | None) -> Restoration:
         """Take a new process to this position. `next_job` has the job's encoded keys too."""
-        if self.rng is not None:
-            send(Resume(self.rng))
+        if self.saved.rng is not None or self.saved.dataset_state is not None:
+            send(Resume(self.saved.rng, self.saved.dataset_state))
         return Restoration.DONE
 
     def bad_keys(self) -> Sequence[BadKey]:
@@ -130,6 +136,7 @@ class WorkerPosition(ABC):
 class Source(ABC):
     may_wait_for_data: bool  # so `sample_timeout="auto"` never takes a wait for a hang
     workers_hold_data: bool  # a worker may have the only copy of its items, so it isn't recycled unless asked
+    has_keys: bool  # the sampler's keys mean something. torch gives a stream one that yields None for ever.
 
     def __init__(self, spec: LoaderSpec) -> None:
         self.spec = spec
@@ -152,7 +159,3 @@ class Source(ABC):
 
     @abstractmethod
     def batches_in_epoch(self, sampler: Any) -> int | None: ...
-
-    @abstractmethod
-    def resume_sampler(self, draw_again: Callable[[], list[list[Any]]]) -> list[list[Any]]:
-        """For a saved state: call `draw_again` if the sampler's keys mean anything, and return what it does."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch.utils.data import BatchSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
 
 from .._core.budget import length_of
 
@@ -15,6 +15,15 @@ def is_unshuffled(sampler: Any) -> bool:
             return True
         sampler = getattr(sampler, "sampler", None)
     return False
+
+
+def distributed_sampler_of(sampler: Any) -> Any:
+    """torch's `DistributedSampler`, if it is this sampler or the one that this batches. Otherwise None."""
+    for each in (sampler, getattr(sampler, "sampler", None)):
+        # A subclass may skip its `__init__`.
+        if isinstance(each, DistributedSampler) and hasattr(each, "rank") and hasattr(each, "num_replicas"):
+            return each
+    return None
 
 
 class EpochSize:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, Callable
+from dataclasses import dataclass, field
+from typing import Any, Callable, Mapping
 
 from .._core.options import Options
 from .._platform import torch_internals
@@ -26,6 +26,7 @@ class LoaderSpec:
     shared_seed: int | None
     resumable: bool = False  # the loader can save its state
     raise_on: tuple[type[BaseException], ...] = ()
+    twin_generators: Mapping[str, str] = field(default_factory=dict)  # see `HeldGenerators.twins`
     worker: int = 0
 
     @property

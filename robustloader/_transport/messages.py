@@ -75,9 +75,10 @@ class Stalled(NamedTuple):
 
 
 class Resume(NamedTuple):
-    """A replacement worker's first message: its predecessor's RNG state."""
+    """A replacement worker's first message: its predecessor's RNG state and dataset's state, where there are any."""
 
-    rng: RngState
+    rng: RngState | None
+    dataset_state: bytes | None
 
 
 class FindPosition(NamedTuple):
@@ -120,6 +121,7 @@ class Result(NamedTuple):
     answer: Answer
     rng: RngState | None = None  # the worker's generators afterwards, if the job moved them
     progress: StreamProgress | None = None
+    dataset_state: bytes | None = None
 
     def flatten(self, changes: tuple[Any, ...]) -> tuple[Any, ...]:
         """As a tuple, with the changes to the worker's arena.
@@ -128,12 +130,13 @@ class Result(NamedTuple):
         """
         answer, progress = self.answer, self.progress and tuple(self.progress)
         content, other = (answer.content, None) if type(answer) is Batch else (None, answer)
-        return (self.serial, content, other, self.rng, progress, tuple(changes))
+        return (self.serial, content, other, self.rng, progress, self.dataset_state, tuple(changes))
 
     @staticmethod
     def rebuild(flat: tuple[Any, ...]) -> tuple[Result, tuple[Any, ...]]:
-        serial, content, other, rng, progress, changes = flat
-        return Result(serial, other or Batch(content), rng, progress and StreamProgress(*progress)), changes
+        serial, content, other, rng, progress, dataset_state, changes = flat
+        progress = progress and StreamProgress(*progress)
+        return Result(serial, other or Batch(content), rng, progress, dataset_state), changes
 
 
 class Unstartable(NamedTuple):

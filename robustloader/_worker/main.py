@@ -155,7 +155,8 @@ class _Loop:
             generators.restore(message.rng)
             self._rng = message.rng
         if isinstance(message, Resume):
-            generators.current.held.inherited = message.rng[HELD]
+            generators.current.held.inherited = message.rng[HELD] if message.rng else ()
+            self._fetcher.inherit_state(message.dataset_state)
             return True
         if isinstance(message, FindPosition):
             self._begin(message.job)
@@ -199,13 +200,13 @@ class _Loop:
                 self._heap.expect(self._arena.copied)
         if self._checks.has_work:
             self._checks.after_batch()
-        state, moved_to = generators.capture(), None
-        if state != self._rng:
+        moved_to = None
+        if job.seeds is None and (state := generators.capture()) != self._rng:
             moved_to = self._rng = state
         if self._memory_budget is not None and (error := self._memory_budget.after_batch()) is not None:
             answer = FatalError(PickledError(error))
         self._row[BATCHES] += 1
-        return Result(job.serial, answer, moved_to, self._fetcher.take_progress())
+        return Result(job.serial, answer, moved_to, self._fetcher.take_progress(), self._fetcher.take_state())
 
     def _make_room(self) -> None:
         row = self._row

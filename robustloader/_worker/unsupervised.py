@@ -54,5 +54,5 @@ def serve(spec: LoaderSpec, worker: int, jobs: Any, results: Any) -> None:
                 job, keys, known_good = message
                 job = job._replace(**pickle.loads(known_good)) if known_good else job
                 answer = fetch_unsupervised(fetcher, heartbeat, job, pickle.loads(keys), spec.options.recovery_timeout)
-                results.put(Result(job.serial, answer, None, fetcher.take_progress()))
+                results.put(Result(job.serial, answer, None, fetcher.take_progress(), fetcher.take_state()))
     results.cancel_join_thread()

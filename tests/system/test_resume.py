@@ -187,9 +187,9 @@ def test_a_state_that_does_not_fit_is_refused():
     for other, changed, difference in [
         (StatefulDataLoader(Samples(39), batch_size=4), {}, "dataset length was 40 and is 39"),
         (StatefulDataLoader(Samples(40), batch_size=5), {}, "batch_size was 4 and is 5"),
-        (StatefulDataLoader(Samples(40), batch_size=4, num_workers=1), {}, "num_workers was 0 and is 1"),
+        (StatefulDataLoader(Samples(40), batch_size=4, drop_last=True), {}, "drop_last was False and is True"),
         (StatefulDataLoader(Generated(list), batch_size=4), {}, "was map-style and is stream"),
-        (loader, {"version": 2}, "format version 2.*up to 1"),
+        (loader, {"version": 3}, "format version 3.*up to 2"),
         (loader, {"format": None}, "not the state of"),
     ]:
         with pytest.raises(ValueError, match=difference):

@@ -166,6 +166,21 @@ def test_a_broken_loader_is_caught(mangle, promise, words):
     assert any(breach.promise == promise and words in breach.text for breach in breaches), breaches
 
 
+def test_with_seeded_samples_a_good_one_that_changes_after_a_bad_one_is_caught():
+    class Shifting(DataLoader):
+        """As under torch's seeding, a bad sample moves the numbers of those that follow it."""
+
+        def __iter__(self):
+            for batch in super().__iter__():
+                batch[3][-1] += bool(self.health.quarantine)
+                yield batch
+
+    plan = round_of_one(0, Kind.RAISES, False)._replace(seeding="sample")
+    assert not rounds.play(plan, workload.builtin(), DataLoader)[1]
+    breaches = rounds.play(plan, workload.builtin(), Shifting)[1]
+    assert any(breach.promise == 3 and "the good samples" in breach.text for breach in breaches), breaches
+
+
 def test_a_broken_promise_is_exit_status_1(monkeypatch):
     monkeypatch.setattr(harness, "DataLoader", broken(drops))
     done = command("stress", "--seed", 1, "--round", 0)

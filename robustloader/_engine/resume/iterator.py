@@ -2,130 +2,209 @@
 
 from __future__ import annotations
 
-import types
-import weakref
 from dataclasses import replace
-from typing import Any
+from typing import Any, Iterator
 
+from ..._core.errors import LoaderError
+from ..._core.rng_state import HELD, RngState
+from ..._core.saved_worker import SavedWorker
 from ..._core.tasks import Task
 from ..._platform import generators, torch_internals
-from ..._sources.fingerprint import fingerprint
-from ..iterator import END, LoaderIterator, Settings
+from ..iterator import LoaderIterator, Settings
 from ..runner import Runner
-from .epoch_position import EpochPosition, load_histories
-from .plain import plain_rng, rng_from
-from .samplers import generator_states, sampler_state, set_generator_states, set_sampler_state
+from ..seeding import SampleSeeding
+from . import order_generators
+from .epoch_position import EpochPosition
+from .keeper import Loaded, StateKeeper
+from .plain import plain_rng
+from .replay import SamplerReplay
+from .saved_workers import load_workers
+from .sharing import share_of
+
+_BEFORE_ITER = ("sampler", "rng_before_iter")
 
 
 class ResumableIterator(LoaderIterator):
     _keeps_epoch_position = True
 
-    def __init__(self, loader: Any, settings: Settings, saved: dict[str, Any] | None) -> None:
-        self._saved = saved
-        self._loader = weakref.ref(loader)
-        self._rng_at_entry = generators.capture()
-        self._note_sampler(loader)
+    def __init__(self, loader: Any, settings: Settings, keeper: StateKeeper) -> None:
+        self._keeper = keeper
+        self._loaded = keeper.loaded  # until the first epoch has begun
         super().__init__(loader, settings)
 
-    def _note_sampler(self, loader: Any) -> None:
-        self._before_iter = {"sampler": sampler_state(loader), "rng_before_iter": plain_rng(generators.capture())}
+    # Starting an epoch
 
-    def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        self._note_sampler(loader)
-        super()._reset(loader, first_iter)
+    def _set_up_base(self, loader: Any) -> None:
+        if self._loaded is not None and self._loaded.workers is not None:  # torch's draws for those are in the past
+            super()._set_up_base(torch_internals.WithoutDraws(loader))
+            self._index_sampler = loader._index_sampler
+        else:
+            before = self._note_sampler()
+            super()._set_up_base(loader)
+            self._keeper.globals_used |= order_generators.moved_since(before)
+
+    def _start_sampler(self, loader: Any, is_first: bool) -> None:
+        loaded = self._loaded
+        if loaded is not None and loaded.epoch is not None:
+            return
+        is_first &= loaded is None or loaded.workers is None
+        if not is_first or (self._num_workers and not self._seeds_samples):
+            before = self._note_sampler()
+            super()._start_sampler(loader, is_first)
+            self._keeper.globals_used |= order_generators.moved_since(before)
+
+    def _note_sampler(self) -> RngState:
+        rng = generators.capture()
+        self._before_iter = {"sampler": self._keeper.sampling.save(), "rng_before_iter": plain_rng(rng)}
+        return rng
 
     def _prepare_epoch(self, loader: Any) -> None:
-        saved, spec = self._saved, self._spec
-        if saved is not None:
-            self._loader_state.epochs = saved["number"] - 1
-            self._spec = spec = replace(spec, base_seed=saved["base_seed"], shared_seed=saved["shared_seed"])
-            self._before_iter = {name: saved[name] for name in self._before_iter}
-        is_first = self._runner is None
+        loaded, is_first = self._loaded, self._runner is None
+        share = share_of(self._index_sampler) if loaded is None else loaded.share(self._index_sampler)
+        if loaded is not None and loaded.workers is not None:
+            self._take_up(loaded, loaded.workers)
+        if is_first:
+            self._dataset_at_start = self._keeper.dataset.save()
         super()._prepare_epoch(loader)
-        shared_seed = spec.shared_seed if is_first else getattr(self, "_shared_seed", None)
-        seeds = {"number": self._judge.epoch, "base_seed": spec.base_seed, "shared_seed": shared_seed}
-        self._mark = loader._epoch_position = EpochPosition(spec.workers, {**self._before_iter, **seeds}, self._budget)
-        self._sampling = types.SimpleNamespace(_index_sampler=self._index_sampler, generator=loader.generator)
-        self._mark.generators_before_first = generator_states(self._sampling)
+        if self._seeding is not None and share is not None and share.skipped:
+            self._seeding = SampleSeeding(int(self._base_seed), self._index_sampler, share.skipped)
+        if self._seeding is None and not self._num_workers:
+            self._keeper.globals_used.update(order_generators.GLOBAL_NAMES)
+        spec = self._spec
+        at_start = {
+            **self._before_iter,
+            "number": self._judge.epoch,
+            "job_epoch": self._first_epoch if is_first else self._epoch + 1,
+            "base_seed": spec.base_seed,
+            "epoch_seed": int(self._base_seed),
+            "shared_seed": spec.shared_seed if is_first else getattr(self, "_shared_seed", None),
+            "dataset": self._dataset_at_start,
+            "share": share and list(share),
+            "in_order": self._in_order or not spec.workers,
+            "is_persistent": bool(self._persistent_workers),
+        }
+        self._position = self._keeper.position = EpochPosition(spec.workers, at_start, self._budget)
+        self._position.generators_before_first = self._keeper.sampling.generator_states()
+
+    def _take_up(self, loaded: Loaded, workers: dict[str, Any]) -> None:
+        """Take the saved seeds, and give the dataset the state that the saved workers started from."""
+        epoch, fit, dataset = loaded.epoch, loaded.fit, self._keeper.dataset
+        base_seed = workers["base_seed"]
+        if not fit.keeps_workers:  # or they would repeat earlier numbers, or another rank's
+            share = share_of(self._index_sampler)
+            place = (torch_internals.rank(), share.rank if share else 0, loaded.state["epochs"] or 0)
+            base_seed = generators.derive_seed(base_seed, *place, epoch["drawn"] if epoch else 0)
+        self._spec = replace(self._spec, base_seed=base_seed, shared_seed=getattr(self, "_shared_seed", None))
+        if fit.keeps_workers and self._num_workers:
+            self._first_epoch = workers["job_epoch"] + (epoch is None)
+        self._dataset_later = loaded.state["dataset"] if epoch is not None else dataset.save()
+        if epoch is not None:
+            self._loader_state.epochs = epoch["number"] - 1
+            self._base_seed, self._shared_seed = epoch["epoch_seed"], epoch["shared_seed"]
+            self._spec.shared_seed = epoch["shared_seed"]
+            self._before_iter = {name: epoch[name] for name in _BEFORE_ITER}
+        # A trainer that has loaded from a map-style dataset itself has no other copy of it.
+        is_stream = loaded.state["loader"]["dataset kind"] == "stream"
+        if is_stream or (self._num_workers and loaded.state["loader"]["num_workers"]):
+            dataset.put_back(workers["dataset"], fit.is_own)
+        else:
+            dataset.put_back(self._dataset_later, fit.is_own)
+        if is_stream and not self._num_workers:  # it will find its position itself
+            self._dataset_later = None
 
     def _start_loading(self, runner: Runner) -> None:
-        saved, mark = self._saved, self._mark
-        self._saved = None
-        if saved is None:
-            for worker, (rng, counts) in enumerate(runner.settled_states()):
-                mark.worker_rngs[worker], mark.histories[worker].later_counts = rng, counts
+        loaded, position = self._loaded, self._position
+        self._loaded, self._first_epoch = None, 0
+        if loaded is None or loaded.workers is None:
+            if loaded is not None and loaded.unmade_generators and not self._num_workers and self._seeding is None:
+                runner.resume([SavedWorker(RngState((*generators.capture()[:HELD], loaded.unmade_generators)))], 0)
+            position.workers = runner.settled_workers() or position.workers
         else:
-            mark.load(saved)
-            is_own = saved["rank"] == torch_internals.rank()
-            spares = self._source.resume_sampler(lambda: self._draw_again(saved, check=is_own))
-            self._judge.resume(mark.delivered, spares)
-            self._num_yielded = mark.delivered
-            # With workers, the trainer's RNG state is left alone, unless the sampler draws from it during the epoch.
-            shares_them = not self._num_workers or len(mark.rng_before_draw) > 1
-            generators.restore(rng_from(saved["rng"]) if shares_them and is_own else self._rng_at_entry)
-            runner.resume(mark.worker_rngs, load_histories(saved), mark.next_worker)
-        runner.follow_trainers_draws(mark.trainers_draws)
+            self._keeper.dataset.put_back(self._dataset_later, loaded.fit.is_own)  # the workers have their copies
+            if loaded.epoch is not None:
+                self._find_position(loaded, loaded.epoch)
+            if loaded.fit.keeps_workers and self._can_resume_workers(runner, loaded):
+                position.workers = load_workers(loaded.workers)
+                position.next_worker = loaded.epoch["next_worker"] if loaded.epoch else 0
+                runner.resume(load_workers(loaded.workers), position.next_worker)
+        runner.follow_trainers_draws(position.trainers_draws)
         super()._start_loading(runner)
 
-    def _draw_again(self, saved: dict[str, Any], check: bool) -> list[list[Any]]:
-        """Run the sampler up to where it was, loading nothing. Returns the latest good keys, for substitutes."""
-        mark, spares = self._mark, dict(self._mark.spares)
-        set_sampler_state(self._sampling, saved["sampler"])
-        generators.restore(rng_from(saved["rng_before_iter"]))
-        self._sampler_iter = iter(self._index_sampler)
-        set_generator_states(self._sampling, mark.generators_before_first)
-        found = {}
-        for index in range(mark.drawn):
-            if index in mark.rng_before_draw:
-                generators.restore(mark.rng_before_draw[index])
-            given = next(self._sampler_iter, END)
-            if given is END:
-                raise ValueError(
-                    f"the state is at batch {mark.drawn} of its epoch, and this sampler gives only {index}"
-                )
-            if index in saved["key_prints"] or index in spares:
-                found[index] = self._make_task(given)
-            if check and index in saved["key_prints"] and fingerprint(found[index].keys) != saved["key_prints"][index]:
-                raise ValueError(
-                    f"the sampler gives other keys for batch {index} than when the state was saved. It has changed, "
-                    "or it has a state that it doesn't offer through state_dict and load_state_dict."
-                )
-        self._redraw(saved, found)
-        return [[key for at, key in enumerate(found[index].keys) if at not in bad] for index, bad in mark.spares]
+    def _can_resume_workers(self, runner: Runner, loaded: Loaded) -> bool:
+        assert loaded.workers is not None
+        has_states = any(each is not None for each in loaded.workers["dataset_states"])
+        if not runner.keeps_positions and (has_states or (loaded.epoch is not None and self._seeding is None)):
+            raise LoaderError(
+                'resuming in mid-epoch needs supervised workers, num_workers=0, or seeding="sample" and a map-style '
+                "dataset whose state loading doesn't change"
+            )
+        return runner.keeps_positions
 
-    def _redraw(self, saved: dict[str, Any], found: dict[int, Task]) -> None:
-        mark, drawn = self._mark, self._mark.drawn
-        for index, task in found.items():
-            if index in saved["outstanding"]:
-                avoid, once = saved["outstanding"][index]
-                records = {position: self._loader_state.quarantine.record_of(task.keys[position]) for position in avoid}
-                task.known = {position: record for position, record in records.items() if record is not None}
-                task.job = task.job._replace(avoid=set(task.known), once=set(once))
-                mark.drawn = index
-                mark.note_drawn(task)
-                self._drawn.append(task)
-            elif index in saved["key_prints"]:
-                mark.last = (index, task.keys)
-            self._size.batches_drawn += 1
-            self._size.keys_drawn += len(task.keys)
-        mark.drawn = drawn
+    # Going on from the middle of an epoch
+
+    def _find_position(self, loaded: Loaded, epoch: dict[str, Any]) -> None:
+        position = self._position
+        position.load(epoch, loaded.fit.is_shared_anew)
+        found: dict[int, tuple[Task, int]] = {}
+        if self._source.has_keys:
+            with generators.preserved():
+                found = SamplerReplay(loaded, self._keeper.sampling, self, self._spec.batched).run()
+        else:
+            self._keeper.sampling.set_generator_states(loaded.state["sampler"]["generators"])
+            self._draw_from(iter(self._index_sampler))
+        for index, (task, keys_before) in sorted(found.items()):
+            position.drawn, position.keys_drawn = index, keys_before
+            if index in epoch["outstanding"]:
+                self._draw_again(task, *(epoch["outstanding"][index] if loaded.fit.is_own else (None, None)))
+            elif index in epoch["key_prints"]:
+                position.last = index, task.keys
+        position.drawn = 0 if loaded.fit.is_shared_anew else epoch["drawn"]
+        position.keys_drawn = self._size.keys_drawn
+        spares = [(found[index][0].keys, bad) for index, bad in position.spares if index in found]
+        good_keys = [[key for at, key in enumerate(keys) if at not in bad] for keys, bad in spares]
+        self._judge.resume(position.delivered, good_keys)
+        self._num_yielded = position.delivered
+        # These go on drawing from the global generators, whatever the script has done to them since the load.
+        is_loaded_inline = not self._num_workers and not loaded.state["loader"]["num_workers"] and not self._seeding
+        if loaded.fit.is_own and (is_loaded_inline or len(position.rng_before_draw) > 1):
+            order_generators.restore_globals(epoch["rng"], order_generators.GLOBAL_NAMES)
+
+    def _draw_from(self, keys: Iterator[Any], batches_before: int = 0, keys_before: int = 0) -> None:
+        self._sampler_iter = keys
+        self._size.batches_drawn, self._size.keys_drawn = batches_before, keys_before
+
+    def _draw_again(self, task: Task, avoid: list[int] | None, once: list[int] | None) -> None:
+        """Queue a batch that was under way at the save. The positions in quarantine are None for another rank's."""
+        if avoid is None or once is None:
+            self._judge.prepare(task)
+        else:
+            records = {position: self._loader_state.quarantine.record_of(task.keys[position]) for position in avoid}
+            task.known = {position: record for position, record in records.items() if record is not None}
+            task.job = task.job._replace(avoid=set(task.known), once=set(once))
+        self._position.note_drawn(task)
+        self._drawn.append(task)
+
+    # Tracking the position
 
     def _draw(self) -> bool:
-        mark = self._mark
-        if mark.drawn == 0:
-            mark.generators_before_first = generator_states(self._sampling)
+        position = self._position
+        if position.drawn == 0 and not position.sampler_ended:
+            position.generators_before_first = self._keeper.sampling.generator_states()
         before = generators.capture()
-        if not super()._draw():
-            return False
-        mark.note_draw(before)
-        mark.note_drawn(self._drawn[-1])
-        return True
+        has_drawn = super()._draw()
+        moved = order_generators.moved_since(before)
+        if (moved or position.drawn == 0) and not position.sampler_ended:
+            position.note_draw(before)
+            self._keeper.globals_used |= moved
+        if has_drawn:
+            position.note_drawn(self._drawn[-1])
+        position.sampler_ended |= not has_drawn
+        return has_drawn
 
     def _note_handled(self, task: Task, delivered: bool) -> None:
-        self._mark.note_handled(task, delivered)
-        if (loader := self._loader()) is not None:  # another iterator may have been made, for a peek
-            vars(loader)["_epoch_position"] = self._mark
+        self._position.note_handled(task, delivered)
+        self._keeper.position = self._position  # another iterator may have been made, for a peek
 
     def _finish(self) -> None:
         super()._finish()
-        self._mark.finished = True
+        self._position.finished = True

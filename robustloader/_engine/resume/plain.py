@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._core.rng_state import HELD, RngState
+from ..._core.rng_state import HELD, HeldStates, RngState
 from ..._platform import generators
 from ..._platform.generator_states import KINDS, bytes_of
 
@@ -41,19 +41,24 @@ def plain_rng(state: RngState | None) -> dict[str, Any] | None:
     (version, words, gaussian), numpy_state, torch_state = generators.spell_out(state)
     plain = {"random": [version, _words(words), gaussian], "numpy": numpy_state, "torch": torch_state}
     if state[HELD]:
-        plain["held"] = [[path, kind, KINDS[kind].spell_out(each)] for path, kind, each in state[HELD]]
+        plain["held"] = plain_held(state[HELD])
     return plain
+
+
+def plain_held(states: HeldStates) -> list[list[Any]]:
+    return [[path, kind, KINDS[kind].spell_out(each)] for path, kind, each in states]
+
+
+def held_from(plain: list[list[Any]]) -> HeldStates:
+    return tuple((path, kind, bytes_of(each.cpu()) if kind == "torch" else each) for path, kind, each in plain)
 
 
 def rng_from(plain: dict[str, Any] | None) -> Any:
     if plain is None:
         return None
     version, words, gaussian = plain["random"]
-    held = tuple(
-        (path, kind, bytes_of(each.cpu()) if kind == "torch" else each) for path, kind, each in plain.get("held", ())
-    )
     with generators.preserved():
         random.setstate((version, tuple(words.tolist()), gaussian))
         np.random.set_state(plain["numpy"])
         torch.default_generator.set_state(plain["torch"].cpu())
-        return (*generators.capture()[:HELD], held)
+        return (*generators.capture()[:HELD], held_from(plain.get("held", [])))

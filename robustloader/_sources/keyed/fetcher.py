@@ -34,6 +34,7 @@ from ..draft import Draft, duplicate
 from ..heartbeat import Heartbeat, RaiseError, StorageDown
 from ..interface import Fetcher
 from ..spec import LoaderSpec
+from .dataset_state import DatasetState
 from .loading import Batched, KeyLoader, StartOver, are_samples
 from .review import KnownGoodBatch, SampleReview
 
@@ -50,6 +51,9 @@ class KeyFetcher(Fetcher):
         self._known_good_keys = self._loader.known_good_keys
         self._first_loads = self._loader.first_loads
         self._known_good_batch = KnownGoodBatch(heartbeat, self._loader, self._assembler)
+        self._dataset_state = DatasetState(spec, heartbeat)
+        self._state: bytes | None = None
+        self._first_rng = generators.capture()
         self._epoch = -1
         self._is_new = True
         self._held_batches: deque[list[Any]] = deque()
@@ -57,14 +61,24 @@ class KeyFetcher(Fetcher):
         self._spares: list[tuple[Any, Any]] = []  # keys and samples, kept only if a second load would differ
 
     def fetch(self, job: Job, keys: Any, start: RngState) -> Answer:
-        if job.known_good_keys:
+        if job.known_good_keys or job.good_batch:
             self._known_good_keys.given, self._known_good_batch.given = job.known_good_keys, job.good_batch
         if job.epoch != self._epoch:
             self._epoch, self._spares = job.epoch, []
             self._first_loads.clear()
-        if self._is_new:
-            return self._fetch_first(job, keys, start)
-        return self._fetch_seeded(job, keys, start)
+        answer = self._fetch_first(job, keys, start) if self._is_new else self._fetch_seeded(job, keys, start)
+        if self._dataset_state.is_kept:
+            if job.seeds is not None:  # the state may include the generators, which make no difference then
+                generators.restore(self._first_rng)
+            self._state = self._dataset_state.read_if_changed()
+        return answer
+
+    def take_state(self) -> bytes | None:
+        state, self._state = self._state, None
+        return state
+
+    def inherit_state(self, state: bytes | None) -> None:
+        self._dataset_state.inherited = state
 
     def _fetch_first(self, job: Job, keys: Any, start: RngState) -> Answer:
         """A dataset may make or seed its own generators on first use, so they are looked for again after that."""
@@ -75,6 +89,10 @@ class KeyFetcher(Fetcher):
             held.find()
             held.write(held.inherited)
             start = generators.capture()
+        try:
+            self._dataset_state.load_inherited()
+        except RaiseError as raised:
+            return raised.answer
         answer = self._fetch_seeded(job, keys, start)
         if not isinstance(answer, Outage):
             self._is_new, held.inherited = False, ()
@@ -82,7 +100,10 @@ class KeyFetcher(Fetcher):
         return answer
 
     def _fetch_seeded(self, job: Job, keys: Any, start: RngState) -> Answer:
-        if job.side_seed is None:
+        if job.seeds is not None and self._loader.load_many is not None:
+            self._loader.seed_sample(job, 0)
+            start = generators.capture()
+        if job.side_seed is None or job.seeds is not None:
             return self._fetch(job, keys, start)
         with generators.preserved():
             generators.seed(self._spec.base_seed, job.side_seed)
@@ -145,12 +166,16 @@ class KeyFetcher(Fetcher):
     def _finish(self, job: Job, keys: list[Any], draft: Draft, review: SampleReview) -> Answer:
         if job.usual_form:
             draft.usual_form = job.usual_form
+        if self._assembler.validates:
+            self._loader.seed_batch(job)
         self._assembler.screen(draft, review)
         if job.round_trip:
             self._assembler.blame_unsendable(draft)
         if draft.held:
             self._loader.hold(keys, draft)
         candidates = self._copy_before_collating(draft)
+        if self._assembler.own_collate:
+            self._loader.seed_batch(job)
         answer = self._assembler.assemble(draft, review)
         if review.retried and isinstance(answer, Batch):
             answer = as_flawed(answer)
@@ -307,6 +332,7 @@ class KeyFetcher(Fetcher):
         with generators.preserved():
             for position, key in enumerate(keys):
                 if position not in job.avoid:
+                    self._loader.seed_sample(job, position)
                     self._loader.redraw(job, position)
                     self._known_good_batch.failure_of([key], Phase.SIFTING, position)
                     self._heartbeat.show_passed(position + 1)
@@ -325,6 +351,7 @@ class KeyFetcher(Fetcher):
         if self._loads_repeat is not False or not self._spares:
             return self._make(job, keys, given, start)
         spares = [self._spares[position % len(self._spares)] for position in range(len(keys))]
+        self._loader.seed_batch(job)
         answer = self._assembler.assemble(Draft([duplicate(sample) for _, sample in spares]))
         return (
             SpareBatch(answer.content, [key for key, _ in spares]) if type(answer) is Batch else NoGoodSample(Faults())

@@ -22,7 +22,7 @@ from ..._core.faults import DEADLY_REASONS, FAILURES_BEFORE_SEARCH, WHOLE_BATCH,
 from ..._core.tasks import Fatal, Task
 from ..._core.text import duration, show_key
 from ..._observe.error_notes import original_error
-from ..._observe.loader_state import LoaderState
+from ..._observe.loader_state import LoaderState, RecentKeys
 from ..._observe.reporter import Reporter
 from ..failures import from_error
 from ..judge import Judge, SideJobRunner, recalled
@@ -43,6 +43,7 @@ class KeyedJudge(Judge):
         self._dataset = spec.dataset
         self._spares = Spares(spec.dataset, loader_state)
         self._outage = PartialOutage(loader_state, reporter, budget, spec.options.recovery_timeout)
+        self._recent_keys = loader_state.recent_keys = RecentKeys()
         self._usual_form: dict[str, str] | None = None
 
     def resume(self, delivered: int, recent_keys: list[list[Any]]) -> None:
@@ -64,7 +65,7 @@ class KeyedJudge(Judge):
         answer = task.answer
         if type(answer) is Batch and not (task.job.once or task.redrawn):
             self._budget.seen += len(task.keys)
-            return self._deliver_keys(answer.content, task.keys)
+            return self._deliver_keys(answer.content, task.keys, task.keys)
         answer = self._answer_of(task)
         side_jobs = SideJobs(task, runner, self._reporter, self._options.recovery_timeout)
         try:
@@ -82,9 +83,12 @@ class KeyedJudge(Judge):
         samples = f", for samples {show_key(task.keys)}" if task.keys else ""
         return self._to_raise(answer, self._reporter.origin(task.worker) + samples)
 
-    def _deliver_keys(self, batch: Any, good_keys: list[Any]) -> Ruling:
+    def _deliver_keys(self, batch: Any, keys: list[Any], good_keys: list[Any]) -> Ruling:
+        """`keys` are those of the samples in the batch, substitutes included."""
+        state = self._loader_state
+        state.recent_keys = self._recent_keys  # another iterator may have been made since
+        self._recent_keys.add(self._delivered, keys)
         if good_keys:
-            state = self._loader_state
             state.latest_good, state.good_batch = good_keys[-1:], good_keys
             if not self._spares.recent:
                 state.first_good = good_keys[:1]
@@ -174,7 +178,8 @@ class KeyedJudge(Judge):
         if not isinstance(answer, Batch) and not stand_ins:
             return Ruling(dropped=True)
         self._substitutions.add(self._delivered, stand_ins)
-        return self._deliver_keys(batch, good_keys)
+        keys = [stand_ins.get(at, key) for at, key in enumerate(task.keys) if at in stand_ins or at not in failures]
+        return self._deliver_keys(batch, keys, good_keys)
 
     def _too_many(self, text: str) -> TooManyBadSamples:
         if self._outage.waited_in_vain:

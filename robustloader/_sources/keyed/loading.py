@@ -11,10 +11,11 @@ from typing import Any, Callable
 
 from ..._core.backoff import retry_pause
 from ..._core.faults import FAILURES_BEFORE_SEARCH, WHOLE_BATCH, Phase
-from ..._core.jobs import Job
+from ..._core.jobs import Job, Seeds
 from ..._core.keys import identify
 from ..._core.rng_state import RngState
 from ..._platform import generators, torch_internals
+from ..._platform.seeder import Seeder
 from ..._transport.status_page import PASSED, POSITION, STOP
 from .. import failures, files
 from ..attempts import Attempts, KnownGoodKeys, timed_attempt
@@ -42,6 +43,8 @@ class KeyLoader:
         self._raises = spec.options.rules.raises
         self._retries = spec.options.retries
         self._tracker = generators.Tracker()
+        self._seeder = Seeder(spec.twin_generators)
+        self._has_loaded_seeded = False
         self._has_failed = False
         self.load_many: Any = torch_internals.batched_loader_of(spec.dataset) if spec.batched else None
         self.load_one = _one_at_a_time(spec.dataset, self.load_many)
@@ -49,10 +52,25 @@ class KeyLoader:
         self.known_good_keys = KnownGoodKeys(heartbeat, none_is_fault=not own_collate)
         self.attempts = Attempts(heartbeat, self.known_good_keys, self._retries)
 
+    def seed_sample(self, job: Job, position: int) -> None:
+        """For `seeding="sample"`. Samples have the even numbers, and batches the odd ones."""
+        if job.seeds is not None:
+            seed, first, stride = job.seeds
+            self._seeder.begin(seed)
+            self._seeder.seed(2 * (first + position * stride))
+
+    def seed_batch(self, job: Job) -> None:
+        if job.seeds is not None:
+            self._seeder.begin(job.seeds[0])
+            self._seeder.seed(2 * job.seeds[1] + 1)
+            self.redraw(job, WHOLE_BATCH)
+
     def load(self, job: Job, keys: list[Any], start: RngState) -> Draft:
         draft = Draft([], job.avoid, job.once)
         if job.avoid or job.once or job.check_first or job.redraws or self.first_loads.has_any(keys):
             return self.load_carefully(job, keys, draft)
+        if job.seeds is not None:
+            return self._load_seeded(job, keys, draft)
         mark: list[Any] = [None]  # the tracker's reading from before the latest sample
         self._tracker.begin_batch(start)
         self._heartbeat.beat(Phase.LOADING)
@@ -93,6 +111,30 @@ class KeyLoader:
             append(dataset[key])
             row[PASSED] = position + 1
 
+    def _load_seeded(self, job: Job, keys: list[Any], draft: Draft) -> Draft:
+        if not self._has_loaded_seeded:
+            return self.load_carefully(job, keys, draft)
+        self._heartbeat.beat(Phase.LOADING)
+        _, error = self._heartbeat.attempt(self._load_each_from_its_seed, job.seeds, keys, draft.samples)
+        if error is None:
+            return draft
+        with generators.preserved():
+            self.seed_sample(job, len(draft.samples))
+            before = generators.capture()
+        return self.load_carefully(job, keys, draft, first_try=(before, error))
+
+    def _load_each_from_its_seed(self, seeds: Seeds, keys: list[Any], samples: list[Any]) -> None:
+        (epoch_seed, first, stride), row, seed = seeds, self._heartbeat.row, self._seeder.seed
+        self._seeder.begin(epoch_seed)
+        for position, key in enumerate(keys):
+            row[POSITION] = position
+            if row[STOP]:
+                raise Stopped
+            seed(2 * (first + position * stride))
+            files.opened.clear()
+            samples.append(self._dataset[key])
+            row[PASSED] = position + 1
+
     def hold(self, keys: list[Any], draft: Draft) -> None:
         """Protect the good samples so far from being changed by a recovery's extra loads."""
         for position in range(draft.held, len(draft.samples)):
@@ -121,6 +163,9 @@ class KeyLoader:
             error: BaseException | None
             if first_try is None:
                 before, sample, error = self._try(job, load, key, position, draft)
+                if job.seeds is not None and error is None and self._has_made_generators():
+                    self.first_loads.hold(key, sample)
+                    before, sample, error = self._try(job, load, key, position, draft)
             else:
                 (before, error), first_try = first_try, None
             if error is not None:
@@ -136,10 +181,16 @@ class KeyLoader:
                 break
         return draft
 
+    def _has_made_generators(self) -> bool:
+        """Whether the process's first sample has made generators, which it would otherwise have had seeded."""
+        is_first, self._has_loaded_seeded = not self._has_loaded_seeded, True
+        return is_first and generators.current.held.find()
+
     def _try(
         self, job: Job, load: Callable[[Any], Any], key: Any, position: int, draft: Draft
     ) -> tuple[RngState, Any, BaseException | None]:
         heartbeat = self._heartbeat
+        self.seed_sample(job, position)
         reason = self.redraw(job, position)
         before = draft.rng_before[position] = generators.capture()
         heartbeat.beat(Phase.LOADING, position)
@@ -166,20 +217,16 @@ class KeyLoader:
         is_known_bad = position in job.once
         if not is_known_bad:
             self.hold(keys, draft)
-
-        def load_again(key: Any) -> Any:
-            draft.rng_before[position] = generators.capture()
-            return load(key)
-
         probe = self.first_loads.probe
         is_between_loads = 0 < position < len(keys) - 1 and not any(
             at in draft.bad or at in job.once for at in (position - 1, position + 1)
         )
         result = self.attempts.load(
-            load_again, keys[position], position, before, probe, is_known_bad, error, is_between_loads=is_between_loads
+            load, keys[position], position, before, probe, is_known_bad, error, is_between_loads=is_between_loads
         )
         self.first_loads.second_loads_fail = self.known_good_keys.load_only_once
         assert result.failure is not None
+        draft.rng_before[position] = result.new_draw or before
         if result.is_good:
             (draft.redrawn if result.redrawn else draft.cured).append((position, result.failure))
         else:
@@ -195,7 +242,7 @@ class KeyLoader:
         generators.branch(number)
         return reason
 
-    def reload(self, keys: list[Any], draft: Draft, start: RngState) -> None:
+    def reload(self, job: Job, keys: list[Any], draft: Draft, start: RngState) -> None:
         """Load the good samples again with the same random numbers, since a `collate_fn` has changed them."""
         with generators.preserved():
             generators.restore(start)
@@ -207,6 +254,8 @@ class KeyLoader:
             for position, sample in draft.good().items():
                 if position in draft.rng_before:
                     generators.restore(draft.rng_before[position])
+                else:
+                    self.seed_sample(job, position)
                 self.first_loads.forget(keys[position])
                 self._heartbeat.beat(Phase.LOADING, position)
                 again, error = self._heartbeat.attempt(self.first_loads.load_instead_of, keys[position], sample)

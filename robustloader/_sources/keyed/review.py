@@ -118,7 +118,7 @@ class SampleReview:
         self.retried: dict[int, Failure] = {}  # the positions for which the batch has been started over
 
     def reload(self, draft: Draft) -> None:
-        self._loader.reload(self._keys, draft, self._start)
+        self._loader.reload(self._job, self._keys, draft, self._start)
 
     def a_good_sample_collates(self) -> bool:
         return self._known_good_batch.one_collates()
@@ -155,7 +155,8 @@ class SampleReview:
         attempts, failure = self._loader.attempts, draft.failures[position]
         for number in attempts.new_draws(failure):
             generators.restore(self._start)
-            generators.branch(position << 8 | number)
+            self._loader.seed_sample(self._job, position)
+            generators.branch(number if self._job.seeds else position << 8 | number)
             before = generators.capture()
             self._heartbeat.beat(Phase.LOADING, position)
             sample, error = self._heartbeat.attempt(self._loader.load_one, self._keys[position])

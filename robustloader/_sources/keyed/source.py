@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any
 
 from ..._core.blame import Blame
 from ..._core.budget import Budget, length_of
@@ -20,6 +20,7 @@ from .position import KeyedPosition
 class KeyedSource(Source):
     may_wait_for_data = False
     workers_hold_data = False
+    has_keys = True
 
     def make_fetcher(self, heartbeat: Heartbeat, packaging: Packaging) -> KeyFetcher:
         heartbeat.follow(self.spec, has_state_to_lose=False)
@@ -39,6 +40,3 @@ class KeyedSource(Source):
 
     def batches_in_epoch(self, sampler: Any) -> int | None:
         return length_of(sampler)
-
-    def resume_sampler(self, draw_again: Callable[[], list[list[Any]]]) -> list[list[Any]]:
-        return draw_again()

@@ -13,9 +13,10 @@ from ..._core.stream_history import RAISED
 from ..._platform import generators, torch_internals
 from .. import failures
 from ..attributes import Attributes, Changes
+from ..counters import Counts, read_counts, write_counts
 from ..fingerprint import fingerprint
 from ..heartbeat import Heartbeat, Signal
-from .counters import Counts, read_counts, write_counts
+from ..state_dicts import has_state
 
 _END = object()
 
@@ -73,7 +74,7 @@ class Cursor:
         self.has_yielded = False  # in this process
         self.has_passed = False  # an item has made it into a batch
         self.is_spent = False  # `iter()` returned the same iterator, not reset, so the stream can't start over
-        self.is_stateful = _has_state(dataset)
+        self.is_stateful = has_state(dataset)
 
     def twin(self) -> Cursor:
         """A cursor for a second iterator over the same dataset."""
@@ -110,7 +111,7 @@ class Cursor:
         was_reset = any(fields.get(name, _END) is not value for name, value in getattr(items, "__dict__", {}).items())
         self.is_spent = items is self._items and not was_reset
         self._items = items
-        self.is_stateful |= _has_state(self._items)
+        self.is_stateful |= has_state(self._items)
 
     def reopen(self, state: bytes | None = None, from_the_start: bool = False) -> None:
         # Opening the first iterator counts as starting, so it gets the longer start-up time limit.
@@ -147,11 +148,11 @@ class Cursor:
     def state(self, of_iterator: bool = True) -> bytes | None:
         """The pickled `state_dict`s of the dataset and the iterator, or None if they can't be had."""
         holders: tuple[Any, Any] = (self._dataset, self._items if of_iterator else None)
-        if not of_iterator and not _has_state(self._dataset):
+        if not of_iterator and not has_state(self._dataset):
             return None
 
         def save() -> bytes:
-            return pickle.dumps([(each.state_dict(),) if _has_state(each) else None for each in holders])
+            return pickle.dumps([(each.state_dict(),) if has_state(each) else None for each in holders])
 
         state: bytes | None = self._heartbeat.attempt(save)[0]
         return state
@@ -178,10 +179,6 @@ class Cursor:
             generators.current.held.find()  # the dataset may have made some on first use
             heartbeat.show_passed(1)
         return Slot(item)
-
-
-def _has_state(holder: Any) -> bool:
-    return all(callable(getattr(type(holder), name, None)) for name in ("state_dict", "load_state_dict"))
 
 
 def _codes_of(error: BaseException) -> list[Any]:

@@ -7,15 +7,12 @@ iterator starts, so the state at the end of an epoch would make the next one emp
 from __future__ import annotations
 
 import pickle
-from typing import Any
-
-import numpy as np
-import torch
 
 from ..._core.faults import Phase
 from ..._core.rng_state import RngState
 from ..._core.stream_history import RAISED, EpochState
 from ..._platform import generators
+from ..state_dicts import are_equal
 from .cursor import Cursor, Finished
 
 
@@ -62,22 +59,4 @@ def _starts_well(cursor: Cursor, state: bytes, rng: RngState, first_fingerprint:
 
 def _has_state(cursor: Cursor, state: bytes) -> bool:
     own = cursor.state(of_iterator=False)
-    try:
-        return own is not None and (own == state or _are_equal(pickle.loads(own), pickle.loads(state)))
-    except Exception:  # the states hold the user's objects, which may do anything
-        return False
-
-
-def _are_equal(one: Any, other: Any) -> bool:
-    """Equal states can have different pickles."""
-    if type(one) is not type(other):
-        return False
-    if isinstance(one, dict):
-        return one.keys() == other.keys() and all(_are_equal(one[name], other[name]) for name in one)
-    if isinstance(one, (list, tuple)):
-        return len(one) == len(other) and all(map(_are_equal, one, other))
-    if isinstance(one, torch.Tensor):
-        return torch.equal(one, other)
-    if isinstance(one, np.ndarray):
-        return np.array_equal(one, other)
-    return bool(one == other) or pickle.dumps(one) == pickle.dumps(other)
+    return own is not None and (own == state or are_equal(pickle.loads(own), pickle.loads(state)))

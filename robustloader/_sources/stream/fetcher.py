@@ -25,12 +25,12 @@ from ..._core.stream_history import ITEMS_TO_CHECK, MOST_RNGS, RAISED, Checkpoin
 from ..._platform import generators
 from ..._transport.messages import FindPosition
 from ..assembly import Assembler, Packaging
+from ..counters import epochs_among
 from ..heartbeat import Heartbeat, RaiseError
 from ..interface import Fetcher
 from ..spec import LoaderSpec
 from .assembly import StreamAssembler
 from .bad_runs import BadRuns
-from .counters import epochs_among
 from .cursor import Cursor, Finished, Slot
 from .epoch_state import read_epoch_state, restore_epoch_state
 from .guard import Guard, current
@@ -66,6 +66,7 @@ class StreamFetcher(Fetcher):
         self._known_good_keys: list[tuple[str, Any]] = []
         if spec.workers == 0:  # torch does this inside iter(loader)
             self._origin, self._first_counts = generators.capture(), self._cursor.counts()
+            self._first_state = self._epoch_state() if spec.resumable else None
             self._cursor.open()
         self._rng_after = generators.capture()
 
@@ -83,6 +84,7 @@ class StreamFetcher(Fetcher):
         """Go to the position, and check that an item can be read there."""
         job, _, _, history, cause, deadly, resuming = request
         self._restore_dataset(job, keys, history, rng)
+        self._rng_after = RngState((None,) * len(rng))  # where the last batch left the generators isn't known
 
         def resume() -> Answer:
             stream = self._stream
@@ -133,7 +135,7 @@ class StreamFetcher(Fetcher):
 
     @property
     def _keeps_state(self) -> bool:
-        return self._spec.workers > 0 and self._spec.options.stream_recovery != "raise"
+        return self._spec.workers > 0 and (self._spec.options.stream_recovery != "raise" or self._spec.resumable)
 
     def _epoch_state(self) -> EpochState:
         self._heartbeat.beat(Phase.BATCH)
@@ -176,6 +178,7 @@ class StreamFetcher(Fetcher):
         if history is None:
             if self._origin is not None:
                 self._stream.first_counts = self._first_counts
+                self._stream.note(start_state=self._first_state)
             counts = epochs_among(self._stream.first_counts)
             self._stream.note(epoch=job.epoch, origin=self._origin or generators.capture(), epoch_counts=counts)
             if job.epoch and self._keeps_state:

@@ -201,7 +201,7 @@ class Guard:
         start = generators.capture()
         self._heartbeat.show_key(note, given)
         try:
-            loaded, sample, failure, redrawn = self._load(
+            loaded, sample, failure, new_draw = self._load(
                 attempts, known_good_keys, load, key, note, start, bad_key is not None, given, first_item
             )
         finally:
@@ -223,7 +223,7 @@ class Guard:
         elif redrawn_after is not None:
             self.reports.append(KeyReport(name, "redrawn", redrawn_after))
         elif failure is not None:
-            self.reports.append(KeyReport(name, "redrawn" if redrawn else "cured", failure))
+            self.reports.append(KeyReport(name, "redrawn" if new_draw else "cured", failure))
         known_good_keys.note(key)
         self._in_use = [*(self._in_use[:1] or [sample]), sample]
         self.has_loaded = True
@@ -278,7 +278,7 @@ class Guard:
             self._heartbeat.beat(Phase.LOADING, position)
             if (sample := self._heartbeat.attempt(load, key)[0]) is not None:
                 attempts.note_cure_by_draw(failure)
-                return Loaded(True, sample, failure, redrawn=True)
+                return Loaded(True, sample, failure, before)
         return Loaded(False, None, failure)
 
     def _is_due(self, bad_key: BadKey) -> bool:

@@ -11,8 +11,8 @@ from ..._core.errors import StreamDied
 from ..._core.faults import Failure
 from ..._core.jobs import Job
 from ..._core.keys import identify
-from ..._core.rng_state import RngState
-from ..._core.stream_history import BadKey, Step, StreamHistory
+from ..._core.saved_worker import SavedWorker
+from ..._core.stream_history import BadKey
 from ..._core.tasks import Fatal, Task
 from ..._observe import death_messages
 from ..._observe.loader_state import LoaderState
@@ -39,15 +39,11 @@ class StreamPosition(WorkerPosition):
     def advance(self, task: Task) -> None:
         super().advance(task)
         if task.progress is not None:
-            step = Step(*task.progress.step)
-            if step.facts.get("epoch", self.history.epoch) != self.history.epoch:
-                self.history = StreamHistory()
-            self.history.advance(step)
             self._deadly_items, self._is_from_a_saved_state = 0, False
 
-    def load(self, rng: RngState | None, history: StreamHistory) -> None:
-        super().load(rng, history)
-        if history.epoch >= 0 or history.later_counts:
+    def load(self, saved: SavedWorker) -> None:
+        super().load(saved)
+        if saved.history.epoch >= 0 or saved.history.later_counts:
             self._cause, self._is_from_a_saved_state = RESUMED, True
 
     def interrupt(self, cause: Failure) -> None:
@@ -62,7 +58,7 @@ class StreamPosition(WorkerPosition):
         job = next_job[0]._replace(
             bad_keys=self.bad_keys(), known_good_keys=state.known_good_keys, has_loaded=state.has_loaded
         )
-        facts = (self.rng, self.history, self._cause, self._deadly_items, self._is_from_a_saved_state)
+        facts = (self.saved.rng, self.saved.history, self._cause, self._deadly_items, self._is_from_a_saved_state)
         send(FindPosition(job, next_job[1], *facts))
         return Restoration.ASKED
 

@@ -14,7 +14,7 @@ from typing import Any, Callable, Collection, MutableSequence, Sequence
 from ..._core.faults import FAILURES_BEFORE_SEARCH, LONGEST_BAD_START, Failure, Phase
 from ..._core.rng_state import RngState
 from ..._platform import generators
-from .counters import Counts
+from ..counters import Counts
 from .cursor import Cursor, Finished, Slot
 
 _ITEMS_OF_EVIDENCE = 3

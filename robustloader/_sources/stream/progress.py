@@ -7,7 +7,7 @@ from typing import Any
 from ..._core.rng_state import RngState
 from ..._core.stream_history import StreamHistory
 from ..._platform import generators
-from .counters import Counts
+from ..counters import Counts
 from .cursor import Slot
 
 

@@ -10,9 +10,9 @@ from ..._core.faults import DEADLY_REASONS, Failure
 from ..._core.rng_state import RngState
 from ..._core.stream_history import Checkpoint
 from ..._platform import generators
+from ..counters import epochs_among
 from ..heartbeat import Heartbeat
 from ..spec import LoaderSpec
-from .counters import epochs_among
 from .cursor import Cursor, Slot
 from .probe import LengthSearch, Probe, count_failing
 from .progress import Progress

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any
 
 from ..._core.blame import Blame
 from ..._core.budget import Budget, length_of
@@ -20,6 +20,7 @@ from .position import StreamPosition
 class StreamSource(Source):
     may_wait_for_data = True
     workers_hold_data = True
+    has_keys = False
 
     def make_fetcher(self, heartbeat: Heartbeat, packaging: Packaging) -> StreamFetcher:
         heartbeat.follow(self.spec, has_state_to_lose=True)
@@ -40,6 +41,3 @@ class StreamSource(Source):
     def batches_in_epoch(self, sampler: Any) -> int | None:
         length = length_of(self.spec.dataset)
         return -(-length // int(sampler.batch_size)) if length is not None and self.spec.batched else length
-
-    def resume_sampler(self, draw_again: Callable[[], list[list[Any]]]) -> list[list[Any]]:
-        return []  # torch gives a stream a sampler that yields None for ever

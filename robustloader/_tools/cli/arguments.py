@@ -23,6 +23,7 @@ _LOADER_FLAGS = {
     "memory_budget": ("SIZE", "for a loader's workers together, such as 8G; or auto (the default), or none"),
     "stream_recovery": ("WAY", "auto (the default), replay, restart or raise"),
     "checks": ("ACTION", "for a pipeline that is seen to give wrong data: warn (the default), raise or none"),
+    "seeding": ("WAY", "worker, as in torch (the default), or sample: the same batches with any number of workers"),
 }
 
 

@@ -77,21 +77,34 @@ def _batches(seen: Observation, plan: Round, workload: Workload) -> Iterator[Bre
     """Reports only the first wrong batch, since later ones follow from it."""
     if seen.changed:
         yield Breach(1, f"batch {seen.changed[0]} changed after it was delivered")
-    bad = _bad_samples(seen)
+    bad, clean_run = _bad_samples(seen), "torch's" if plan.seeding == "worker" else "the clean run's"
     good = {number for batch in seen.clean for number in batch.numbers} - bad.keys()
+    # Under torch's seeding the dataset seeds itself, so these are the same on a new draw.
+    unlucky = (fault for fault in seen.faults if fault.kind is Kind.UNLUCKY and plan.seeding == "sample")
+    redrawn = {number for fault in unlucky for number in numbers_struck(fault, seen.clean)}
     for index, (ours, theirs) in enumerate(zip(seen.delivered, seen.clean)):
         holes = [position for position, number in enumerate(theirs.numbers) if number in bad]
         fits = (
             number in good if position in holes else number == theirs.numbers[position]
             for position, number in enumerate(ours.numbers)
         )
-        expected = seen.rebuilt.get(index, ours.digest) if holes else theirs.digest
+        is_whole = not holes and redrawn.isdisjoint(theirs.numbers)
+        expected = theirs.digest if is_whole else seen.rebuilt.get(index, ours.digest)
+        changed = [
+            number
+            for number, one, other in zip(theirs.numbers, ours.checksums, theirs.checksums)
+            if one != other and number in good and number not in redrawn
+        ]
         if len(ours.numbers) != len(theirs.numbers) or not all(fits):
-            yield Breach(_promise_of(plan), f"batch {index} has samples {ours.numbers}, and torch's {theirs.numbers}")
+            yield Breach(
+                _promise_of(plan), f"batch {index} has samples {ours.numbers}, and {clean_run} {theirs.numbers}"
+            )
         elif ours.substituted != holes:
             yield Breach(3, f"batch {index} has substitutes at {holes}, and health says {ours.substituted}")
+        elif changed and workload.is_repeatable:
+            yield Breach(_promise_of(plan), f"the good samples {changed} of batch {index} differ from {clean_run}")
         elif ours.digest != expected and workload.is_repeatable:
-            yield Breach(_promise_of(plan), f"the content of batch {index} differs from torch's")
+            yield Breach(_promise_of(plan), f"the content of batch {index} differs from {clean_run}")
         else:
             continue
         return

@@ -12,6 +12,7 @@ import os
 import random
 import signal
 import time
+import zlib
 from typing import Any, Iterator, Sequence
 
 import numpy as np
@@ -20,6 +21,7 @@ from torch.utils.data import IterableDataset, default_collate, get_worker_info
 
 from ..._platform import generators
 from ..._sources.stream.guard import guarded
+from .digest import digest
 from .schedule import BATCH_SIZE, REASONS, WORKERS, Fault, Kind
 from .workload import Workload
 
@@ -139,10 +141,11 @@ def _hang(holding_the_gil: bool) -> None:
 
 
 class Numbered:
-    """Sample n is `(n, the wrapped dataset's sample, 2)`.
+    """Sample n is `(n, the wrapped dataset's sample, 2, a checksum)`.
 
     With a `seed`, a sample's augmentation follows from its number, and so isn't moved by a bad one before it.
     If it `edits_in_place`, the 2 is a stored array that each load doubles, so a second load would show.
+    The checksum is 0 unless it `has_checksums`; with it, one sample can be compared whatever else is in its batch.
     """
 
     def __init__(
@@ -151,7 +154,7 @@ class Numbered:
         self.workload = workload
         self.length = length
         self.injector = injector
-        self.edits_in_place = False
+        self.edits_in_place = self.has_checksums = False
         self._seed = seed
         self._stored = np.ones((length, 1))
 
@@ -163,15 +166,16 @@ class Numbered:
         return self.numbered(number, lambda: self.workload.data.load(keys[number % len(keys)]))
 
     def numbered(self, number: int, load: Any) -> Any:
-        drawn = 0.0
-        if self._seed is not None and not self.workload.data.is_stream:
-            drawn = random.random()
+        is_reseeded = self._seed is not None and not self.workload.data.is_stream
+        drawn = random.random() if is_reseeded or self.has_checksums else 0.0
+        if self._seed is not None and is_reseeded:
             generators.seed(self._seed, number)
-        if self.injector is None:
-            return number, load(), self._doubled(number)
-        with self.injector.gate():
+        with self.injector.gate() if self.injector else contextlib.nullcontext():
             sample = load()
-        return (number, sample, self._doubled(number)) if self.injector.after_loading(number, drawn) else None
+        if self.injector is not None and not self.injector.after_loading(number, drawn):
+            return None
+        doubled = self._doubled(number)
+        return number, sample, doubled, zlib.crc32(digest([sample, doubled])) if self.has_checksums else 0
 
     def _doubled(self, number: int) -> np.ndarray:
         stored: np.ndarray = self._stored[number] if self.edits_in_place else np.ones(1)
@@ -179,13 +183,13 @@ class Numbered:
         return stored
 
     def collate(self, samples: list[Any]) -> Any:
-        numbers, contents, doubled = map(list, zip(*samples))
-        edited = default_collate(doubled)
+        numbers, contents, doubled, checksums = map(list, zip(*samples))
+        rest = default_collate(doubled), torch.tensor(checksums)
         if self.workload.data.collate_fn is None:
-            return torch.tensor(numbers), contents if self.workload.as_lists else default_collate(contents), edited
+            return torch.tensor(numbers), contents if self.workload.as_lists else default_collate(contents), *rest
         with generators.preserved(), self.injector.gate() if self.injector else contextlib.nullcontext():
             generators.seed(*numbers)
-            return torch.tensor(numbers), self.workload.data.collate(contents), edited
+            return torch.tensor(numbers), self.workload.data.collate(contents), *rest
 
     def set_up_worker(self, worker: int) -> None:
         data = self.workload.data

@@ -37,7 +37,7 @@ class Kind(Enum):
 REASONS = {Kind.RAISES: "error", Kind.NONE: "none", Kind.CRASHES: "crash", Kind.HANGS: "hang"}
 REASONS.update(dict.fromkeys((Kind.BAD_RUN, Kind.IN_PLACE), "error"))
 _SINGLE = (Kind.RAISES, Kind.NONE, Kind.CRASHES, Kind.HANGS)
-# These faults advance the generators, so their rounds seed each sample separately.
+# These faults advance the generators, so under torch's seeding their rounds' dataset seeds each sample itself.
 RESEEDED = (*REASONS, Kind.UNLUCKY, Kind.PARTIAL)
 FROM_OUTSIDE = (Kind.KILL, Kind.SUPERVISOR, Kind.TRAINER)
 DEATHS = (Kind.KILL, Kind.SEGFAULT, Kind.FREEZE, Kind.HANG)
@@ -66,6 +66,7 @@ _CYCLE: list[tuple[str, tuple[Kind, ...]]] = [
     (MAP, (Kind.IN_PLACE, Kind.NONE, Kind.BAD_RUN, Kind.ERROR, Kind.OUTAGE, Kind.KILL)),
 ]
 ROUNDS_IN_A_CYCLE = len(_CYCLE)
+_SEEDED_BY_SAMPLE = (2, 11, 13)  # places in the first cycle. In every second cycle it is the other map-style rounds.
 
 
 class Fault(NamedTuple):
@@ -88,6 +89,7 @@ class Round(NamedTuple):
     batches: int  # for each rank
     faults: list[Fault]
     lockstep: bool = False
+    seeding: str = "worker"
 
     @property
     def ranks(self) -> int:
@@ -108,7 +110,9 @@ def round_at(seed: int, number: int, is_builtin: bool, is_stream: bool) -> Round
     if is_builtin and number >= len(_CYCLE) and len(kinds) > 1:
         chosen += rng.choices(kinds, [_WEIGHTS.get(kind, 0) for kind in kinds], k=_FAULTS_IN_A_LONG_ROUND)
     rng.shuffle(chosen)
-    return _lay_out(rng, number, layout, chosen)
+    cycle, place = divmod(number, len(_CYCLE))
+    seeds_samples = (place in _SEEDED_BY_SAMPLE) != cycle % 2 and layout != STREAM and not is_stream
+    return _lay_out(rng, number, layout, chosen)._replace(seeding="sample" if seeds_samples else "worker")
 
 
 def round_of_one(seed: int, kind: Kind, is_stream: bool) -> Round:

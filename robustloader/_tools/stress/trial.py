@@ -1,4 +1,7 @@
-"""One rank's part in a round: torch's clean epoch, then the same epoch under faults."""
+"""One rank's part in a round: a clean epoch, then the same epoch under faults.
+
+The clean epoch is torch's. torch has no `seeding="sample"`, so under that it is ours, with another number of workers.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +20,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
+from ..._api.loader import DataLoader
 from ..._core.text import show_error
 from ..._platform import generators
 from .digest import digest
@@ -35,6 +39,7 @@ class Batch(NamedTuple):
     digest: bytes
     waited: float = 0.0
     substituted: list[int] = []
+    checksums: list[int] = []
 
 
 @dataclass
@@ -94,17 +99,23 @@ class Trial:
 
     def clean_epoch(self, parent_link: ParentLink) -> list[Batch]:
         batches = []
-        for batch in self._loader(TorchLoader, None):
+        if self._plan.seeding == "sample":
+            loader = self._loader(DataLoader, None, workers=1, seeding="sample", checks=None)
+        else:
+            loader = self._loader(TorchLoader, None)
+        for batch in loader:
             parent_link.beat()
-            batches.append(Batch(batch[0].tolist(), digest(batch)))
+            batches.append(Batch(batch[0].tolist(), digest(batch), checksums=batch[3].tolist()))
         return batches
 
     def _samples(self, injector: FaultInjector | None) -> Numbered:
         plan = self._plan
-        seed = plan.seed if plan.has(*RESEEDED) else None
-        return Numbered(self._workload, plan.batches * BATCH_SIZE * plan.ranks, seed, injector)
+        seed = plan.seed if plan.has(*RESEEDED) and plan.seeding == "worker" else None
+        samples = Numbered(self._workload, plan.batches * BATCH_SIZE * plan.ranks, seed, injector)
+        samples.has_checksums = plan.seeding == "sample"
+        return samples
 
-    def _loader(self, kind: Any, injector: FaultInjector | None, **options: Any) -> Any:
+    def _loader(self, kind: Any, injector: FaultInjector | None, workers: int = WORKERS, **options: Any) -> Any:
         plan, samples = self._plan, self._samples(injector)
         samples.edits_in_place = plan.has(Kind.IN_PLACE)
         dataset: Any = samples
@@ -116,7 +127,7 @@ class Trial:
         else:
             options["sampler"] = DistributedSampler(dataset, plan.ranks, self._rank, seed=plan.seed)
         generators.seed(plan.seed, self._rank)
-        return kind(dataset, BATCH_SIZE, num_workers=WORKERS, **self._shared_options(samples), **options)
+        return kind(dataset, BATCH_SIZE, num_workers=workers, **self._shared_options(samples), **options)
 
     def _shared_options(self, samples: Numbered) -> dict[str, Any]:
         return {
@@ -135,6 +146,7 @@ class Trial:
             "recovery_timeout": workload.sample_timeout if plan.has(Kind.LOST_STORAGE) else 6 * workload.stuck_after,
             "memory_budget": workload.memory_budget if plan.has(Kind.LEAK) else "auto",
             "checks": None,  # the harness wraps the dataset and gives it other workers than its own loader does
+            "seeding": plan.seeding,
             "lockstep": plan.lockstep,
             "on_event": self._note_event,
         }
@@ -160,7 +172,7 @@ class Trial:
                 waited = time.monotonic() - asked_at
                 self._parent_link.beat()
                 substituted = health.substituted(index) if health else []
-                seen.delivered.append(Batch(batch[0].tolist(), digest(batch), waited, substituted))
+                seen.delivered.append(Batch(batch[0].tolist(), digest(batch), waited, substituted, batch[3].tolist()))
                 held.append((index, batch))
                 self._check_unchanged(held, _HELD)
                 if index >= len(seen.clean) + _SURPLUS:
@@ -204,7 +216,7 @@ class Trial:
         seen.victims = [(int(pid), int(parent)) for pid, parent in self._injector.victims]
         seen.leak_went_unchecked = self._injector.leak_went_unchecked
         patched = {index: batch.numbers for index, batch in enumerate(seen.delivered) if batch.substituted}
-        if patched and not self._workload.data.is_stream:
+        if patched and not self._workload.data.is_stream and self._plan.seeding == "worker":
             samples = self._samples(None)
             loader = TorchLoader(
                 samples, batch_sampler=patched.values(), num_workers=1, **self._shared_options(samples)

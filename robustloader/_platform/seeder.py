@@ -1,0 +1,46 @@
+"""Seeding every generator from a number, fast enough to do before each sample."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any, Callable, Mapping
+
+from . import generators
+from .generator_states import KINDS
+
+# torch and numpy keep 32 bits of a seed. An odd step gives each number of an epoch different ones, where a hash would
+# give some samples the same.
+_STEP = 0x9E3779B97F4A7C15
+_MASK = (1 << 64) - 1
+
+
+class Seeder:
+    """Each generator has its own series of seeds, since numpy's and torch's give the same numbers from the same one."""
+
+    def __init__(self, twins: Mapping[str, str]) -> None:
+        self._twins = twins
+        self._seed: int | None = None
+        self._found: object = None
+        self._globals: list[tuple[Callable[[Any, int], Any], Any, int]] = []
+        self._held: list[tuple[Any, int]] = []
+
+    def begin(self, seed: int) -> None:
+        """Call before each batch: the epoch, or the generators that the dataset holds, may have changed."""
+        found = generators.current.held.found
+        if seed == self._seed and found is self._found:
+            return
+        self._seed, self._found = seed, found
+        self._globals = [
+            (kind.reseed, generator, generators.derive_seed(seed, number))
+            for number, (kind, generator) in enumerate(generators.GLOBALS)
+        ]
+        names = [self._twins.get(held.path, held.path).encode(errors="backslashreplace") for held in found]
+        self._held = [(held, generators.derive_seed(seed, 3, zlib.crc32(name))) for held, name in zip(found, names)]
+
+    def seed(self, number: int) -> None:
+        step = number * _STEP
+        for reseed, generator, first in self._globals:
+            reseed(generator, (first + step) & _MASK)
+        for held, first in self._held:
+            held.follow()
+            KINDS[held.kind].reseed(held.generator, (first + step) & _MASK)
