@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -23,44 +23,79 @@ TITLES = {
     "ready": "Ready-made numpy batches",
     "inline": "32 table rows, no workers",
     "stream": "An IterableDataset, 4 MB",
+    "remote": "Network storage, 10 ms a sample",
+    "stragglers": "A few slow samples, 4 workers",
+}
+FEEDING_NAMES = {
+    "autotune": "with autotune",
+    "defaults": "robustloader",
+    "torch": "torch",
+    "tuned by hand": "torch, tuned",
+    "limit": "the limit",
 }
 
 
-def panel(axes: Axes, name: str, results: dict[str, Any]) -> None:
-    for row, loader in enumerate(ORDER):
-        if loader not in results:
-            continue
-        ratio, ours = results[loader]["times_torch"], loader == "robustloader"
+class Bar(NamedTuple):
+    name: str
+    ratio: float
+    note: str
+
+
+def draw_bars(axes: Axes, title: str, bars: list[Bar]) -> None:
+    for row, (name, ratio, note) in enumerate(bars):
+        ours = name.startswith(("robustloader", "with"))
         colour = OURS if ours else PEER
-        bars = axes.barh(row, ratio, 0.72, facecolor="white" if loader == "limit" else colour, edgecolor=colour)
-        label = f"{ratio:.{2 if ratio < 2 else 1}f}\N{MULTIPLICATION SIGN}"
-        label += " in threads" * results[loader]["form"].endswith("threads")
-        if loader == "torch":
-            label = f"{statistics.median(results[loader]['batches_per_second']):,.0f} batches/s"
-        axes.bar_label(bars, [label], padding=3, color=INK if ours else FAINT, weight="bold" if ours else "normal")
-    widest = max(each["times_torch"] for each in results.values())
-    axes.set_xlim(0, max(1.45 * widest, 2.4))
-    axes.set_title(TITLES[name], loc="left", fontsize=10.5, weight="bold", color=INK)
+        drawn = axes.barh(row, ratio, 0.72, facecolor="white" if name == "the limit" else colour, edgecolor=colour)
+        label = note if name == "torch" else f"{ratio:.{2 if ratio < 2 else 1}f}\N{MULTIPLICATION SIGN}{note}"
+        axes.bar_label(drawn, [label], padding=3, color=INK if ours else FAINT, weight="bold" if ours else "normal")
+    axes.set_yticks(range(len(bars)), [bar.name for bar in bars])
+    axes.set_ylim(len(ORDER) - 0.4, -0.6)
+    axes.set_xlim(0, max(1.6 * max(bar.ratio for bar in bars), 2.6))
+    axes.set_title(title, loc="left", fontsize=10.5, weight="bold", color=INK)
     axes.set_xticks([])
     axes.tick_params(length=0, labelcolor=INK)
     axes.spines[:].set_visible(False)
 
 
-def draw(section: dict[str, Any], path: Path) -> None:
-    figures, hardware = section["figures"], section["hardware"]
-    rows = -(-len(figures) // COLUMNS)
-    figure = Figure(figsize=(9.5, 0.9 + 1.65 * rows), facecolor="white", layout="constrained")
-    grid = figure.subplots(rows, COLUMNS, sharey=True, squeeze=False).ravel()
-    for axes, (name, results) in zip(grid, figures.items()):
-        panel(axes, name, results)
-    for axes in grid[len(figures) :]:
+def rate_of(result: dict[str, Any]) -> float:
+    return statistics.median(result["batches_per_second"])
+
+
+def speed_bars(results: dict[str, Any]) -> list[Bar]:
+    def note(loader: str) -> str:
+        threads = " in threads" * results[loader]["form"].endswith("threads")
+        return f"{rate_of(results[loader]):,.0f} batches/s" if loader == "torch" else threads
+
+    names = {loader: "the limit" if loader == "limit" else loader for loader in ORDER if loader in results}
+    return [Bar(name, results[loader]["times_torch"], note(loader)) for loader, name in names.items()]
+
+
+def feeding_bars(results: dict[str, Any]) -> list[Bar]:
+    torch = rate_of(results["torch"])
+    return [
+        Bar(name, rate_of(results[key]) / torch, f"{torch:,.0f} batches/s" if key == "torch" else "")
+        for key, name in FEEDING_NAMES.items()
+        if key in results
+    ]
+
+
+def draw(saved: dict[str, Any], path: Path) -> None:
+    section, feeding = saved["speed"], saved.get("feeding", {}).get("figures", {})
+    hardware = section["hardware"]
+    panels = {name: speed_bars(results) for name, results in section["figures"].items()}
+    panels.update({name: feeding_bars(results) for name, results in feeding.items() if "torch" in results})
+    rows = -(-len(panels) // COLUMNS)
+    figure = Figure(figsize=(10.5, 0.9 + 1.65 * rows), facecolor="white", layout="constrained")
+    grid = figure.subplots(rows, COLUMNS, squeeze=False).ravel()
+    for axes, (name, bars) in zip(grid, panels.items()):
+        draw_bars(axes, TITLES[name], bars)
+    for axes in grid[len(panels) :]:
         axes.set_visible(False)
-    grid[0].set_yticks(range(len(ORDER)), [*ORDER[:-1], "the limit"])
-    grid[0].set_ylim(len(ORDER) - 0.4, -0.6)
     figure.suptitle("Speed over torch's DataLoader, whole epochs", fontsize=13, weight="bold", color=INK)
     figure.supxlabel(
         f"2 workers on {hardware['cores']} cores, torch {section['versions']['torch']}. "
-        "Each peer in its fastest form. The limit does the same work and delivers nothing.",
+        "Each peer in its fastest form.\nThe limit does the same work and delivers nothing; in the last row it is "
+        "the training step alone.",
         fontsize=9,
         color=FAINT,
     )

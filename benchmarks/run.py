@@ -1,6 +1,6 @@
 """Runs the benchmarks, prints their tables in Markdown, and exits non-zero if a target is missed.
 
-Each section replaces its own part of benchmarks/results.json, and `speed` redraws docs/speed.svg.
+Each section replaces its own part of benchmarks/results.json, and `speed` and `feeding` redraw docs/speed.svg.
 A run that is cut down by --workloads, --loaders or --scale, or has under 3 rounds, is saved only with --out.
 
     run.py speed --loaders torch robustloader --workloads tiny nested
@@ -25,7 +25,9 @@ from report import Options, progress
 
 ROOT = Path(__file__).resolve().parents[1]
 SECTIONS = (
+    "feeding",
     "speed",
+    "training",
     "footprint",
     "recovery",
     "scaling",
@@ -42,8 +44,8 @@ SECTIONS = (
 def parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
-    parser.add_argument("--workloads", nargs="+", metavar="NAME", help="for speed, footprint and recovery")
-    parser.add_argument("--loaders", nargs="+", choices=FORMS, help="for speed, footprint and faults")
+    parser.add_argument("--workloads", nargs="+", metavar="NAME", help="for speed, training, footprint and recovery")
+    parser.add_argument("--loaders", nargs="+", choices=FORMS, help="for speed, training, footprint and faults")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scale", type=float, default=1.0, help="the share of each epoch to run")
     parser.add_argument("--out", type=Path, metavar="FOLDER", help="keep results.json and speed.svg here")
@@ -97,8 +99,8 @@ def run_section(name: str, args: argparse.Namespace) -> int:
         saved[name] = {**environment(), **settings, "missed": report.missed, "figures": report.data}
         results.parent.mkdir(parents=True, exist_ok=True)
         results.write_text(json.dumps(saved, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
-        if name == "speed":
-            importlib.import_module("chart").draw(saved[name], (args.out or ROOT / "docs") / "speed.svg")
+        if name in ("speed", "feeding") and "speed" in saved:
+            importlib.import_module("chart").draw(saved, (args.out or ROOT / "docs") / "speed.svg")
     return int(bool(report.missed))
 
 

@@ -27,25 +27,27 @@ TARGETS = {
 }
 FIRST_BATCH_TARGET = 1.25
 NOISE = 0.05
+# CPU ms a batch, on a machine where the limit takes the second figure.
+CPU_TARGETS = {"tiny": (0.3, 0.11), "nested": (1.0, 0.40)}
 NEAR_THE_LIMIT = 0.9
 
 
-def timed(name: str, form: str, scale: float) -> Timing:
-    timing = isolated(time_epoch, form, WORKLOADS[name], scale)
+def timed(name: str, form: str, scale: float, step: str) -> Timing:
+    timing = isolated(time_epoch, form, WORKLOADS[name], scale, None, step)
     progress(f"{name:8}{form:21}{timing.batches / timing.seconds:9.1f} batches/s")
     return timing
 
 
-def race(name: str, options: Options) -> dict[str, dict[str, Any]]:
+def race(name: str, options: Options, loaders: list[str], step: str = "") -> dict[str, dict[str, Any]]:
     heats = {
-        loader: {form: timed(name, form, options.scale) for form in FORMS[loader]}
-        for loader in rivals(options.loaders, WORKLOADS[name].workers)
+        loader: {form: timed(name, form, options.scale, step) for form in FORMS[loader]}
+        for loader in rivals(loaders, WORKLOADS[name].workers)
     }
     fastest = {loader: min(heat, key=lambda form: heat[form].seconds) for loader, heat in heats.items()}
     runs = {loader: [heats[loader][form]] for loader, form in fastest.items()}
     for _ in range(options.rounds - 1):
         for loader, form in fastest.items():
-            runs[loader].append(timed(name, form, options.scale))
+            runs[loader].append(timed(name, form, options.scale, step))
     return {
         loader: {
             "form": fastest[loader],
@@ -67,8 +69,19 @@ def ratios(results: dict[str, Any], other: str) -> list[float]:
     return [ours / theirs for ours, theirs in zip(*rates)]
 
 
+def verdict_among_processes(report: Report, name: str, results: dict[str, Any]) -> str:
+    heats = {form: run for peer in PEERS for form, run in results.get(peer, {}).get("first_round", {}).items()}
+    rate, form = max((run["batches"] / run["seconds"], form) for form, run in heats.items() if "threads" not in form)
+    lead = statistics.median(results["robustloader"]["batches_per_second"]) / rate
+    return report.check(
+        f"{name} beside processes", lead > 1, f"{'Ahead' if lead > 1 else 'Behind'}: {lead:.2f} x {form}"
+    )
+
+
 def verdict(report: Report, name: str, results: dict[str, Any]) -> str:
     lead, peer = min((statistics.median(ratios(results, peer)), peer) for peer in PEERS if peer in results)
+    if name == "ready":  # threads hand over a finished batch with no copy, which no process can
+        return verdict_among_processes(report, name, results) + f"; {lead:.2f} x {results[peer]['form']}"
     at_limit = "limit" in results and statistics.median(ratios(results, "limit")) >= NEAR_THE_LIMIT
     level = at_limit and abs(lead - 1) <= NOISE
     word = "Level, at the limit" if level else "Ahead" if lead > 1 else "Behind"
@@ -88,7 +101,7 @@ def tabulate(report: Report, loaders: list[str]) -> None:
         heats = [results.get(loader, {}).get("first_round", {}) for results in report.data.values()]
         for form in FORMS[loader]:
             forms.append([form, *(heat[form]["batches"] / heat[form]["seconds"] if heat else None for heat in heats)])
-    cpu = report.table("CPU ms a batch, whole process tree", ["Workload", *loaders])
+    cpu = report.table("CPU ms a batch, whole process tree", ["Workload", *loaders, "Target"])
     first = report.table("Time to the first batch, ms", ["Workload", *givers, "Over torch's", "Target"])
     for name, results in report.data.items():
         label, ours, spread = f"`{name}`", results["robustloader"], ratios(results, "torch")
@@ -102,7 +115,11 @@ def tabulate(report: Report, loaders: list[str]) -> None:
             against_peers.append([label, *cells, verdict(report, name, results)])
 
         costs = {loader: 1e3 * each["cpu_seconds_per_batch"] for loader, each in results.items()}
-        cpu.append([label, *map(costs.get, loaders)])
+        target = None
+        if name in CPU_TARGETS and "limit" in costs:
+            most = CPU_TARGETS[name][0] * costs["limit"] / CPU_TARGETS[name][1]
+            target = report.at_most(f"{name}'s CPU ms a batch", costs["robustloader"], most)
+        cpu.append([label, *map(costs.get, loaders), target])
 
         waits = {loader: 1e3 * each["first_batch_seconds"] for loader, each in results.items()}
         longer = waits["robustloader"] / waits["torch"]
@@ -114,6 +131,6 @@ def tabulate(report: Report, loaders: list[str]) -> None:
 
 
 def measure(options: Options) -> Report:
-    report = Report({name: race(name, options) for name in options.workloads or WORKLOADS})
+    report = Report({name: race(name, options, options.loaders) for name in options.workloads or WORKLOADS})
     tabulate(report, options.loaders)
     return report

@@ -63,7 +63,7 @@ def copied(message):
 class Process:
     """A worker's process, and the trainer's `Link` to it."""
 
-    is_setting_up = False
+    is_setting_up = is_starting = False
 
     def __init__(self, spec, worker, post):
         self.inbox, self._row, self._note = deque(), private_row(), bytearray(256)
@@ -146,10 +146,10 @@ class SimulatedWorkers:
 
     supervisor_pid = 1
 
-    def __init__(self, world, spec):
+    def __init__(self, world, spec, workers):
         self._world, self._spec = world, spec
         self._processes, self._news = {}, deque()
-        for worker in range(spec.workers):
+        for worker in range(workers):
             self.request(worker, is_retry=False)
 
     def request(self, worker, is_retry):

@@ -40,6 +40,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         stream_recovery: For an IterableDataset: "auto", "replay", "restart" or "raise".
         checks: For a pipeline that is seen to give wrong data: "warn", "raise", or None for no checks.
         seeding: "worker", as in torch, or "sample": a sample's random numbers then don't depend on the workers.
+        autotune: Add and retire workers, starting from `num_workers`, to keep the trainer fed. It seeds each sample.
+        max_workers: The most that `autotune` may run.
         lockstep: True or a process group: all its ranks end each epoch, or fail, on the same step.
         log_dir: A folder for the event log and the saved quarantine. It falls back on ROBUSTLOADER_LOG_DIR.
         on_event: Called in the trainer with each event.
@@ -62,6 +64,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     stream_recovery: str
     checks: str | None
     seeding: str
+    autotune: bool
+    max_workers: int
     lockstep: Any
     log_dir: str | os.PathLike[str] | None
     on_event: Callable[[Event], object] | None
@@ -82,6 +86,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         stream_recovery: Literal["auto", "replay", "restart", "raise"] = "auto",
         checks: Literal["warn", "raise"] | None = "warn",
         seeding: Literal["worker", "sample"] = "worker",
+        autotune: bool = False,
+        max_workers: int = 64,
         lockstep: Any = False,
         log_dir: str | os.PathLike[str] | None = None,
         on_event: Callable[[Event], object] | None = None,
@@ -99,6 +105,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             "stream_recovery": stream_recovery,
             "checks": checks,
             "seeding": seeding,
+            "autotune": autotune,
+            "max_workers": max_workers,
             "lockstep": lockstep,
             "log_dir": log_dir,
             "on_event": on_event,
@@ -110,7 +118,10 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         vars(self).update(options)  # frameworks rebuild a loader from attributes named after its arguments
         super().__init__(dataset, *args, **kwargs)
         inherited = inherited_health(vars(self)["timeout"], self.dataset)
-        tag_loader(self, inherited or inherited_health(self._wrapped_tag, self.dataset) or self.health)
+        inherited = inherited or inherited_health(self._wrapped_tag, self.dataset)
+        if inherited is None:  # a framework passes on the default as if it had been given
+            self.health._loader_state.has_fixed_prefetch = kwargs.get("prefetch_factor") is not None
+        tag_loader(self, inherited or self.health)
 
     @staticmethod
     def _public_class() -> type:

@@ -26,6 +26,8 @@ class Protection:
     raise_on: Any = ()
     checks: str | None = "warn"
     seeding: str = "worker"
+    autotune: bool = False
+    max_workers: int = 64
     health: Health = field(default_factory=lambda: Health(LoaderState()))
 
     @property

@@ -6,6 +6,7 @@ import functools
 import numbers
 from typing import Any, TypeVar
 
+from .._core.options import read_options
 from .._core.text import show_key
 from .._engine.resume.fit import shape_of
 from .._engine.resume.iterator import ResumableIterator
@@ -54,9 +55,14 @@ class StatefulDataLoader(DataLoader[_T_co]):
         loaded = keeper.check(self, state, is_over)
         self.close()
         keeper.load(loaded, self.health._loader_state)
-        report_changes(loaded, self._protection().seeding == "sample", shape_of(self))
+        report_changes(loaded, read_options(self._protection()).seeds_samples, shape_of(self))
         if loop is not None:
             loop.follow(self, loaded)
+
+    def close(self) -> None:
+        super().close()
+        if "_state_keeper" in vars(self):
+            self._state_keeper.forget_workers()
 
     @staticmethod
     def _public_class() -> type:

@@ -1,9 +1,9 @@
 """`cloned_generator`: a generator that the dataset holds gives the same numbers in two workers, or in two epochs.
 
-Each answer has the generators' states. A generator is in use if each of a worker's first batches takes it further
-along one sequence of numbers. That rules out one that is never drawn from, one that is seeded for each sample, and one
-that shuffles a stream once, alike in every worker, before it is split. Two generators in use are clones if the
-stretches of the sequence that they have covered overlap.
+Each answer has the generators' states. A generator is in use if a worker's first batches take it further along one
+sequence of numbers; of a stream's, each must. That rules out one that is never drawn from, one that is seeded for each
+sample, and one that shuffles a stream once, alike in every worker, before it is split. Two generators in use are clones
+if the stretches of the sequence that they have covered overlap.
 
 A stream may have to draw alike in every worker, as when a shuffle buffer comes before the split. It then seeds the
 generator in the worker, so a stream's clones count only if they go on from the trainer's copy.
@@ -35,6 +35,10 @@ _TORCH_LAYOUT = struct.Struct("8xi12x624Q")  # how many words are left, plus one
 _IN_EACH_WORKER = (
     "Pass a worker_init_fn that seeds it from torch.initial_seed(), which differs in each worker and epoch; "
     "torch.utils.data.get_worker_info().dataset is that worker's dataset. Or draw from the global generators."
+)
+_UNLESS_MEANT = (
+    "If they must draw alike, to mix or shuffle items before each takes its share, make the generator in __iter__, and "
+    "this is not reported. Otherwise: "
 )
 
 
@@ -124,7 +128,8 @@ class ClonedGenerator:
             if len(stretches) > 1 and _overlap(stretch, stretches[1].get(path)) and self._is_unmeant(path, stretch):
                 return (
                     f"the generator {one_line(path)} gives the same numbers in workers 0 and 1, since each has a copy "
-                    f"of it, so they repeat each other's augmentation. {_IN_EACH_WORKER}"
+                    f"of it, so they repeat each other's augmentation. {_UNLESS_MEANT * self._is_a_stream}"
+                    f"{_IN_EACH_WORKER}"
                 )
         for path, stretch in stretches[0].items():
             if self._repeats_an_epoch(path, stretch):
@@ -154,8 +159,8 @@ class ClonedGenerator:
         return stretches
 
     def _length_of(self, path: str, kind: str, states: list[Any]) -> int | None:
-        steps = list(zip(states, states[1:]))
-        if path in self._reseeded or any(before == after for before, after in steps):
+        steps = [(before, after) for before, after in zip(states, states[1:]) if before != after]
+        if path in self._reseeded or (self._is_a_stream and len(steps) < len(states) - 1):
             return None
         length = 0
         for before, after in steps:

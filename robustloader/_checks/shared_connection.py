@@ -50,7 +50,7 @@ class SharedConnection:
         for member in members(roots) if sockets or files else ():
             if issubclass(type(member.value), socket.socket):
                 self._socket_paths[id(member.value)] = member.path
-            elif (raw := _raw_file_of(member.value)) is not None:
+            elif (raw := _raw_file_of(member.value)) is not None and raw.mode != "ab":  # appends don't collide
                 with contextlib.suppress(OSError):
                     if descriptors.identity_of(raw.fileno()) in files:
                         self._watch_file(member, raw)

@@ -7,6 +7,7 @@ value, or use the attribute as a cache.
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import mmap
 import pathlib
@@ -43,7 +44,11 @@ _PLAIN = (bool, int, float, complex, type(None), range)
 class _Value(NamedTuple):
     shown: str
     checksum: int = 0
-    is_private: bool = False
+    may_be_a_cache: bool = False
+    is_own_number: bool = False  # a number in an attribute of the dataset itself
+
+
+_UNSET = _Value("unset")
 
 
 class Snapshot:
@@ -55,15 +60,16 @@ class Snapshot:
     def changes_in(self, dataset: Any) -> Mapping[str, Change]:
         now = Snapshot(dataset)._values
         changes: dict[str, Change] = {}
-        for path, old in self._values.items():
+        added = {path: _UNSET for path, new in now.items() if new.is_own_number and not new.may_be_a_cache}
+        for path, old in {**added, **self._values}.items():
             new = now.get(path, old)
-            is_filled_cache = old.shown == "None" and old.is_private
+            is_filled_cache = old.shown == "None" and old.may_be_a_cache
             if new != old and not is_filled_cache and len(changes) < _MOST_CHANGES:
                 changes[path] = Change(old.shown, old.checksum, new.shown)
         return changes
 
     def unchanged_among(self, changes: Mapping[str, Change]) -> dict[str, Change]:
-        return {path: change for path, change in changes.items() if self._values.get(path, ())[:2] == change[:2]}
+        return {path: change for path, change in changes.items() if self._values.get(path, _UNSET)[:2] == change[:2]}
 
 
 class StaleDataset:
@@ -144,8 +150,11 @@ def _summarise(member: Member) -> _Value | None:
     elif kind is types.FunctionType:
         text, checksum = f"the function {value.__name__}", value.__code__.co_firstlineno
     elif kind in (np.ndarray, torch.Tensor, torch.nn.Parameter):
-        text, checksum = f"an array of shape {tuple(value.shape)}", _checksum(repr(_first_elements(value)))
-    return _Value(one_line(cut(text, _LONGEST_SHOWN)), checksum ^ _checksum(text), str(member.key).startswith("_"))
+        with contextlib.suppress(RuntimeError):  # a nested tensor has no shape, and some dtypes can't be read
+            text, checksum = f"an array of shape {tuple(value.shape)}", _checksum(repr(_first_elements(value)))
+    may_be_a_cache = member.step == "item" or str(member.key).startswith("_")
+    is_number = member.depth == 1 and kind in (bool, int, float)
+    return _Value(one_line(cut(text, _LONGEST_SHOWN)), checksum ^ _checksum(text), may_be_a_cache, is_number)
 
 
 def _checksum(text: str) -> int:

@@ -28,10 +28,16 @@ class Options:
     stream_recovery: str
     checks: str | None
     seeding: str
+    autotune: bool
+    max_workers: int
 
     @property
     def rules(self) -> BatchRules:
         return RULES[self.on_error]
+
+    @property
+    def seeds_samples(self) -> bool:
+        return self.seeding == "sample" or self.autotune
 
     @property
     def budget_bytes(self) -> int | None:
@@ -53,6 +59,8 @@ def read_options(loader: Any) -> Options:
         stream_recovery=loader.stream_recovery,
         checks=loader.checks,
         seeding=loader.seeding,
+        autotune=loader.autotune,
+        max_workers=int(loader.max_workers),
     )
 
 
@@ -134,6 +142,8 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
         '"warn", "raise", or None for no checks',
     ),
     "seeding": (lambda value: _is_word(value, "worker", "sample"), '"worker" or "sample"'),
+    "autotune": (lambda value: isinstance(value, bool), "True or False"),
+    "max_workers": (lambda value: _is_count(value) and value > 0, "an int, 1 or more"),
     "lockstep": (
         lambda value: isinstance(value, bool) or any(kind.__name__ == "ProcessGroup" for kind in type(value).__mro__),
         "True, False, or a torch.distributed process group that this rank is in",

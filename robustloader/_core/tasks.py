@@ -8,6 +8,7 @@ from .answers import Answer, StreamProgress
 from .batch_rules import Ruling
 from .blame import Evidence
 from .budget import Budget
+from .costs import Cost
 from .faults import Failure
 from .jobs import Job
 from .quarantine import Record
@@ -24,6 +25,7 @@ class Task:
     rng: RngState | None = None  # the worker's generators afterwards, if the job moved them
     dataset_state: bytes | None = None  # see `SavedWorker`
     progress: StreamProgress | None = None
+    cost: Cost | None = None
     ruling: Ruling | None = None
     side_jobs: dict[Hashable, Task] | None = None  # the side jobs that were run to reach the ruling, by label
     # After a worker died on it:

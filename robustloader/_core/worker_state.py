@@ -33,6 +33,7 @@ class Event(IntEnum):
     ANSWERED = auto()
     OUTAGE = auto()
     RECYCLED = auto()  # it is making way for a process that has more memory or descriptors left
+    RETIRED = auto()  # autotune no longer needs it. It stays in BACKING_OFF until it is needed again.
     LEFT = auto()
     DIED = auto()
     ALL_REPLACED = auto()  # the supervisor and all workers were ended together
@@ -48,6 +49,7 @@ class Action(Enum):
     CHECK_RESTORATION = "check_restoration"
     ACCEPT_ANSWER = "accept_answer"
     ASSIGN_BLAME = "assign_blame"
+    ASK_TO_LEAVE = "ask_to_leave"
     REPORT_RECYCLING = "report_recycling"
     NOTE_INTERRUPTION = "note_interruption"
     WAIT_FOR_SYSTEM = "wait_for_system"
@@ -77,6 +79,8 @@ _TABLE: list[tuple[tuple[State, ...], Event, State, list[Action]]] = [
     ((S.WORKING,),              E.ANSWERED,        S.WORKING,     [A.ACCEPT_ANSWER]),
     ((S.WORKING,),              E.NOT_READY,       S.LEAVING,     [A.WAIT_FOR_DATA]),
     ((S.WORKING,),              E.OUTAGE,          S.LEAVING,     [A.WAIT_FOR_STORAGE]),
+    ((S.WORKING,),              E.RETIRED,         S.LEAVING,     [A.ASK_TO_LEAVE]),
+    (_NO_PROCESS,               E.RETIRED,         S.BACKING_OFF, []),
     ((S.LEAVING,),              E.SETUP_FAILED,    S.LEAVING,     []),
     ((S.LEAVING,),              E.RECYCLED,        S.LEAVING,     []),
     (_HAS_PROCESS,              E.LEFT,            S.BACKING_OFF, [A.DISCONNECT]),

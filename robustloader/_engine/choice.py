@@ -14,21 +14,36 @@ from .inline import InlineRunner
 from .pinning import Pinner
 from .pool import Platform, Pool
 from .runner import Runner
+from .scheduler import Scheduler, TunedScheduler
 from .workers.unsupervised import UnsupervisedWorkers, encode
+
+TORCHS_DEPTH = 2  # its default `prefetch_factor`
 
 
 def make_runner(
-    loader: Any, source: Source, loader_state: LoaderState, reporter: Reporter, pinner: Pinner | None
+    loader: Any,
+    source: Source,
+    loader_state: LoaderState,
+    reporter: Reporter,
+    pinner: Pinner | None,
+    looks_ahead: bool,
 ) -> Runner:
-    if source.spec.workers == 0:
+    spec = source.spec
+    if spec.workers == 0:
         return InlineRunner(source, loader_state, reporter)
-    if loader.prefetch_factor <= 0:
-        raise ValueError(f"prefetch_factor must be 1 or more, not {loader.prefetch_factor}")
+    depth = TORCHS_DEPTH if loader.prefetch_factor is None else loader.prefetch_factor
+    if depth <= 0:
+        raise ValueError(f"prefetch_factor must be 1 or more, not {depth}")
     platform = _platform_for(
         loader.multiprocessing_context or multiprocessing.get_context(), source, loader_state, reporter
     )
-    window, in_order = loader.prefetch_factor * source.spec.workers, getattr(loader, "in_order", True)
-    return Pool(source, platform, loader_state, reporter, pinner, window, in_order)
+    in_order = getattr(loader, "in_order", True)
+    pool = Pool(source, platform, loader_state, reporter, pinner, depth * spec.first_workers, in_order)
+    if spec.tuned_from is not None and platform.keeps_positions:
+        pool.window, pool.scheduler = 1, TunedScheduler(pool.slots, spec, depth, loader_state, reporter)
+    elif looks_ahead and platform.keeps_positions:
+        pool.scheduler = Scheduler(pool.slots, spec.workers, depth)
+    return pool
 
 
 def _platform_for(context: Any, source: Source, loader_state: LoaderState, reporter: Reporter) -> Platform:
@@ -45,7 +60,7 @@ def _platform_for(context: Any, source: Source, loader_state: LoaderState, repor
         reporter.report(
             "notice",
             f"{obstacle}, so workers are not supervised. Bad samples are handled, but a dead worker is not "
-            "replaced, hangs and memory are not watched, and batches travel at torch's speed.",
+            "replaced, hangs and memory are not watched, nothing is tuned, and batches travel at torch's speed.",
         )
     return Platform(
         functools.partial(UnsupervisedWorkers, source.spec, context), encode, forks=False, keeps_positions=False

@@ -19,12 +19,14 @@ from .._sources.interface import Source
 from .._sources.outages import fetch_unsupervised
 from .._transport.messages import FindPosition
 from .._transport.status_page import private_row
+from .scheduler import Scheduler
 
 _T = TypeVar("_T")
 
 
 class InlineRunner:
     window = 0
+    scheduler: Scheduler | None = None
     keeps_positions = True
 
     def __init__(self, source: Source, loader_state: LoaderState, reporter: Reporter) -> None:
@@ -60,12 +62,13 @@ class InlineRunner:
             generators.current.held = outer
 
     def _do(self, task: Task) -> None:
-        job, answer = task.job, None
+        job, answer, stopwatch = task.job, None, self._heartbeat.stopwatch
+        stopwatch.start()
         if not self._has_begun:
             job = job._replace(**self._loader_state.known_good, bad_keys=self._position.bad_keys())
             answer = self._restore(job, task.given)
         answer = answer or fetch_unsupervised(self._fetcher, self._heartbeat, job, task.given, self._limit)
-        task.progress = self._fetcher.take_progress()
+        task.cost, task.progress = stopwatch.stop(), self._fetcher.take_progress()
         if self._held.found and job.seeds is None:
             task.rng = generators.capture()
         task.answer = answer

@@ -20,7 +20,7 @@ from .._core.batch_rules import RULES, Ruling
 from .._core.budget import Budget
 from .._core.errors import CheckFailed, LoaderError
 from .._core.jobs import Job, Purpose, Seeds
-from .._core.options import error_classes, read_options
+from .._core.options import Options, error_classes, read_options
 from .._core.pickled_error import PickledError
 from .._core.tasks import Fatal, Task
 from .._core.text import count, show_error
@@ -31,16 +31,17 @@ from .._observe.loader_state import LoaderState
 from .._observe.reporter import Reporter
 from .._observe.summary import summary_of
 from .._platform import generators, torch_internals
-from .._platform.held_generators import HeldGenerators
 from .._ranks.peers import peers_for
-from .._sources.choice import source_for
+from .._sources.choice import source_class, source_for
+from .._sources.sampling import batches_fixed_at_the_start
 from .._sources.spec import LoaderSpec
-from .choice import make_runner
+from .choice import TORCHS_DEPTH, make_runner
 from .pinning import Pinner, Pinning
 from .runner import Runner
+from .scheduler import Scheduler
 from .seeding import SampleSeeding
 
-_POLL = 0.25
+_POLL, _SHORT_POLL = 0.25, 0.02
 _REPEATS_WITH_NO_LENGTH = 100
 END: Any = object()
 _STREAMS_SEEDING = (
@@ -100,6 +101,7 @@ class LoaderIterator(torch_internals.BaseIterator):
     def _set_up(self, loader: Any, settings: Settings) -> None:
         options = read_options(settings)
         self._set_up_base(loader)
+        tuned_from = self._count_workers(loader, options)
         if self._num_workers == 0 and self._timeout != 0:
             raise AssertionError("timeout needs num_workers > 0, as in torch")
         self._in_order = getattr(loader, "in_order", True)
@@ -117,6 +119,7 @@ class LoaderIterator(torch_internals.BaseIterator):
             shared_seed=getattr(self, "_shared_seed", None),
             resumable=self._keeps_epoch_position,
             raise_on=error_classes(settings.raise_on),
+            tuned_from=tuned_from,
         )
         self._reporter.subset_indices = unwrap_subsets(self._dataset)[1]
         self._runner: Runner | None = None
@@ -129,6 +132,15 @@ class LoaderIterator(torch_internals.BaseIterator):
             torch_internals.shard_inline(self)
         self._start_sampler(loader, is_first=True)
         self._begin_epoch(loader)
+
+    def _count_workers(self, loader: Any, options: Options) -> int | None:
+        """Set `_num_workers`. Under autotune that is the most, and this returns how many to start with."""
+        is_tuned = options.autotune and source_class(self._dataset_kind).has_keys
+        self._num_workers = options.max_workers if is_tuned else loader.num_workers
+        state = self._loader_state
+        if state.tuned_from != loader.num_workers:  # otherwise an epoch starts where the last one ended
+            state.tuned_from, state.tuned_workers = loader.num_workers, 0
+        return max(1, min(state.tuned_workers or loader.num_workers, options.max_workers)) if is_tuned else None
 
     def _set_up_base(self, loader: Any) -> None:
         """This starts the sampler, and draws the base seed."""
@@ -146,7 +158,7 @@ class LoaderIterator(torch_internals.BaseIterator):
 
     @property
     def _seeds_samples(self) -> bool:
-        return self._spec.options.seeding == "sample" and source_for(self._spec).has_keys
+        return self._spec.options.seeds_samples and source_for(self._spec).has_keys
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         """torch calls this for each later epoch of persistent workers."""
@@ -169,14 +181,13 @@ class LoaderIterator(torch_internals.BaseIterator):
             self._stop()
         if self._runner is None:  # or the new workers would draw the first epoch's numbers again
             new.base_seed = generators.derive_seed(spec.base_seed, self._loader_state.epochs)
+            new.tuned_from, new.workers = self._count_workers(loader, options), self._num_workers
         self._spec = new
         self._reporter.on_event = settings.on_event
 
     def _prepare_epoch(self, loader: Any) -> None:
         spec = self._spec
         self._seeding = SampleSeeding(int(self._base_seed), self._index_sampler) if self._seeds_samples else None
-        if self._seeding is not None and self._runner is None:
-            spec.twin_generators = HeldGenerators(spec.roots).twins()
         self._tasks: deque[Task] = deque()  # submitted, in order
         self._drawn: deque[Task] = deque()  # drawn early, in a search for substitutes
         self._empty_draws = 0  # torch asks a sampler that has ended again, once for each batch
@@ -204,7 +215,7 @@ class LoaderIterator(torch_internals.BaseIterator):
             log_dir,
             spec.dataset,
             spec.options,
-            spec.workers,
+            spec.first_workers,
             self._loader_state,
             self._reporter,
             self._runner is None,
@@ -213,11 +224,15 @@ class LoaderIterator(torch_internals.BaseIterator):
             self._reporter.report("notice", _STREAMS_SEEDING)
         if self._runner is None:
             self._pinner = Pinner(self._pin_memory_device, spec.options.recovery_timeout) if self._pin_memory else None
-            self._runner = make_runner(loader, self._source, self._loader_state, self._reporter, self._pinner)
+            looks_ahead = self._may_look_ahead(loader)
+            self._runner = make_runner(
+                loader, self._source, self._loader_state, self._reporter, self._pinner, looks_ahead
+            )
             self._epoch = self._first_epoch
         else:
             self._epoch += 1
         runner = self._runner
+        self._early_batches = self._batches_to_draw_early() if runner.scheduler is not None else 0
         try:
             runner.begin_epoch(self._epoch)
             self._start_loading(runner)
@@ -225,8 +240,22 @@ class LoaderIterator(torch_internals.BaseIterator):
             self._stop()
             raise
 
+    def _may_look_ahead(self, loader: Any) -> bool:
+        """Whether loading more than torch would can change nothing, even if the trainer leaves the epoch early."""
+        is_default = loader.prefetch_factor == TORCHS_DEPTH and not self._loader_state.has_fixed_prefetch
+        leaves_no_trace = not self._persistent_workers or self._seeding is not None
+        return is_default and leaves_no_trace and self._source.has_keys and self._batches_to_draw_early() > 0
+
+    def _batches_to_draw_early(self) -> float:
+        if self._spec.tuned_from is not None:
+            return math.inf
+        # Whether a bad key is loaded a second time would depend on timing, and so would a resumed run.
+        return batches_fixed_at_the_start(self._index_sampler, may_repeat_keys=not self._keeps_epoch_position)
+
     def _start_loading(self, runner: Runner) -> None:
         self._top_up(runner, runner.window or int(self._seeding is not None))
+        if runner.scheduler is not None:
+            self._look_ahead(runner, runner.scheduler.while_waiting(len(self._tasks), 0.0))
         runner.await_workers(self._timeout or math.inf)
 
     def __next__(self) -> Any:
@@ -327,7 +356,7 @@ class LoaderIterator(torch_internals.BaseIterator):
                 self._act_on_finding()
                 self._finish()
                 return Ruling(error=StopIteration())
-            task = self._wait(tasks if not self._in_order else (tasks[0],))
+            task = self._wait(tasks if not self._in_order else (tasks[0],), runner.scheduler)
             if task.ruling is None:
                 if self._watcher.checks:
                     self._watcher.observe(task)
@@ -335,7 +364,9 @@ class LoaderIterator(torch_internals.BaseIterator):
                     self._act_on_finding()
                 task.ruling = self._judge.rule(task, self)
             ruling: Ruling = task.ruling if self._pinner is None else self._pinned(task.ruling, self._pinner)
-            if runner.window:
+            if runner.scheduler is not None:
+                self._look_ahead(runner, runner.scheduler.after_delivery(len(tasks) - 1) + 1)
+            if runner.window and (len(tasks) <= runner.window or runner.scheduler is None):
                 self._top_up(runner, runner.window + 1)
             self._handled += 1
             if ruling.error is not None or ruling.dropped:
@@ -354,20 +385,28 @@ class LoaderIterator(torch_internals.BaseIterator):
     def _note_handled(self, task: Task, delivered: bool) -> None:
         """A hook for `ResumableIterator`, which tracks the epoch's position."""
 
-    def _wait(self, tasks: Sequence[Task]) -> Task:
-        assert self._runner is not None
-        while (task := self._runner.wait(tasks, self._time_to_wait())) is None:
+    def _wait(self, tasks: Sequence[Task], scheduler: Scheduler | None = None) -> Task:
+        runner = self._runner
+        assert runner is not None
+        while (task := runner.wait(tasks, self._time_to_wait(_POLL if scheduler is None else _SHORT_POLL))) is None:
             self._act_on_finding()  # the mistake may be the cause of the wait
             self._check_time()
+            if scheduler is not None:
+                self._look_ahead(runner, scheduler.while_waiting(len(self._tasks), time.monotonic() - self._began))
         return task
+
+    def _look_ahead(self, runner: Runner, under_way: int) -> None:
+        drawable = len(self._drawn) + self._early_batches - self._size.batches_drawn
+        if under_way > len(self._tasks) and drawable > 0 and (self._drawn or not self._empty_draws):
+            self._top_up(runner, int(min(under_way, len(self._tasks) + drawable)))
 
     def _act_on_finding(self) -> None:
         finding, self._reporter.finding = self._reporter.finding, None
         if finding is not None and self._spec.options.checks == "raise":
             raise Fatal(CheckFailed(finding))
 
-    def _time_to_wait(self) -> float:
-        return max(0.0, min(_POLL, self._deadline - time.monotonic())) if self._timeout else _POLL
+    def _time_to_wait(self, most: float = _POLL) -> float:
+        return max(0.0, min(most, self._deadline - time.monotonic())) if self._timeout else most
 
     def _check_time(self) -> None:
         if self._epoch_log is not None:

@@ -31,6 +31,7 @@ from .._observe.reporter import Reporter
 from .._sources.interface import Restoration, Source
 from .._transport.messages import Left, Recycled, Refused, Result, Stalled, Unstartable
 from .pinning import Pinner
+from .scheduler import Scheduler
 from .worker_actions import WorkerActions
 from .worker_slot import WorkerSlot
 from .workers.interface import Connected, SupervisorLost, WorkerLost, Workers
@@ -49,7 +50,7 @@ _EVENT_FOR_MESSAGE: dict[type, Event] = {
 
 
 class Platform(NamedTuple):
-    launch: Callable[[], Workers]
+    launch: Callable[[int], Workers]  # given how many to start
     encode: Callable[[Any], Any]  # encodes keys for sending to a worker
     forks: bool
     keeps_positions: bool  # workers report their RNG states, and can be restored to them
@@ -75,7 +76,12 @@ class Pool:
         self._in_order = in_order
         self._limit = source.spec.options.recovery_timeout
         self._actions = WorkerActions(source, loader_state, reporter, pinner, platform.forks)
-        self._slots, self._turns = self._actions.slots, self._actions.turns
+        self.slots, self._turns = self._actions.slots, self._actions.turns
+        self._wanted = source.spec.first_workers
+        self._in_use = self.slots[: self._wanted]  # and any that have been wanted since
+        for slot in self.slots[self._wanted :]:
+            self._actions.feed(slot, Event.RETIRED)
+        self.scheduler: Scheduler | None = None
         # The latest job, for restoring a worker whose turns are being skipped.
         self._latest: tuple[Job, Any] | None = None
         self._workers: Workers | None = None
@@ -95,15 +101,22 @@ class Pool:
         """Tasks left over from the last epoch are still done, as in torch, since they move the workers' generators."""
         self._turns.begin_epoch()
         self._actions.epoch = epoch
-        for slot in self._slots:
+        for slot in self._in_use:
             slot.position.begin_epoch()
+        if self.scheduler is not None:
+            self.scheduler.begin_epoch()
 
     def submit(self, task: Task) -> bool:
+        if self.scheduler is not None and (task.worker is None or task.worker >= self._wanted):
+            self._follow(self.scheduler)
+            task.worker = self.scheduler.choose_worker()
         if task.worker is None:
-            task.worker = self._turns.take_turn(None if self._in_order else [len(slot.pending) for slot in self._slots])
+            task.worker = self._turns.take_turn(
+                None if self._in_order else [len(slot.pending) for slot in self._in_use]
+            )
             if task.worker is None:
                 return False
-        slot = self._slots[task.worker]
+        slot = self.slots[task.worker]
         if slot.error is not None:
             task.answer = WorkerFailed(slot.error)
             return True
@@ -121,18 +134,31 @@ class Pool:
         if workers is None or self._mid_update:
             return
         self._mid_update = True
-        for slot in self._slots:
+        if self.scheduler is not None:
+            self._follow(self.scheduler)
+        for slot in self._in_use:
             if slot.state is not _WORKING:
                 self._bring_back(slot)
+            if slot.state is _WORKING and self._is_surplus(slot):
+                workers.note_fewer(self._wanted)
+                self._actions.feed(slot, Event.RETIRED)
             if slot.state is _WORKING and slot.process is not None and slot.process.jobs < len(slot.pending):
                 slot.send_jobs(self._platform.encode, self._loader_state)
         workers.flush()
         self._mid_update = False
 
+    def _follow(self, scheduler: Scheduler) -> None:
+        if scheduler.workers > len(self._in_use):
+            self._in_use = self.slots[: scheduler.workers]
+        self._wanted = scheduler.workers
+
+    def _is_surplus(self, slot: WorkerSlot) -> bool:
+        return slot.worker >= self._wanted and not slot.pending
+
     def _bring_back(self, slot: WorkerSlot) -> None:
         """Advance a worker that isn't WORKING: end its backoff when due, and restore it once it has a job."""
         is_skipped = slot.worker in self._turns.skipped
-        if slot.state is State.BACKING_OFF and slot.restart_at <= time.monotonic():
+        if slot.state is State.BACKING_OFF and slot.restart_at <= time.monotonic() and not self._is_surplus(slot):
             self._actions.feed(slot, Event.TIME_UP)
         elif slot.state is State.RESTORING and slot.process is not None and slot.process.asked_at is None:
             next_job = (slot.pending[0].job, slot.pending[0].encoded) if slot.pending else None
@@ -162,7 +188,7 @@ class Pool:
     def await_workers(self, seconds: float) -> None:
         began, next_report = time.monotonic(), FIRST_REPORT
         while (workers := self._workers) is not None and (waited := time.monotonic() - began) < seconds:
-            if all(slot.process or slot.error or slot.wait.backoff.tries for slot in self._slots):
+            if all(slot.process or slot.error or slot.wait.backoff.tries for slot in self._in_use):
                 return
             if waited > next_report:
                 next_report *= 2
@@ -198,14 +224,14 @@ class Pool:
     def settled_workers(self) -> list[SavedWorker]:
         if not self._platform.keeps_positions:
             return []
-        while any(slot.pending for slot in self._slots) and self._fatal is None:
+        while any(slot.pending for slot in self._in_use) and self._fatal is None:
             with contextlib.suppress(Fatal):  # next() raises it
                 self.wait((), 0.25)
-        return [copy.deepcopy(slot.position.saved) for slot in self._slots]
+        return [copy.deepcopy(slot.position.saved) for slot in self.slots]
 
     def resume(self, workers: list[SavedWorker], next_worker: int) -> None:
         self._turns.begin_epoch(next_worker)
-        for slot, saved in zip(self._slots, workers):
+        for slot, saved in zip(self.slots, workers):
             slot.position.load(saved)
 
     def follow_trainers_draws(self, states: dict[int, RngState]) -> None:
@@ -215,8 +241,8 @@ class Pool:
 
     def _listen(self, workers: Workers, seconds: float, for_worker: int | None) -> None:
         if seconds > 0:
-            for slot in self._slots:
-                if slot.state is State.BACKING_OFF:
+            for slot in self._in_use:
+                if slot.state is State.BACKING_OFF and not self._is_surplus(slot):
                     seconds = min(seconds, slot.restart_at - time.monotonic())
             self._mid_update = True
             workers.return_blocks(at_end_of_epoch=False)
@@ -224,13 +250,19 @@ class Pool:
         began = time.monotonic()
         workers.wait(seconds, for_worker)
         self._listened_at = time.monotonic()
-        self._actions.waited += max(0.0, min(seconds, self._listened_at - began))  # any longer was spent suspended
+        waited = max(0.0, min(seconds, self._listened_at - began))  # any longer was spent suspended
+        self._actions.waited += waited
+        scheduler = self.scheduler
+        if scheduler is not None:
+            scheduler.note_wait(waited)
         self._mid_update = True
         for worker, message in workers.messages():
             if type(message) is Result and worker is not None:
-                slot = self._slots[worker]
+                slot = self.slots[worker]
                 if slot.state is _WORKING:  # restoring a worker is no progress
                     self._lost_supervisors = 0
+                if message.cost is not None and scheduler is not None:
+                    scheduler.note_cost(message.cost)
                 self._actions.feed(slot, _EVENT_FOR_ANSWER.get(type(message.answer), _ANSWERED), message)
             else:
                 self._handle_message(worker, message)
@@ -243,17 +275,19 @@ class Pool:
         elif worker is None:
             self._replace_supervisor(message)
         elif isinstance(message, Stalled):
-            self._actions.report_stall(self._slots[worker], message)
+            self._actions.report_stall(self.slots[worker], message)
         elif isinstance(message, WorkerLost):
-            self._actions.give_up(self._slots[worker], message.error)
+            self._actions.give_up(self.slots[worker], message.error)
+        elif isinstance(message, Refused) and self.scheduler is not None and self.scheduler.note_refusal(worker):
+            self._actions.feed(self.slots[worker], Event.RETIRED)
         else:
-            self._actions.feed(self._slots[worker], _EVENT_FOR_MESSAGE[type(message)], message)
+            self._actions.feed(self.slots[worker], _EVENT_FOR_MESSAGE[type(message)], message)
 
     # All the workers at once
 
     def _launch(self) -> None:
         try:
-            self._workers = self._actions.workers = self._platform.launch()
+            self._workers = self._actions.workers = self._platform.launch(len(self._in_use))
         except OSError as refusal:
             now = time.monotonic()
             wait = self._launch_backoff.next_wait(now) if death_messages.is_transient(refusal) else None
@@ -274,7 +308,7 @@ class Pool:
             self._workers = None
             self._finalizer.detach()
             del self._actions.workers
-        for slot in self._slots:
+        for slot in self._in_use:
             self._actions.feed(slot, Event.ALL_REPLACED, why)
         self._mid_update = False
         return losses
@@ -287,7 +321,7 @@ class Pool:
         self._shut_down(why, by_force=True)
         if self._fatal is not None:
             return
-        self._loader_state.processes.add_restarts(len(self._slots))
+        self._loader_state.processes.add_restarts(len(self._in_use))
         self._reporter.report(
             "supervisor", f"{why}. Starting new ones, from the dataset as it is now; no batch is lost."
         )
@@ -301,7 +335,7 @@ class Pool:
         elif self._lost_supervisors >= DEATHS_WITHOUT_PROGRESS:
             self._fatal = death_messages.supervisors_keep_dying(self._reporter.origin(), what)
         else:
-            self._loader_state.processes.add_restarts(len(self._slots))
+            self._loader_state.processes.add_restarts(len(self._in_use))
             text = f"{what}. Starting another, with new workers, from the dataset as it is now; no batch is lost."
             self._reporter.report("supervisor", text, pid=loss.pid)
             self._launch()

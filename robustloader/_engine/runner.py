@@ -7,10 +7,12 @@ from typing import Protocol, Sequence
 from .._core.rng_state import RngState
 from .._core.saved_worker import SavedWorker
 from .._core.tasks import Task
+from .scheduler import Scheduler
 
 
 class Runner(Protocol):
     window: int  # how many tasks to keep under way
+    scheduler: Scheduler | None  # it may want more
     keeps_positions: bool  # it can `resume`
 
     def begin_epoch(self, epoch: int) -> None:

@@ -31,7 +31,7 @@ from .._observe.loader_state import LoaderState
 from .._observe.reporter import NO_KEY, Reporter
 from .._sources.heartbeat import describe_outage
 from .._sources.interface import Circumstances, Source
-from .._transport.messages import Recycled, Refused, Result, Stalled, Unstartable
+from .._transport.messages import Recycled, Refused, Result, Retire, Stalled, Unstartable
 from .pinning import Pinner
 from .worker_slot import OutageWait, Process, WorkerSlot
 from .workers.interface import Connected, Workers
@@ -59,7 +59,7 @@ class WorkerActions:
             WorkerSlot(worker, source.make_position(worker, loader_state, reporter), self._limit)
             for worker in range(spec.workers)
         ]
-        self.turns = RoundRobin(spec.workers)
+        self.turns = RoundRobin(spec.first_workers)
         self.epoch = -1
         self.waited = 0.0  # the clock of `recovery_timeout`, which runs only while the trainer waits
 
@@ -82,6 +82,10 @@ class WorkerActions:
 
     def disconnect(self, slot: WorkerSlot, _: object) -> None:
         slot.process = None
+
+    def ask_to_leave(self, slot: WorkerSlot, _: None) -> None:
+        assert slot.process is not None
+        slot.process.link.send(Retire())
 
     def note_interruption(self, slot: WorkerSlot, why: str) -> None:
         slot.drop_finished()

@@ -54,6 +54,13 @@ class WorkerSlot:
         self.error: BaseException | None = None  # once FAILED
         self.wait = OutageWait(recovery_timeout)
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether a job would be answered soon, if only with an error."""
+        if self.process is None or self.state is not State.WORKING:
+            return self.state is State.FAILED
+        return not self.process.link.is_starting
+
     def send_jobs(self, encode: Callable[[Any], Any], loader_state: LoaderState) -> None:
         process = self.process
         assert process is not None
@@ -87,7 +94,7 @@ class WorkerSlot:
         if isinstance(answer, Batch):
             answer = _unpacked(answer, process.link, pinner)
         task.rng, task.progress, task.dataset_state = result.rng, result.progress, result.dataset_state
-        task.answer = answer
+        task.cost, task.answer = result.cost, answer
         process.jobs -= 1
         self.drop_finished()
         return task

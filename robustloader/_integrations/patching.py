@@ -68,7 +68,10 @@ def _install() -> None:
     def build_with_health(self: Any, *args: Any, **kwargs: Any) -> None:
         build(self, *args, **kwargs)
         if _in_force and not isinstance(self, DataLoader) and can_protect(self, by_patch=True):
-            tag_loader(self, inherited_health(self.timeout, self.dataset) or self.health)
+            inherited = inherited_health(self.timeout, self.dataset)
+            if inherited is None:
+                self.health._loader_state.has_fixed_prefetch = kwargs.get("prefetch_factor") is not None
+            tag_loader(self, inherited or self.health)
 
     @functools.wraps(iterate)
     def iterate_protected(self: Any) -> Any:

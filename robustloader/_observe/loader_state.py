@@ -73,6 +73,8 @@ class RecentKeys:
 class LoaderState:
     event_log: EventLog | None = None
     recalls_saved_quarantine = True
+    has_fixed_prefetch = False  # the user gave `prefetch_factor`
+    tuned_workers = tuned_from = 0  # where autotune has got to, and the `num_workers` that it started from
     working_folder = ""  # the working folder when the loader was built, for a relative log_dir
 
     def __init__(self) -> None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from typing import Any
 
 from .._platform.memory import private_bytes
-from .._transport.status_page import LIMIT, PID, RESTARTS, ROOM, SIZE, StatusPage
+from .._transport.status_page import FRESH, KEPT, LIMIT, PID, RESTARTS, ROOM, SIZE, StatusPage
 
 
 class ProcessStats:
@@ -49,17 +50,27 @@ class ProcessStats:
     @property
     def worker_pids(self) -> list[int]:
         status_page = next(reversed(self._state[1].values()), None)
-        pids = [row[PID] for row in status_page.workers] if status_page else []
-        return pids if all(pids) else []  # never 0, which os.kill takes for the whole job
+        if status_page is None:
+            return []
+        # Never 0, which os.kill takes for the whole job.
+        pids = list(itertools.takewhile(bool, (row[PID] for row in status_page.workers)))
+        return pids if len(pids) >= status_page.supervisor[KEPT] else []
 
     def worker_memory(self) -> int:
         return sum(map(private_bytes, self.worker_pids))
+
+    def memory_for_a_worker(self) -> tuple[int, int | None]:
+        """The most that one has needed, or 0 until one has been measured after a batch; and the memory that is free."""
+        status_page = next(reversed(self._state[1].values()), None)
+        if status_page is None or not any(row[FRESH] for row in status_page.workers):
+            return 0, None
+        return max(max(row[FRESH], row[SIZE]) for row in status_page.workers), self.memory_as_watched()[2]
 
     def memory_as_watched(self) -> tuple[list[int], int | None, int | None]:
         """Each worker's memory, the tightest limit and the room under it, as the supervisor last measured them."""
         status_page = next(reversed(self._state[1].values()), None)
         if status_page is None:
             return [], None, None
-        sizes = [row[SIZE] or private_bytes(row[PID]) for row in status_page.workers]
+        sizes = [row[SIZE] or private_bytes(row[PID]) for row in status_page.workers if row[PID]]
         limit = status_page.supervisor[LIMIT]
         return (sizes, limit, status_page.supervisor[ROOM]) if limit else (sizes, None, None)

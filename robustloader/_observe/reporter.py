@@ -18,6 +18,7 @@ from .event_file import NO_KEY as NO_KEY
 from .event_log import EventLog
 
 logger = logging.getLogger("robustloader")
+_NO_FAULT = ("notice", "stall", "memory", "failure", "check", "autotune")
 _ONE_WARNING_FOR_A_CAUSE = ("quarantine", "retry", "redraw", "recycle")
 
 
@@ -78,7 +79,7 @@ class Reporter:
         Incidents that samples cause can come by the thousand, so most of their repeats are logged at INFO.
         """
         is_quiet_resumption = kind == "stream" and level < logging.WARNING
-        self.had_fault |= kind not in ("notice", "stall", "memory", "failure", "check") and not is_quiet_resumption
+        self.had_fault |= kind not in _NO_FAULT and not is_quiet_resumption
         message = logged = f"{self.origin(worker, key)}: {text}"
         number = self._reported.add(f"{kind} {cause}") if cause and level >= logging.WARNING else 1
         is_from_a_sample = kind in _ONE_WARNING_FOR_A_CAUSE or (kind == "restart" and details.get("reason"))

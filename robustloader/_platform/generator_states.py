@@ -73,7 +73,7 @@ def _python_reader(generator: Any) -> Reader:
     if _python_offset() < 0:
         return lambda: random.Random.getstate(generator)
     window = _window(id(generator) + _python_offset(), _PYTHON_LAYOUT)
-    return lambda: (window.raw, generator.gauss_next)
+    return lambda: (window.raw, vars(generator).get("gauss_next"))
 
 
 def _spell_out_python(state: Any) -> Any:
@@ -190,6 +190,14 @@ def get_state(generator: Any) -> Any:
     """The spelled-out state, or None if it has none."""
     name = kind_of(generator)
     return name and KINDS[name].spell_out(KINDS[name].make_reader(generator)())
+
+
+def generator_for(state: Any) -> Any:
+    """A new generator of the kind that has such a spelled-out state, or None."""
+    if not isinstance(state, dict):
+        return None if state is None else torch.Generator() if isinstance(state, torch.Tensor) else random.Random()
+    source = getattr(np.random, state["bit_generator"], None)
+    return source and (_RandomState if "has_gauss" in state else _Generator)(source())
 
 
 def set_state(generator: Any, state: Any) -> None:

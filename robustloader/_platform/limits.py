@@ -1,6 +1,6 @@
-"""The memory limits that the kernel enforces on this process, and its count of OOM kills.
+"""The memory and CPU limits that the kernel enforces on this process, and its count of OOM kills.
 
-The files are those of the kernel's admin guide: cgroup-v1/memory.rst, cgroup-v2.rst and proc.rst.
+The files are those of the kernel's admin guide: cgroup-v1/memory.rst, cgroup-v2.rst, sched-bwc.rst and proc.rst.
 """
 
 from __future__ import annotations
@@ -28,9 +28,7 @@ class OomKills(NamedTuple):
 class Limits:
     def __init__(self, root: str = "/") -> None:
         self._root = Path(root)
-        self._version = 0
-        self._levels: list[Path] = []  # this process's group, then those above it
-        self._find_cgroup()
+        self._version, self._levels = _find_cgroup(self._root, "memory")
 
     def tightest(self) -> Limit | None:
         """The limit with the least room, among the host's memory and this process's cgroups."""
@@ -79,34 +77,46 @@ class Limits:
     def _limit(self, level: Path, total: int, used: int) -> Limit:
         return Limit(f"the limit of cgroup /{level.relative_to(self._root)}", total, max(0, total - max(0, used)))
 
-    def _find_cgroup(self) -> None:
-        """Find this process's memory cgroup. If v1 has the memory controller, v2 can't have it."""
-        paths = {}
-        for line in _text(self._root / "proc/self/cgroup").splitlines():
-            _, controllers, path = [*line.split(":", 2), "", ""][:3]
-            if "memory" in controllers.split(","):
-                paths[1] = path
-            elif line.startswith("0::"):
-                paths[2] = path
-        self._version = min(paths, default=0)
-        for top, mount in self._mounts():
-            own = PurePosixPath(paths[self._version])
-            # In a container the path may be the host's while the mount starts at the container's own group.
-            below = own.relative_to(top).parts if top in (own, *own.parents) else ()
-            if ".." in below or not mount.joinpath(*below).is_dir():
-                below = ()
-            levels = [mount.joinpath(*below[:depth]) for depth in range(len(below), -1, -1)]
-            self._levels = max(self._levels, levels, key=len)
 
-    def _mounts(self) -> Iterator[tuple[PurePosixPath, Path]]:
-        """Each mount of the memory hierarchy: the group at its top, and where it is."""
-        for line in _text(self._root / "proc/self/mountinfo").splitlines():
-            own, _, shared = (part.split() for part in line.partition(" - "))
-            if len(own) < 5 or len(shared) < 3:
-                continue
-            is_v1 = shared[0] == "cgroup" and "memory" in shared[2].split(",")
-            if (self._version == 1 and is_v1) or (self._version == 2 and shared[0] == "cgroup2"):
-                yield PurePosixPath(_unescape(own[3])), self._root / _unescape(own[4]).lstrip("/")
+def cpu_quota(root: str = "/") -> float | None:
+    """The cores' worth of time that this process's cgroups allow, if they set a limit."""
+    version, levels = _find_cgroup(Path(root), "cpu")
+    files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if version == 1 else ("cpu.max",)
+    pairs = (" ".join(_text(level / file) for file in files).split() for level in levels)
+    quotas = (int(pair[0]) / int(pair[1]) for pair in pairs if len(pair) == 2 and pair[0].isdecimal())
+    return min(quotas, default=None)
+
+
+def _find_cgroup(root: Path, controller: str) -> tuple[int, list[Path]]:
+    """The version, and this process's group with those above it. If v1 has the controller, v2 can't have it."""
+    paths = {}
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = [*line.split(":", 2), "", ""][:3]
+        if controller in controllers.split(","):
+            paths[1] = path
+        elif line.startswith("0::"):
+            paths[2] = path
+    version = min(paths, default=0)
+    levels: list[Path] = []
+    for top, mount in _mounts(root, version, controller):
+        own = PurePosixPath(paths[version])
+        # In a container the path may be the host's while the mount starts at the container's own group.
+        below = own.relative_to(top).parts if top in (own, *own.parents) else ()
+        if ".." in below or not mount.joinpath(*below).is_dir():
+            below = ()
+        levels = max(levels, [mount.joinpath(*below[:depth]) for depth in range(len(below), -1, -1)], key=len)
+    return version, levels
+
+
+def _mounts(root: Path, version: int, controller: str) -> Iterator[tuple[PurePosixPath, Path]]:
+    """Each mount of the controller's hierarchy: the group at its top, and where it is."""
+    for line in _text(root / "proc/self/mountinfo").splitlines():
+        own, _, shared = (part.split() for part in line.partition(" - "))
+        if len(own) < 5 or len(shared) < 3:
+            continue
+        is_v1 = shared[0] == "cgroup" and controller in shared[2].split(",")
+        if (version == 1 and is_v1) or (version == 2 and shared[0] == "cgroup2"):
+            yield PurePosixPath(_unescape(own[3])), root / _unescape(own[4]).lstrip("/")
 
 
 def _unescape(field: str) -> str:

@@ -178,7 +178,7 @@ class _ClassFacts:
                         self._dict = self._dict or each
                 elif type(each) is types.MemberDescriptorType and "__slots__" in vars(base):
                     self._slots[name] = each
-                elif not (_is_plain(base) or name.startswith(("__", "_abc_")) or has_method(each, "__get__")):
+                elif not (_is_plain(base) or str(name).startswith(("__", "_abc_")) or has_method(each, "__get__")):
                     self._shared.append(("attribute", name, each, None))
         self._used = list(_globals_used_by(functions_of(kind)))  # given with the first instance only
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from typing import Any, Callable, Mapping
+from typing import Any, Callable
 
 from . import generators
 from .generator_states import KINDS
@@ -17,12 +17,19 @@ _MASK = (1 << 64) - 1
 class Seeder:
     """Each generator has its own series of seeds, since numpy's and torch's give the same numbers from the same one."""
 
-    def __init__(self, twins: Mapping[str, str]) -> None:
-        self._twins = twins
+    def __init__(self) -> None:
+        self._twins: dict[str, str] = {}
         self._seed: int | None = None
         self._found: object = None
         self._globals: list[tuple[Callable[[Any, int], Any], Any, int]] = []
         self._held: list[tuple[Any, int]] = []
+
+    def look_for_twins(self) -> bool:
+        """Generators that have the same state now get the same seeds from now on. Returns whether any has changed."""
+        twins = {path: first for path, first in generators.current.held.twins().items() if path != first}
+        is_news = not twins.items() <= self._twins.items()
+        self._twins, self._seed = {**self._twins, **twins}, None
+        return is_news
 
     def begin(self, seed: int) -> None:
         """Call before each batch: the epoch, or the generators that the dataset holds, may have changed."""

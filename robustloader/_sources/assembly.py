@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import replace
+from time import perf_counter
 from typing import Any, Callable, Iterable, Protocol
 
 import numpy as np
@@ -66,7 +67,10 @@ class Assembler:
 
     def collate(self, samples: Any) -> Any:
         self._heartbeat.beat(Phase.BATCH)
-        return self._packaging.collate_and_pack(self._collate_fn, samples if self._batched else samples[0])
+        began = perf_counter()
+        batch = self._packaging.collate_and_pack(self._collate_fn, samples if self._batched else samples[0])
+        self._heartbeat.stopwatch.collating += perf_counter() - began
+        return batch
 
     def collate_alone(self, samples: Any) -> Any:
         """Collate as a trial. The caller updates the heartbeat."""

@@ -9,5 +9,9 @@ from .spec import LoaderSpec
 from .stream.source import StreamSource
 
 
+def source_class(dataset_kind: int) -> type[Source]:
+    return StreamSource if dataset_kind == torch_internals.STREAM else KeyedSource
+
+
 def source_for(spec: LoaderSpec) -> Source:
-    return StreamSource(spec) if spec.dataset_kind == torch_internals.STREAM else KeyedSource(spec)
+    return source_class(spec.dataset_kind)(spec)

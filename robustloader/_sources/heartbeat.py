@@ -16,6 +16,7 @@ from .._core.text import duration
 from .._transport.status_page import BEAT, DRAWS, HAS_HUNG, ITEMS, NOTE, PASSED, PHASE, POSITION, SLOWEST, STOP, Row
 from . import failures, files
 from .spec import LoaderSpec
+from .stopwatch import Stopwatch
 
 CLOSE_FILES = "Close the files that the dataset opens, or keep fewer of them open, or raise `ulimit -n`."
 
@@ -67,6 +68,7 @@ class Heartbeat:
         self._note = note  # shared bytes, for the key that `guarded` is loading
         self._post = post
         self.born = time.monotonic()
+        self.stopwatch = Stopwatch()
         # In the trainer's process, a signal handler's sys.exit() surfaces inside the dataset.
         self.caught: type[BaseException] = BaseException if in_worker else Exception
         self.is_replaceable = False  # a new worker would have more memory or descriptors left than this one

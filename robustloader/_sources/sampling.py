@@ -4,7 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    WeightedRandomSampler,
+)
 
 from .._core.budget import length_of
 
@@ -24,6 +30,22 @@ def distributed_sampler_of(sampler: Any) -> Any:
         if isinstance(each, DistributedSampler) and hasattr(each, "rank") and hasattr(each, "num_replicas"):
             return each
     return None
+
+
+def batches_fixed_at_the_start(sampler: Any, may_repeat_keys: bool) -> int:
+    """How many batches can be drawn early, once the first has been, with no effect that anyone could see.
+
+    The last is left out, since a sampler may draw from its generator as it ends.
+    """
+    inner = sampler.sampler if type(sampler) is BatchSampler else sampler
+    if type(inner) is RandomSampler:
+        is_one_permutation = not inner.replacement and inner.num_samples <= len(inner.data_source)
+        is_fixed = is_one_permutation or (may_repeat_keys and inner.generator is None)
+    elif type(inner) is WeightedRandomSampler:
+        is_fixed = may_repeat_keys or not inner.replacement
+    else:
+        is_fixed = type(inner) in (SequentialSampler, DistributedSampler, range)
+    return (length_of(sampler) or 1) - 1 if is_fixed else 0
 
 
 class EpochSize:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Callable
 
 from .._core.options import Options
 from .._platform import torch_internals
@@ -21,13 +21,17 @@ class LoaderSpec:
     dataset_kind: int  # torch's; only `choice.py` reads it
     batched: bool
     drop_last: bool
-    workers: int
+    workers: int  # as `get_worker_info` gives it; under autotune, the most that there may be
     base_seed: int
     shared_seed: int | None
     resumable: bool = False  # the loader can save its state
     raise_on: tuple[type[BaseException], ...] = ()
-    twin_generators: Mapping[str, str] = field(default_factory=dict)  # see `HeldGenerators.twins`
+    tuned_from: int | None = None  # the workers to start with, under autotune
     worker: int = 0
+
+    @property
+    def first_workers(self) -> int:
+        return self.tuned_from or self.workers
 
     @property
     def roots(self) -> dict[str, Any]:

@@ -97,7 +97,7 @@ class _Supervisor:
             return_freed_memory()  # a worker could otherwise grow unnoticed into free pages inherited from the trainer
         self._alarm = _Alarm()
         self._watched_workers: dict[int, WatchedWorker] = {}
-        self._unasked = [0] * config.workers
+        self._unasked = [0] * len(self._status_page.workers)
         self._pace = Pace()
         self._memory = MemoryWatch(config, self._status_page, lambda text: self._channel.send(Notice("memory", text)))
         self._reporting: set[WatchedWorker] = set()
@@ -187,8 +187,8 @@ class _Supervisor:
     def _report_end(self, watched: WatchedWorker, status: int | None) -> None:
         worker, phase = watched.worker, watched.row[PHASE]
         death = None if phase == Phase.LEFT else watched.describe_death(status, self._memory.explain_sigkill)
-        self._channel.send(death or Left(worker))
         watched.release_memory()
+        self._channel.send(death or Left(worker))
         self._reporting.discard(watched)
         self._unasked[worker] = 0 if watched.row[JOB] >= 0 else self._unasked[worker] + 1
         if death is None or self._unasked[worker] >= _UNASKED_STARTS:

@@ -83,7 +83,7 @@ class MemoryWatch:
             for watched in watched_workers:
                 watched.row[SIZE] = watched.measure()
                 if watched.row[BATCHES] and not watched.row[FRESH]:
-                    watched.row[FRESH] = watched.size
+                    watched.row[FRESH] = max(watched.size, 1)  # 0 would mean that it has not been measured
         if at_tick:
             self._follow_limits(watched_workers, now)
 

@@ -21,6 +21,7 @@ from .._transport.status_page import (
     BATCHES,
     BEAT,
     CLAIM,
+    COPIED,
     DRAWS,
     FRESH,
     HAS_HUNG,
@@ -33,6 +34,7 @@ from .._transport.status_page import (
     PID,
     POSITION,
     RECYCLE,
+    RETIRED,
     SIZE,
     SLOWEST,
     STOP,
@@ -110,6 +112,8 @@ class WatchedWorker:
         self.row[SIZE] = self.row[CLAIM] = self.row[BATCHES] = self.row[RECYCLE] = 0
         if self._budget is None or (self.kill_reason is not None and self.kill_reason.reason == "memory"):
             self.row[FRESH] = 0
+        if self.row[RETIRED]:  # a later process won't count as a restart
+            self.row[PID] = self.row[FRESH] = self.row[COPIED] = self.row[RETIRED] = 0
         self.close()
 
     def measure(self) -> int:

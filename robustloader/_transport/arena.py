@@ -151,6 +151,10 @@ class Arena:
         """The size of the blocks that the current batch lends to the trainer."""
         return sum(block.size for block in self._taken.values() if block.lent)
 
+    @property
+    def taken_bytes(self) -> int:
+        return self._batch_bytes
+
     def block_at(self, address: int) -> Block | None:
         return self._by_address.get(address)
 

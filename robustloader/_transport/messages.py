@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from .._core.answers import Answer, Batch, StreamProgress
+from .._core.costs import Cost
 from .._core.faults import Failure
 from .._core.jobs import Job
 from .._core.options import Options
@@ -18,7 +19,7 @@ class SupervisorConfig(NamedTuple):
 
     trainer_pid: int
     start_method: str
-    workers: int
+    workers: int  # to start at once
     may_wait_for_data: bool
     workers_hold_data: bool
     options: Options
@@ -81,6 +82,10 @@ class Resume(NamedTuple):
     dataset_state: bytes | None
 
 
+class Retire(NamedTuple):
+    """The worker is no longer needed, and has no job."""
+
+
 class FindPosition(NamedTuple):
     """Like `Resume`, for a stream. The worker finds its position and answers before it is sent any job."""
 
@@ -122,6 +127,7 @@ class Result(NamedTuple):
     rng: RngState | None = None  # the worker's generators afterwards, if the job moved them
     progress: StreamProgress | None = None
     dataset_state: bytes | None = None
+    cost: Cost | None = None
 
     def flatten(self, changes: tuple[Any, ...]) -> tuple[Any, ...]:
         """As a tuple, with the changes to the worker's arena.
@@ -129,14 +135,15 @@ class Result(NamedTuple):
         A clean batch goes as plain values, which pickle faster.
         """
         answer, progress = self.answer, self.progress and tuple(self.progress)
+        cost = self.cost and tuple(self.cost)
         content, other = (answer.content, None) if type(answer) is Batch else (None, answer)
-        return (self.serial, content, other, self.rng, progress, self.dataset_state, tuple(changes))
+        return (self.serial, content, other, self.rng, progress, self.dataset_state, cost, tuple(changes))
 
     @staticmethod
     def rebuild(flat: tuple[Any, ...]) -> tuple[Result, tuple[Any, ...]]:
-        serial, content, other, rng, progress, dataset_state, changes = flat
+        serial, content, other, rng, progress, dataset_state, cost, changes = flat
         progress = progress and StreamProgress(*progress)
-        return Result(serial, other or Batch(content), rng, progress, dataset_state), changes
+        return Result(serial, other or Batch(content), rng, progress, dataset_state, cost and Cost(*cost)), changes
 
 
 class Unstartable(NamedTuple):

@@ -19,6 +19,8 @@ NOTE, ITEMS = range(7, 9)
 DRAWS, SLOWEST, HAS_HUNG = range(19, 22)
 # ... and how many bytes of what it inherited it has copied:
 COPIED = 22
+# ... and that it is leaving because it is no longer needed:
+RETIRED = 23
 # The trainer writes how many messages it has sent, and the supervisor the rest:
 SENT, PID, STOP = range(16, 19)
 # Memory, in bytes. See `_core.memory.Load` for the first four. The supervisor may write these too.
@@ -26,6 +28,7 @@ SIZE, CLAIM, GROWTH, FRESH, INHERITED, RECYCLE = range(9, 15)
 # The supervisor's own row has STOP too, which the trainer writes, and:
 TICKS, RESTARTS, LIMIT, ROOM = range(4)  # the last two are the tightest memory limit, and what is left of it
 ENDING = 4  # set when the supervisor begins an orderly exit
+KEPT = 5  # the trainer writes how many workers have been wanted all along
 
 # Values of STOP and RECYCLE.
 CLOSING, FOR_MEMORY = 1, 2

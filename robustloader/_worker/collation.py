@@ -7,6 +7,7 @@
 from __future__ import annotations
 
 import contextlib
+from time import perf_counter
 from typing import Any, Callable
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch.utils.data import default_collate
 
 from .._platform import torch_internals
 from .._sources.assembly import Packaging
+from .._sources.stopwatch import Stopwatch
 from .._transport import encoding
 from .._transport.arena import Arena
 from .fast_collate import FastCollate
@@ -25,10 +27,11 @@ _Rule = Callable[..., Any]
 
 
 class ArenaPackaging(Packaging):
-    def __init__(self, arena: Arena) -> None:
+    def __init__(self, arena: Arena, stopwatch: Stopwatch) -> None:
+        self._stopwatch = stopwatch
         self._stacker = Stacker(arena)
         self.steering = Steering(self._stacker)
-        shortcut = FastCollate(self._stacker)
+        shortcut = FastCollate(self._stacker, self._pack_collated)
         self._fast_collate = shortcut if torch_internals.has_stock_collate_rules(shortcut.rules) else None
         self._stack_tensors: _Rule | None = None
         torch_internals.replace_collate_rules(
@@ -48,7 +51,15 @@ class ArenaPackaging(Packaging):
                     pass  # the user should see the error that torch's own code gives
             with self.steering(samples):
                 batch = collate_fn(samples)
-        return encoding.pack(batch)
+        return self._pack_collated(batch)
+
+    def _pack_collated(self, batch: Any) -> encoding.Packed:
+        began = perf_counter()
+        packed = encoding.pack(batch)
+        seconds = perf_counter() - began
+        self._stopwatch.packing += seconds
+        self._stopwatch.collating -= seconds  # the caller counts all of its time
+        return packed
 
     def pack(self, batch: Any) -> encoding.Packed:
         return encoding.pack(batch)

@@ -39,7 +39,8 @@ def _scratch(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[torch.Tensor, 
 
 
 class FastCollate:
-    def __init__(self, stacker: Stacker) -> None:
+    def __init__(self, stacker: Stacker, pack: Callable[[Any], encoding.Packed]) -> None:
+        self._pack = pack
         self._stacker = stacker
         self._is_all_small = True
         # Each rule returns None for a column that it can't handle.
@@ -59,9 +60,7 @@ class FastCollate:
     def pack(self, samples: list[Any]) -> encoding.Packed:
         self._is_all_small = True
         batch = self._collate(samples)
-        return (
-            encoding.Packed(pickle.dumps(batch, encoding.PROTOCOL), []) if self._is_all_small else encoding.pack(batch)
-        )
+        return encoding.Packed(pickle.dumps(batch, encoding.PROTOCOL), []) if self._is_all_small else self._pack(batch)
 
     def _collate(self, column: Sequence[Any]) -> Any:
         rule = self.rules.get(type(column[0]))

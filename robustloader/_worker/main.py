@@ -30,9 +30,9 @@ from .._sources.spec import LoaderSpec
 from .._transport import encoding
 from .._transport.arena import Arena
 from .._transport.channel import Channel, close_all, wait_for
-from .._transport.messages import FindPosition, JobMessage, Recycled, Result, Resume, Unstartable
+from .._transport.messages import FindPosition, JobMessage, Recycled, Result, Resume, Retire, Unstartable
 from .._transport.pickled_dataset import PickledDataset
-from .._transport.status_page import BATCHES, BEAT, CLOSING, JOB, PHASE, RECYCLE, SIZE, STOP, TAKEN, StatusPage
+from .._transport.status_page import BATCHES, BEAT, CLOSING, JOB, PHASE, RECYCLE, RETIRED, SIZE, STOP, TAKEN, StatusPage
 from .checks import WorkerChecks
 from .collation import ArenaPackaging
 from .isolation import isolate
@@ -93,7 +93,7 @@ class _Loop:
             self._checks.watch_inherited(sockets, shared_files, inherited_bytes, self._row, status_page)
         processes.remove_openmp_file(os.getpid())
         self._arena = Arena(self._await_returns)
-        self._packaging = ArenaPackaging(self._arena)
+        self._packaging = ArenaPackaging(self._arena, heartbeat.stopwatch)
         self._fetcher = source_for(spec).make_fetcher(heartbeat, self._packaging)
         self._memory_budget = MemoryBudget(status_page, heartbeat, budget) if budget else None
         self._rng = generators.capture()
@@ -151,6 +151,9 @@ class _Loop:
 
     def _obey(self, message: Any) -> bool:
         """Handle one message. Returns False if this worker should exit and be replaced."""
+        if isinstance(message, Retire):
+            self._row[RETIRED] = 1
+            return False
         if isinstance(message, (Resume, FindPosition)) and message.rng is not None:
             generators.restore(message.rng)
             self._rng = message.rng
@@ -188,16 +191,22 @@ class _Loop:
         self._heartbeat.is_replaceable = self._row[BATCHES] > 0 and not job.once
         if job.changes:
             self._checks.note_changes(job.changes)
+        stopwatch, batch_bytes = self._heartbeat.stopwatch, 0
+        stopwatch.start()
         if job.wait:
             answer = fetch_until(self._fetcher, self._heartbeat, job, keys, job.wait, quiet=True)
         else:
             answer = self._fetcher.fetch(job, keys, self._rng)
         self._row[PHASE] = Phase.BATCH
         if isinstance(answer, Batch):
+            began = time.perf_counter()
             answer.content = encoding.seal(answer.content, self._arena)
+            stopwatch.packing += time.perf_counter() - began
+            batch_bytes = len(answer.content) + self._arena.taken_bytes
             self._packaging.steering.note_batch(self._arena)
             if self._arena.copied:
                 self._heap.expect(self._arena.copied)
+        cost = stopwatch.stop(batch_bytes)
         if self._checks.has_work:
             self._checks.after_batch()
         moved_to = None
@@ -206,7 +215,7 @@ class _Loop:
         if self._memory_budget is not None and (error := self._memory_budget.after_batch()) is not None:
             answer = FatalError(PickledError(error))
         self._row[BATCHES] += 1
-        return Result(job.serial, answer, moved_to, self._fetcher.take_progress(), self._fetcher.take_state())
+        return Result(job.serial, answer, moved_to, self._fetcher.take_progress(), self._fetcher.take_state(), cost)
 
     def _make_room(self) -> None:
         row = self._row

@@ -152,6 +152,11 @@ def test_workers_hold_copies_of_one_generator(kind, method):
     assert not findings(Augmented(kind), 2 if method == "fork" else 1, method=method, worker_init_fn=seed_worker)
 
 
+def test_clones_that_are_not_drawn_from_in_every_batch():
+    rng = np.random.default_rng(0)
+    only("cloned_generator", findings(Rows(64, lambda key: torch.rand(()) + (key // 8 % 2 and rng.random()))))
+
+
 def test_clones_that_draw_at_different_rates():
     def draw_some(dataset, key):
         for _ in range(key % 7):
@@ -266,6 +271,31 @@ def test_changes_further_in(path, change):
     arguments = data.Subset(dataset, range(8)), 2, lambda epoch: change(dataset, epoch)
     assert path in only("stale_dataset", findings(*arguments, persistent_workers=True))
     assert not findings(*arguments)
+
+
+def test_an_attribute_that_is_first_set_after_an_epoch():
+    dataset = Curriculum()
+    found = findings(dataset, 2, lambda epoch: epoch and setattr(dataset, "phase", epoch), persistent_workers=True)
+    assert "dataset.phase has changed from unset to 1" in only("stale_dataset", found)
+
+
+def test_a_list_that_the_trainer_fills_is_a_cache():
+    dataset = Curriculum()
+    dataset.shards = [None] * 4
+    assert not findings(dataset, 3, lambda epoch: dataset.shards.__setitem__(epoch, "open"), persistent_workers=True)
+
+
+@pytest.mark.skipif(not hasattr(torch, "bits8"), reason="older versions lack these tensors")
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_attributes_that_cannot_be_read():
+    class Unready(random.Random):
+        def __init__(self):
+            pass
+
+    dataset = Curriculum()
+    dataset.odd = [torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]), Unready(), type("Odd", (), {1: 2})()]
+    dataset.bits = torch.zeros(4, dtype=torch.uint8).view(torch.bits8)
+    assert not findings(dataset, 2, persistent_workers=True)
 
 
 def test_changes_that_the_workers_have_too():
@@ -388,6 +418,9 @@ def test_workers_share_a_writable_file(tmp_path):
         assert "dataset.file" in only("shared_connection", findings(dataset))
     with open(tmp_path / "cache", "rb") as dataset.file:
         assert not findings(dataset)
+    logged = Rows(16, lambda key: logged.file.write(f"{key}\n"))
+    with open(tmp_path / "log", "a", buffering=1) as logged.file:
+        assert not findings(logged)
 
 
 def test_sockets_and_files_that_workers_leave_alone_or_only_log_to(tmp_path, port):

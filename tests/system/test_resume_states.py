@@ -170,6 +170,32 @@ def test_torchdatas_samplers_and_states(program):
     program(imports + as_main(source)).succeed()
 
 
+@pytest.mark.parametrize("holder", ["an attribute", "a list", "first use"])
+def test_a_samplers_generator_is_found(holder):
+    class Own:
+        rng = None
+
+        def __init__(self):
+            inner = data.RandomSampler(range(12), generator=torch.Generator().manual_seed(1))
+            self.base = {"an attribute": inner, "a list": [inner]}.get(holder)
+
+        def __iter__(self):
+            if self.base is not None:
+                return iter(self.base[0] if holder == "a list" else self.base)
+            self.rng = self.rng or np.random.default_rng(0)
+            return iter(self.rng.permutation(12).tolist())
+
+    def make():
+        return StatefulDataLoader(range(12), 4, sampler=Own())
+
+    loader = make()
+    list(loader)
+    between = resumed(make, loader)
+    batches = iter(loader)
+    first, within = next(batches), resumed(make, loader)
+    assert flat(between) == flat([first, *within]) == flat([first, *batches])
+
+
 def test_snapshot_every_n_steps_is_checked():
     with pytest.raises(ValueError, match="snapshot_every_n_steps must be an int"):
         StatefulDataLoader(range(4), snapshot_every_n_steps="often")
@@ -223,6 +249,77 @@ def test_a_state_that_includes_the_global_generators(workers):
         next(batches), next(batches), next(batches)
         state, expected = loader.state_dict(), list(batches)
         other.load_state_dict(state)
+        assert_same(list(other), expected)
+
+
+def test_numpy_values_in_a_state_load_safely(workers):
+    class WithArrays(Samples):
+        def __init__(self):
+            super().__init__(24)
+            self.state = {"seen": np.zeros((2, 12), np.uint16), "mean": (np.float32(0),)}
+
+        def __getitem__(self, key):
+            self.state["seen"].flat[key], self.state["mean"] = 1, (self.state["mean"][0] + np.float32(0.5),)
+            return self.state["seen"].astype(np.int32), self.state["mean"][0]
+
+        def state_dict(self):
+            return self.state
+
+        def load_state_dict(self, state):
+            self.state = state
+
+    def make():
+        return StatefulDataLoader(WithArrays(), 4, num_workers=workers)
+
+    loader = make()
+    batches = iter(loader)
+    next(batches)
+    assert_same(list(resumed(make, loader)), list(batches))
+
+
+def test_a_value_that_persistent_workers_share_follows_the_script():
+    class Shared(Tallying):
+        def __init__(self):
+            super().__init__(8)
+            self.epoch = torch.zeros(()).share_memory_()
+
+        def __getitem__(self, key):
+            self.loads += 1
+            return float(self.epoch) + self.loads / 100
+
+        def state_dict(self):
+            return {"epoch": float(self.epoch), "loads": self.loads}
+
+        def load_state_dict(self, state):
+            self.epoch.fill_(state["epoch"])
+            self.loads = state["loads"]
+
+    def make():
+        return StatefulDataLoader(Shared(), 4, num_workers=2, persistent_workers=True)
+
+    def epoch(loader, number):
+        loader.dataset.epoch.fill_(number)
+        return flat(loader)
+
+    with make() as loader:
+        epoch(loader, 0), epoch(loader, 1)
+        with resumed(make, loader) as other:
+            assert epoch(other, 2) == epoch(loader, 2)
+
+
+@pytest.mark.parametrize("closes", ["before the save", "after the load"])
+def test_persistent_workers_that_are_closed_between_epochs(closes):
+    def make():
+        return StatefulDataLoader(Samples(16), 4, True, num_workers=2, persistent_workers=True)
+
+    with make() as loader, make() as other:
+        list(loader)
+        closes == "before the save" and loader.close()
+        state = loader.state_dict()
+        loader.close()
+        expected = list(loader)
+        other.load_state_dict(state)
+        closes == "after the load" and other.close()
         assert_same(list(other), expected)
 
 

@@ -230,3 +230,30 @@ def test_only_recent_keys_are_kept():
     list(stream)
     with pytest.raises(IndexError, match="stream"):
         stream.health.keys(0)
+
+
+@pytest.mark.parametrize("when", ["worker_init_fn", "first use"])
+def test_generators_that_a_worker_seeds_alike_stay_together(when):
+    class Pair(Samples):
+        is_seeded = False
+
+        def __init__(self):
+            super().__init__(12)
+            self.image, self.mask = np.random.RandomState(1), np.random.RandomState(2)
+
+        def seed(self, _=None):
+            self.image.seed(data.get_worker_info().seed % 2**32), self.mask.seed(data.get_worker_info().seed % 2**32)
+            self.is_seeded = True
+
+        def __getitem__(self, key):
+            self.is_seeded or self.seed()
+            return self.image.rand(), self.mask.rand()
+
+    def run(workers):
+        dataset = Pair()
+        start = dataset.seed if when == "worker_init_fn" else None
+        return list(robust(dataset, batch_size=4, num_workers=workers, worker_init_fn=start, seeding="sample"))
+
+    batches = run(2)
+    assert all(torch.equal(image, mask) for image, mask in batches)
+    assert_same(batches, run(1))

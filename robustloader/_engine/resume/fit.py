@@ -32,7 +32,7 @@ def shape_of(loader: Any) -> dict[str, Any]:
         "dataset length": None if is_stream else length_of(loader.dataset),  # a replay buffer grows
         "batch_size": getattr(loader.batch_sampler, "batch_size", loader.batch_size),
         "drop_last": getattr(loader.batch_sampler, "drop_last", loader.drop_last),
-        "num_workers": loader.num_workers,
+        "num_workers": loader.max_workers if loader.autotune and not is_stream else loader.num_workers,
         "number of batches": None if is_stream else length_of(loader._index_sampler),
         "number of ranks": None if sampler is None else int(sampler.num_replicas),
     }

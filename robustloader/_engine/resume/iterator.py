@@ -18,7 +18,7 @@ from .epoch_position import EpochPosition
 from .keeper import Loaded, StateKeeper
 from .plain import plain_rng
 from .replay import SamplerReplay
-from .saved_workers import load_workers
+from .saved_workers import load_workers, with_shared_values
 from .sharing import share_of
 
 _BEFORE_ITER = ("sampler", "rng_before_iter")
@@ -124,9 +124,10 @@ class ResumableIterator(LoaderIterator):
             if loaded.epoch is not None:
                 self._find_position(loaded, loaded.epoch)
             if loaded.fit.keeps_workers and self._can_resume_workers(runner, loaded):
-                position.workers = load_workers(loaded.workers)
+                workers = with_shared_values(loaded.workers, loaded.state["dataset"], self._dataset_later)
+                position.workers = load_workers(workers)
                 position.next_worker = loaded.epoch["next_worker"] if loaded.epoch else 0
-                runner.resume(load_workers(loaded.workers), position.next_worker)
+                runner.resume(load_workers(workers), position.next_worker)
         runner.follow_trainers_draws(position.trainers_draws)
         super()._start_loading(runner)
 
@@ -136,7 +137,7 @@ class ResumableIterator(LoaderIterator):
         if not runner.keeps_positions and (has_states or (loaded.epoch is not None and self._seeding is None)):
             raise LoaderError(
                 'resuming in mid-epoch needs supervised workers, num_workers=0, or seeding="sample" and a map-style '
-                "dataset whose state loading doesn't change"
+                "dataset whose state_dict stays the same while it is read"
             )
         return runner.keeps_positions
 

@@ -62,6 +62,13 @@ class StateKeeper:
         twin.position, twin.globals_used = None, set(self.globals_used)
         return twin
 
+    def forget_workers(self) -> None:
+        """The loader has been closed, so its next epoch has new ones."""
+        if self.position is not None:
+            self.position.at_start["is_persistent"] &= not self.position.finished
+        if self.loaded is not None and self.loaded.epoch is None:
+            self.loaded = self.loaded._replace(workers=None)
+
     def save(self, loader: Any, loader_state: LoaderState) -> dict[str, Any]:
         position, loaded, epoch, workers = self.position, self.loaded, None, None
         if loaded is not None and loaded.epoch is not None:

@@ -14,6 +14,7 @@ from typing import Any
 from ..._platform import generators
 from ..._platform.members import Member, members
 from ..._sources.state_dicts import are_equal
+from .plain import plain_state, state_from
 
 _PLAIN = (bool, int, float, type(None))
 
@@ -29,16 +30,21 @@ def plain_attributes(holder: Any) -> dict[str, Any]:
 
 def state_of(holder: Any) -> Any:
     with generators.preserved():
-        return copy.deepcopy(holder.state_dict())
+        return plain_state(copy.deepcopy(holder.state_dict()))
 
 
-def put_back(holder: Any, state: Any, attributes: dict[str, Any] | None) -> bool:
+def load(holder: Any, saved: Any) -> None:
+    holder.load_state_dict(copy.deepcopy(state_from(saved)))
+
+
+def put_back(holder: Any, saved: Any, attributes: dict[str, Any] | None) -> bool:
     """Returns whether its `state_dict` then shows that state. The global generators are left alone."""
+    state = state_from(saved)
     with generators.preserved():
         if _shows(holder, state):
             return True
         before = _attributes(holder)
-        holder.load_state_dict(copy.deepcopy(state))
+        load(holder, saved)
         if attributes is None:  # a version 1 state
             return _shows(holder, state)
         for path, member in _attributes(holder).items():

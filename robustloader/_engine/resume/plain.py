@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 import torch
@@ -11,6 +11,9 @@ import torch
 from ..._core.rng_state import HELD, HeldStates, RngState
 from ..._platform import generators
 from ..._platform.generator_states import KINDS, bytes_of
+
+_NUMPY = "robustloader.numpy"
+_NUMBERS_AND_TEXT = frozenset({int, float, str})
 
 
 class NotPlain(ValueError):
@@ -29,6 +32,30 @@ def plain_key(key: Any) -> Any:
     if type(key) is dict:
         return {plain_key(name): plain_key(part) for name, part in key.items()}
     raise NotPlain
+
+
+def plain_state(state: Any) -> Any:
+    """A user's `state_dict`, with numpy's arrays and numbers as tensors. Other objects are left as they are."""
+    if (type(state) is np.ndarray or isinstance(state, (np.number, np.bool_))) and state.dtype.kind in "biufc":
+        content = torch.from_numpy(np.array(state, order="C").reshape(-1).view(np.uint8))
+        return {_NUMPY: [content, state.dtype.str, list(state.shape) if type(state) is np.ndarray else None]}
+    return _with_parts(state, plain_state)
+
+
+def state_from(plain: Any) -> Any:
+    if type(plain) is dict and _NUMPY in plain:
+        content, dtype, shape = plain[_NUMPY]
+        values = content.cpu().numpy().view(dtype).copy()
+        return values[0] if shape is None else values.reshape(shape)
+    return _with_parts(plain, state_from)
+
+
+def _with_parts(value: Any, convert: Callable[[Any], Any]) -> Any:
+    if type(value) is dict:
+        return {name: convert(part) for name, part in value.items()}
+    if type(value) in (list, tuple) and not _NUMBERS_AND_TEXT.issuperset(map(type, value)):
+        return type(value)(map(convert, value))
+    return value
 
 
 def _words(values: Any) -> torch.Tensor:

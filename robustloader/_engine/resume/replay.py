@@ -6,6 +6,7 @@ it goes on from its state at the save instead.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from typing import Any, Callable, Iterator, Protocol
 
@@ -117,7 +118,9 @@ class SamplerReplay:
                 return None
             sampling.load(state)  # the state has the order, and no position
             drawer._draw_from(iter(sampling.sampler))
-            return self._draw_again(lambda index: None)
+            with contextlib.suppress(_OtherKeys):
+                return self._draw_again(lambda index: None)
+            return None
         found = {}
         for index, (keys, keys_before) in saved["outstanding_keys"].items():
             drawer._draw_from(iter([keys if self._is_batched else keys[0]]), index, keys_before)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any, Collection, Iterator, NamedTuple
 
+from torch.utils.data import Sampler
+
 from ..._platform import generators
-from ..._platform.generator_states import GENERATOR_TYPES, get_state, set_state
+from ..._platform.generator_states import GENERATOR_TYPES, generator_for, get_state, set_state
 from . import own_states
+
+_MOST_SAMPLERS = 256
 
 
 class Sampling(NamedTuple):
@@ -28,10 +31,8 @@ class Sampling(NamedTuple):
             if id(part) not in seen:
                 seen.add(id(part))
                 yield path, part
-                inner = getattr(part, "__dict__", {}).items()
-                waiting += [
-                    (f"{path}.{name}", each) for name, each in inner if "sampler" in name and hasattr(each, "__iter__")
-                ]
+                for name, value in getattr(part, "__dict__", {}).items():
+                    waiting += _samplers_in(f"{path}.{name}", value, is_named="sampler" in name)
 
     def _stateful_parts(self) -> dict[str, Any]:
         return {
@@ -50,6 +51,10 @@ class Sampling(NamedTuple):
         return {path: get_state(each) for path, each in self.generators().items()}
 
     def set_generator_states(self, states: dict[str, Any], but: Collection[str] = ()) -> None:
+        for path, part in self._parts():  # it may make a generator on first use
+            for name in (each.rpartition(".")[2] for each in states if each.rpartition(".")[0] == path):
+                if f"{path}.{name}" not in but and getattr(part, name, None) is None:
+                    vars(part)[name] = generator_for(states[f"{path}.{name}"])
         for path, each in self.generators().items():
             if path in states and path not in but:
                 set_state(each, states[path])
@@ -75,7 +80,7 @@ class Sampling(NamedTuple):
         with generators.preserved():
             for path, part in self._stateful_parts().items():
                 if path in saved["own"]:
-                    part.load_state_dict(copy.deepcopy(saved["own"][path]))
+                    own_states.load(part, saved["own"][path])
         self._set_epochs_and_generators(saved, ())
 
     def catch_up(self, saved: dict[str, Any], but: Collection[str]) -> None:
@@ -92,9 +97,18 @@ class Sampling(NamedTuple):
         self.set_generator_states(saved["generators"], but)
 
 
+def _samplers_in(path: str, value: Any, is_named: bool) -> list[tuple[str, Any]]:
+    """The attribute if it is a sampler, or the samplers in a short list or dict."""
+    places = [(path, value)]
+    if type(value) in (list, tuple, dict):
+        items = value.items() if type(value) is dict else enumerate(value)
+        places = [(f"{path}[{key!r}]", item) for key, item in items] if len(value) <= _MOST_SAMPLERS else []
+    return [each for each in places if isinstance(each[1], Sampler) or (is_named and hasattr(each[1], "__iter__"))]
+
+
 def _apply_by_iterating(sampler: Any, state: Any) -> None:
     """For a sampler that takes up a state only in `__iter__`. If that gives nothing, the state was an epoch's end."""
     with generators.preserved():
-        sampler.load_state_dict(copy.deepcopy(state))
+        own_states.load(sampler, state)
         if any(True for _ in sampler):
-            sampler.load_state_dict(copy.deepcopy(state))
+            own_states.load(sampler, state)

@@ -27,6 +27,10 @@ class Link(Protocol):
         """Whether the process is still importing and unpickling what a fork would have had already."""
 
     @property
+    def is_starting(self) -> bool:
+        """Whether it has yet to reach its work loop."""
+
+    @property
     def has_loaded(self) -> bool:
         """Whether the process has had a sample or an item."""
 
@@ -54,6 +58,9 @@ class Workers(Protocol):
 
     def request(self, worker: int, is_retry: bool) -> None:
         """Start a process for this worker, unless it has one."""
+
+    def note_fewer(self, workers: int) -> None:
+        """Those with higher ids are being retired."""
 
     def note_known_hang(self, trace: str) -> None: ...
 

@@ -17,7 +17,7 @@ from typing import Any, Iterator
 
 import psutil
 
-from ..._core.faults import Death
+from ..._core.faults import Death, Phase
 from ..._core.jobs import Job, Notice
 from ..._observe.process_stats import ProcessStats
 from ..._platform import libc, lifelines, processes
@@ -39,7 +39,20 @@ from ..._transport.messages import (
     Started,
     SupervisorConfig,
 )
-from ..._transport.status_page import BATCHES, ENDING, JOB, PASSED, SENT, TICKS, Row, StatusPage, sent_stamp, size_for
+from ..._transport.status_page import (
+    BATCHES,
+    ENDING,
+    JOB,
+    KEPT,
+    PASSED,
+    PHASE,
+    SENT,
+    TICKS,
+    Row,
+    StatusPage,
+    sent_stamp,
+    size_for,
+)
 from .interface import Connected, SupervisorLost
 
 _TIME_TO_LEAVE = 1.8
@@ -97,6 +110,10 @@ class ChannelLink:
         return not self._is_forked and self._row[JOB] < 0
 
     @property
+    def is_starting(self) -> bool:
+        return self._row[JOB] < 0 and self._row[PHASE] == Phase.STARTING
+
+    @property
     def has_loaded(self) -> bool:
         return bool(self._row[PASSED])
 
@@ -106,7 +123,7 @@ class ChannelLink:
 
 
 class SupervisedWorkers:
-    def __init__(self, source: Source, method: str, stats: ProcessStats) -> None:
+    def __init__(self, source: Source, method: str, stats: ProcessStats, workers: int) -> None:
         self._links: dict[int, ChannelLink] = {}
         self._stats = stats
         self._is_forked = method == "fork"
@@ -118,7 +135,7 @@ class SupervisedWorkers:
         self._silence = 0.0
         spec = source.spec
         config = SupervisorConfig(
-            self._owner, method, spec.workers, source.may_wait_for_data, source.workers_hold_data, spec.options
+            self._owner, method, workers, source.may_wait_for_data, source.workers_hold_data, spec.options
         )
         with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as always:
             given: Any = spec
@@ -128,6 +145,7 @@ class SupervisedWorkers:
             status_file = libc.memory_file(size_for(spec.workers))
             always.callback(os.close, status_file)
             self._status = StatusPage(map_shared(status_file).handle())
+            self._status.supervisor[KEPT] = workers
             ours, theirs = socket_pair()
             always.callback(os.close, theirs)
             self._channel = Channel(ours)
@@ -143,6 +161,9 @@ class SupervisedWorkers:
 
     def request(self, worker: int, is_retry: bool) -> None:
         self._channel.send(EnsureWorker(worker, is_retry))
+
+    def note_fewer(self, workers: int) -> None:
+        self._status.supervisor[KEPT] = min(self._status.supervisor[KEPT], workers)
 
     def note_known_hang(self, trace: str) -> None:
         self._channel.send(KnownHang(trace))

@@ -28,7 +28,7 @@ _GRACE = 1.0
 
 
 class QueueLink:
-    is_setting_up = has_loaded = False  # only read for replacement workers, which this platform lacks
+    is_setting_up = is_starting = has_loaded = False  # only read for later workers, which this platform lacks
 
     def __init__(self, spec: LoaderSpec, worker: int, context: Any) -> None:
         self.jobs, self.results = context.Queue(), context.Queue()
@@ -52,11 +52,11 @@ class QueueLink:
 class UnsupervisedWorkers:
     supervisor_pid: int | None = None
 
-    def __init__(self, spec: LoaderSpec, context: Any) -> None:
+    def __init__(self, spec: LoaderSpec, context: Any, workers: int) -> None:
         self._owner = os.getpid()
         self._links: list[QueueLink] = []
         try:
-            self._links.extend(QueueLink(spec, worker, context) for worker in range(spec.workers))
+            self._links.extend(QueueLink(spec, worker, context) for worker in range(workers))
         except BaseException:
             self.shut_down()
             raise
@@ -64,6 +64,9 @@ class UnsupervisedWorkers:
 
     def request(self, worker: int, is_retry: bool) -> None:
         self._inbox.append((worker, WorkerLost(_death_of(worker))))
+
+    def note_fewer(self, workers: int) -> None:
+        """Their number never changes."""
 
     def note_known_hang(self, trace: str) -> None:
         """Hangs aren't watched for."""

@@ -7,6 +7,7 @@ After a failure, the rest of the batch goes through `load_carefully`. Earlier sa
 from __future__ import annotations
 
 import operator
+from time import perf_counter
 from typing import Any, Callable
 
 from ..._core.backoff import retry_pause
@@ -43,7 +44,9 @@ class KeyLoader:
         self._raises = spec.options.rules.raises
         self._retries = spec.options.retries
         self._tracker = generators.Tracker()
-        self._seeder = Seeder(spec.twin_generators)
+        self._seeder = Seeder()
+        if spec.options.seeds_samples:
+            self._seeder.look_for_twins()
         self._has_loaded_seeded = False
         self._has_failed = False
         self.load_many: Any = torch_internals.batched_loader_of(spec.dataset) if spec.batched else None
@@ -94,13 +97,15 @@ class KeyLoader:
         dataset, row, append = self._dataset, self._heartbeat.row, samples.append
         read = self._tracker.read if len(keys) > 1 else None
         is_tracking = read is not None or self._has_failed
-        if not is_tracking and not self._heartbeat.in_worker:  # nothing watches the trainer's own heartbeat
+        stopwatch = self._heartbeat.stopwatch
+        if not (is_tracking or self._heartbeat.in_worker or stopwatch.was_slow):  # nothing watches the trainer's own
             try:
                 for key in keys:
                     append(dataset[key])
             finally:
                 row[POSITION] = len(samples)
             return
+        stamp = stopwatch.stamps().append
         for position, key in enumerate(keys):
             row[POSITION] = position
             if row[STOP]:
@@ -110,6 +115,7 @@ class KeyLoader:
                 files.opened.clear()
             append(dataset[key])
             row[PASSED] = position + 1
+            stamp(perf_counter())
 
     def _load_seeded(self, job: Job, keys: list[Any], draft: Draft) -> Draft:
         if not self._has_loaded_seeded:
@@ -126,6 +132,7 @@ class KeyLoader:
     def _load_each_from_its_seed(self, seeds: Seeds, keys: list[Any], samples: list[Any]) -> None:
         (epoch_seed, first, stride), row, seed = seeds, self._heartbeat.row, self._seeder.seed
         self._seeder.begin(epoch_seed)
+        stamp = self._heartbeat.stopwatch.stamps().append
         for position, key in enumerate(keys):
             row[POSITION] = position
             if row[STOP]:
@@ -134,6 +141,7 @@ class KeyLoader:
             files.opened.clear()
             samples.append(self._dataset[key])
             row[PASSED] = position + 1
+            stamp(perf_counter())
 
     def hold(self, keys: list[Any], draft: Draft) -> None:
         """Protect the good samples so far from being changed by a recovery's extra loads."""
@@ -182,9 +190,9 @@ class KeyLoader:
         return draft
 
     def _has_made_generators(self) -> bool:
-        """Whether the process's first sample has made generators, which it would otherwise have had seeded."""
+        """Whether the process's first sample has made generators or seeded two alike, and so lacked its own seeds."""
         is_first, self._has_loaded_seeded = not self._has_loaded_seeded, True
-        return is_first and generators.current.held.find()
+        return is_first and (generators.current.held.find() | self._seeder.look_for_twins())
 
     def _try(
         self, job: Job, load: Callable[[Any], Any], key: Any, position: int, draft: Draft
@@ -195,7 +203,9 @@ class KeyLoader:
         before = draft.rng_before[position] = generators.capture()
         heartbeat.beat(Phase.LOADING, position)
         heartbeat.show_has_hung(reason == "hang")
+        began = perf_counter()
         sample, error = timed_attempt(heartbeat, load, key)
+        heartbeat.stopwatch.note_sample(position, perf_counter() - began)
         heartbeat.show_has_hung(False)
         if job.check_first and not heartbeat.has_seen_draws:
             heartbeat.show_draws(generators.capture() != before)

@@ -24,6 +24,7 @@ _LOADER_FLAGS = {
     "stream_recovery": ("WAY", "auto (the default), replay, restart or raise"),
     "checks": ("ACTION", "for a pipeline that is seen to give wrong data: warn (the default), raise or none"),
     "seeding": ("WAY", "worker, as in torch (the default), or sample: the same batches with any number of workers"),
+    "max_workers": ("N", "the most workers that --autotune may give a loader (default: 64)"),
 }
 
 
@@ -71,7 +72,7 @@ def _split_off_program(arguments: list[str]) -> list[str]:
 
 def loader_options(options: argparse.Namespace) -> dict[str, Any]:
     """The loader options that were given on the command line."""
-    return {name: value for name, value in vars(options).items() if name in (*_LOADER_FLAGS, "lockstep")}
+    return {name: value for name, value in vars(options).items() if name in (*_LOADER_FLAGS, "lockstep", "autotune")}
 
 
 def _add_loader_flags(parser: argparse.ArgumentParser, *names: str, **more_help: str) -> None:
@@ -142,6 +143,12 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--lockstep", action="store_true", default=argparse.SUPPRESS, help="end or fail all ranks on the same step"
+    )
+    parser.add_argument(
+        "--autotune",
+        action="store_true",
+        default=argparse.SUPPRESS,
+        help="add and retire workers to keep the script fed",
     )
 
 

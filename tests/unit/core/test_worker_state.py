@@ -23,6 +23,7 @@ CAN_COME_IN = {
     Event.ANSWERED: LISTENING,
     Event.OUTAGE: {State.WORKING},
     Event.RECYCLED: HAS_PROCESS,  # a process can be stopped for its memory while it sends its last answer
+    Event.RETIRED: {State.WORKING, *NO_PROCESS},
     Event.LEFT: HAS_PROCESS,
     Event.DIED: HAS_PROCESS,
     Event.ALL_REPLACED: set(State),

@@ -1,0 +1,55 @@
+"""How many batches to keep under way, beyond the least that the workers need.
+
+Batches are delivered in order, so one slow sample leaves the other workers with nothing to do. Letting them go on fills
+a buffer that carries the trainer over the next slow sample.
+"""
+
+from __future__ import annotations
+
+from .costs import Cost
+
+MOST_BYTES = 256 << 20
+_MOST_FOR_A_WORKER = 64
+_LEAST_WAIT = 0.02  # seconds; a shorter one is the system's own jitter
+_TIMES_THE_USUAL = 3
+_SECONDS_QUEUED = 0.004  # of work for each worker, so that quick batches don't wait for each other's messages
+_MOST_QUEUED = 16
+_CALM_ROUNDS = 16  # times through the whole window, with no straggler, before it shrinks
+
+
+class LookAhead:
+    def __init__(self, least_depth: int) -> None:
+        self._least_depth = least_depth
+        self.depth = least_depth  # the jobs to queue at each worker
+        self._extra = 0
+        self._usual: float | None = None  # seconds for a batch
+        self._bytes = 0.0
+        self._calm = 0
+
+    def note_cost(self, cost: Cost) -> None:
+        each, usual = cost.seconds / cost.batches, self._usual
+        # Slow batches move it little, and a slow first one is soon forgotten.
+        self._usual = usual = each if usual is None else min(1.05 * usual, (usual + each) / 2)
+        self._bytes = max(cost.largest_bytes, 0.99 * self._bytes)
+        self.depth = max(self._least_depth, min(int(_SECONDS_QUEUED / usual), _MOST_QUEUED))
+
+    def window(self, workers: int) -> int:
+        fitting = int(MOST_BYTES / max(self._bytes, 1))
+        wanted = min(workers * self.depth + self._extra, workers * _MOST_FOR_A_WORKER, fitting)
+        return max(workers * self._least_depth, wanted)
+
+    def is_straggling(self, waited: float) -> bool:
+        """Whether the batch that the trainer has waited so long for is unlike the rest."""
+        return self._usual is not None and waited > max(_LEAST_WAIT, _TIMES_THE_USUAL * self._usual)
+
+    def widen(self, workers: int, under_way: int) -> None:
+        """A worker is idle while the trainer waits for a straggler."""
+        self._calm = 0
+        if under_way >= self.window(workers):
+            self._extra = max(self._extra, under_way + workers - workers * self.depth)
+
+    def note_delivery(self, workers: int) -> None:
+        if self._extra:
+            self._calm += 1
+            if self._calm > _CALM_ROUNDS * self.window(workers):
+                self._calm, self._extra = 0, self._extra * 3 // 4

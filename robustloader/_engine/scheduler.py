@@ -1,0 +1,149 @@
+"""Changing how far the loader looks ahead, and how many workers it has. The rules are in `_core`."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from typing import Sequence
+
+from .._core.autotune import Autotuner, Period
+from .._core.costs import Cost
+from .._core.look_ahead import LookAhead
+from .._core.text import count
+from .._core.worker_state import State
+from .._observe.loader_state import LoaderState
+from .._observe.reporter import Reporter
+from .._platform import cpus
+from .._sources.spec import LoaderSpec
+from .worker_slot import WorkerSlot
+
+_SHORTEST_PERIOD = 0.1
+_MEMORY_MARGIN = 1.15
+_SHARE_OF_FREE_MEMORY = 0.5
+
+
+class Scheduler:
+    """For a fixed number of workers, which take their jobs in turn."""
+
+    def __init__(self, slots: Sequence[WorkerSlot], workers: int, depth: int) -> None:
+        self._slots = slots
+        self.workers = workers  # those with higher ids are retired
+        self._look_ahead = LookAhead(depth)
+
+    def begin_epoch(self) -> None:
+        pass
+
+    def choose_worker(self) -> int | None:
+        """None leaves it to the rotation."""
+        return None
+
+    def note_cost(self, cost: Cost) -> None:
+        self._look_ahead.note_cost(cost)
+
+    def note_wait(self, seconds: float) -> None:
+        pass
+
+    def note_refusal(self, worker: int) -> bool:
+        """The system won't start this worker. Returns whether the loader will do without it."""
+        return False
+
+    def after_delivery(self, under_way: int) -> int:
+        """How many tasks should be under way now."""
+        look_ahead, workers = self._look_ahead, self.workers
+        look_ahead.note_delivery(workers)
+        window = look_ahead.window(workers)
+        # Quick jobs are sent several at a time.
+        return window if under_way <= window - workers * (look_ahead.depth // 4) else under_way
+
+    def while_waiting(self, under_way: int, waited: float) -> int:
+        """The same, when the trainer has waited so long for its batch."""
+        if self._look_ahead.is_straggling(waited) and any(
+            not slot.pending and slot.state is State.WORKING for slot in self._slots[: self.workers]
+        ):
+            self._look_ahead.widen(self.workers, under_way)
+        return self._look_ahead.window(self.workers)
+
+
+class TunedScheduler(Scheduler):
+    """For `autotune=True`. A job goes to the worker with the fewest, and only when one has room for it."""
+
+    def __init__(
+        self, slots: Sequence[WorkerSlot], spec: LoaderSpec, depth: int, loader_state: LoaderState, reporter: Reporter
+    ) -> None:
+        super().__init__(slots, spec.first_workers, depth)
+        cores = cpus.cores()
+        self._tuner = Autotuner(self.workers, spec.workers, cores.share)
+        self._ranks = cores.ranks
+        self._budget = spec.options.budget_bytes
+        self._loader_state = loader_state
+        self._reporter = reporter
+        self.begin_epoch()
+
+    def begin_epoch(self) -> None:
+        self._period, self._began = Period(), time.monotonic()
+
+    def _available(self) -> Sequence[WorkerSlot]:
+        """A new worker may take seconds to set itself up, and gets no job until then."""
+        wanted = self._slots[: self.workers]
+        return [slot for slot in wanted if slot.is_ready] or wanted
+
+    def choose_worker(self) -> int:
+        return min(self._available(), key=lambda slot: len(slot.pending)).worker
+
+    def note_cost(self, cost: Cost) -> None:
+        super().note_cost(cost)
+        self._period.add(cost)
+
+    def note_wait(self, seconds: float) -> None:
+        self._period.waited += seconds
+
+    def note_refusal(self, worker: int) -> bool:
+        if worker == 0 or self._slots[worker].pending:
+            return False
+        self._tuner.most = min(self._tuner.most, worker)
+        if worker < self.workers:
+            self._tuner.workers = worker
+            self._change_to(worker, "the system would not start more")
+        return True
+
+    def after_delivery(self, under_way: int) -> int:
+        self._period.delivered += 1
+        self._tune()
+        return self._within_room(under_way, super().after_delivery(under_way))
+
+    def while_waiting(self, under_way: int, waited: float) -> int:
+        self._tune()
+        return self._within_room(under_way, super().while_waiting(under_way, waited))
+
+    def _within_room(self, under_way: int, window: int) -> int:
+        if window <= under_way:
+            return under_way
+        depth = self._look_ahead.depth
+        return min(window, under_way + sum(max(0, depth - len(slot.pending)) for slot in self._available()))
+
+    def _tune(self) -> None:
+        period, now = self._period, time.monotonic()
+        if now - self._began < _SHORTEST_PERIOD or not period.is_enough(self.workers):
+            return
+        if (fitting := self._fitting_in_memory()) is None:
+            return
+        period.seconds = now - self._began
+        is_settled = all(slot.is_ready for slot in self._slots[: self.workers])
+        if is_settled and (change := self._tuner.decide(period, fitting)) is not None:
+            self._change_to(*change)
+        self._period, self._began = Period(), now
+
+    def _fitting_in_memory(self) -> int | None:
+        """How many workers there is memory for. None until one has been measured after a batch."""
+        each, room = self._loader_state.processes.memory_for_a_worker()
+        if not each:
+            return None
+        each = math.ceil(_MEMORY_MARGIN * each)
+        by_room = self._tuner.most if room is None else self.workers + _SHARE_OF_FREE_MEMORY * room / self._ranks / each
+        return int(by_room if self._budget is None else min(by_room, self._budget / each))
+
+    def _change_to(self, workers: int, why: str) -> None:
+        text = f"autotune: going from {self.workers} to {count(workers, 'worker')}, since {why}."
+        self.workers = self._loader_state.tuned_workers = workers
+        self._reporter.report("autotune", text, level=logging.INFO, workers=workers)

@@ -1,0 +1,61 @@
+"""The cores that this process may use, and how many ranks share them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from .limits import cpu_quota
+
+# As torchrun, Open MPI, Intel's MPI and SLURM set them. SLURM's may look like "4(x2),3".
+_LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE")
+
+
+class Cores(NamedTuple):
+    on_host: int
+    allowed: int  # by the affinity mask
+    quota: float | None  # of the cgroup
+    ranks: int  # on this host
+    has_own_mask: bool  # the launcher has given this rank cores of its own
+
+    @property
+    def share(self) -> float:
+        """How many this rank can use without taking any from another."""
+        by_mask = self.allowed if self.has_own_mask else self.allowed / self.ranks
+        return min(by_mask, min(self.on_host, self.quota or self.on_host) / self.ranks)
+
+
+def cores() -> Cores:
+    on_host = os.cpu_count() or 1
+    own = allowed_cores(os.getpid()) or on_host
+    return Cores(on_host, own, cpu_quota(), _local_ranks(), own < (allowed_cores(os.getppid()) or own))
+
+
+def allowed_cores(pid: int) -> int | None:
+    with contextlib.suppress(AttributeError, psutil.Error, OSError):  # macOS has no masks
+        return len(psutil.Process(pid).cpu_affinity())
+    return None
+
+
+def _local_ranks() -> int:
+    for name in _LOCAL_RANKS:
+        number = os.environ.get(name, "").split(",")[0].partition("(")[0]
+        if number.isdecimal() and int(number):
+            return int(number)
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return 1
+    ranks = torch.distributed.get_world_size()  # as under Lightning's own launcher: one for each GPU, or all are here
+    return min(ranks, torch.cuda.device_count() if torch.cuda.is_initialized() else ranks)
+
+
+def queued_seconds() -> float:
+    """How long this process's main thread has waited for a core. Always 0 where the system doesn't say."""
+    try:
+        with open("/proc/self/schedstat", "rb", buffering=0) as file:
+            return int(file.read(128).split()[1]) / 1e9
+    except (OSError, IndexError):
+        return 0.0

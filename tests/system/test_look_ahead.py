@@ -1,0 +1,114 @@
+"""Looking further ahead than torch while a slow sample holds up the trainer."""
+
+import itertools
+import time
+
+import pytest
+import torch
+from support import Generated, Samples, assert_same, clean_run, draws, kill_self, rng_states, robust, seed_all
+from test_parity import LazySampler
+from test_resume import through_a_file
+from torch.utils import data
+
+import robustloader
+
+SLOW_LOAD, TORCHS_MOST = 9, 15  # with batches of 1 and 2 workers, torch's begin at most a few loads past a slow one
+
+
+class HeldUp(Samples):
+    """One load waits until `wanted` have begun, or gives up. Every load is slow enough for torch's depth."""
+
+    def __init__(self, loads, wanted=30, patience=20, faults=None):
+        super().__init__(60, faults)
+        self.loads, self.wanted, self.patience = loads, wanted, patience
+        self.reached = torch.zeros((), dtype=torch.int64).share_memory_()
+
+    def __getitem__(self, key):
+        time.sleep(0.003)
+        if self.loads.bump() == SLOW_LOAD:
+            deadline = time.monotonic() + self.patience
+            while self.loads.value < self.wanted and time.monotonic() < deadline:
+                time.sleep(0.005)
+            self.reached.fill_(self.loads.value)
+        return super().__getitem__(key)
+
+
+def shuffled():
+    return {"shuffle": True, "generator": torch.Generator().manual_seed(1)}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [dict, lambda: {"shuffle": True}, shuffled, lambda: {"sampler": data.SequentialSampler(range(60))}],
+)
+def test_the_others_go_on_and_the_batches_are_torchs(counter, options):
+    dataset = HeldUp(counter(), faults={20: counter().first(1, kill_self)})
+    loader = robust(dataset, num_workers=2, **options())
+    ours = [*loader, *loader], rng_states()
+    assert dataset.reached >= 30
+    assert_same(ours, (clean_run(Samples(60), 2, num_workers=2, **options()), rng_states()))
+
+
+def test_the_samplers_end_is_reached_when_torch_reaches_it(counter):
+    def run(make, dataset):
+        options = shuffled()
+        loader = make(dataset, num_workers=2, **options)
+        return [(batch, torch.rand(1, generator=options["generator"])) for batch in loader]
+
+    assert_same(run(robust, HeldUp(counter(), wanted=34)), run(data.DataLoader, Samples(60)))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda: {"prefetch_factor": 2},
+        lambda: {"persistent_workers": True},
+        lambda: {"sampler": LazySampler(60)},
+        lambda: {"sampler": data.RandomSampler(range(60), True, generator=torch.Generator())},
+    ],
+)
+def test_where_it_could_be_seen_the_depth_is_torchs(counter, options):
+    dataset = HeldUp(counter(), patience=0.3)
+    with robust(dataset, num_workers=2, **options()) as loader:
+        list(itertools.islice(loader, 12))
+    assert 0 < dataset.reached <= TORCHS_MOST
+
+
+def test_a_stream_is_read_no_further_than_by_torch(counter):
+    samples = HeldUp(counter(), patience=0.3)
+    list(
+        itertools.islice(robust(Generated(lambda: map(samples.__getitem__, range(60))), num_workers=2, checks=None), 12)
+    )
+    assert 0 < samples.reached <= TORCHS_MOST
+
+
+def test_large_batches_are_not_piled_up(counter):
+    class Wide(HeldUp):
+        def __getitem__(self, key):
+            super().__getitem__(key)
+            return torch.zeros(60 << 20, dtype=torch.uint8)
+
+    dataset = Wide(counter(), patience=1)
+    assert sum(1 for _ in itertools.islice(robust(dataset, num_workers=2), 12)) == 12
+    assert 0 < dataset.reached <= TORCHS_MOST
+
+
+def test_under_a_patch(counter):
+    dataset = HeldUp(counter())
+    with robustloader.patch():
+        list(data.DataLoader(dataset, num_workers=2))
+    assert dataset.reached >= 30
+
+
+def test_a_state_that_is_saved_far_ahead(counter):
+    seed_all()
+    loader = robustloader.StatefulDataLoader(HeldUp(counter()), shuffle=True, num_workers=2)
+    batches = iter(loader)
+    while not loader.dataset.reached:
+        next(batches)
+    state, rest = through_a_file(loader.state_dict()), [*batches, *loader]
+    assert len(state["epoch"]["outstanding"]) > 10
+    other = robustloader.StatefulDataLoader(Samples(60), shuffle=True, num_workers=2)
+    draws()
+    other.load_state_dict(state)
+    assert_same([*other, *other], rest)
