@@ -155,6 +155,7 @@ class Numbered:
         self.length = length
         self.injector = injector
         self.edits_in_place = self.has_checksums = False
+        self.latency = 0.0
         self._seed = seed
         self._stored = np.ones((length, 1))
 
@@ -172,6 +173,8 @@ class Numbered:
             generators.seed(self._seed, number)
         with self.injector.gate() if self.injector else contextlib.nullcontext():
             sample = load()
+        if self.latency:
+            time.sleep(self.latency)
         if self.injector is not None and not self.injector.after_loading(number, drawn):
             return None
         doubled = self._doubled(number)

@@ -90,6 +90,7 @@ class Round(NamedTuple):
     faults: list[Fault]
     lockstep: bool = False
     seeding: str = "worker"
+    autotune: bool = False
 
     @property
     def ranks(self) -> int:
@@ -112,7 +113,10 @@ def round_at(seed: int, number: int, is_builtin: bool, is_stream: bool) -> Round
     rng.shuffle(chosen)
     cycle, place = divmod(number, len(_CYCLE))
     seeds_samples = (place in _SEEDED_BY_SAMPLE) != cycle % 2 and layout != STREAM and not is_stream
-    return _lay_out(rng, number, layout, chosen)._replace(seeding="sample" if seeds_samples else "worker")
+    is_tuned = seeds_samples and place % 2 == cycle // 2 % 2 and Kind.LEAK not in kinds
+    return _lay_out(rng, number, layout, chosen)._replace(
+        seeding="sample" if seeds_samples else "worker", autotune=is_tuned
+    )
 
 
 def round_of_one(seed: int, kind: Kind, is_stream: bool) -> Round:

@@ -33,6 +33,8 @@ TorchLoader: Any = torch.utils.data.DataLoader
 _HELD = 12  # batches, to see whether one changes after delivery
 _SURPLUS = 3  # batches to read past the expected end before giving up
 
+_MOST_TUNED_WORKERS, _LATENCY_WHEN_TUNED = 5, 0.003  # samples that wait make autotune add workers
+
 
 class Batch(NamedTuple):
     numbers: list[int]
@@ -113,6 +115,7 @@ class Trial:
         seed = plan.seed if plan.has(*RESEEDED) and plan.seeding == "worker" else None
         samples = Numbered(self._workload, plan.batches * BATCH_SIZE * plan.ranks, seed, injector)
         samples.has_checksums = plan.seeding == "sample"
+        samples.latency = _LATENCY_WHEN_TUNED if plan.autotune and injector else 0.0
         return samples
 
     def _loader(self, kind: Any, injector: FaultInjector | None, workers: int = WORKERS, **options: Any) -> Any:
@@ -147,12 +150,15 @@ class Trial:
             "memory_budget": workload.memory_budget if plan.has(Kind.LEAK) else "auto",
             "checks": None,  # the harness wraps the dataset and gives it other workers than its own loader does
             "seeding": plan.seeding,
+            "autotune": plan.autotune,
+            "max_workers": _MOST_TUNED_WORKERS,
             "lockstep": plan.lockstep,
             "on_event": self._note_event,
         }
 
     def _note_event(self, event: Any) -> None:
-        self._seen.events.append((event.kind, event.details.get("pid")))
+        if event.kind != "autotune":
+            self._seen.events.append((event.kind, event.details.get("pid")))
         if event.kind == "quarantine":
             self._seen.ever_quarantined.append(event.key)
 
