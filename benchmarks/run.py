@@ -38,6 +38,7 @@ SECTIONS = (
     "logs",
     "checks",
     "seeding",
+    "advice",
 )
 
 

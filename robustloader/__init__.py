@@ -52,8 +52,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name):
-        if name == "minerl":
-            return importlib.import_module(".minerl", __name__)
+        if name in ("minerl", "lightning", "transformers"):
+            return importlib.import_module(f".{name}", __name__)
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(_HOMES[name], __name__), name)

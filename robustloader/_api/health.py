@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any, Iterator
 
+from .._core.bottleneck import Diagnosis
 from .._core.quarantine import Record
 from .._core.text import show_key
 from .._observe.loader_state import LoaderState
@@ -69,6 +70,10 @@ class Health:
         that is no longer on record.
         """
         return self._loader_state.recent_keys.of(batch_index)
+
+    def diagnose(self) -> Diagnosis:
+        """Whether and why the trainer waits for data, over the loader's life. Print it to read what to change."""
+        return self._loader_state.diagnosis()
 
     def as_dict(self) -> dict[str, float]:
         """Flat numbers for a metrics logger, over the loader's life."""

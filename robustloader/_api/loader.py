@@ -13,6 +13,7 @@ import torch.utils.data
 from .._engine.iterator import LoaderIterator
 from .._observe.loader_state import LoaderState
 from .accelerate_hook import hook_if_imported
+from .function_stream import as_dataset
 from .health import Health
 from .protection import OPTION_NAMES, Protection, check_options, inherited_health, tag_loader, tagged
 from .signatures import extends
@@ -116,7 +117,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         if wrapped is not None:  # a framework is rebuilding a wrapped loader
             options = {name: value for name, value in wrapped.options().items() if name not in self._foreign_names}
         vars(self).update(options)  # frameworks rebuild a loader from attributes named after its arguments
-        super().__init__(dataset, *args, **kwargs)
+        super().__init__(as_dataset(dataset), *args, **kwargs)
         inherited = inherited_health(vars(self)["timeout"], self.dataset)
         inherited = inherited or inherited_health(self._wrapped_tag, self.dataset)
         if inherited is None:  # a framework passes on the default as if it had been given

@@ -12,6 +12,7 @@ import statistics
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .cores import workers_to_fill
 from .costs import Cost
 
 _HEADROOM = 1.2
@@ -19,6 +20,7 @@ _MOST_GROWTH = 4  # times, in one change
 _STARVED = 0.03  # the share of its time that the trainer waits
 _FULLY_BUSY = 0.8
 _LEAST_GAIN = 0.5  # of the gain that the added workers should have given
+_BATCHES_REMEMBERED = 500
 _CONDITIONS_DIFFER = 1.5
 _SECONDS_BEFORE_RETIRING, _PERIODS_BEFORE_RETIRING = 3.0, 3
 _FIRST_HOLD, _LONGEST_HOLD = 30.0, 600.0
@@ -40,7 +42,7 @@ class Period:
     def add(self, cost: Cost) -> None:
         self.made += cost.batches
         self.working += cost.seconds
-        self.cpu += cost.cpu
+        self.cpu += cost.computing
         self.queued += cost.queued
         self.times.append(cost.seconds / cost.batches)
 
@@ -66,6 +68,7 @@ class Autotuner:
         self.workers = workers
         self.most = most
         self._cores = cores
+        self._batches = self._times_the_usual = 0.0  # fading sums
         self._trial: _Trial | None = None
         self._ceiling: _Trial | None = None  # more workers than this haven't helped
         self._hold, self._held = _FIRST_HOLD / 2, 0.0
@@ -78,7 +81,7 @@ class Autotuner:
         return change
 
     def _change_for(self, period: Period, fitting: int) -> Change | None:
-        workers, usual, waiting = self.workers, statistics.median(period.times), period.waited / period.seconds
+        workers, usual, waiting = self.workers, statistics.median_low(period.times), period.waited / period.seconds
         if fitting < workers:
             self._trial = None
             return Change(fitting, "no more fit in memory")
@@ -88,15 +91,22 @@ class Autotuner:
                 return change
         self._review_ceiling(period, usual)
         step = max(period.seconds - period.waited, 1e-9) / period.delivered
-        needed = math.ceil(_HEADROOM * period.working / period.made / step)
+        needed = math.ceil(_HEADROOM * self._mean_batch_seconds(period, usual) / step)
         if waiting > _STARVED and period.working > _FULLY_BUSY * workers * period.seconds:
             needed = max(needed, workers + 1)
-        by_cores = max(1, math.ceil(self._cores * (period.working - period.queued) / max(period.cpu, 1e-9) - 0.25))
+        by_cores = workers_to_fill(self._cores, period.working - period.queued, period.cpu)
         wanted = min(needed, by_cores, fitting, self.most, self._ceiling.workers if self._ceiling else self.most)
         if wanted > workers and waiting > _STARVED:
             self._trial = _Trial(workers, usual)
             return Change(min(wanted, _MOST_GROWTH * workers), f"the trainer waits {waiting:.0%} of the time")
         return self._retire_surplus(period, min(math.ceil(_HEADROOM * needed), by_cores), by_cores < needed)
+
+    def _mean_batch_seconds(self, period: Period, usual: float) -> float:
+        """The usual time follows a change at once. What stragglers add to it shows only over many batches."""
+        kept = max(0.0, 1 - period.made / _BATCHES_REMEMBERED)
+        self._batches = kept * self._batches + period.made
+        self._times_the_usual = kept * self._times_the_usual + period.working / usual
+        return usual * self._times_the_usual / self._batches
 
     def _judge_trial(self, before: _Trial, usual: float, waiting: float) -> Change | None:
         self._trial = None

@@ -12,8 +12,8 @@ MOST_BYTES = 256 << 20
 _MOST_FOR_A_WORKER = 64
 _LEAST_WAIT = 0.02  # seconds; a shorter one is the system's own jitter
 _TIMES_THE_USUAL = 3
-_SECONDS_QUEUED = 0.004  # of work for each worker, so that quick batches don't wait for each other's messages
-_MOST_QUEUED = 16
+_SECONDS_QUEUED = 0.008  # of work for each worker, so that quick batches don't wait for each other's messages
+_MOST_QUEUED = 32
 _CALM_ROUNDS = 16  # times through the whole window, with no straggler, before it shrinks
 
 
@@ -38,15 +38,19 @@ class LookAhead:
         wanted = min(workers * self.depth + self._extra, workers * _MOST_FOR_A_WORKER, fitting)
         return max(workers * self._least_depth, wanted)
 
+    def wanted(self, workers: int, under_way: int) -> int:
+        """Quick jobs are sent several at a time, since each round of sending has a cost of its own."""
+        window = self.window(workers)
+        is_worth_it = window - under_way >= min(workers * (self.depth - self._least_depth) // 2, window // 2)
+        return window if is_worth_it else under_way
+
     def is_straggling(self, waited: float) -> bool:
         """Whether the batch that the trainer has waited so long for is unlike the rest."""
         return self._usual is not None and waited > max(_LEAST_WAIT, _TIMES_THE_USUAL * self._usual)
 
-    def widen(self, workers: int, under_way: int) -> None:
-        """A worker is idle while the trainer waits for a straggler."""
-        self._calm = 0
-        if under_way >= self.window(workers):
-            self._extra = max(self._extra, under_way + workers - workers * self.depth)
+    def widen(self, finished: int) -> None:
+        """So many batches are waiting behind a straggler. Twice as many will cover two in a row."""
+        self._calm, self._extra = 0, max(self._extra, 2 * finished)
 
     def note_delivery(self, workers: int) -> None:
         if self._extra:

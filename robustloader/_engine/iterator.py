@@ -40,6 +40,7 @@ from .pinning import Pinner, Pinning
 from .runner import Runner
 from .scheduler import Scheduler
 from .seeding import SampleSeeding
+from .trainer_clock import TrainerClock
 
 _POLL, _SHORT_POLL = 0.25, 0.02
 _REPEATS_WITH_NO_LENGTH = 100
@@ -80,7 +81,9 @@ class LoaderIterator(torch_internals.BaseIterator):
         self._settings = settings
         self._loader_state = settings.loader_state
         self._reporter = Reporter(torch_internals.rank(), settings.on_event, self._loader_state.reported)
-        with self._among_peers():
+        self._timings = self._loader_state.timings
+        self._clock = TrainerClock(self._timings)
+        with self._among_peers(), self._clock.starting_an_epoch():
             self._set_up(loader, settings)
 
     @contextlib.contextmanager
@@ -166,7 +169,7 @@ class LoaderIterator(torch_internals.BaseIterator):
         if self._epoch_log is not None:
             self._epoch_log.end("left")
         self._follow_options(loader)
-        with self._among_peers():
+        with self._among_peers(), self._clock.starting_an_epoch():
             self._start_sampler(loader, is_first=False)
             self._begin_epoch(loader)
 
@@ -205,6 +208,12 @@ class LoaderIterator(torch_internals.BaseIterator):
         if self._runner is None:
             self._stale_dataset = StaleDataset(spec.dataset, self._persistent_workers and bool(spec.options.checks))
         self._changes = self._stale_dataset.changes()
+        timings = self._timings
+        timings.epoch_length = timings.epoch_length or batches_fixed_at_the_start(self._index_sampler, True) or None
+        if self._runner is None:
+            timings.workers, timings.most_workers = spec.first_workers, spec.workers
+        timings.is_stream, timings.is_tuned = not self._source.has_keys, spec.tuned_from is not None
+        timings.has_persistent_workers = bool(self._persistent_workers)
 
     def _begin_epoch(self, loader: Any) -> None:
         self._prepare_epoch(loader)
@@ -277,6 +286,7 @@ class LoaderIterator(torch_internals.BaseIterator):
             try:
                 self._busy = True
                 ruling = self._own_ruling()
+                self._clock.note_wait(began, time.monotonic())
                 if self._peers is not None:
                     ruling = self._peers.settle(ruling, self._check_time)
                     if self._next_batch and isinstance(ruling.error, StopIteration):
@@ -354,6 +364,7 @@ class LoaderIterator(torch_internals.BaseIterator):
                 self._judge.finish()
                 self._watcher.finish()
                 self._act_on_finding()
+                self._timings.epoch_length = self._handled or None
                 self._finish()
                 return Ruling(error=StopIteration())
             task = self._wait(tasks if not self._in_order else (tasks[0],), runner.scheduler)
@@ -369,6 +380,8 @@ class LoaderIterator(torch_internals.BaseIterator):
             if runner.window and (len(tasks) <= runner.window or runner.scheduler is None):
                 self._top_up(runner, runner.window + 1)
             self._handled += 1
+            if task.cost is not None:
+                self._timings.add(task.cost, task.keys, task.worker)
             if ruling.error is not None or ruling.dropped:
                 self._note_handled(task, delivered=False)
                 tasks.remove(task)
@@ -442,7 +455,9 @@ class LoaderIterator(torch_internals.BaseIterator):
         runner.dispatch()
 
     def _draw(self) -> bool:
+        began = time.monotonic()
         task = self._next_task()
+        self._timings.sampling += time.monotonic() - began
         if task is None:
             self._empty_draws += 1
             return False
@@ -539,7 +554,10 @@ class LoaderIterator(torch_internals.BaseIterator):
         if self._epoch_log is not None:
             self._epoch_log.end("left" if self._failure is None else "failed")
         if runner is not None and (os.getpid() == self._owner or not self._num_workers):
+            began = time.monotonic()
             runner.close()
+            if self._busy and self._handled:  # otherwise it isn't counted as a wait
+                self._timings.starting += time.monotonic() - began
             self._summarise()
 
     def _shutdown_workers(self) -> None:

@@ -71,6 +71,7 @@ class Pool:
         self.keeps_positions = platform.keeps_positions
         self._platform = platform
         self._loader_state = loader_state
+        self._timings = loader_state.timings
         self._reporter = reporter
         self._pinner = pinner
         self._in_order = in_order
@@ -268,6 +269,7 @@ class Pool:
                 self._handle_message(worker, message)
         self._mid_update = False
         self.dispatch()
+        self._timings.receiving += time.monotonic() - self._listened_at
 
     def _handle_message(self, worker: int | None, message: Any) -> None:
         if isinstance(message, Notice):

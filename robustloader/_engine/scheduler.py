@@ -11,7 +11,6 @@ from .._core.autotune import Autotuner, Period
 from .._core.costs import Cost
 from .._core.look_ahead import LookAhead
 from .._core.text import count
-from .._core.worker_state import State
 from .._observe.loader_state import LoaderState
 from .._observe.reporter import Reporter
 from .._platform import cpus
@@ -50,19 +49,14 @@ class Scheduler:
 
     def after_delivery(self, under_way: int) -> int:
         """How many tasks should be under way now."""
-        look_ahead, workers = self._look_ahead, self.workers
-        look_ahead.note_delivery(workers)
-        window = look_ahead.window(workers)
-        # Quick jobs are sent several at a time.
-        return window if under_way <= window - workers * (look_ahead.depth // 4) else under_way
+        self._look_ahead.note_delivery(self.workers)
+        return self._look_ahead.wanted(self.workers, under_way)
 
     def while_waiting(self, under_way: int, waited: float) -> int:
         """The same, when the trainer has waited so long for its batch."""
-        if self._look_ahead.is_straggling(waited) and any(
-            not slot.pending and slot.state is State.WORKING for slot in self._slots[: self.workers]
-        ):
-            self._look_ahead.widen(self.workers, under_way)
-        return self._look_ahead.window(self.workers)
+        if self._look_ahead.is_straggling(waited):
+            self._look_ahead.widen(under_way - sum(len(slot.pending) for slot in self._slots))
+        return self._look_ahead.wanted(self.workers, under_way)
 
 
 class TunedScheduler(Scheduler):
@@ -145,5 +139,5 @@ class TunedScheduler(Scheduler):
 
     def _change_to(self, workers: int, why: str) -> None:
         text = f"autotune: going from {self.workers} to {count(workers, 'worker')}, since {why}."
-        self.workers = self._loader_state.tuned_workers = workers
+        self.workers = self._loader_state.tuned_workers = self._loader_state.timings.workers = workers
         self._reporter.report("autotune", text, level=logging.INFO, workers=workers)

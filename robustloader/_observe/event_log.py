@@ -11,16 +11,19 @@ import os
 import time
 from typing import Any, Protocol, Sequence
 
+from .._core.bottleneck import Diagnosis
 from .._core.pickled_error import format_error
 from .._core.quarantine import QuarantineList
 from .._core.text import one_line, show_error
+from .._core.timings import Timings
 from .._platform import exit_error
 from .event_file import NO_KEY, Entry, Writer
 from .process_stats import ProcessStats
 from .quarantine_store import QuarantineStore, Say
 
-_ROUTINE = frozenset({"begin", "vitals", "end", "resumed", "exit", "substitute", "skip", "resample"})
+_ROUTINE = frozenset({"begin", "vitals", "end", "resumed", "exit", "substitute", "skip", "resample", "diagnosis"})
 _VITALS_INTERVALS = (1.0, 60.0)
+_GROWTH_BETWEEN_DIAGNOSES = 1.2
 _VITALS_AGE_SHARE = 0.005  # the interval between two vitals entries, as a share of the run's age
 
 
@@ -32,6 +35,9 @@ class Progress(Protocol):
     latest_good: Sequence[Any]
     quarantine: QuarantineList
     processes: ProcessStats
+    timings: Timings
+
+    def diagnosis(self) -> Diagnosis: ...
 
 
 class _Folder:
@@ -97,6 +103,7 @@ class EventLog:
         self._counted = (time.monotonic(), loader_state.batches, loader_state.wait_seconds)
         self._next_vitals = time.monotonic() + _VITALS_INTERVALS[0]
         self._has_vitals = False
+        self._next_diagnosis = 0.0  # in seconds of the loader's own life
         self._raised_at: int | None = None  # the batch count at the last error, until the next batch
 
     def write(self, kind: str, message: str = "", worker: int | None = None, key: Any = NO_KEY, **details: Any) -> None:
@@ -124,6 +131,7 @@ class EventLog:
             self.write("resumed")
         if vitals_are_due := now >= self._next_vitals:
             self._write_vitals(loader_state, budget, waiting)
+            self._write_diagnosis(loader_state)
         self.store.check_keys(loader_state.latest_good, say)
         # Saving with each vitals entry also restores the quarantine if the folder has been deleted.
         if (loader_state.quarantine.changes or vitals_are_due) and now >= self.store.next_save:
@@ -132,6 +140,16 @@ class EventLog:
     def before_stopping(self, loader_state: Progress, budget: int | None, failed: bool) -> None:
         if failed or not self._has_vitals:
             self._write_vitals(loader_state, budget, 0.0)
+        self._write_diagnosis(loader_state)
+
+    def _write_diagnosis(self, loader_state: Progress) -> None:
+        """It covers the loader's whole life, so it changes ever more slowly."""
+        seconds = loader_state.timings.waited + loader_state.timings.stepping
+        if loader_state.batches and seconds >= self._next_diagnosis:
+            self._next_diagnosis, found = _GROWTH_BETWEEN_DIAGNOSES * seconds, loader_state.diagnosis()
+            figures = {"seconds": seconds, "waiting": found.waiting, **found.waiting_for}
+            rounded: dict[str, Any] = {name: round(value, 4) for name, value in figures.items()}
+            self.write("diagnosis", bottleneck=found.bottleneck, text=str(found), **rounded)
 
     def _write_vitals(self, loader_state: Progress, budget: int | None, waiting: float) -> None:
         now, (shortest, longest) = time.monotonic(), _VITALS_INTERVALS

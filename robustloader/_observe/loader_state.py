@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import dataclasses
 import operator
 import os
 from array import array
 from collections import Counter, deque
 from typing import Any, Iterable, Sequence
 
+from .._core.bottleneck import Diagnosis, diagnose
 from .._core.checks import EpochRecord
 from .._core.loaded_keys import LoadedKeys
 from .._core.quarantine import QuarantineList
 from .._core.repeats import Tally
+from .._core.timings import Timings
+from .._platform import cpus
 from .event_log import EventLog
 from .process_stats import ProcessStats
 
@@ -84,6 +88,7 @@ class LoaderState:
         self.substitutions = Substitutions()
         self.recent_keys = RecentKeys()
         self.processes = ProcessStats()
+        self.timings = Timings()
         self.epochs = self.batches = self.substituted = self.skipped = self.retried = 0
         self.samples = self.redrawn = 0
         self.wait_seconds = 0.0
@@ -105,6 +110,9 @@ class LoaderState:
         """The known-good keys, as fields of a `Job`."""
         return {"known_good_keys": self.known_good_keys, "good_batch": self.good_batch}
 
+    def diagnosis(self) -> Diagnosis:
+        return diagnose(self.timings, self.batches, cpus.cores())
+
     def __getstate__(self) -> dict[str, Any]:
         return {
             **vars(self),
@@ -112,6 +120,7 @@ class LoaderState:
             "latest_good": (),
             "good_batch": (),
             "recent_keys": RecentKeys(),
+            "timings": dataclasses.replace(self.timings, slowest=[]),
             "event_log": None,
             "recent_epochs": [],
         }

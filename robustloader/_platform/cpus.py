@@ -4,29 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import NamedTuple
 
 import psutil
 import torch
 
+from .._core.cores import Cores
+from .._core.costs import Placement
 from .limits import cpu_quota
 
 # As torchrun, Open MPI, Intel's MPI and SLURM set them. SLURM's may look like "4(x2),3".
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE")
-
-
-class Cores(NamedTuple):
-    on_host: int
-    allowed: int  # by the affinity mask
-    quota: float | None  # of the cgroup
-    ranks: int  # on this host
-    has_own_mask: bool  # the launcher has given this rank cores of its own
-
-    @property
-    def share(self) -> float:
-        """How many this rank can use without taking any from another."""
-        by_mask = self.allowed if self.has_own_mask else self.allowed / self.ranks
-        return min(by_mask, min(self.on_host, self.quota or self.on_host) / self.ranks)
 
 
 def cores() -> Cores:
@@ -50,6 +37,16 @@ def _local_ranks() -> int:
         return 1
     ranks = torch.distributed.get_world_size()  # as under Lightning's own launcher: one for each GPU, or all are here
     return min(ranks, torch.cuda.device_count() if torch.cuda.is_initialized() else ranks)
+
+
+def placement() -> Placement:
+    """A thread is busy if it has had a quarter of the busiest one's CPU time."""
+    cores: tuple[int, ...] = ()
+    times = [0.0]
+    with contextlib.suppress(AttributeError, psutil.Error, OSError):
+        times = [thread.user_time + thread.system_time for thread in psutil.Process().threads()]
+        cores = tuple(psutil.Process().cpu_affinity())
+    return Placement(cores, max(1, sum(seconds >= max(max(times) / 4, 0.02) for seconds in times)))
 
 
 def queued_seconds() -> float:

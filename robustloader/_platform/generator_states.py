@@ -25,6 +25,7 @@ _GAUSSIAN_LAYOUT = struct.Struct("id")  # whether one is cached, and its value
 _LOW_128_BITS = (1 << 128) - 1
 _RandomState: Any = np.random.RandomState
 _Generator: Any = np.random.Generator
+_seed_twister = vars(random.Random.__base__)["seed"]
 
 Reader = Callable[[], Any]
 
@@ -85,6 +86,12 @@ def _spell_out_python(state: Any) -> Any:
 
 def _set_python(generator: Any, state: Any) -> None:
     random.Random.setstate(generator, (state[0], tuple(state[1]), state[2]))
+
+
+def _reseed_python(generator: Any, seed: int) -> None:
+    """What `random.Random.seed` does with an int, without its tests for other types."""
+    _seed_twister(generator, seed)
+    generator.gauss_next = None
 
 
 # numpy.random.RandomState
@@ -171,7 +178,7 @@ def _set_torch(generator: Any, state: torch.Tensor) -> None:
 
 # These names are saved in loader states.
 KINDS = {
-    "random": Kind(random.Random, _python_reader, _spell_out_python, _set_python, random.Random.seed),
+    "random": Kind(random.Random, _python_reader, _spell_out_python, _set_python, _reseed_python),
     "numpy legacy": Kind(_RandomState, _legacy_reader, _spell_out_legacy, _RandomState.set_state, _reseed_legacy),
     "numpy": Kind(_Generator, _numpy_reader, dict, _set_numpy, _reseed_numpy),
     "torch": Kind(torch.Generator, _torch_reader, _spell_out_torch, _set_torch, torch.Generator.manual_seed),

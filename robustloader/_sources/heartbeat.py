@@ -68,7 +68,7 @@ class Heartbeat:
         self._note = note  # shared bytes, for the key that `guarded` is loading
         self._post = post
         self.born = time.monotonic()
-        self.stopwatch = Stopwatch()
+        self.stopwatch = Stopwatch(in_worker)
         # In the trainer's process, a signal handler's sys.exit() surfaces inside the dataset.
         self.caught: type[BaseException] = BaseException if in_worker else Exception
         self.is_replaceable = False  # a new worker would have more memory or descriptors left than this one

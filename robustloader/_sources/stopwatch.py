@@ -2,31 +2,42 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import os
 from time import perf_counter, process_time
+from typing import Any
 
 from .._core.costs import Cost
-from .._platform.cpus import queued_seconds
+from .._platform.cpus import placement, queued_seconds
 
-_SECONDS_IN_A_REPORT = 0.002  # a report costs some microseconds, so quicker batches share one
+_SLOW = 0.002  # seconds for a batch that gets a report of its own
+_SECONDS_IN_A_REPORT = 0.01  # a report takes system calls, so quicker batches share one
+_FIRST_PLACEMENT = 0.2  # seconds of work; the next comes after twice as much, and so on
 
 
 class Stopwatch:
-    def __init__(self) -> None:
+    """A worker does nothing but make batches, so its CPU time is read once a report. The trainer's is read for each."""
+
+    def __init__(self, in_worker: bool) -> None:
+        self._in_worker = in_worker
         self.collating = self.packing = 0.0
-        self._seconds = self._cpu = self._began = self._cpu_began = 0.0
+        self._seconds = self._began = self._cpu = self._cpu_began = self._worked = 0.0
         self._batches = self._largest = 0
         self._stamps: list[float] = []
         self._slowest = (0.0, -1)
-        self._children = _cpu_of_children()
-        self._queued: float | None = None  # at the start of the batch, if the one before was slow
-        self.was_slow = True
+        self._usage = (0.0, 0.0)
+        self._reports = 0
+        self._was_slow = True
+        self._next_placement = _FIRST_PLACEMENT if in_worker else math.inf
 
     def start(self) -> None:
         self._stamps, self._slowest = [], (0.0, -1)
-        self._queued = queued_seconds() if self.was_slow else None
-        self._began, self._cpu_began = perf_counter(), process_time()
+        if not self._reports or (self._was_slow and not self._in_worker):
+            self._usage = self._read_usage()
+        if not self._in_worker:
+            self._cpu_began = process_time()
+        self._began = perf_counter()
 
     def stamps(self) -> list[float]:
         """The caller appends `perf_counter()` after each of the batch's samples."""
@@ -38,29 +49,39 @@ class Stopwatch:
 
     def stop(self, batch_bytes: int = 0) -> Cost | None:
         """The cost of the batches since the last report, if it is time for one."""
-        self._cpu += process_time() - self._cpu_began
         latest = perf_counter() - self._began
+        if not self._in_worker:
+            self._cpu += process_time() - self._cpu_began
         self._seconds += latest
         self._batches += 1
         if batch_bytes > self._largest:
             self._largest = batch_bytes
-        self.was_slow = latest >= _SECONDS_IN_A_REPORT
-        return self._report(latest) if self._seconds >= _SECONDS_IN_A_REPORT else None
+        knows_usage, self._was_slow = self._in_worker or self._was_slow, latest >= _SLOW
+        if self._was_slow or self._reports < 2 or self._seconds >= _SECONDS_IN_A_REPORT:
+            return self._report(latest, knows_usage)
+        return None
 
-    def _report(self, latest: float) -> Cost:
-        slowest, queued = None, 0.0
-        if self.was_slow:
-            times = map(operator.sub, self._stamps[1:], self._stamps)
-            seconds, position = max([self._slowest, *zip(times, range(len(self._stamps)))])
-            slowest = (position, seconds) if position >= 0 else None
-            queued = 0.0 if self._queued is None else min(queued_seconds() - self._queued, latest)
-            before, self._children = self._children, _cpu_of_children()
-            self._cpu += self._children - before
-        times_spent = self._seconds, self._cpu, queued, self.collating, self.packing
-        cost = Cost(self._batches, *times_spent, self._largest, latest, slowest)
+    def _read_usage(self) -> tuple[float, float]:
+        """CPU time, with that of children that have ended; and the time spent waiting for a core."""
+        return sum(os.times()[2:4]) + (process_time() if self._in_worker else 0.0), queued_seconds()
+
+    def _report(self, latest: float, knows_usage: bool) -> Cost:
+        seconds, cpu, queued = self._seconds, self._cpu, 0.0
+        if knows_usage:
+            before, self._usage = self._usage, self._read_usage()
+            cpu += self._usage[0] - before[0]
+            queued = min(self._usage[1] - before[1], max(seconds - cpu, 0.0))
+        self._worked += seconds
+        if is_due := self._worked >= self._next_placement:
+            self._next_placement = 2 * self._worked
+        place: Any = tuple(placement()) if is_due else None
+        times = seconds, cpu, queued, self.collating, self.packing
+        cost = Cost(self._batches, *times, self._largest, latest, self._slowest_sample(), not self._reports, place)
         self._seconds = self._cpu = self.collating = self.packing = self._batches = self._largest = 0
+        self._reports += 1
         return cost
 
-
-def _cpu_of_children() -> float:
-    return sum(os.times()[2:4])
+    def _slowest_sample(self) -> tuple[int, float] | None:
+        times = map(operator.sub, self._stamps[1:], self._stamps)
+        seconds, position = max([self._slowest, *zip(times, range(len(self._stamps)))])
+        return (position, seconds) if self._was_slow and position >= 0 else None

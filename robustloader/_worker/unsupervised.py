@@ -53,6 +53,8 @@ def serve(spec: LoaderSpec, worker: int, jobs: Any, results: Any) -> None:
             if error is None:
                 job, keys, known_good = message
                 job = job._replace(**pickle.loads(known_good)) if known_good else job
+                heartbeat.stopwatch.start()
                 answer = fetch_unsupervised(fetcher, heartbeat, job, pickle.loads(keys), spec.options.recovery_timeout)
-                results.put(Result(job.serial, answer, None, fetcher.take_progress(), fetcher.take_state()))
+                cost = heartbeat.stopwatch.stop()
+                results.put(Result(job.serial, answer, None, fetcher.take_progress(), fetcher.take_state(), cost))
     results.cancel_join_thread()

@@ -67,6 +67,12 @@ def test_replay_buffers():
     assert sorted(story, key=killed.index) == story
 
 
+def test_point_clouds():
+    done = subprocess.run([sys.executable, ROOT / "examples" / "point_clouds.py"], capture_output=True, text=True)
+    assert done.returncode == 0 and all(word in done.stderr.splitlines()[0] for word in ("xyz", "1200", "1250"))
+    assert float(done.stdout.splitlines()[0].split()[-1]) < 0.01
+
+
 def test_minerl_cloning():
     *quarantine, result = run(sys.executable, ROOT / "examples" / "minerl_cloning.py").splitlines()
     first, last = map(float, re.search(r"loss from (\S+) to (\S+)", result).groups())

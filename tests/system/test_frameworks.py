@@ -287,3 +287,47 @@ def test_timm(program):
         """,
         definitions=WRAP_AND_PATCH + definitions,
     )
+
+
+def test_lightnings_health_callback(program):
+    body = """
+        import csv
+        from robustloader.lightning import HealthCallback
+
+        logger = lightning.pytorch.loggers.CSVLogger(".")
+        options = {**QUIET, "logger": logger, "log_every_n_steps": 3, "enable_checkpointing": False}
+        lightning.Trainer(max_epochs=1, callbacks=[HealthCallback()], **options).fit(Model(lambda: make(Rows("fit"))))
+        with open(f"{logger.log_dir}/metrics.csv") as file:
+            rows = list(csv.DictReader(file))
+        assert [row["step"] for row in rows] == ["3", "6", "8"], rows
+        assert [float(rows[-1][f"loader/{name}"]) for name in ("batches", "quarantined", "restarts")] == [8, 2, 1]
+    """
+    run(program, body, definitions=LIGHTNING)
+
+
+def test_the_hugging_face_trainers_health_callback(program):
+    body = """
+        import transformers
+        from robustloader.transformers import HealthCallback
+
+        class Model(torch.nn.Linear):
+            def forward(self, x):
+                return {"loss": super().forward(x).sum()}
+
+        class Reporter(transformers.TrainerCallback):
+            def on_log(self, args, state, control, logs, **_):
+                reported.append(dict(logs))
+
+        reported = []
+        arguments = transformers.TrainingArguments(
+            "logs", use_cpu=True, report_to=[], save_strategy="no", num_train_epochs=1, logging_steps=4,
+            per_device_train_batch_size=4, dataloader_num_workers=2, disable_tqdm=True)
+        dataset = Rows("fit", lambda key: {"x": torch.tensor([float(key)])})
+        with robustloader.patch():
+            trainer = transformers.Trainer(Model(1, 1), arguments, torch.utils.data.default_collate, dataset,
+                                           callbacks=[Reporter(), HealthCallback()])
+            trainer.train()
+        for logs in (reported[1], trainer.state.log_history[1]):
+            assert [logs[f"loader/{name}"] for name in ("batches", "quarantined", "restarts")] == [8, 1, 1], logs
+    """
+    run(program, body)

@@ -24,7 +24,7 @@ class HeldUp(Samples):
         self.reached = torch.zeros((), dtype=torch.int64).share_memory_()
 
     def __getitem__(self, key):
-        time.sleep(0.003)
+        time.sleep(0.004)
         if self.loads.bump() == SLOW_LOAD:
             deadline = time.monotonic() + self.patience
             while self.loads.value < self.wanted and time.monotonic() < deadline:

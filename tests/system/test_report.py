@@ -77,8 +77,9 @@ def test_failed_checks_come_first(job, tmp_path):
         report = job(Generated(lambda: range(99)), rank=rank, num_workers=2)
     assert [(each["check"], each["ranks"]) for each in report["findings"]] == [("duplicate_stream", [0, 1])]
     assert report["outcome"] != "clean" and "failed 1 check" in report["likely_cause"] and not report["incidents"]
-    first_line = command("report", tmp_path / "logs").out.splitlines()[0]
-    assert "failed the check duplicate_stream on ranks 0-1" in first_line and "get_worker_info" in first_line
+    opening, finding = command("report", tmp_path / "logs").out.split("\n\n")[:2]
+    assert opening.startswith("The run finished. Its pipeline failed 1 check for wrong data: duplicate_stream.")
+    assert "failed the check duplicate_stream on ranks 0-1" in finding and "get_worker_info" in finding
     report = job(Generated(lambda: range(99)), num_workers=2, checks="raise")
     assert report["outcome"] == "failed" and "failed check" in report["advice"]
 
@@ -186,7 +187,7 @@ def test_the_page_in_chromium_and_that_hostile_text_stays_text(job, browser, tmp
         return browser.find_elements("css selector", selector)
 
     assert browser.title.startswith("robustloader report") and shown in find("#verdict")[0].text
-    assert shown in find("section")[0].text and "duplicate_stream" in find("section")[0].text
+    assert shown in find("section")[1].text and "duplicate_stream" in find("section")[1].text
     assert not find("script, img, link, iframe, [src]") and not browser.get_log("browser")
     assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
     for name, label in (("timeline", "worker died (5)"), ("memory", "limit"), ("waiting", "rank 1 Clips")):

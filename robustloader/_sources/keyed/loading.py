@@ -97,15 +97,15 @@ class KeyLoader:
         dataset, row, append = self._dataset, self._heartbeat.row, samples.append
         read = self._tracker.read if len(keys) > 1 else None
         is_tracking = read is not None or self._has_failed
-        stopwatch = self._heartbeat.stopwatch
-        if not (is_tracking or self._heartbeat.in_worker or stopwatch.was_slow):  # nothing watches the trainer's own
+        stamp = self._heartbeat.stopwatch.stamps().append
+        if not is_tracking and not self._heartbeat.in_worker:  # nothing watches the trainer's own heartbeat
             try:
                 for key in keys:
                     append(dataset[key])
+                    stamp(perf_counter())
             finally:
                 row[POSITION] = len(samples)
             return
-        stamp = stopwatch.stamps().append
         for position, key in enumerate(keys):
             row[POSITION] = position
             if row[STOP]:

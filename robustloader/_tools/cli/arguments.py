@@ -47,6 +47,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     for name, summary, add_flags in (
         ("run", "run an unchanged script with every DataLoader protected", _add_run),
         ("scan", "load every sample of a dataset, and list the bad ones", _add_scan),
+        ("profile", "show where a sample's time goes, and find the fastest settings", _add_profile),
         ("report", "say what happened on all ranks, from a log folder", _add_report),
         ("stress", "inject faults into real workers, and check the five promises", _add_stress),
     ):
@@ -144,6 +145,7 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--lockstep", action="store_true", default=argparse.SUPPRESS, help="end or fail all ranks on the same step"
     )
+    parser.add_argument("--profile", action="store_true", help="at exit, say whether and why each loader was slow")
     parser.add_argument(
         "--autotune",
         action="store_true",
@@ -172,6 +174,19 @@ def _add_scan(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--start-method", choices=("fork", "spawn", "forkserver"), help="of the workers")
     flags = ("log_dir", "retries", "sample_timeout", "recovery_timeout", "memory_budget")
     _add_loader_flags(parser, *flags, sample_timeout=" (default: 60)")
+    _add_json(parser)
+
+
+def _add_profile(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dataset", metavar="TARGET", help=_DATASET)
+    parser.add_argument(
+        "--duration",
+        type=_at_least(1, float),
+        default=20.0,
+        metavar="SECONDS",
+        help="about how long to measure (default: 20)",
+    )
+    parser.add_argument("--html", metavar="FILE", help="also write a page with pictures")
     _add_json(parser)
 
 

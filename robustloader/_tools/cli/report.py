@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from typing import Any, Callable
 
 from ..._core.text import count
 from ..report.account import account_of
@@ -19,7 +18,7 @@ def main(options: argparse.Namespace) -> int:
     folder = options.folder or os.environ.get("ROBUSTLOADER_LOG_DIR")
     if not folder:
         raise UsageError("report needs a log folder (see robustloader report --help)")
-    as_html = _page_maker(options.html) if options.html else None
+    page = options.html and output.page_module("report", options.html)
     try:
         tally = Tally(folder)
     except OSError as error:
@@ -30,8 +29,8 @@ def main(options: argparse.Namespace) -> int:
             raise UsageError(f"nothing could be read: {tally.problems[0]}{more}")
         raise UsageError(f"{folder!r} has no event log. A loader writes one if given log_dir or ROBUSTLOADER_LOG_DIR.")
     account = account_of(tally)
-    if as_html is not None:
-        _write(options.html, as_html(tally, account))
+    if page:
+        output.write_page(options.html, page.as_html(tally, account))
     if options.json:
         output.print_json(account)
     else:
@@ -41,21 +40,3 @@ def main(options: argparse.Namespace) -> int:
     if (unlisted := tally.problem_count - len(tally.problems)) > 0:
         print(f"robustloader: and {count(unlisted, 'more such line')}", file=sys.stderr)
     return 0
-
-
-def _page_maker(path: str) -> Callable[[Tally, dict[str, Any]], str]:
-    if path.endswith((".jsonl", ".txt")):
-        raise UsageError(f"--html would write over {path!r}, whose name is not that of a page")
-    try:
-        from ..report.page import as_html
-    except ImportError as error:
-        raise UsageError(f"--html needs two more packages ({error}): pip install jinja2 matplotlib") from None
-    return as_html
-
-
-def _write(path: str, page: str) -> None:
-    try:
-        with open(path, "w", encoding="utf-8") as file:
-            file.write(page)
-    except OSError as error:
-        raise UsageError(f"can't write {path!r}: {error.strerror}") from None

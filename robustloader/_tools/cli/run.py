@@ -34,7 +34,7 @@ def main(options: argparse.Namespace) -> int:
     with tempfile.TemporaryFile() as tally:
         os.set_inheritable(tally.fileno(), True)
         root = {"pid": os.getpid(), "fd": tally.fileno(), "inode": os.fstat(tally.fileno()).st_ino}
-        job = {"options": settings, "validate": validate, "raise_on": raise_on, **root}
+        job = {"options": settings, "validate": validate, "raise_on": raise_on, "profile": options.profile, **root}
         environment["ROBUSTLOADER_RUN"] = json.dumps(job)
         try:
             if sys.platform == "win32":  # exec on Windows starts a new process

@@ -5,14 +5,21 @@ from __future__ import annotations
 import contextlib
 import copyreg
 import functools
+import multiprocessing.util
 import os
+import sys
+import textwrap
 from typing import Any
 
 import torch.utils.data
 
+from ..._api.health import Health
+from ..._core.text import one_line
 from ..._integrations.patching import patch
 from ..._observe.reporter import logger
 from ..._platform import torch_internals
+
+_MOST_DIAGNOSES = 8
 
 
 def protect(job: dict[str, Any]) -> None:
@@ -24,13 +31,32 @@ def protect(job: dict[str, Any]) -> None:
     @functools.wraps(begin)
     def begin_and_tell(self: Any) -> Any:
         _tell_the_first_process(job["pid"], job["fd"], job["inode"])
-        if self.num_workers == 0 and torch.utils.data.get_worker_info() is None:
+        if self.num_workers == 0 and not job["options"].get("autotune") and torch.utils.data.get_worker_info() is None:
             _warn_of_no_workers()
         for target in filter(None, [job["validate"], *job["raise_on"]]):
             _function_named(target)  # import it now, so that a wrong name isn't blamed on the samples
+        if job["profile"] and isinstance(health := getattr(self, "health", None), Health):
+            _healths_to_diagnose(os.getpid()).setdefault(health, type(self.dataset).__name__)
         return begin(self)
 
     loader_class.__iter__ = begin_and_tell
+
+
+@functools.lru_cache(maxsize=None)
+def _healths_to_diagnose(pid: int) -> dict[Health, str]:
+    """This process's loaders, with their datasets' names."""
+    healths: dict[Health, str] = {}
+    # Unlike atexit, this also runs in a process that multiprocessing has started, and in no fork of it.
+    multiprocessing.util.Finalize(None, _print_diagnoses, (healths, torch_internals.rank()), exitpriority=0)
+    return healths
+
+
+def _print_diagnoses(healths: dict[Health, str], rank: int) -> None:
+    """A script may build a loader for each epoch, so only those that have given the most batches are shown."""
+    busiest = sorted(healths, key=lambda health: -health._loader_state.batches)[:_MOST_DIAGNOSES]
+    for health in (each for each in healths if each in busiest):
+        text = textwrap.indent(str(health.diagnose()), "  ")
+        sys.stderr.write(f"robustloader: rank {rank}, {one_line(healths[health])}:\n{text}\n")
 
 
 @functools.lru_cache(maxsize=None)

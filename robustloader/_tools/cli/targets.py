@@ -53,7 +53,11 @@ def find_dataset(target: str) -> Any:
     found = find(target)
     if isinstance(found, type) or (callable(found) and not _is_data(found)):
         with _users_code(f"calling {target}"):
-            found = found()
+            function, found = found, found()
+        if hasattr(found, "__next__") and not _is_data(found):
+            from ..._api.function_stream import FunctionStream
+
+            found = FunctionStream(function)
     if not _is_data(found) or isinstance(found, (str, bytes)):
         raise UsageError(f"{target} gives a {type(found).__name__}, which is not a dataset")
     if isinstance(found, (list, tuple, dict)) and 0 < len(found) <= _MOST_SPLITS:

@@ -7,6 +7,7 @@ from typing import Any
 from ..._core.text import one_line, show_key, show_keys, users_frames
 from ..._observe.event_file import storable, text_in
 from .diagnosis import diagnose, summary_of, title_of
+from .slowness import headline, slow_rank, slowness_of
 from .tally import Group, Quarantined, Tally
 
 _TOTALS = {
@@ -27,12 +28,18 @@ def account_of(tally: Tally) -> dict[str, Any]:
     """The report as a dict. All text in it is escaped, and safe to print."""
     diagnosis, runs = diagnose(tally), tally.processes.runs()
     processes = [process for run in runs for process in run]
+    latest_start = min((process.first for process in runs[-1]), default=0) if runs else 0
+    slowness = slowness_of(entry for entry in tally.diagnoses.values() if entry.time >= latest_start)
+    slowest = slow_rank(slowness)
     return {
         "findings": [_finding(group) for group in tally.findings],
         "outcome": diagnosis.outcome,
         "likely_cause": diagnosis.cause,
         "advice": diagnosis.advice,
         "traceback": users_frames(diagnosis.traceback),
+        "slowness": slowness,
+        "slow_rank": slowest and slowest["rank"],
+        "slowness_summary": headline(slowness),
         "folder": one_line(tally.folder),
         "events": tally.events,
         "runs": len(runs),

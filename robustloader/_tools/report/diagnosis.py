@@ -28,6 +28,7 @@ _LEAK = (
     "Look for what the dataset keeps from sample to sample. Meanwhile set memory_budget, so that workers are "
     "recycled in time, or lower num_workers."
 )
+NOTHING = "Nothing."
 _FIX = "Make the change that each failed check's message asks for."
 _STORAGE = "Check the storage. recovery_timeout sets how long an outage is waited out."
 _HUNG = "The stack shows where it waited. Set sample_timeout to a number of seconds to have such a worker replaced."
@@ -65,7 +66,7 @@ _AFTER_INCIDENT = {
 
 
 class Diagnosis(NamedTuple):
-    outcome: str  # "failed", "killed", "running", "survived", "clean" or "unknown"
+    outcome: str  # "failed", "killed", "interrupted", "running", "survived", "clean" or "unknown"
     cause: str
     advice: str
     traceback: str = ""
@@ -91,27 +92,36 @@ def diagnose(tally: Tally) -> Diagnosis:
             "No loader failed. The program left its last epoch early: "
             "if that was an error, it is in the program's own output."
         )
+    ending = "running" if is_running else None
+    if any(process.was_interrupted for process in latest):
+        opening, ending = "The run was stopped with Ctrl-C.", "interrupted"
     if tally.findings:
-        cause = f"{opening} Its pipeline failed {count(len(tally.findings), 'check')} for wrong data."
-        return Diagnosis("running" if is_running else "survived", cause, _FIX)
+        names = ", ".join(sorted({one_line(text_in(each.example.details, "check"), 40) for each in tally.findings}))
+        cause = f"{opening} Its pipeline failed {count(len(tally.findings), 'check')} for wrong data: {names}."
+        return Diagnosis(ending or "survived", cause, _FIX)
     incidents = [group for group in tally.groups if group.kind in TITLES]
     if incidents:
         bad_samples = [group for group in incidents if group.kind == "quarantine"]
         worst = (bad_samples or incidents)[0]  # bad samples come first, since they cost data
-        return _of_incident(worst, "running" if is_running else "survived", opening, len(bad_samples[1:]))
+        return _of_incident(worst, ending or "survived", opening, len(bad_samples[1:]))
     if tally.quarantines:
         number = sum(sum(each.reasons.values()) for each in tally.quarantines)
         return Diagnosis("survived", f"{opening} The saved quarantine has {count(number, 'bad sample')}.", _REPAIR)
     if not runs:
         return Diagnosis("unknown", "No event could be read.", "See the problems below.")
-    starved = any(
+    starved = not tally.diagnoses and any(  # an older log has only the waits
         each.seconds > _LONG_ENOUGH and each.waited > _STARVED * each.seconds for each in tally.waits.values()
     )
-    advice = "Much of the time went to waiting for data: more workers may help." if starved else "Nothing."
-    return Diagnosis("running" if is_running else "clean", f"{opening} Loading had no incidents.", advice)
+    advice = "Much of the time went to waiting for data: more workers may help." if starved else NOTHING
+    return Diagnosis(ending or "clean", f"{opening} Loading had no incidents.", advice)
 
 
 def _why_it_ended(run: list[Process]) -> Diagnosis | None:
+    # What follows Ctrl-C, such as the launcher killing the other ranks, is no failure.
+    stopped_at = min((each.uncaught.time for each in run if each.uncaught and each.was_interrupted), default=None)
+    if stopped_at is not None:
+        own = (each.fatal for each in run if each.fatal and each.fatal.time < stopped_at)
+        return next(map(_of_error, own), None)
     failures = sorted(filter(None, (process.fatal for process in run)), key=lambda entry: entry.time)
     exits = sorted(filter(None, (process.uncaught for process in run)), key=lambda entry: entry.time)
     silent = [process for process in run if process.exit is None and not process.is_running_here]

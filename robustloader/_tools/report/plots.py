@@ -1,22 +1,18 @@
-"""The page's three plots, as SVG."""
+"""The page's plots over time, as SVG."""
 
 from __future__ import annotations
 
 import datetime
-import io
 import math
-import re
-import warnings
 from collections import defaultdict
 from typing import Any
 
-import matplotlib
 from matplotlib import dates, ticker
 from matplotlib.figure import Figure
 
+from ..pages import as_label, plot_style, svg_of
 from .tally import TITLES, Tally, Vitals
 
-_STYLE: Any = {"svg.fonttype": "none", "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 _COLOURS = "#b2182b #b2182b #b2182b #d95f02 #1b9e77 #7570b3 #3b3580 #66a61e #a6761d #1f78b4 #e7298a #666666 #17becf"
 _MARKS = dict(zip(TITLES, zip(_COLOURS.split(), "XP*osvDh^d<>p")))
 _MOST_IN_A_LEGEND = 8
@@ -27,12 +23,10 @@ _ROUND_TIMES = ["%Y", "%Y", "%b %d", "%b %d", "%H:%M", "%H:%M:%S"]
 def plots_of(tally: Tally, first: float, last: float) -> dict[str, str | None]:
     curves: dict[str, list[tuple[float, Vitals]]] = defaultdict(list)
     for name, moment, vitals in tally.curves:
-        # Matplotlib would typeset text between $ signs as mathematics.
-        curves[name.replace("$", r"\$")].append((moment, vitals))
+        curves[as_label(name)].append((moment, vitals))
     margin = max(0.5, (last - first) / 50)
     span = (max(0, first - margin), last + margin)
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, with its own fonts
+    with plot_style():
         return {"timeline": _timeline(tally, span), "memory": _memory(curves, span), "waiting": _waiting(curves, span)}
 
 
@@ -49,17 +43,6 @@ def _axes(span: tuple[float, float], height: float) -> Any:
     axes.grid(axis="y", color="#e5e5e5")
     axes.set_axisbelow(True)
     return axes
-
-
-def _svg(axes: Any, name: str, has_legend: bool = True) -> str:
-    if has_legend:
-        axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False)
-    file = io.StringIO()
-    with matplotlib.rc_context({"svg.hashsalt": name}):
-        axes.figure.savefig(file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    svg = file.getvalue()
-    # The three plots share a page, so their ids would clash.
-    return re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :])
 
 
 def _timeline(tally: Tally, span: tuple[float, float]) -> str | None:
@@ -86,7 +69,7 @@ def _timeline(tally: Tally, span: tuple[float, float]) -> str | None:
         )
     axes.set(ylabel="rank", ylim=(max(ranks) + 0.5, min(ranks) - 0.5))
     axes.yaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
-    return _svg(axes, "timeline")
+    return svg_of(axes, "timeline")
 
 
 def _plot(axes: Any, points: list[tuple[float, float]], **style: Any) -> None:
@@ -116,7 +99,7 @@ def _memory(curves: dict[str, list[tuple[float, Vitals]]], span: tuple[float, fl
     else:
         axes.set_ylim(0, 1.08 * top / unit)
     axes.set_ylabel(name_of_unit)
-    return _svg(axes, "memory")
+    return svg_of(axes, "memory")
 
 
 def _waiting(curves: dict[str, list[tuple[float, Vitals]]], span: tuple[float, float]) -> str | None:
@@ -126,4 +109,4 @@ def _waiting(curves: dict[str, list[tuple[float, Vitals]]], span: tuple[float, f
     for name, points in curves.items():
         _plot(axes, [(at, 100 * each.waited / each.seconds) for at, each in points if each.seconds], label=name)
     axes.set(ylabel="% of the time", ylim=(0, 105))
-    return _svg(axes, "waiting", has_legend=len(curves) <= _MOST_IN_A_LEGEND)
+    return svg_of(axes, "waiting", has_legend=len(curves) <= _MOST_IN_A_LEGEND)

@@ -33,6 +33,10 @@ class Process:
         return self._unless_survived(self.failure)
 
     @property
+    def was_interrupted(self) -> bool:
+        return self.uncaught is not None and self.uncaught.details.get("type") == "KeyboardInterrupt"
+
+    @property
     def last_stall(self) -> Entry | None:
         return self._unless_survived(self.stall)
 

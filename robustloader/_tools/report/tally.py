@@ -28,6 +28,7 @@ _RECORDS_KEPT = 1000
 _PROBLEMS_KEPT = 100
 _NO_INCIDENTS = frozenset(
     {"begin", "end", "vitals", "resumed", "exit", "summary", "substitute", "skip", "resample", "recovered", "release"}
+    | {"autotune"}
 )
 _ACTION = re.compile(r"Quarantined; (replaced|skipped|drawn again)")
 _FIGURES = re.compile(r"\. Its memory had gone from .*|[\d.e+]*\d ?(?:[MG]iB|s|min|h)?")
@@ -79,6 +80,7 @@ class Tally:
         self.timeline: Bins[tuple[int, str], int] = Bins(3 * _MOST_RANKS, operator.add)
         self.curves: Bins[str, Vitals] = Bins(4000, Vitals.merge)
         self.waits: dict[str, Vitals] = {}  # each curve as a whole
+        self.diagnoses: dict[tuple[int, str], Entry] = {}  # the latest for each rank and loader
         self.quarantines: list[Quarantined] = []
         self.problems: list[Problem] = []
         self.problem_count = self.rotated_away = 0
@@ -140,7 +142,9 @@ class Tally:
         self.processes.add(entry)
         if kind == "vitals":
             self._add_vitals(entry)
-        elif kind not in _NO_INCIDENTS:
+        elif kind == "diagnosis":
+            self._add_diagnosis(entry)
+        elif kind not in _NO_INCIDENTS and entry.details.get("type") != "KeyboardInterrupt":
             self._add_incident(entry, kind)
 
     def _add_vitals(self, entry: Entry) -> None:
@@ -150,6 +154,12 @@ class Tally:
             name = "all others"
         self.curves.add(name, entry.time, vitals)
         self.waits[name] = self.waits.get(name, Vitals(0, 0, 0, 0)).merge(vitals)
+
+    def _add_diagnosis(self, entry: Entry) -> None:
+        name = entry.rank, entry.loader[:300]
+        earlier = self.diagnoses.get(name)
+        if earlier.time <= entry.time if earlier else len(self.diagnoses) < _MOST_RANKS:
+            self.diagnoses[name] = entry
 
     def _add_incident(self, entry: Entry, kind: str) -> None:
         rank = min(entry.rank, _MOST_RANKS)

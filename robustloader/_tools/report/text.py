@@ -8,10 +8,11 @@ from typing import Any, Iterator, Sequence
 
 from ..._core.text import count, duration, size
 from .account import totals_in
-from .diagnosis import moment
+from .diagnosis import NOTHING, moment
 
 _INCIDENTS_SHOWN = 20
 _SAMPLES_SHOWN = 10
+_RANKS_SHOWN = 16
 _FRAMES_SHOWN = 12  # lines, from the end
 
 
@@ -35,11 +36,14 @@ def overview(account: dict[str, Any]) -> str:
 
 
 def as_text(account: dict[str, Any]) -> Iterator[str]:
-    for each in account["findings"]:
-        yield f"{title_of_finding(each)}: {each['message']}\n"
     label = "Likely cause: " if account["outcome"] in ("failed", "killed") else ""
     yield f"{label}{account['likely_cause']}"
-    yield f"What to do: {account['advice']}"
+    if has_advice(account):
+        yield f"What to do: {account['advice']}"
+    for each in account["findings"]:
+        yield f"\n{title_of_finding(each)}: {each['message']}"
+    if account["slowness_summary"]:
+        yield f"\n{account['slowness_summary']}"
     if account["traceback"]:
         yield "\n" + textwrap.indent(account["traceback"], "    ")
     yield "\n" + overview(account)
@@ -56,6 +60,19 @@ def as_text(account: dict[str, Any]) -> Iterator[str]:
         yield "\nLoaders:"
     for loader in account["loaders"]:
         yield f"  {loader['name']}: {describe_loader(loader)}"
+    for each in sorted(account["slowness"], key=lambda each: -each["waiting"])[:_RANKS_SHOWN]:
+        yield f"\nThe speed of {title_of_slowness(each)}:"
+        yield from (f"  {line}" for line in each["diagnosis"])
+    if len(account["slowness"]) > _RANKS_SHOWN:
+        yield f"\nThe other {len(account['slowness']) - _RANKS_SHOWN} wait less. See them with --html or --json."
+
+
+def has_advice(account: dict[str, Any]) -> bool:
+    return account["advice"] != NOTHING or not account["slowness_summary"]
+
+
+def title_of_slowness(slowness: dict[str, Any]) -> str:
+    return f"rank {slowness['rank']} {slowness['loader']}".strip()
 
 
 def title_of_finding(finding: dict[str, Any]) -> str:

@@ -13,7 +13,7 @@ def after(*seconds, size=1000):
 
 def widened(look_ahead, times):
     for _ in range(times):
-        look_ahead.widen(4, look_ahead.window(4))
+        look_ahead.widen(look_ahead.window(4) - 2)
     return look_ahead.window(4)
 
 
@@ -27,18 +27,19 @@ def test_a_straggler_is_judged_by_the_usual_batch():
 
 
 def test_it_stays_within_its_memory_or_torchs_depth():
-    assert widened(after(0.1), 3) == 20 and widened(after(0.1), 1000) == 256
-    assert widened(after(0.1, size=MOST_BYTES // 11), 1000) == 11
-    assert widened(after(0.1, size=MOST_BYTES), 1000) == 8
+    assert widened(after(0.1), 1) == 20 and widened(after(0.1), 10) == 256
+    assert widened(after(0.1, size=MOST_BYTES // 11), 10) == 11
+    assert widened(after(0.1, size=MOST_BYTES), 10) == 8
 
 
 def test_it_shrinks_again_without_stragglers():
     look_ahead = after(0.1)
-    widened(look_ahead, 10)
+    widened(look_ahead, 1)
     for _ in range(5000):
         look_ahead.note_delivery(4)
     assert look_ahead.window(4) == 8
 
 
 def test_quick_batches_are_queued_deeper():
-    assert after(0.001).window(2) == 8 and after(0.00001).window(2) == 32
+    assert after(0.001).window(2) == 16 and after(0.00001).window(2) == 64
+    assert [after(0.001).wanted(2, under_way) for under_way in (15, 10)] == [15, 16]

@@ -3,8 +3,8 @@
 import pytest
 from support import V2_MOUNT, lay_out
 
+from robustloader._core.cores import Cores
 from robustloader._platform import cpus
-from robustloader._platform.cpus import Cores
 from robustloader._platform.limits import cpu_quota
 
 

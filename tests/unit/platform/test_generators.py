@@ -5,7 +5,6 @@ import pytest
 from support import assert_same, draws, rng_states, seed_all
 
 from robustloader._platform import generator_states, generators
-from robustloader._platform.held_generators import GLOBAL_GENERATORS
 
 
 @pytest.mark.parametrize("public", [False, True])
@@ -14,7 +13,7 @@ def test_a_snapshot_is_the_whole_state(drawn, public, monkeypatch):
     if public:
         monkeypatch.setattr(generator_states, "_python_offset", lambda: -1)
         monkeypatch.setattr(generator_states, "_gaussian_offset", lambda: -1)
-        for name, kind, generator in zip(("_read_python", "_read_numpy"), generators._GLOBAL_KINDS, GLOBAL_GENERATORS):
+        for name, (kind, generator) in zip(("_read_python", "_read_numpy"), generators.GLOBALS):
             monkeypatch.setattr(generators, name, kind.make_reader(generator))
     seed_all()
     for _ in range(drawn):

@@ -1,0 +1,141 @@
+"""The two parts of a profile: where a sample's time goes, and how fast a few settings are."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import linecache
+import math
+import time
+from collections import Counter, defaultdict
+from typing import Any, Callable, Iterator
+
+from ..._api.loader import DataLoader
+from ..._core.bottleneck import as_arguments
+from ..._core.text import one_line
+from ..._platform import cpus
+from . import lines
+from .target import Target
+
+_SHARE_FOR_LINES = 0.3
+_LINES_LISTED = 12
+_AS_GOOD = 0.93  # of the best rate; the first setting that reaches it is preferred, since it has fewer workers
+_MOST_WORKERS = 64
+
+Progress = Callable[[], object]
+
+
+class NoBatch(Exception):
+    pass
+
+
+def profile(target: Target, seconds: float, progress: Progress) -> dict[str, Any]:
+    """The result, as `--json` gives it."""
+    result = _by_line(target, _SHARE_FOR_LINES * seconds, progress)
+    settings = _settings_to_try(target, result["computing"], result["bad_samples"] > 0)
+    share = (1 - _SHARE_FOR_LINES) * seconds / (len(settings) + 1)
+    trials: list[dict[str, Any]] = [
+        {
+            "arguments": as_arguments(setting),
+            "is_current": setting == target.setting,
+            "batches_per_second": _rate(target, setting, share * (1 + ("autotune" in setting)), progress),
+        }
+        for setting in settings
+    ]
+    top = max(trial["batches_per_second"] for trial in trials)
+    best = next(trial for trial in trials if trial["batches_per_second"] >= _AS_GOOD * top)
+    current = next((trial["batches_per_second"] for trial in trials if trial["is_current"]), None)
+    gain = best["batches_per_second"] / current if current else None
+    return {**result, "settings": trials, "best": best["arguments"], "gain": gain}
+
+
+def _batches_for(loader: DataLoader[Any], seconds: float, progress: Progress) -> Iterator[Any]:
+    """Epoch after epoch, for so long after the first batch, and two at least."""
+    deadline, number = math.inf, 0
+    with loader:
+        for epoch in itertools.count():
+            for number, batch in enumerate(loader, number + 1):  # noqa: B020
+                deadline = min(deadline, time.monotonic() + seconds)
+                yield batch
+                progress()
+                if number > 1 and time.monotonic() > deadline:
+                    return
+            if number <= epoch or time.monotonic() > deadline:
+                break
+    if not number:
+        raise NoBatch
+
+
+def _without_warm_up(reports: Iterator[tuple[int, Any]]) -> Iterator[Any]:
+    """A process's first batch imports and opens things, so it counts only if there is no other."""
+    firsts: dict[int, Any] = {}
+    has_others = False
+    for pid, report in reports:
+        if firsts.setdefault(pid, report) is not report:
+            has_others = True
+            yield report
+    yield from () if has_others else firsts.values()
+
+
+def _by_line(target: Target, seconds: float, progress: Progress) -> dict[str, Any]:
+    loader = target.loader(
+        num_workers=1,
+        persistent_workers=True,
+        worker_init_fn=functools.partial(lines.start, target.arguments.get("worker_init_fn")),
+        collate_fn=functools.partial(lines.collate_and_report, target.arguments["collate_fn"]),
+    )
+    times: defaultdict[tuple[str, str, int], list[float]] = defaultdict(lambda: [0.0, 0.0])
+    insides: defaultdict[tuple[str, str, int], Counter[str]] = defaultdict(Counter)
+    for report in _without_warm_up(_batches_for(loader, seconds, progress)):
+        for function, file, number, inside, wall, cpu in report:
+            place = function, file, number
+            times[place][0] += wall
+            times[place][1] += cpu
+            insides[place][inside] += wall
+    diagnosis = loader.health.diagnose()
+    total = sum(wall for wall, _ in times.values()) or 1.0
+    functions: Any = Counter()
+    for (function, file, _), (wall, _) in times.items():
+        functions[function, file] += wall
+    return {
+        "sample_seconds": diagnosis.sample_seconds,
+        "computing": sum(cpu for _, cpu in times.values()) / total if times else 1.0,
+        "bad_samples": len(loader.health.quarantine),
+        "lines": [
+            {
+                "function": one_line(function),
+                "file": one_line(file),
+                "line": number,
+                "code": one_line(linecache.getline(file, number).strip(), 100),
+                "inside": one_line(insides[function, file, number].most_common(1)[0][0]),
+                "share": wall / total,
+                "computing": cpu / total,
+            }
+            for (function, file, number), (wall, cpu) in sorted(times.items(), key=lambda item: -item[1][0])[
+                :_LINES_LISTED
+            ]
+        ],
+        "functions": [
+            {"function": one_line(function), "file": one_line(file), "share": wall / total}
+            for (function, file), wall in functions.most_common(_LINES_LISTED)
+        ],
+    }
+
+
+def _settings_to_try(target: Target, computing: float, has_bad_samples: bool) -> list[dict[str, Any]]:
+    """The current one first, then by the number of workers. A sample that crashes would end a trial that has none."""
+    cores = max(1, round(cpus.cores().share))
+    counts = sorted({min(count, _MOST_WORKERS) for count in (cores, max(cores, int(cores / max(computing, 0.01))))})
+    settings: list[dict[str, Any]] = [{"num_workers": count} for count in (0, *counts)]
+    if not target.is_stream:
+        settings.insert(2, {"num_workers": cores, "autotune": True})
+    settings = [*filter(None, [target.setting]), *(each for each in settings if each != target.setting)]
+    return [each for each in settings if not has_bad_samples or each != {"num_workers": 0}]
+
+
+def _rate(target: Target, setting: dict[str, Any], seconds: float, progress: Progress) -> float:
+    """Over the second half of the trial, once the workers have started and autotune has settled."""
+    persistent = {"persistent_workers": True} if setting["num_workers"] else {}
+    moments = [time.monotonic() for _ in _batches_for(target.loader(**setting, **persistent), seconds, progress)]
+    middle = max(at for at, moment in enumerate(moments) if moment <= (moments[0] + moments[-1]) / 2)
+    return (len(moments) - 1 - middle) / max(moments[-1] - moments[middle], 1e-9)
