@@ -1,4 +1,4 @@
-"""The iterator: drawing keys when torch would, and handing out batches in order."""
+"""The iterator: beginning and ending epochs, and handing out batches in order."""
 
 from __future__ import annotations
 
@@ -15,13 +15,12 @@ from typing import Any, Callable, Hashable, Iterator, Protocol, Sequence
 
 from .._checks.stale_dataset import StaleDataset
 from .._checks.watcher import EpochWatcher
-from .._core.answers import Batch, BatchError
+from .._core.answers import Batch
 from .._core.batch_rules import RULES, Ruling
 from .._core.budget import Budget
 from .._core.errors import CheckFailed, LoaderError
-from .._core.jobs import Job, Purpose, Seeds
+from .._core.jobs import Purpose
 from .._core.options import Options, error_classes, read_options
-from .._core.pickled_error import PickledError
 from .._core.tasks import Fatal, Task
 from .._core.text import count, show_error
 from .._observe.dataset_identity import unwrap_subsets
@@ -35,7 +34,8 @@ from .._ranks.peers import peers_for
 from .._sources.choice import source_class, source_for
 from .._sources.sampling import batches_fixed_at_the_start
 from .._sources.spec import LoaderSpec
-from .choice import TORCHS_DEPTH, make_runner
+from .choice import make_runner
+from .drawing import KeyDrawer
 from .pinning import Pinner, Pinning
 from .runner import Runner
 from .scheduler import Scheduler
@@ -44,7 +44,6 @@ from .trainer_clock import TrainerClock
 
 _POLL, _SHORT_POLL = 0.25, 0.02
 _REPEATS_WITH_NO_LENGTH = 100
-END: Any = object()
 _STREAMS_SEEDING = (
     'seeding="sample" needs a map-style dataset. This one is a stream, so it keeps torch\'s seeding, and its batches '
     "depend on num_workers."
@@ -70,10 +69,7 @@ class Settings(Protocol):
     def loader_state(self) -> LoaderState: ...
 
 
-class LoaderIterator(torch_internals.BaseIterator):
-    """torch's base class draws the seeds and starts the sampler, so the trainer's RNG state is torch's."""
-
-    _keeps_epoch_position = False
+class LoaderIterator(KeyDrawer):
     _epoch_log: EpochLog | None = None
     _first_epoch = 0  # the number, in jobs, of the first epoch that new workers load
 
@@ -149,20 +145,6 @@ class LoaderIterator(torch_internals.BaseIterator):
         """This starts the sampler, and draws the base seed."""
         super().__init__(loader)
 
-    def _start_sampler(self, loader: Any, is_first: bool) -> None:
-        """torch starts it a second time if there are workers, and draws no seed for persistent ones' later epochs.
-
-        With `seeding="sample"` every epoch starts it once and draws one seed.
-        """
-        if not is_first or (self._num_workers and not self._seeds_samples):
-            super()._reset(loader, is_first)
-        if not is_first and self._seeds_samples:
-            self._base_seed = torch_internals.draw_seed(loader.generator)
-
-    @property
-    def _seeds_samples(self) -> bool:
-        return self._spec.options.seeds_samples and source_for(self._spec).has_keys
-
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         """torch calls this for each later epoch of persistent workers."""
         self._summarise()
@@ -191,9 +173,7 @@ class LoaderIterator(torch_internals.BaseIterator):
     def _prepare_epoch(self, loader: Any) -> None:
         spec = self._spec
         self._seeding = SampleSeeding(int(self._base_seed), self._index_sampler) if self._seeds_samples else None
-        self._tasks: deque[Task] = deque()  # submitted, in order
-        self._drawn: deque[Task] = deque()  # drawn early, in a search for substitutes
-        self._empty_draws = 0  # torch asks a sampler that has ended again, once for each batch
+        self._tasks, self._drawn, self._empty_draws = deque(), deque(), 0
         self._finished = self._closing = self._drawing = False
         self._failure: BaseException | None = None
         self._failure_frames: Any = None
@@ -248,18 +228,6 @@ class LoaderIterator(torch_internals.BaseIterator):
         except BaseException:
             self._stop()
             raise
-
-    def _may_look_ahead(self, loader: Any) -> bool:
-        """Whether loading more than torch would can change nothing, even if the trainer leaves the epoch early."""
-        is_default = loader.prefetch_factor == TORCHS_DEPTH and not self._loader_state.has_fixed_prefetch
-        leaves_no_trace = not self._persistent_workers or self._seeding is not None
-        return is_default and leaves_no_trace and self._source.has_keys and self._batches_to_draw_early() > 0
-
-    def _batches_to_draw_early(self) -> float:
-        if self._spec.tuned_from is not None:
-            return math.inf
-        # Whether a bad key is loaded a second time would depend on timing, and so would a resumed run.
-        return batches_fixed_at_the_start(self._index_sampler, may_repeat_keys=not self._keeps_epoch_position)
 
     def _start_loading(self, runner: Runner) -> None:
         self._top_up(runner, runner.window or int(self._seeding is not None))
@@ -408,11 +376,6 @@ class LoaderIterator(torch_internals.BaseIterator):
                 self._look_ahead(runner, scheduler.while_waiting(len(self._tasks), time.monotonic() - self._began))
         return task
 
-    def _look_ahead(self, runner: Runner, under_way: int) -> None:
-        drawable = len(self._drawn) + self._early_batches - self._size.batches_drawn
-        if under_way > len(self._tasks) and drawable > 0 and (self._drawn or not self._empty_draws):
-            self._top_up(runner, int(min(under_way, len(self._tasks) + drawable)))
-
     def _act_on_finding(self) -> None:
         finding, self._reporter.finding = self._reporter.finding, None
         if finding is not None and self._spec.options.checks == "raise":
@@ -442,66 +405,6 @@ class LoaderIterator(torch_internals.BaseIterator):
         failure = ruling.batch.future.exception()
         return Ruling(ruling.batch.future.result()) if failure is None else Ruling(error=failure)
 
-    def _top_up(self, runner: Runner, under_way: int) -> None:
-        self._drawing = True  # stays set if Ctrl-C ends the sampler's generator or loses its keys
-        while len(self._tasks) < under_way and (self._drawn or len(self._tasks) + self._empty_draws < under_way):
-            if not self._drawn and not self._draw():
-                continue
-            task = self._drawn.popleft()
-            if task.answer is None and not runner.submit(task):
-                break
-            self._tasks.append(task)
-        self._drawing = False
-        runner.dispatch()
-
-    def _draw(self) -> bool:
-        began = time.monotonic()
-        task = self._next_task()
-        self._timings.sampling += time.monotonic() - began
-        if task is None:
-            self._empty_draws += 1
-            return False
-        self._judge.prepare(task)
-        self._drawn.append(task)
-        return True
-
-    def _next_task(self) -> Task | None:
-        """For the sampler's next keys. None at its end."""
-        size, seeding = self._size, self._seeding
-        try:
-            given = next(self._sampler_iter, END) if seeding is None else seeding.next_from(self._sampler_iter, END)
-            if given is END:
-                return None
-            seeds = None if seeding is None else seeding.seeds_after(size.keys_drawn)
-            if size.batches_drawn:
-                task = self._make_task(given, seeds)
-            else:
-                is_first_batch = not self._loader_state.has_loaded
-                task = self._make_task(given, seeds, is_first_batch=is_first_batch, changes=self._changes)
-        except Exception as error:  # raised in its turn, after the batches before it
-            task = Task(Job(-1), [], [], self._budget)
-            task.answer = BatchError(PickledError(error))
-        else:
-            size.batches_drawn += 1
-            size.keys_drawn += len(task.keys)
-        return task
-
-    def _make_task(self, given: Any, seeds: Seeds | None, **job: Any) -> Task:
-        if not self._spec.batched and job.get("purpose", 0) < Purpose.TRIAL:
-            keys = [given.copy() if type(given) is list else given]  # a sampler may fill one list again
-            given = keys[0]
-        else:
-            keys = list(given)
-            if type(given) is list or isinstance(given, Iterator):
-                given = keys
-        seed = getattr(self, "_shared_seed", None)
-        return Task(
-            Job(next(self._serials), self._epoch, seed, self._loader_state.has_loaded, seeds, **job),
-            given,
-            keys,
-            self._budget,
-        )
-
     def _run_side_job(self, task: Task, label: Hashable, keys: list[Any], **job: Any) -> Task:
         assert self._runner is not None
         task.side_jobs = task.side_jobs or {}
@@ -515,21 +418,6 @@ class LoaderIterator(torch_internals.BaseIterator):
             task.side_jobs[label] = side_job
             self._runner.dispatch()
         return self._wait((side_job,))
-
-    def _next_serial(self) -> int:
-        return next(self._serials)
-
-    def _upcoming_batches(self, task: Task) -> Iterator[list[Any]]:
-        for other in (*self._tasks, *self._drawn):
-            if other is not task:
-                yield other.keys
-        while not self._empty_draws:
-            self._drawing = True
-            drew = self._draw()
-            self._drawing = False
-            if not drew or self._drawn[-1].answer is not None:
-                return
-            yield self._drawn[-1].keys
 
     def _finish(self) -> None:
         self._finished, self._next_batch = True, []

@@ -2,8 +2,8 @@
 
 States are read for every batch, and `RandomState.get_state()` alone costs as much as a small batch. So the two
 Mersenne Twisters are read straight from memory, at offsets found by searching scratch generators for known states.
-If that search fails, the public getters are used. States are always set through the libraries' own setters, and
-never through a subclass's.
+If that search fails, the public getters are used. The global ones are written back the same way. No method of a
+subclass is ever called.
 """
 
 from __future__ import annotations
@@ -19,13 +19,13 @@ from typing import Any, Callable, NamedTuple
 import numpy as np
 import torch
 
+_WORDS = 624
 _PYTHON_LAYOUT = struct.Struct("i624I")  # position, then words
 _NUMPY_LAYOUT = struct.Struct("624Ii")  # words, then position
 _GAUSSIAN_LAYOUT = struct.Struct("id")  # whether one is cached, and its value
 _LOW_128_BITS = (1 << 128) - 1
 _RandomState: Any = np.random.RandomState
 _Generator: Any = np.random.Generator
-_seed_twister = vars(random.Random.__base__)["seed"]
 
 Reader = Callable[[], Any]
 
@@ -84,14 +84,16 @@ def _spell_out_python(state: Any) -> Any:
     return random.Random.VERSION, (*words, position), state[1]
 
 
+def restore_python(generator: Any, state: Any) -> None:
+    """Takes a reader's state. One that came straight from memory goes back that way."""
+    if isinstance(state[0], bytes) and _python_offset() >= 0:
+        _window(id(generator) + _python_offset(), _PYTHON_LAYOUT).raw, generator.gauss_next = state
+    else:
+        _set_python(generator, _spell_out_python(state))
+
+
 def _set_python(generator: Any, state: Any) -> None:
     random.Random.setstate(generator, (state[0], tuple(state[1]), state[2]))
-
-
-def _reseed_python(generator: Any, seed: int) -> None:
-    """What `random.Random.seed` does with an int, without its tests for other types."""
-    _seed_twister(generator, seed)
-    generator.gauss_next = None
 
 
 # numpy.random.RandomState
@@ -128,12 +130,43 @@ def _spell_out_legacy(state: Any) -> Any:
     return {"bit_generator": "MT19937", "state": inner, "has_gauss": cached, "gauss": gaussian}
 
 
+def restore_legacy(generator: Any, state: Any) -> None:
+    """As `restore_python`."""
+    if isinstance(state, tuple) and _gaussian_offset() >= 0 and type(generator._bit_generator) is np.random.MT19937:
+        _window(generator._bit_generator.ctypes.state_address, _NUMPY_LAYOUT).raw = state[0]
+        _window(id(generator) + _gaussian_offset(), _GAUSSIAN_LAYOUT).raw = state[1]
+    else:
+        _RandomState.set_state(generator, _spell_out_legacy(state))
+
+
 def _reseed_legacy(generator: Any, seed: int) -> None:
     source = type(generator._bit_generator)
     if source is np.random.MT19937:
         _RandomState.seed(generator, seed & 0xFFFFFFFF)
     else:
         _RandomState.set_state(generator, _RandomState(source(seed)).get_state(legacy=False))
+
+
+def quick_python_seeder(generator: Any) -> Callable[[Any, int], None]:
+    """A `reseed` for this one `random.Random`, at half the cost: it gets the words with which numpy seeds a twister."""
+    scratch = _RandomState(0)
+
+    def through_setters(_: Any, seed: int) -> None:
+        scratch.seed(seed & 0xFFFFFFFF)
+        _set_python(generator, (random.Random.VERSION, (*scratch.get_state()[1].tolist(), _WORDS), None))
+
+    if _python_offset() < 0 or _gaussian_offset() < 0:
+        return through_setters
+    source = (
+        memoryview(_window(scratch._bit_generator.ctypes.state_address, _NUMPY_LAYOUT)).cast("B").cast("I")[:_WORDS]
+    )
+    target = memoryview(_window(id(generator) + _python_offset(), _PYTHON_LAYOUT)).cast("B").cast("I")
+
+    def through_memory(_: Any, seed: int) -> None:
+        scratch.seed(seed & 0xFFFFFFFF)
+        target[0], target[1:], generator.gauss_next = _WORDS, source, None
+
+    return through_memory
 
 
 # numpy.random.Generator
@@ -172,13 +205,17 @@ def _spell_out_torch(state: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(state), dtype=torch.uint8).clone()
 
 
+def restore_torch(generator: Any, state: bytes) -> None:
+    _set_torch(generator, _spell_out_torch(state))
+
+
 def _set_torch(generator: Any, state: torch.Tensor) -> None:
     torch.Generator.set_state(generator, state.cpu())
 
 
 # These names are saved in loader states.
 KINDS = {
-    "random": Kind(random.Random, _python_reader, _spell_out_python, _set_python, _reseed_python),
+    "random": Kind(random.Random, _python_reader, _spell_out_python, _set_python, random.Random.seed),
     "numpy legacy": Kind(_RandomState, _legacy_reader, _spell_out_legacy, _RandomState.set_state, _reseed_legacy),
     "numpy": Kind(_Generator, _numpy_reader, dict, _set_numpy, _reseed_numpy),
     "torch": Kind(torch.Generator, _torch_reader, _spell_out_torch, _set_torch, torch.Generator.manual_seed),

@@ -11,12 +11,13 @@ import numpy as np
 import torch
 
 from .._core.rng_state import HELD, RngState
-from .generator_states import KINDS, bytes_of
+from .generator_states import KINDS, bytes_of, restore_legacy, restore_python, restore_torch
 from .held_generators import GLOBAL_GENERATORS, HeldGenerators
 
 _SAMPLES_WITH_ALL_TRACKED = 16  # before it is known which generators the dataset uses
 GLOBALS = tuple(zip((KINDS["random"], KINDS["numpy legacy"], KINDS["torch"]), GLOBAL_GENERATORS))
 _read_python, _read_numpy = (kind.make_reader(each) for kind, each in GLOBALS[:2])
+_RESTORERS = (restore_python, restore_legacy, restore_torch)
 _torch_state = torch.default_generator.get_state
 _NONE_TRACKED, _ALL_TRACKED = (False,) * 4, (True,) * 4
 
@@ -43,8 +44,7 @@ def restore(state: RngState) -> None:
 def restore_globals(state: RngState, numbers: Iterable[int]) -> None:
     """Restore the generators that have these places in `GLOBALS`."""
     for number in numbers:
-        kind, generator = GLOBALS[number]
-        kind.set_state(generator, kind.spell_out(state[number]))
+        _RESTORERS[number](GLOBAL_GENERATORS[number], state[number])
 
 
 def spell_out(state: RngState) -> list[Any]:

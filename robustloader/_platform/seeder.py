@@ -6,9 +6,9 @@ import zlib
 from typing import Any, Callable
 
 from . import generators
-from .generator_states import KINDS
+from .generator_states import KINDS, quick_python_seeder
 
-# torch and numpy keep 32 bits of a seed. An odd step gives each number of an epoch different ones, where a hash would
+# The twisters keep 32 bits of a seed. An odd step gives each number of an epoch different ones, where a hash would
 # give some samples the same.
 _STEP = 0x9E3779B97F4A7C15
 _MASK = (1 << 64) - 1
@@ -19,6 +19,8 @@ class Seeder:
 
     def __init__(self) -> None:
         self._twins: dict[str, str] = {}
+        (_, python), *others = generators.GLOBALS
+        self._reseeds = [quick_python_seeder(python), *(kind.reseed for kind, _ in others)]
         self._seed: int | None = None
         self._found: object = None
         self._globals: list[tuple[Callable[[Any, int], Any], Any, int]] = []
@@ -38,8 +40,8 @@ class Seeder:
             return
         self._seed, self._found = seed, found
         self._globals = [
-            (kind.reseed, generator, generators.derive_seed(seed, number))
-            for number, (kind, generator) in enumerate(generators.GLOBALS)
+            (self._reseeds[number], generator, generators.derive_seed(seed, number))
+            for number, (_, generator) in enumerate(generators.GLOBALS)
         ]
         names = [self._twins.get(held.path, held.path).encode(errors="backslashreplace") for held in found]
         self._held = [(held, generators.derive_seed(seed, 3, zlib.crc32(name))) for held, name in zip(found, names)]

@@ -44,8 +44,8 @@ class KeyLoader:
         self._raises = spec.options.rules.raises
         self._retries = spec.options.retries
         self._tracker = generators.Tracker()
-        self._seeder = Seeder()
         if spec.options.seeds_samples:
+            self._seeder = Seeder()
             self._seeder.look_for_twins()
         self._has_loaded_seeded = False
         self._has_failed = False

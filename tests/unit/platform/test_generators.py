@@ -1,5 +1,7 @@
 """Snapshots of the global generators."""
 
+import random
+
 import numpy as np
 import pytest
 from support import assert_same, draws, rng_states, seed_all
@@ -41,3 +43,14 @@ def test_another_bit_generator():
         assert_same(draws(), first)
     finally:
         np.random.set_bit_generator(before)
+
+
+def test_both_ways_to_seed_pythons_generator_quickly_agree(monkeypatch):
+    def numbers():
+        generator = random.Random()
+        reseed = generator_states.quick_python_seeder(generator)
+        return [(reseed(generator, seed), generator.gauss(0, 1), generator.getstate()) for seed in (1, 2, 1)]
+
+    quick = numbers()
+    monkeypatch.setattr(generator_states, "_python_offset", lambda: -1)
+    assert quick == numbers() and quick[0] == quick[2] != quick[1]
