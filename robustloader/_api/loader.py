@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 _T_co = TypeVar("_T_co", covariant=True)
 _Self = TypeVar("_Self", bound="DataLoader[Any]")
+_NUM_WORKERS_POSITION = 5
+_ONLY_WITH_WORKERS = ("persistent_workers", "prefetch_factor", "multiprocessing_context")
 _TORCHS_CONTEXT: Any = torch.utils.data.DataLoader.multiprocessing_context
 
 
@@ -113,6 +115,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             "on_event": on_event,
         }
         check_options("DataLoader", options)
+        if autotune and len(args) < _NUM_WORKERS_POSITION and any(map(kwargs.get, _ONLY_WITH_WORKERS)):
+            kwargs["num_workers"] = kwargs.get("num_workers") or 1  # where autotune starts anyway; torch refuses 0
         wrapped = self._wrapped_with
         if wrapped is not None:  # a framework is rebuilding a wrapped loader
             options = {name: value for name, value in wrapped.options().items() if name not in self._foreign_names}

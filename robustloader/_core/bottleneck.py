@@ -16,9 +16,11 @@ _LONG_FIRST_START = 0.33  # a shorter one is forgotten as the epoch goes on
 _WORTHWHILE_GAIN = 1.15
 _STRAGGLERS_SHARE = 0.3  # of the time spent loading samples
 _LONG_EPOCH = 10  # times the batches so far, for an epoch of unknown length
+_SECONDS_TO_MOVE_A_BATCH, _CPU_TO_START_A_PROCESS = 0.0003, 0.04  # for a small batch, and a fork with torch
 _MOST_WORKERS = 64
 _HEADROOM = 1.2
 _KEYS_SHOWN = 3
+_OPEN_LESS = "Use longer epochs, or do less before each worker's first sample"
 _PROFILE = "`robustloader profile` shows which lines take the time."
 
 
@@ -182,9 +184,9 @@ class _Analysis:
             later = " For later epochs, pass persistent_workers=True." * bool(
                 timings.workers and not timings.has_persistent_workers
             )
-            return cause, self._removing("startup", "Do less in worker_init_fn and __iter__", later)
+            return cause, self._removing("startup", _OPEN_LESS, later)
         gain = self._total / max(self._total - self._starting, 1e-9)
-        return cause, self._remedy({"persistent_workers": True}, gain, "Do less in worker_init_fn and __iter__.")
+        return cause, self._remedy({"persistent_workers": True}, gain, f"{_OPEN_LESS}.")
 
     # Remedies
 
@@ -193,18 +195,23 @@ class _Analysis:
         return self._timings.workers * (self._total - self._starting)
 
     def _workers_wanted(self) -> int:
+        """The fewest that give nearly all of the gain."""
         by_cores = workers_to_fill(self._cores.share, self._batch_seconds, self._batch_cpu)
-        return max(1, min(math.ceil(_HEADROOM * self._batch_seconds / self._turnaround), by_cores, _MOST_WORKERS))
+        most = max(1, min(math.ceil(_HEADROOM * self._batch_seconds / self._turnaround), by_cores, _MOST_WORKERS))
+        gains = {workers: self._gain_with(workers) for workers in range(1, most + 1)}
+        return next(workers for workers, gain in gains.items() if gain >= 0.99 * max(gains.values()))
 
-    def _gain_with(self, workers: int, cores: float | None = None) -> float:
+    def _gain_with(self, workers: int) -> float:
         """Over a whole epoch, with the longer start that more workers need."""
-        timings = self._timings
-        pace = max(self._turnaround, self._batch_seconds / workers, self._batch_cpu / (cores or self._cores.share))
+        timings, share = self._timings, self._cores.share
+        moving = 0.0 if timings.workers else _SECONDS_TO_MOVE_A_BATCH  # otherwise it has been measured
+        pace = max(self._turnaround + moving, (self._batch_cpu + 2 * moving) / share)
         length = timings.epoch_length or _LONG_EPOCH * self._batches
         start = self._starting / max(timings.epochs, 1)
-        later_start = start * math.sqrt(workers / max(timings.workers, 1)) + self._batch_seconds
+        added = max(0, workers - timings.workers) + 2 * (not timings.workers)
+        loading = max(pace * length + self._batch_seconds, math.ceil(length / workers) * self._batch_seconds)
         now = (self._total - self._starting) / self._batches * length + start
-        return now / (pace * length + later_start)
+        return now / (loading + start + added * _CPU_TO_START_A_PROCESS / share)
 
     def _remedy(
         self, options: dict[str, Any], gain: float, otherwise: str, opening: str = "", also: str = ""
@@ -223,7 +230,10 @@ class _Analysis:
         gain = self._gain_with(wanted) if wanted > timings.workers else 1.0
         if timings.is_tuned:
             return self._remedy(
-                {"max_workers": wanted}, gain if wanted > timings.most_workers else 1, otherwise, opening
+                {"max_workers": wanted},
+                gain if wanted > timings.most_workers == timings.workers else 1,
+                otherwise,
+                opening,
             )
         if timings.is_stream and gain >= _WORTHWHILE_GAIN:
             opening += "Each worker must take its own share of the stream. "

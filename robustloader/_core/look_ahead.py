@@ -10,10 +10,11 @@ from .costs import Cost
 
 MOST_BYTES = 256 << 20
 _MOST_FOR_A_WORKER = 64
-_LEAST_WAIT = 0.02  # seconds; a shorter one is the system's own jitter
+_LEAST_WAIT = 0.05  # seconds; a shorter one is the system's own jitter
 _TIMES_THE_USUAL = 3
 _SECONDS_QUEUED = 0.008  # of work for each worker, so that quick batches don't wait for each other's messages
-_MOST_QUEUED = 32
+_MOST_QUEUED, _BYTES_QUEUED = 32, 256 << 10  # larger batches would each need new shared memory
+_BATCHES_BEFORE_QUEUEING = 200  # a shorter epoch would gain next to nothing
 _CALM_ROUNDS = 16  # times through the whole window, with no straggler, before it shrinks
 
 
@@ -24,14 +25,18 @@ class LookAhead:
         self._extra = 0
         self._usual: float | None = None  # seconds for a batch
         self._bytes = 0.0
-        self._calm = 0
+        self._calm = self._batches = 0
 
     def note_cost(self, cost: Cost) -> None:
         each, usual = cost.seconds / cost.batches, self._usual
         # Slow batches move it little, and a slow first one is soon forgotten.
         self._usual = usual = each if usual is None else min(1.05 * usual, (usual + each) / 2)
         self._bytes = max(cost.largest_bytes, 0.99 * self._bytes)
-        self.depth = max(self._least_depth, min(int(_SECONDS_QUEUED / usual), _MOST_QUEUED))
+        self._batches += cost.batches
+        if self._batches < _BATCHES_BEFORE_QUEUEING:
+            return
+        depth = min(_SECONDS_QUEUED / usual, _BYTES_QUEUED / max(self._bytes, 1), _MOST_QUEUED)
+        self.depth = max(self._least_depth, int(depth))
 
     def window(self, workers: int) -> int:
         fitting = int(MOST_BYTES / max(self._bytes, 1))

@@ -50,6 +50,7 @@ class Action(Enum):
     ACCEPT_ANSWER = "accept_answer"
     ASSIGN_BLAME = "assign_blame"
     ASK_TO_LEAVE = "ask_to_leave"
+    FORGET_IF_RETIRED = "forget_if_retired"
     REPORT_RECYCLING = "report_recycling"
     NOTE_INTERRUPTION = "note_interruption"
     WAIT_FOR_SYSTEM = "wait_for_system"
@@ -79,11 +80,12 @@ _TABLE: list[tuple[tuple[State, ...], Event, State, list[Action]]] = [
     ((S.WORKING,),              E.ANSWERED,        S.WORKING,     [A.ACCEPT_ANSWER]),
     ((S.WORKING,),              E.NOT_READY,       S.LEAVING,     [A.WAIT_FOR_DATA]),
     ((S.WORKING,),              E.OUTAGE,          S.LEAVING,     [A.WAIT_FOR_STORAGE]),
-    ((S.WORKING,),              E.RETIRED,         S.LEAVING,     [A.ASK_TO_LEAVE]),
+    ((S.RESTORING, S.WORKING),  E.RETIRED,         S.LEAVING,     [A.ASK_TO_LEAVE]),
     (_NO_PROCESS,               E.RETIRED,         S.BACKING_OFF, []),
+    ((S.LEAVING,),              E.RETIRED,         S.LEAVING,     []),
     ((S.LEAVING,),              E.SETUP_FAILED,    S.LEAVING,     []),
     ((S.LEAVING,),              E.RECYCLED,        S.LEAVING,     []),
-    (_HAS_PROCESS,              E.LEFT,            S.BACKING_OFF, [A.DISCONNECT]),
+    (_HAS_PROCESS,              E.LEFT,            S.BACKING_OFF, [A.FORGET_IF_RETIRED, A.DISCONNECT]),
     (_HAS_PROCESS,              E.DIED,            S.BACKING_OFF, [A.ASSIGN_BLAME, A.DISCONNECT]),
     (_ALIVE,                    E.ALL_REPLACED,    S.REQUESTED,   [A.NOTE_INTERRUPTION, A.DISCONNECT]),
     (_ALIVE,                    E.GAVE_UP,         S.FAILED,      [A.FAIL_JOBS, A.DISCONNECT]),

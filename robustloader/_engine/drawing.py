@@ -67,14 +67,16 @@ class KeyDrawer(torch_internals.BaseIterator):
     def _may_look_ahead(self, loader: Any) -> bool:
         """Whether loading more than torch would can change nothing, even if the trainer leaves the epoch early."""
         is_default = loader.prefetch_factor == TORCHS_DEPTH and not self._loader_state.has_fixed_prefetch
-        leaves_no_trace = not self._persistent_workers or self._seeding is not None
-        return is_default and leaves_no_trace and self._source.has_keys and self._batches_to_draw_early() > 0
+        is_ours_to_choose = is_default and self._source.has_keys and not self._persistent_workers
+        return is_ours_to_choose and self._batches_to_draw_early() > 0
 
     def _batches_to_draw_early(self) -> float:
-        if self._spec.tuned_from is not None:
-            return math.inf
-        # Whether a bad key is loaded a second time would depend on timing, and so would a resumed run.
-        return batches_fixed_at_the_start(self._index_sampler, may_repeat_keys=not self._keeps_epoch_position)
+        # If keys repeat, whether a bad one is loaded a second time would depend on timing, and so would a resumed run.
+        fixed = batches_fixed_at_the_start(self._index_sampler, may_repeat_keys=not self._keeps_epoch_position)
+        if self._spec.tuned_from is None:
+            return fixed
+        sampler = getattr(self._index_sampler, "sampler", self._index_sampler)
+        return fixed if fixed and getattr(sampler, "generator", None) is not None else math.inf
 
     def _look_ahead(self, runner: Runner, under_way: int) -> None:
         drawable = len(self._drawn) + self._early_batches - self._size.batches_drawn

@@ -16,14 +16,14 @@ from .._core.answers import BatchError, NoBatchYet, NotReady, Outage, Ready, Wor
 from .._core.backoff import Backoff
 from .._core.blame import DEATHS_WITHOUT_PROGRESS
 from .._core.errors import LoaderError
-from .._core.faults import Death
+from .._core.faults import Death, Phase
 from .._core.hangs import FIRST_ITEM_WAIT, FIRST_REPORT
 from .._core.jobs import Job, Notice
 from .._core.pickled_error import PickledError
 from .._core.rng_state import RngState
 from .._core.saved_worker import SavedWorker
 from .._core.tasks import Fatal, Task, first_finished
-from .._core.text import duration
+from .._core.text import duration, show_error
 from .._core.worker_state import Event, State
 from .._observe import death_messages
 from .._observe.loader_state import LoaderState
@@ -141,7 +141,6 @@ class Pool:
             if slot.state is not _WORKING:
                 self._bring_back(slot)
             if slot.state is _WORKING and self._is_surplus(slot):
-                workers.note_fewer(self._wanted)
                 self._actions.feed(slot, Event.RETIRED)
             if slot.state is _WORKING and slot.process is not None and slot.process.jobs < len(slot.pending):
                 slot.send_jobs(self._platform.encode, self._loader_state)
@@ -189,7 +188,7 @@ class Pool:
     def await_workers(self, seconds: float) -> None:
         began, next_report = time.monotonic(), FIRST_REPORT
         while (workers := self._workers) is not None and (waited := time.monotonic() - began) < seconds:
-            if all(slot.process or slot.error or slot.wait.backoff.tries for slot in self._in_use):
+            if all(slot.process or slot.error or slot.wait.backoff.tries for slot in self.slots[: self._wanted]):
                 return
             if waited > next_report:
                 next_report *= 2
@@ -280,10 +279,26 @@ class Pool:
             self._actions.report_stall(self.slots[worker], message)
         elif isinstance(message, WorkerLost):
             self._actions.give_up(self.slots[worker], message.error)
-        elif isinstance(message, Refused) and self.scheduler is not None and self.scheduler.note_refusal(worker):
-            self._actions.feed(self.slots[worker], Event.RETIRED)
-        else:
+        elif self.scheduler is None or not self._does_without(self.scheduler, self.slots[worker], message):
             self._actions.feed(self.slots[worker], _EVENT_FOR_MESSAGE[type(message)], message)
+
+    def _does_without(self, scheduler: Scheduler, slot: WorkerSlot, message: Any) -> bool:
+        """If the message says that a worker which autotune added can't start, give its jobs to the others."""
+        if isinstance(message, Death) and message.phase is Phase.STARTING and message.reason is not None:
+            why = death_messages.describe(message)
+        elif isinstance(message, (Refused, Unstartable)):
+            why = show_error(message.error if isinstance(message, Refused) else message.error.open())
+        else:
+            return False
+        if not scheduler.give_up_on(slot.worker, why, for_good=isinstance(message, Death)):
+            return False
+        self._follow(scheduler)
+        while slot.pending:
+            self.submit(slot.pending.popleft())
+        self._actions.feed(slot, Event.LEFT if isinstance(message, Death) else Event.RETIRED)
+        if slot.process is None:
+            self._actions.workers.forget(slot.worker)
+        return True
 
     # All the workers at once
 

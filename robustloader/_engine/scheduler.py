@@ -18,6 +18,8 @@ from .._sources.spec import LoaderSpec
 from .worker_slot import WorkerSlot
 
 _SHORTEST_PERIOD = 0.1
+_SHARE_STARTED = 0.75  # of the workers, before a change is judged
+_SECONDS_AFTER_A_FAILED_START = 60.0
 _MEMORY_MARGIN = 1.15
 _SHARE_OF_FREE_MEMORY = 0.5
 
@@ -43,8 +45,8 @@ class Scheduler:
     def note_wait(self, seconds: float) -> None:
         pass
 
-    def note_refusal(self, worker: int) -> bool:
-        """The system won't start this worker. Returns whether the loader will do without it."""
+    def give_up_on(self, worker: int, why: str, for_good: bool) -> bool:
+        """This worker can't start. Returns whether the loader will do without it, and those with higher ids."""
         return False
 
     def after_delivery(self, under_way: int) -> int:
@@ -54,7 +56,8 @@ class Scheduler:
 
     def while_waiting(self, under_way: int, waited: float) -> int:
         """The same, when the trainer has waited so long for its batch."""
-        if self._look_ahead.is_straggling(waited):
+        # A worker that is starting is late only once.
+        if self._look_ahead.is_straggling(waited) and all(slot.is_ready for slot in self._slots if slot.pending):
             self._look_ahead.widen(under_way - sum(len(slot.pending) for slot in self._slots))
         return self._look_ahead.wanted(self.workers, under_way)
 
@@ -68,6 +71,7 @@ class TunedScheduler(Scheduler):
         super().__init__(slots, spec.first_workers, depth)
         cores = cpus.cores()
         self._tuner = Autotuner(self.workers, spec.workers, cores.share)
+        self._most, self._cap_ends_at = spec.workers, math.inf
         self._ranks = cores.ranks
         self._budget = spec.options.budget_bytes
         self._loader_state = loader_state
@@ -92,13 +96,16 @@ class TunedScheduler(Scheduler):
     def note_wait(self, seconds: float) -> None:
         self._period.waited += seconds
 
-    def note_refusal(self, worker: int) -> bool:
-        if worker == 0 or self._slots[worker].pending:
+    def give_up_on(self, worker: int, why: str, for_good: bool) -> bool:
+        if worker < max(1, self._loader_state.tuned_from):  # the user asked for those
             return False
+        self._most = min(self._most, worker) if for_good else self._most
         self._tuner.most = min(self._tuner.most, worker)
+        self._cap_ends_at = time.monotonic() + _SECONDS_AFTER_A_FAILED_START
         if worker < self.workers:
             self._tuner.workers = worker
-            self._change_to(worker, "the system would not start more")
+            level = logging.WARNING if self._reporter.is_first("failed start") else logging.INFO
+            self._change_to(worker, f"worker {worker} could not start: {why.rstrip('.')}", level)
         return True
 
     def after_delivery(self, under_way: int) -> int:
@@ -123,7 +130,9 @@ class TunedScheduler(Scheduler):
         if (fitting := self._fitting_in_memory()) is None:
             return
         period.seconds = now - self._began
-        is_settled = all(slot.is_ready for slot in self._slots[: self.workers])
+        if now > self._cap_ends_at:
+            self._tuner.most, self._cap_ends_at = self._most, math.inf
+        is_settled = sum(slot.is_ready for slot in self._slots[: self.workers]) >= _SHARE_STARTED * self.workers
         if is_settled and (change := self._tuner.decide(period, fitting)) is not None:
             self._change_to(*change)
         self._period, self._began = Period(), now
@@ -137,7 +146,7 @@ class TunedScheduler(Scheduler):
         by_room = self._tuner.most if room is None else self.workers + _SHARE_OF_FREE_MEMORY * room / self._ranks / each
         return int(by_room if self._budget is None else min(by_room, self._budget / each))
 
-    def _change_to(self, workers: int, why: str) -> None:
+    def _change_to(self, workers: int, why: str, level: int = logging.INFO) -> None:
         text = f"autotune: going from {self.workers} to {count(workers, 'worker')}, since {why}."
         self.workers = self._loader_state.tuned_workers = self._loader_state.timings.workers = workers
-        self._reporter.report("autotune", text, level=logging.INFO, workers=workers)
+        self._reporter.report("autotune", text, level=level, workers=workers)

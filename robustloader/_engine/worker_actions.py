@@ -83,9 +83,14 @@ class WorkerActions:
     def disconnect(self, slot: WorkerSlot, _: object) -> None:
         slot.process = None
 
+    def forget_if_retired(self, slot: WorkerSlot, _: object) -> None:
+        if slot.process is not None and slot.process.is_retired:
+            self.workers.forget(slot.worker)
+
     def ask_to_leave(self, slot: WorkerSlot, _: None) -> None:
         assert slot.process is not None
         slot.process.link.send(Retire())
+        slot.process.is_retired = True
 
     def note_interruption(self, slot: WorkerSlot, why: str) -> None:
         slot.drop_finished()

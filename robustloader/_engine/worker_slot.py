@@ -30,6 +30,7 @@ class Process:
         self.jobs = 0  # how many of the slot's pending tasks have been sent
         self.epoch = -1  # of the last job
         self.known_good = 0  # 0: nothing sent; 1: known good keys sent; 2: a good batch sent too
+        self.is_retired = False
         self.asked_at: float | None = None  # when it was asked to find its position, until it has
 
 

@@ -21,7 +21,6 @@ from .._transport.status_page import (
     BATCHES,
     BEAT,
     CLAIM,
-    COPIED,
     DRAWS,
     FRESH,
     HAS_HUNG,
@@ -34,7 +33,6 @@ from .._transport.status_page import (
     PID,
     POSITION,
     RECYCLE,
-    RETIRED,
     SIZE,
     SLOWEST,
     STOP,
@@ -112,8 +110,6 @@ class WatchedWorker:
         self.row[SIZE] = self.row[CLAIM] = self.row[BATCHES] = self.row[RECYCLE] = 0
         if self._budget is None or (self.kill_reason is not None and self.kill_reason.reason == "memory"):
             self.row[FRESH] = 0
-        if self.row[RETIRED]:  # a later process won't count as a restart
-            self.row[PID] = self.row[FRESH] = self.row[COPIED] = self.row[RETIRED] = 0
         self.close()
 
     def measure(self) -> int:

@@ -19,8 +19,6 @@ NOTE, ITEMS = range(7, 9)
 DRAWS, SLOWEST, HAS_HUNG = range(19, 22)
 # ... and how many bytes of what it inherited it has copied:
 COPIED = 22
-# ... and that it is leaving because it is no longer needed:
-RETIRED = 23
 # The trainer writes how many messages it has sent, and the supervisor the rest:
 SENT, PID, STOP = range(16, 19)
 # Memory, in bytes. See `_core.memory.Load` for the first four. The supervisor may write these too.

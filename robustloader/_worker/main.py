@@ -32,7 +32,7 @@ from .._transport.arena import Arena
 from .._transport.channel import Channel, close_all, wait_for
 from .._transport.messages import FindPosition, JobMessage, Recycled, Result, Resume, Retire, Unstartable
 from .._transport.pickled_dataset import PickledDataset
-from .._transport.status_page import BATCHES, BEAT, CLOSING, JOB, PHASE, RECYCLE, RETIRED, SIZE, STOP, TAKEN, StatusPage
+from .._transport.status_page import BATCHES, BEAT, CLOSING, JOB, PHASE, RECYCLE, SIZE, STOP, TAKEN, StatusPage
 from .checks import WorkerChecks
 from .collation import ArenaPackaging
 from .isolation import isolate
@@ -152,7 +152,6 @@ class _Loop:
     def _obey(self, message: Any) -> bool:
         """Handle one message. Returns False if this worker should exit and be replaced."""
         if isinstance(message, Retire):
-            self._row[RETIRED] = 1
             return False
         if isinstance(message, (Resume, FindPosition)) and message.rng is not None:
             generators.restore(message.rng)

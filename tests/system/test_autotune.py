@@ -8,6 +8,7 @@ import time
 import numpy as np
 import psutil
 import pytest
+import torch
 from support import (
     Generated,
     Rows,
@@ -124,13 +125,32 @@ def test_ranks_that_compute_keep_to_their_share_of_the_cores(monkeypatch, retire
         assert sum(1 for _ in itertools.islice(batches, 20)) == 20
 
 
-def test_an_added_worker_that_cannot_start_is_named():
-    def only_two(worker):
-        assert worker < 2, "no such device"
+@pytest.mark.parametrize(("fault", "words"), [(fail, "ValueError: this sample is broken"), (segfault, "SIGSEGV")])
+def test_it_does_without_added_workers_that_cannot_start(fault, words, caplog):
+    options = {"num_workers": 2, "autotune": True, "worker_init_fn": lambda worker: worker >= 3 and fault()}
+    with robust(Samples(ENDLESS, always=wait), **options) as loader:
+        batches = iter(loader)
+        seen = until(batches, lambda: warnings_in(caplog) and len(loader.health.worker_pids) == 3)
+        seen += itertools.islice(batches, 30)
+        loader.health._loader_state.tuned_workers = 6  # as if an earlier epoch had had them
+        assert sum(1 for _ in itertools.islice(loader, 30)) == 30
+    (warning,) = warnings_in(caplog)
+    assert "could not start" in warning and words in warning
+    assert_same(seen, with_no_workers(Samples(ENDLESS), len(seen)))
 
-    loader = DataLoader(Samples(ENDLESS, always=wait), num_workers=2, autotune=True, worker_init_fn=only_two)
-    with loader, pytest.raises(AssertionError, match="no such device"):
-        until(iter(loader), lambda: False)
+
+def test_a_worker_that_was_asked_for_must_start():
+    with pytest.raises(ValueError, match="broken"):
+        list(DataLoader(Samples(), num_workers=2, autotune=True, worker_init_fn=lambda _: fail()))
+
+
+def test_a_generators_next_order_does_not_depend_on_the_workers():
+    def orders(most):
+        options = {"generator": torch.Generator().manual_seed(0), "max_workers": most, "persistent_workers": True}
+        with DataLoader(Rows(100, lambda key: wait() or key), shuffle=True, autotune=True, **options) as loader:
+            return [list(map(int, itertools.islice(loader, number))) for number in (92, 5)]
+
+    assert orders(1) == orders(16)
 
 
 def test_a_state_moves_between_tuned_and_fixed_workers():

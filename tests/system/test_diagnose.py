@@ -141,6 +141,15 @@ def test_thread_pools_that_oversubscribe_the_cores(monkeypatch):
     assert found.bottleneck == "cpu" and "Thread pools oversubscribe the cores" in str(found)
 
 
+def test_workers_are_not_advised_where_they_would_cost_more_than_they_save():
+    short = DataLoader(Rows(4, lambda key: time.sleep(0.1) or key))
+    list(short)
+    assert short.health.diagnose().advice.get("num_workers", 0) <= 4
+    quick = DataLoader(range(200), collate_fn=list)
+    list(quick)
+    assert not quick.health.diagnose().advice
+
+
 def test_before_any_batch_and_after_many():
     loader = DataLoader(Rows(400, lambda key: time.sleep(0.002) or key))
     assert loader.health.diagnose().bottleneck == "trainer" and "no batch yet" in str(loader.health.diagnose())

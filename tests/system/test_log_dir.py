@@ -60,10 +60,10 @@ def test_the_log_has_every_event_and_changes_no_batch(logs, workers):
     heard = []
     options = {"batch_size": 4, "num_workers": workers, "shuffle": True}
     assert_same(list(robust(Samples(), log_dir=logs, **options)), clean_run(Samples(), **options))
-    assert [event["kind"] for event in events_in(logs)] == ["begin", "vitals", "end"]
+    assert [event["kind"] for event in events_in(logs)] == ["begin", "vitals", "diagnosis", "end"]
     loader = robust(Samples(40, {3: fail}), log_dir=logs, on_event=heard.append, **options)
     list(loader), list(loader)
-    written = [event for event in events_in(logs) if event["kind"] not in ("begin", "vitals", "end")]
+    written = [event for event in events_in(logs) if event["kind"] not in ("begin", "vitals", "diagnosis", "end")]
     assert [event.kind for event in heard] == ["quarantine", "summary", "substitute", "summary"]
     assert sorted((each["kind"], each.get("key"), each["message"]) for each in written) == sorted(
         (each.kind, each.key, each.message) for each in heard

@@ -48,9 +48,9 @@ class Remote:
         return len(fetch(key))
 
 def ticks():
-    while True:
+    for number in range(100):
         time.sleep(0.002)
-        yield 1
+        yield number
 
 class Broken(Remote):
     def __getitem__(self, key):
@@ -124,7 +124,8 @@ def test_the_line_that_waits_for_a_server_is_named(folder, slow_server, browser)
 
 
 def test_a_generator_function(folder):
-    result = profile(folder, "ticks", "--json").json
+    result = profile(folder, "ticks", "--json", "--duration", 6).json
+    assert result["is_unsplit_stream"] and result["best"] in ("num_workers=0", "num_workers=1")
     assert result["lines"][0]["code"] == "time.sleep(0.002)" and "autotune" not in str(result["settings"])
 
 

@@ -45,7 +45,7 @@ def test_collation_writes_straight_into_the_arena(convert):
 
 def test_blocks_are_reused():
     seen = set()
-    for _ in robust(Large(800), **OPTIONS):
+    for _ in robust(Large(800), prefetch_factor=2, **OPTIONS):
         seen |= mapped_blocks().keys()
     assert len(seen) <= 12
 
@@ -142,7 +142,7 @@ def test_changing_shapes_reuse_a_bounded_arena_that_shrinks_again():
         return torch.full((sizes[keys[0]],), keys[0], dtype=torch.float32)
 
     seen, totals = set(), []
-    for key, batch in enumerate(robust(range(600), num_workers=1, collate_fn=collate)):
+    for key, batch in enumerate(robust(range(600), num_workers=1, prefetch_factor=2, collate_fn=collate)):
         assert batch.shape == (sizes[key],) and batch[-1] == key
         seen |= (blocks := mapped_blocks()).keys()
         totals.append(sum(blocks.values()))

@@ -59,8 +59,8 @@ class Workers(Protocol):
     def request(self, worker: int, is_retry: bool) -> None:
         """Start a process for this worker, unless it has one."""
 
-    def note_fewer(self, workers: int) -> None:
-        """Those with higher ids are being retired."""
+    def forget(self, worker: int) -> None:
+        """It has been retired, and has no process. A later one won't count as a restart."""
 
     def note_known_hang(self, trace: str) -> None: ...
 

@@ -41,11 +41,14 @@ from ..._transport.messages import (
 )
 from ..._transport.status_page import (
     BATCHES,
+    COPIED,
     ENDING,
+    FRESH,
     JOB,
     KEPT,
     PASSED,
     PHASE,
+    PID,
     SENT,
     TICKS,
     Row,
@@ -162,8 +165,10 @@ class SupervisedWorkers:
     def request(self, worker: int, is_retry: bool) -> None:
         self._channel.send(EnsureWorker(worker, is_retry))
 
-    def note_fewer(self, workers: int) -> None:
-        self._status.supervisor[KEPT] = min(self._status.supervisor[KEPT], workers)
+    def forget(self, worker: int) -> None:
+        self._status.supervisor[KEPT] = min(self._status.supervisor[KEPT], worker)
+        row = self._status.workers[worker]
+        row[PID] = row[FRESH] = row[COPIED] = 0
 
     def note_known_hang(self, trace: str) -> None:
         self._channel.send(KnownHang(trace))

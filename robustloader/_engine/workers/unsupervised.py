@@ -65,7 +65,7 @@ class UnsupervisedWorkers:
     def request(self, worker: int, is_retry: bool) -> None:
         self._inbox.append((worker, WorkerLost(_death_of(worker))))
 
-    def note_fewer(self, workers: int) -> None:
+    def forget(self, worker: int) -> None:
         """Their number never changes."""
 
     def note_known_hang(self, trace: str) -> None:

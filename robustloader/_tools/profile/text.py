@@ -22,10 +22,13 @@ def place_of(line: dict[str, Any]) -> str:
 
 
 def conclusion_of(result: dict[str, Any]) -> str:
+    caveat = "More workers help only if each takes its own share of the stream. " * result["is_stream"]
+    if result["is_unsplit_stream"]:
+        caveat = "Every worker gives the whole of this stream, so only one was tried. "
     if result["gain"] == 1:
-        return "None of the others is clearly faster than the current setting:"
+        return f"{caveat}None of the others is clearly faster than the current setting:"
     gain = "" if result["gain"] is None else f", {result['gain']:.1f} times as fast as the current one"
-    return f"The best setting{gain}:"
+    return f"{caveat}The best setting{gain}:"
 
 
 def as_text(result: dict[str, Any]) -> Iterator[str]:

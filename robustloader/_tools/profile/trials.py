@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from typing import Any, Callable, Iterator
 
 from ..._api.loader import DataLoader
+from ..._checks.duplicate_stream import DuplicateStream
 from ..._core.bottleneck import as_arguments
 from ..._core.text import one_line
 from ..._platform import cpus
@@ -33,6 +34,9 @@ def profile(target: Target, seconds: float, progress: Progress) -> dict[str, Any
     """The result, as `--json` gives it."""
     result = _by_line(target, _SHARE_FOR_LINES * seconds, progress)
     settings = _settings_to_try(target, result["computing"], result["bad_samples"] > 0)
+    result["is_unsplit_stream"] = target.is_stream and _repeats_in_workers(target, seconds / 2, progress)
+    if result["is_unsplit_stream"]:
+        settings = [{"num_workers": count} for count in (0, 1)[result["bad_samples"] > 0 :]]
     share = (1 - _SHARE_FOR_LINES) * seconds / (len(settings) + 1)
     trials: list[dict[str, Any]] = [
         {
@@ -46,7 +50,7 @@ def profile(target: Target, seconds: float, progress: Progress) -> dict[str, Any
     best = next(trial for trial in trials if trial["batches_per_second"] >= _AS_GOOD * top)
     current = next((trial["batches_per_second"] for trial in trials if trial["is_current"]), None)
     gain = best["batches_per_second"] / current if current else None
-    return {**result, "settings": trials, "best": best["arguments"], "gain": gain}
+    return {**result, "is_stream": target.is_stream, "settings": trials, "best": best["arguments"], "gain": gain}
 
 
 def _batches_for(loader: DataLoader[Any], seconds: float, progress: Progress) -> Iterator[Any]:
@@ -120,6 +124,22 @@ def _by_line(target: Target, seconds: float, progress: Progress) -> dict[str, An
             for (function, file), wall in functions.most_common(_LINES_LISTED)
         ],
     }
+
+
+def _repeats_in_workers(target: Target, seconds: float, progress: Progress) -> bool:
+    """Whether every worker gives the whole stream, so that more of them would only look faster."""
+    checks: list[str] = []
+    loader = target.loader(
+        num_workers=2, checks="warn", on_event=lambda event: checks.append(event.details.get("check"))
+    )
+    with loader:
+        batches: Any = iter(loader)
+        deadline = time.monotonic() + seconds
+        for _ in batches:
+            progress()
+            if not batches._watcher.checks or time.monotonic() > deadline:
+                break
+    return DuplicateStream.name in checks
 
 
 def _settings_to_try(target: Target, computing: float, has_bad_samples: bool) -> list[dict[str, Any]]:

@@ -4,10 +4,10 @@ from robustloader._core.costs import Cost
 from robustloader._core.look_ahead import MOST_BYTES, LookAhead
 
 
-def after(*seconds, size=1000):
+def after(*seconds, size=1000, batches=1):
     look_ahead = LookAhead(2)
     for each in seconds:
-        look_ahead.note_cost(Cost(1, each, 0, 0, 0, 0, size, each, None))
+        look_ahead.note_cost(Cost(batches, batches * each, 0, 0, 0, 0, size, each, None))
     return look_ahead
 
 
@@ -40,6 +40,7 @@ def test_it_shrinks_again_without_stragglers():
     assert look_ahead.window(4) == 8
 
 
-def test_quick_batches_are_queued_deeper():
-    assert after(0.001).window(2) == 16 and after(0.00001).window(2) == 64
-    assert [after(0.001).wanted(2, under_way) for under_way in (15, 10)] == [15, 16]
+def test_small_quick_batches_are_queued_deeper_in_a_long_epoch():
+    assert after(0.001, batches=300).window(2) == 16 and after(0.00001, batches=300).window(2) == 64
+    assert after(0.001, size=1 << 20, batches=300).window(2) == after(0.001, batches=100).window(2) == 4
+    assert [after(0.001, batches=300).wanted(2, under_way) for under_way in (15, 10)] == [15, 16]

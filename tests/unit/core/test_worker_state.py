@@ -23,7 +23,7 @@ CAN_COME_IN = {
     Event.ANSWERED: LISTENING,
     Event.OUTAGE: {State.WORKING},
     Event.RECYCLED: HAS_PROCESS,  # a process can be stopped for its memory while it sends its last answer
-    Event.RETIRED: {State.WORKING, *NO_PROCESS},
+    Event.RETIRED: NO_PROCESS | HAS_PROCESS,
     Event.LEFT: HAS_PROCESS,
     Event.DIED: HAS_PROCESS,
     Event.ALL_REPLACED: set(State),
@@ -100,5 +100,5 @@ def test_a_worker_that_dies_while_starting_is_blamed_and_replaced(before):
 
 
 def test_a_worker_that_leaves_in_an_outage_is_not_blamed():
-    done = [Action.WAIT_FOR_STORAGE, Action.DISCONNECT]
+    done = [Action.WAIT_FOR_STORAGE, Action.FORGET_IF_RETIRED, Action.DISCONNECT]
     assert follow(State.WORKING, Event.OUTAGE, Event.LEFT) == (State.BACKING_OFF, done)
