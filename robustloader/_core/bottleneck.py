@@ -85,7 +85,9 @@ class _Analysis:
         made = max(timings.batches, 1)
         self._batch_seconds = max(working - timings.queued, 1e-9) / made  # with a core to itself
         self._batch_cpu = max(timings.cpu / made, 1e-9)
-        self._turnaround = max(timings.stepping + timings.sampling + timings.receiving, 1e-9) / batches
+        # With no workers, whatever isn't making batches would stay in the trainer.
+        staying = 0.0 if timings.workers else max(0.0, for_workers - working * batches / made)
+        self._turnaround = max(timings.stepping + timings.sampling + timings.receiving + staying, 1e-9) / batches
 
     def diagnosis(self) -> Diagnosis:
         timings, bottleneck = self._timings, self._bottleneck()

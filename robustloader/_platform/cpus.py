@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from typing import Sequence
 
 import psutil
 import torch
@@ -14,6 +15,7 @@ from .limits import cpu_quota
 
 # As torchrun, Open MPI, Intel's MPI and SLURM set them. SLURM's may look like "4(x2),3".
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE")
+_MOST_THREADS = 4
 
 
 def cores() -> Cores:
@@ -39,20 +41,22 @@ def _local_ranks() -> int:
     return min(ranks, torch.cuda.device_count() if torch.cuda.is_initialized() else ranks)
 
 
-def placement() -> Placement:
-    """A thread is busy if it has had a quarter of the busiest one's CPU time."""
+def placement() -> tuple[Placement, list[int]]:
+    """With the ids of the busy threads: those that have had a quarter of the busiest one's CPU time."""
     cores: tuple[int, ...] = ()
-    times = [0.0]
+    times: dict[int, float] = {}
     with contextlib.suppress(AttributeError, psutil.Error, OSError):
-        times = [thread.user_time + thread.system_time for thread in psutil.Process().threads()]
+        times = {thread.id: thread.user_time + thread.system_time for thread in psutil.Process().threads()}
         cores = tuple(psutil.Process().cpu_affinity())
-    return Placement(cores, max(1, sum(seconds >= max(max(times) / 4, 0.02) for seconds in times)))
+    busy = [thread for thread, seconds in times.items() if seconds >= max(max(times.values()) / 4, 0.02)]
+    return Placement(cores, max(1, len(busy))), busy
 
 
-def queued_seconds() -> float:
-    """How long this process's main thread has waited for a core. Always 0 where the system doesn't say."""
-    try:
-        with open("/proc/self/schedstat", "rb", buffering=0) as file:
-            return int(file.read(128).split()[1]) / 1e9
-    except (OSError, IndexError):
-        return 0.0
+def queued_seconds(threads: Sequence[int] = ()) -> float:
+    """How long the main thread, or these on average, have waited for a core. Always 0 where the system doesn't say."""
+    paths = [f"/proc/self/task/{thread}/schedstat" for thread in threads[:_MOST_THREADS]] or ["/proc/self/schedstat"]
+    nanoseconds = 0
+    for path in paths:
+        with contextlib.suppress(OSError, IndexError), open(path, "rb", buffering=0) as file:
+            nanoseconds += int(file.read(128).split()[1])
+    return nanoseconds / len(paths) / 1e9

@@ -27,6 +27,7 @@ class Stopwatch:
         self._stamps: list[float] = []
         self._slowest = (0.0, -1)
         self._usage = (0.0, 0.0)
+        self._busy_threads: list[int] = []  # a library may do the work in a pool
         self._reports = 0
         self._was_slow = True
         self._next_placement = _FIRST_PLACEMENT if in_worker else math.inf
@@ -63,18 +64,19 @@ class Stopwatch:
 
     def _read_usage(self) -> tuple[float, float]:
         """CPU time, with that of children that have ended; and the time spent waiting for a core."""
-        return sum(os.times()[2:4]) + (process_time() if self._in_worker else 0.0), queued_seconds()
+        return sum(os.times()[2:4]) + (process_time() if self._in_worker else 0.0), queued_seconds(self._busy_threads)
 
     def _report(self, latest: float, knows_usage: bool) -> Cost:
         seconds, cpu, queued = self._seconds, self._cpu, 0.0
         if knows_usage:
             before, self._usage = self._usage, self._read_usage()
             cpu += self._usage[0] - before[0]
-            queued = min(self._usage[1] - before[1], max(seconds - cpu, 0.0))
+            queued = max(0.0, min(self._usage[1] - before[1], seconds - cpu))
         self._worked += seconds
-        if is_due := self._worked >= self._next_placement:
-            self._next_placement = 2 * self._worked
-        place: Any = tuple(placement()) if is_due else None
+        place: Any = None
+        if self._worked >= self._next_placement:
+            found, self._busy_threads = placement()
+            place, self._next_placement, self._usage = tuple(found), 2 * self._worked, self._read_usage()
         times = seconds, cpu, queued, self.collating, self.packing
         cost = Cost(self._batches, *times, self._largest, latest, self._slowest_sample(), not self._reports, place)
         self._seconds = self._cpu = self.collating = self.packing = self._batches = self._largest = 0

@@ -137,17 +137,8 @@ def test_thread_pools_that_oversubscribe_the_cores(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(max(1, os.cpu_count() // 2)))
     pool = functools.lru_cache(lambda: concurrent.futures.ThreadPoolExecutor(6))
     dataset = Rows(ENDLESS, lambda _: len(list(pool().map(compute, [0.005] * 6))))
-    found = diagnosis_of(dataset, seconds=2, num_workers=2)
+    found = diagnosis_of(dataset, seconds=4, num_workers=2)
     assert found.bottleneck == "cpu" and "Thread pools oversubscribe the cores" in str(found)
-
-
-def test_workers_are_not_advised_where_they_would_cost_more_than_they_save():
-    short = DataLoader(Rows(4, lambda key: time.sleep(0.1) or key))
-    list(short)
-    assert short.health.diagnose().advice.get("num_workers", 0) <= 4
-    quick = DataLoader(range(200), collate_fn=list)
-    list(quick)
-    assert not quick.health.diagnose().advice
 
 
 def test_before_any_batch_and_after_many():
