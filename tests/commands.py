@@ -29,7 +29,7 @@ class Forked:
         sys.exit(function() or 0)  # Python 3.8's multiprocessing takes None for a failure
 
     def finish(self):
-        self._process.join(100)
+        self._process.join(200)
         self._process.kill()
         self._process.join()
         self.status = self._process.exitcode

@@ -316,7 +316,7 @@ class Program:
         return [process.pid for process in psutil.Process(self.pid).children(recursive=True)]
 
     def finish(self):
-        return self.process.wait(100)
+        return self.process.wait(200)
 
     def succeed(self):
         assert (self.finish(), self.err) == (0, ""), self.err

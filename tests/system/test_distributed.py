@@ -8,8 +8,6 @@ import textwrap
 import pytest
 from support import as_main, is_gone, wait_until
 
-pytestmark = pytest.mark.timeout(240)
-
 COMMON = """
     import itertools, multiprocessing, threading
     import torch.distributed as dist

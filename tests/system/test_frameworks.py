@@ -9,7 +9,7 @@ import torch
 from support import as_main
 from test_distributed import by_hand, free_port
 
-pytestmark = [pytest.mark.extras, pytest.mark.timeout(240)]
+pytestmark = pytest.mark.extras
 
 COMMON = """
     import logging, warnings

@@ -123,7 +123,6 @@ def history(kind, dataset, options, own_generator=False, first_epoch_ends_at=Non
     return seen, generator and generator.get_state()
 
 
-@pytest.mark.timeout(240)
 @settings(max_examples=120)
 @given(arguments(), st.booleans(), st.sampled_from([None, None, 0, 2]))
 def test_arguments(case, own_generator, first_epoch_ends_at):

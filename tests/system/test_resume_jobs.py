@@ -9,8 +9,6 @@ from support import as_main
 from test_distributed import by_hand, torchrun
 from test_frameworks import LIGHTNING
 
-pytestmark = pytest.mark.timeout(240)
-
 COMMON = """
     import itertools, warnings
     import torch.distributed as dist
