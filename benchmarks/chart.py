@@ -19,7 +19,7 @@ TITLES = {
     "nested": "30 small arrays in dicts",
     "tiny": "32 table rows",
     "jpeg": "JPEGs to decode",
-    "padded": "Own collate_fn, ragged shapes",
+    "padded": "Own collate_fn, padding",
     "ready": "Ready-made numpy batches",
     "inline": "32 table rows, no workers",
     "stream": "An IterableDataset, 4 MB",
