@@ -6,8 +6,8 @@ import itertools
 import threading
 from typing import Any
 
-from .._platform.memory import private_bytes
-from .._transport.status_page import FRESH, KEPT, LIMIT, PID, RESTARTS, ROOM, SIZE, StatusPage
+from .._platform.memory import young_process_bytes
+from .._transport.status_page import FRESH, INHERITED, KEPT, LIMIT, PID, RESTARTS, ROOM, SIZE, StatusPage
 
 
 class ProcessStats:
@@ -57,7 +57,7 @@ class ProcessStats:
         return pids if len(pids) >= status_page.supervisor[KEPT] else []
 
     def worker_memory(self) -> int:
-        return sum(map(private_bytes, self.worker_pids))
+        return sum(self.memory_as_watched()[0])
 
     def memory_for_a_worker(self) -> tuple[int, int | None]:
         """The most that one has needed, or 0 until one has been measured after a batch; and the memory that is free."""
@@ -71,6 +71,7 @@ class ProcessStats:
         status_page = next(reversed(self._state[1].values()), None)
         if status_page is None:
             return [], None, None
-        sizes = [row[SIZE] or private_bytes(row[PID]) for row in status_page.workers if row[PID]]
+        # An exact count would hold up the trainer for 25 ms for each GiB that a worker maps.
+        sizes = [row[SIZE] or young_process_bytes(row[PID], row[INHERITED]) for row in status_page.workers if row[PID]]
         limit = status_page.supervisor[LIMIT]
         return (sizes, limit, status_page.supervisor[ROOM]) if limit else (sizes, None, None)

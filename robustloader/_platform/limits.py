@@ -16,6 +16,7 @@ class Limit(NamedTuple):
     name: str
     total: int
     room: int  # the memory still available, counting the cache that the kernel would drop
+    kills: bool = True  # at `memory.high` the kernel only slows the processes down
 
 
 class OomKills(NamedTuple):
@@ -30,9 +31,14 @@ class Limits:
         self._root = Path(root)
         self._version, self._levels = _find_cgroup(self._root, "memory")
 
-    def tightest(self) -> Limit | None:
+    def tightest(self, that_kills: bool = False) -> Limit | None:
         """The limit with the least room, among the host's memory and this process's cgroups."""
-        return min([*self._of_cgroups(), *self._of_host()], key=lambda limit: limit.room, default=None)
+        limits = (limit for limit in (*self._of_cgroups(), *self._of_host()) if limit.kills or not that_kills)
+        return min(limits, key=lambda limit: limit.room, default=None)
+
+    def kills_as_a_group(self) -> bool:
+        """Whether the OOM killer ends a whole cgroup along with its victim, as on Kubernetes."""
+        return any(_number(level / "memory.oom.group") for level in self._levels)
 
     def oom_kills(self) -> OomKills:
         file = "memory.oom_control" if self._version == 1 else "memory.events"
@@ -48,17 +54,21 @@ class Limits:
 
     def _of_cgroups(self) -> Iterator[Limit]:
         for level in self._levels:
-            limit = self._of_v1(level) if self._version == 1 else self._of_v2(level)
-            if limit is not None:
+            if self._version != 1:
+                yield from self._of_v2(level)
+            elif (limit := self._of_v1(level)) is not None:
                 yield limit
 
-    def _of_v2(self, level: Path) -> Limit | None:
-        total, used = _number(level / "memory.max"), _number(level / "memory.current")
-        if total is None or used is None:  # "max", or the controller is off here
-            return None
+    def _of_v2(self, level: Path) -> Iterator[Limit]:
+        most, high, used = (_number(level / f"memory.{name}") for name in ("max", "high", "current"))
+        if used is None or (most is None and high is None):  # the controller is off here, or they read "max"
+            return
         facts = _table(level / "memory.stat")
         cache = sum(facts.get(name, 0) for name in ("active_file", "inactive_file", "slab_reclaimable"))
-        return self._limit(level, total, used - cache)
+        if most is not None:
+            yield self._limit(level, most, used - cache)
+        if high is not None:
+            yield self._limit(level, high, used - cache, kills=False)
 
     def _of_v1(self, level: Path) -> Limit | None:
         if level != self._levels[0] and _number(level / "memory.use_hierarchy") == 0:
@@ -74,8 +84,9 @@ class Limits:
             return None
         return self._limit(level, total, used - facts.get("total_active_file", 0) - facts.get("total_inactive_file", 0))
 
-    def _limit(self, level: Path, total: int, used: int) -> Limit:
-        return Limit(f"the limit of cgroup /{level.relative_to(self._root)}", total, max(0, total - max(0, used)))
+    def _limit(self, level: Path, total: int, used: int, kills: bool = True) -> Limit:
+        name = f"the {'limit' if kills else 'memory.high'} of cgroup /{level.relative_to(self._root)}"
+        return Limit(name, total, max(0, total - max(0, used)), kills)
 
 
 def cpu_quota(root: str = "/") -> float | None:

@@ -24,6 +24,12 @@ def private_bytes(pid: int) -> int:
     return sum(min(int(clean) + int(dirty), int(anonymous)) for clean, dirty, anonymous in mappings) << 10
 
 
+def young_process_bytes(pid: int, inherited: int) -> int:
+    """A quick estimate of `private_bytes`, for a process so new that each page fault has given it a page."""
+    anonymous = anonymous_bytes(pid)
+    return max(anonymous - inherited, min(anonymous, _faults(pid) * mmap.PAGESIZE))
+
+
 class Gauge:
     """Estimates a worker's private memory, in microseconds rather than the milliseconds of `private_bytes`.
 

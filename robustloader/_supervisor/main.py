@@ -158,6 +158,7 @@ class _Supervisor:
         except OSError as error:
             self._channel.send(Refused(worker, error))
             return
+        self._memory.offer_to_oom_killer(watched.pid)
         self._watched_workers[worker] = watched
         self._status_page.supervisor[RESTARTS] += is_restart
         self._status_page.supervisor[TICKS] += 1

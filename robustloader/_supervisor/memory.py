@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Callable, Collection
 
@@ -68,6 +69,16 @@ class MemoryWatch:
         self._read_at, self._total_then = -math.inf, 0
         self._trend = memory.Trend()
         self._warned_of_brink = False
+        self._is_killed_as_a_group = self._limits.kills_as_a_group()
+
+    def offer_to_oom_killer(self, pid: int) -> None:
+        """Have the kernel kill this worker before the trainer, which can't be replaced.
+
+        Where the whole container would die with it, that would only make this job the host's first victim.
+        """
+        if not self._is_killed_as_a_group:
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "w") as file:
+                file.write("1000")
 
     def interval(self, watched_workers: Collection[WatchedWorker]) -> float:
         if self._budget is None:
@@ -186,7 +197,7 @@ class MemoryWatch:
         """A description of the death, and the quarantine reason if a sample can be to blame."""
         self._count_kills(now)
         # Prefer the reading from before the death, which has freed memory.
-        limit = self._limit or self._limits.tightest()
+        limit = self._limit if self._limit and self._limit.kills else self._limits.tightest(that_kills=True)
         against = f"{limit.name} ({size(limit.total)})" if limit else "a memory limit"
         first, last = size(watched.first_size), size(watched.size)
         grown = ""

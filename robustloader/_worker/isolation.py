@@ -24,8 +24,6 @@ def isolate(lifeline: int, stacks: int) -> None:
         # SCHED_BATCH gets the same CPU share, but a waking worker doesn't preempt the trainer.
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
-        file.write("1000")  # a worker can be replaced, and the trainer can't
 
 
 def _die_with_supervisor(lifeline: int) -> None:

@@ -134,14 +134,6 @@ def test_when_no_sample_fits_the_budget_is_named():
     assert "spawn" not in str(caught.value) and not loader.health.quarantine
 
 
-def test_workers_are_the_kernels_first_choice():
-    with robust(Samples(), persistent_workers=True, **OPTIONS) as loader:
-        list(loader)
-        pids = [*loader.health.worker_pids, loader.health.supervisor_pid, os.getpid()]
-        *workers, supervisor, trainer = (int(Path(f"/proc/{pid}/oom_score_adj").read_text()) for pid in pids)
-    assert workers == [1000, 1000] and supervisor == trainer
-
-
 class Container:
     """A cgroup v2 tree with a 1 GiB limit, whose usage follows a worker's real memory."""
 
@@ -177,7 +169,37 @@ def container(tmp_path, monkeypatch, forking):
     return Container(tmp_path)
 
 
-def test_auto_warns_early_and_recycles_at_the_brink(container):
+@pytest.mark.parametrize("is_killed_as_a_group", [0, 1])
+def test_workers_are_the_kernels_first_choice_unless_the_job_would_die_too(is_killed_as_a_group, container):
+    container.write({"sys/fs/cgroup/memory.oom.group": is_killed_as_a_group})
+    with robust(Samples(), persistent_workers=True, **OPTIONS) as loader:
+        list(loader)
+        pids = [*loader.health.worker_pids, loader.health.supervisor_pid, os.getpid()]
+        *workers, supervisor, trainer = (int(Path(f"/proc/{pid}/oom_score_adj").read_text()) for pid in pids)
+    assert workers == [trainer if is_killed_as_a_group else 1000] * 2 and supervisor == trainer
+
+
+def test_health_gives_the_workers_memory_without_the_slow_count(program):
+    source = """
+        from support import *
+
+        def fill(_):
+            globals()["table"] = np.ones(100 << 20, np.uint8)
+
+        if __name__ == "__main__":
+            opened = []
+            sys.addaudithook(lambda event, arguments: event == "open" and opened.append(str(arguments[0])))
+            with robust(Samples(), num_workers=2, worker_init_fn=fill, persistent_workers=True) as loader:
+                list(loader)
+                wait_until(lambda: 200 << 20 <= loader.health.as_dict()["worker_memory_bytes"] < 260 << 20)
+            assert opened and not [path for path in opened if "smaps" in path]
+    """
+    program(source).succeed()
+
+
+@pytest.mark.parametrize("file", ["memory.max", "memory.high"])
+def test_auto_warns_early_and_recycles_at_the_brink(file, container):
+    container.write({"sys/fs/cgroup/memory.max": "max", f"sys/fs/cgroup/{file}": GIB})
     container.others, events = 400 * MIB, []
     loader = robust(Samples(160, always=container.leak), on_event=events.append, **container.options)
     assert_same(list(loader), clean_run(Samples(160), batch_size=4, num_workers=1))
@@ -208,6 +230,8 @@ def test_auto_stops_a_sample_that_is_running_away(container):
 
 
 def test_an_oom_kill_is_explained_and_two_convict(container, caplog):
+    container.write({"sys/fs/cgroup/memory.high": 900 * MIB})  # tighter, but not what kills
+
     def grow_and_be_killed():
         leak(100 * MIB)
         time.sleep(0.6)  # two of the supervisor's looks

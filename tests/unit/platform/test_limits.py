@@ -88,6 +88,20 @@ def test_oom_kills(files, kills, tmp_path):
     assert Limits(lay_out(tmp_path, files)).oom_kills() == kills
 
 
+@pytest.mark.parametrize(("most", "killing"), [("max", 64), (16 * GIB, 16)])
+def test_memory_high_is_a_limit_that_does_not_kill(most, killing, tmp_path):
+    files = {**IN_V2, **v2("job/step", most, 3 * GIB, GIB), "sys/fs/cgroup/job/step/memory.high": 8 * GIB}
+    limits = Limits(lay_out(tmp_path, files))
+    assert limits.tightest() == ("the memory.high of cgroup /sys/fs/cgroup/job/step", 8 * GIB, 6 * GIB, False)
+    assert limits.tightest(that_kills=True).total == killing * GIB
+
+
+@pytest.mark.parametrize(("own", "parents", "expected"), [(0, 0, False), (1, 0, True), (0, 1, True)])
+def test_a_group_that_is_killed_as_one(own, parents, expected, tmp_path):
+    files = {"sys/fs/cgroup/job/step/memory.oom.group": own, "sys/fs/cgroup/job/memory.oom.group": parents}
+    assert Limits(lay_out(tmp_path, {**IN_V2, **files})).kills_as_a_group() == expected
+
+
 def test_no_files_at_all(tmp_path):
     assert Limits(tmp_path).tightest() is None
 
