@@ -39,6 +39,8 @@ def make_runner(
     )
     in_order = getattr(loader, "in_order", True)
     pool = Pool(source, platform, loader_state, reporter, pinner, depth * spec.first_workers, in_order)
+    if pinner is not None:
+        pinner.start()
     if spec.tuned_from is not None and platform.keeps_positions:
         pool.window, pool.scheduler = 1, TunedScheduler(pool.slots, spec, depth, loader_state, reporter)
     elif looks_ahead and platform.keeps_positions:

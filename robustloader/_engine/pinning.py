@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import errno
+import queue
 import threading
 import time
 from concurrent import futures
-from typing import Any
+from typing import Any, Callable
 
 from .._core.backoff import Backoff
 from .._core.pickled_error import add_note
@@ -29,15 +30,16 @@ class Pinner:
         self._device = device
         self._limit = recovery_timeout
         self._closed = threading.Event()
-        self._thread: futures.ThreadPoolExecutor | None = None
+        self._queue: queue.SimpleQueue[tuple[futures.Future[Any], Any] | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
 
     def pin(self, batch: Any) -> Any:
         backoff = Backoff(self._limit)
         while True:
             try:
                 return torch_internals.pin(batch, self._device)
-            except (OSError, MemoryError) as error:
-                if isinstance(error, OSError) and error.errno not in (errno.ENOMEM, errno.EAGAIN):
+            except Exception as error:
+                if not _is_out_of_memory(error):
                     raise
                 wait = backoff.next_wait(time.monotonic())
                 if wait is None or self._closed.wait(wait):
@@ -48,17 +50,41 @@ class Pinner:
                     )
                     raise
 
-    def pin_later(self, batch: Any) -> Pinning:
-        if self._thread is None:  # not before the supervisor is forked
-            setup = torch_internals.pin_thread_setup(self._device)
-            self._thread = futures.ThreadPoolExecutor(1, "robustloader-pin", initializer=setup)
-        return Pinning(self._thread.submit(self._pin_unless_closed, batch))
+    def start(self) -> None:
+        """Start the thread, on the caller's current device. That initialises CUDA, so fork the supervisor first."""
+        setup = torch_internals.pin_thread_setup(self._device)
+        # Not a ThreadPoolExecutor, which refuses work once the main thread has ended.
+        thread = threading.Thread(target=self._work, args=(setup,), name="robustloader-pin", daemon=True)
+        thread.start()
+        self._thread = thread
 
-    def _pin_unless_closed(self, batch: Any) -> Any:
-        return None if self._closed.is_set() else self.pin(batch)
+    def pin_later(self, batch: Any) -> Pinning:
+        future: futures.Future[Any] = futures.Future()
+        self._queue.put((future, batch))
+        return Pinning(future)
+
+    def _work(self, setup: Callable[[], None]) -> None:
+        is_set_up = False
+        for future, batch in iter(self._queue.get, None):
+            try:
+                if not is_set_up:
+                    setup()
+                    is_set_up = True
+                future.set_result(None if self._closed.is_set() else self.pin(batch))
+            except BaseException as error:
+                future.set_exception(error)
+            del future, batch  # or the batch's memory would be held until the next one comes
 
     def close(self) -> None:
         self._closed.set()
-        if self._thread is not None:
-            # The garbage collector may close an iterator on any thread, including the pinning thread.
-            self._thread.shutdown(wait=not threading.current_thread().name.startswith("robustloader-pin"))
+        self._queue.put(None)
+        # The garbage collector may close an iterator on any thread, including the pinning thread.
+        if self._thread is not None and self._thread is not threading.current_thread():
+            self._thread.join()
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOMEM, errno.EAGAIN)
+    # CUDA's refusal is a RuntimeError, or in newer versions of torch a subclass that all its errors share.
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "out of memory" in str(error))

@@ -375,6 +375,9 @@ def test_a_lasting_refusal_names_the_limit(allowed, number, error, text, monkeyp
         next(batches)
 
 
+OUT_OF_PINNED = RuntimeError("CUDA error: out of memory")
+
+
 class Pinnable:
     """torch pins whatever has this method, so the path can run with no GPU."""
 
@@ -398,7 +401,7 @@ def pinning(monkeypatch):
 
 
 def test_pinning_is_off_the_trainers_thread_and_outlasts_refusals(pinning, workers, monkeypatch):
-    monkeypatch.setattr(Pinnable, "faults", iter([None, OSError(errno.ENOMEM, "no"), MemoryError()]))
+    monkeypatch.setattr(Pinnable, "faults", iter([None, OSError(errno.ENOMEM, "no"), MemoryError(), OUT_OF_PINNED]))
     batches = list(robust(Samples(6, {3: fail}), num_workers=workers, **pinning))
     assert batches == [(keys, workers == 0) for keys in ([0, 1], [2, 2], [4, 5])]
 
@@ -411,3 +414,25 @@ def test_pinning_that_fails_blames_no_sample(error, pinning, workers, monkeypatc
         list(loader)
     assert ("ulimit -l" in "".join(getattr(caught.value, "__notes__", ""))) == isinstance(error, OSError)
     assert not loader.health.quarantine
+
+
+def test_pinning_goes_on_after_the_main_thread_has_ended(program):
+    source = """
+        import threading
+        from support import *
+
+        class Pinnable(list):
+            def pin_memory(self):
+                return threading.current_thread().name
+
+        def train(batches):
+            threading.main_thread().join()
+            print(*batches)
+
+        if __name__ == "__main__":
+            base = torch.utils.data.dataloader._BaseDataLoaderIter
+            base._pin_memory = property(lambda _: True, lambda *_: None)
+            batches = iter(robust(range(3), num_workers=1, collate_fn=Pinnable))
+            threading.Thread(target=train, args=[batches]).start()
+    """
+    assert program(source, fresh=True).succeed().split() == ["robustloader-pin"] * 3
