@@ -30,6 +30,7 @@ UntypedStorage: Any = getattr(torch, "UntypedStorage", None) or vars(torch)["_Un
 STORAGE_CLASSES = (TypedStorage, *torch._storage_classes)
 
 _CALLS_GETITEMS = "__getitems__" in _private.fetch._MapDatasetFetcher.fetch.__code__.co_names
+_NO_SUCH_VALUE = "no key has this value"
 _HAS_UNTYPED = hasattr(torch.Tensor, "untyped_storage")
 _STORAGES_KEEP_ATTRIBUTES = torch.__version__ >= "2.2"  # and torch 2.0 never frees them
 _QUIET = {"_internal": True} if "_internal" in inspect.signature(TypedStorage.__init__).parameters else {}
@@ -70,6 +71,15 @@ def job_store(purpose: str, own_connection: bool = False) -> Any:
         with contextlib.suppress(AttributeError, RuntimeError):
             store = store.clone()
     return distributed.PrefixStore(f"robustloader/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{purpose}", store)
+
+
+def peek(store: Any, key: str) -> bytes:
+    """The key's value, or nothing if it isn't set.
+
+    `get` would wait for it. `add`, or a `compare_set` that matches, makes a `file://` store longer with each call.
+    """
+    value: bytes = store.compare_set(key, _NO_SUCH_VALUE, _NO_SUCH_VALUE)
+    return b"" if value == _NO_SUCH_VALUE.encode() else value
 
 
 profiler_is_on: Callable[[], bool] = torch._C._autograd._profiler_enabled

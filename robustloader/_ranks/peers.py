@@ -9,12 +9,13 @@ from typing import Any, Callable
 import torch.distributed as dist
 
 from .._core.batch_rules import BatchRules, Ruling
-from .._core.errors import RankFailed
+from .._core.errors import LoaderError, RankFailed
 from .._core.hangs import FIRST_REPORT
+from .._core.pickled_error import add_note
 from .._core.text import duration, show_error
 from .._observe.reporter import Reporter
 from .failure_watcher import failure_watcher
-from .lockstep import Ballot, Vote, vote_group_of
+from .lockstep import INTERFACE_ADVICE, Ballot, Vote, vote_group_of
 
 
 def peers_for(lockstep: Any, rules: BatchRules, reporter: Reporter) -> InStep | Apart | None:
@@ -73,11 +74,16 @@ class InStep:
 
         def meanwhile() -> None:
             nonlocal next_report
+            advice = f" {INTERFACE_ADVICE}" if self._vote_group.is_connecting else ""
             if vote is not Vote.FAILURE:  # a failure must reach the other ranks, even if it is a timeout
-                check_time()
+                try:
+                    check_time()
+                except LoaderError as cut_short:
+                    add_note(cut_short, f"This rank was waiting for the other ranks' votes (lockstep).{advice}")
+                    raise
             if (waited := time.monotonic() - began) > next_report:
                 next_report *= 2
-                self._reporter.report("stall", f"lockstep: waiting {duration(waited)} for the other ranks.")
+                self._reporter.report("stall", f"lockstep: waiting {duration(waited)} for the other ranks.{advice}")
 
         ballot = Ballot(self._name, self._step, vote, "" if error is None else _cause_of(error))
         try:

@@ -24,7 +24,7 @@ class SharedNotices:
         self._store: Any = torch_internals.job_store("notices", own_connection=True)
 
     def read(self) -> list[Post]:
-        return _parse(self._store.compare_set(_KEY, "", ""))  # unlike get, it doesn't wait for the key
+        return _parse(torch_internals.peek(self._store, _KEY))
 
     def post(self, post: Post) -> None:
         seen = b""

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import socket
 import textwrap
 
@@ -160,6 +161,49 @@ def test_lockstep(program):
         assert job.finish() == 0, job.err
         assert job.err.count("Pass lockstep=True") == 1
         assert ("another rank has gone" in job.out) == (rank != 2)
+
+
+@pytest.mark.parametrize("ended_by", ["timeout", "Ctrl-C"])
+def test_lockstep_that_cannot_connect(ended_by, program):
+    source = """
+        from robustloader._ranks import peers
+
+        peers.FIRST_REPORT = 1.0
+        dist.init_process_group("gloo")
+        if dist.get_rank() == 1:
+            os.environ["GLOO_SOCKET_IFNAME"] = "missing0"
+        dist.barrier()
+        try:
+            list(DataLoader(Samples(), num_workers=1, lockstep=True, timeout=10 if sys.argv[1] == "timeout" else 0))
+        except BaseException as error:
+            print(repr(error), *getattr(error, "__notes__", ()), "ended")
+        dist.barrier()
+        os._exit(0)
+    """
+    waiting, failing = by_hand(program, source_of(as_main(source)), 2, ended_by)
+    failing.wait_for("ended")
+    assert "RankFailed" in failing.out and "missing0" in failing.out and "GLOO_SOCKET_IFNAME" in failing.out
+    if ended_by == "Ctrl-C":
+        wait_until(lambda: "GLOO_SOCKET_IFNAME" in waiting.err, 60)
+        os.kill(waiting.pid, signal.SIGINT)
+    assert waiting.finish() == failing.finish() == 0
+    words = ("timed out", "GLOO_SOCKET_IFNAME") if ended_by == "timeout" else ("KeyboardInterrupt",)
+    assert all(word in waiting.out for word in words), waiting.out
+
+
+def test_looking_for_notices_does_not_make_a_file_store_longer(program):
+    source = """
+        from robustloader._ranks.shared_notices import Post, SharedNotices
+
+        dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=0, world_size=1)
+        notices = SharedNotices()
+        for posts in ([], [Post(0, "why", False)]):
+            list(map(notices.post, posts))
+            before = os.path.getsize("store")
+            assert notices.read() == notices.read() == posts and os.path.getsize("store") == before
+    """
+    job = program(source_of(as_main(source)))
+    assert job.finish() == 0, job.err
 
 
 def names_the_cause(text, rank):
