@@ -40,7 +40,11 @@ def make_runner(
     in_order = getattr(loader, "in_order", True)
     pool = Pool(source, platform, loader_state, reporter, pinner, depth * spec.first_workers, in_order)
     if pinner is not None:
-        pinner.start()
+        try:
+            pinner.start()
+        except BaseException:
+            pool.close()
+            raise
     if spec.tuned_from is not None and platform.keeps_positions:
         pool.window, pool.scheduler = 1, TunedScheduler(pool.slots, spec, depth, loader_state, reporter)
     elif looks_ahead and platform.keeps_positions:

@@ -86,5 +86,5 @@ class Pinner:
 def _is_out_of_memory(error: Exception) -> bool:
     if isinstance(error, OSError):
         return error.errno in (errno.ENOMEM, errno.EAGAIN)
-    # CUDA's refusal is a RuntimeError, or in newer versions of torch a subclass that all its errors share.
-    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "out of memory" in str(error))
+    # CUDA's refusal has no class of its own. A full GPU, which waiting would not cure, is worded differently.
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "error: out of memory" in str(error))

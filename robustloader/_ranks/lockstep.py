@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import datetime
-import threading
 import time
 import weakref
-from concurrent import futures
 from enum import IntEnum
 from typing import Any, Callable, NamedTuple
 
@@ -14,17 +12,13 @@ import torch
 import torch.distributed as dist
 
 from .._core.errors import RankFailed
-from .._core.text import show_error
 from .._platform import torch_internals
+from .connection import Connection
 
 _LONGEST_CAUSE = 2000
 _STEP_MASK = (1 << 30) - 1
 _VOTE_TIMEOUT = datetime.timedelta(days=1)  # a rank may be evaluating or saving; a dead one is noticed at once
 _SLICE = datetime.timedelta(seconds=0.25)  # a wait inside gloo can't be interrupted by Ctrl-C
-INTERFACE_ADVICE = (
-    "lockstep uses gloo, which picks its network interface by the host's name. If the ranks can't reach each other "
-    "there, set GLOO_SOCKET_IFNAME to an interface on which they can."
-)
 _vote_groups: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], VoteGroup]] = weakref.WeakKeyDictionary()
 
 
@@ -67,14 +61,14 @@ class VoteGroup:
     def __init__(self, ranks: tuple[int, ...]) -> None:
         self._ranks = ranks
         self._has_arrived = False
-        self._connecting: futures.Future[Any] | None = None
+        self._connection: Connection | None = None
         self._group: Any = None
         self._open: tuple[Ballot, torch.Tensor, Any] | None = None
 
     @property
     def is_connecting(self) -> bool:
         """Every rank has asked for a batch, but gloo has not yet linked them."""
-        return self._connecting is not None and self._group is None
+        return self._connection is not None and self._group is None
 
     def agree(self, ballot: Ballot, meanwhile: Callable[[], None]) -> Vote:
         """Raises RankFailed for another rank's failure."""
@@ -96,21 +90,21 @@ class VoteGroup:
 
     def _meet(self, meanwhile: Callable[[], None]) -> None:
         """Create the group. Unlike `new_group`, this needs no call from ranks outside it, and can be interrupted."""
+        store = torch_internals.job_store(f"lockstep/{hash(self._ranks)}")
         pause = 0.005
-        while self._connecting is None:
-            if self._have_all_arrived():
-                self._connecting = _connect(self._ranks)
+        while self._connection is None:
+            if self._have_all_arrived(store):
+                self._connection = Connection(store, self._ranks, _VOTE_TIMEOUT)
             else:
                 meanwhile()
                 time.sleep(pause := min(2 * pause, 1.0))
-        while not futures.wait([self._connecting], _SLICE.total_seconds()).done:
+        while not self._connection.is_done(_SLICE.total_seconds()):
             meanwhile()
-        if (error := self._connecting.exception()) is not None:
-            raise RankFailed(f"this rank could not connect to the others: {show_error(error)}. {INTERFACE_ADVICE}")
-        self._group = self._connecting.result()
+        if self._connection.failure:
+            raise RankFailed(self._connection.failure)
+        self._group = self._connection.group
 
-    def _have_all_arrived(self) -> bool:
-        store = _store_for(self._ranks)
+    def _have_all_arrived(self, store: Any) -> bool:
         try:
             if not self._has_arrived:
                 store.add("arrived", 1)
@@ -146,26 +140,6 @@ class VoteGroup:
 
 class _Gone(Exception):
     pass
-
-
-def _connect(ranks: tuple[int, ...]) -> futures.Future[Any]:
-    """Create a gloo group on another thread, since its constructor answers neither Ctrl-C nor a timeout."""
-    future: futures.Future[Any] = futures.Future()
-    place = ranks.index(dist.get_rank())
-
-    def connect() -> None:
-        try:
-            store = _store_for(ranks, own_connection=True)
-            future.set_result(dist.ProcessGroupGloo(store, place, len(ranks), _VOTE_TIMEOUT))
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=connect, name="robustloader-lockstep", daemon=True).start()
-    return future
-
-
-def _store_for(ranks: tuple[int, ...], own_connection: bool = False) -> Any:
-    return torch_internals.job_store(f"lockstep/{hash(ranks)}", own_connection)
 
 
 def _await(work: Any, meanwhile: Callable[[], None]) -> None:

@@ -14,8 +14,9 @@ from .._core.hangs import FIRST_REPORT
 from .._core.pickled_error import add_note
 from .._core.text import duration, show_error
 from .._observe.reporter import Reporter
+from .connection import INTERFACE_ADVICE
 from .failure_watcher import failure_watcher
-from .lockstep import INTERFACE_ADVICE, Ballot, Vote, vote_group_of
+from .lockstep import Ballot, Vote, vote_group_of
 
 
 def peers_for(lockstep: Any, rules: BatchRules, reporter: Reporter) -> InStep | Apart | None:

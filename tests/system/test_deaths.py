@@ -406,7 +406,9 @@ def test_pinning_is_off_the_trainers_thread_and_outlasts_refusals(pinning, worke
     assert batches == [(keys, workers == 0) for keys in ([0, 1], [2, 2], [4, 5])]
 
 
-@pytest.mark.parametrize("error", [OSError(errno.ENOMEM, "no memory"), RuntimeError("no driver")])
+@pytest.mark.parametrize(
+    "error", [OSError(errno.ENOMEM, "no memory"), RuntimeError("no driver"), RuntimeError("CUDA out of memory.")]
+)
 def test_pinning_that_fails_blames_no_sample(error, pinning, workers, monkeypatch):
     monkeypatch.setattr(Pinnable, "faults", (type(error)(*error.args) for _ in itertools.count()))
     loader = robust(Samples(2), num_workers=workers, recovery_timeout=0.2, **pinning)

@@ -163,30 +163,53 @@ def test_lockstep(program):
         assert ("another rank has gone" in job.out) == (rank != 2)
 
 
+def test_when_a_rank_cannot_connect_for_lockstep_all_name_the_cause(program):
+    source = """
+        dist.init_process_group("gloo")
+        if dist.get_rank() == 1:
+            os.environ["GLOO_SOCKET_IFNAME"] = "missing0"
+        try:
+            list(DataLoader(Samples(), lockstep=True))
+        except RankFailed as error:
+            print(error)
+        dist.barrier()
+        dist.destroy_process_group()
+    """
+    for job in by_hand(program, source_of(as_main(source)), 2):
+        assert job.finish() == 0, job.err
+        assert all(words in job.out for words in ("rank 1 could not connect", "missing0", "GLOO_SOCKET_IFNAME"))
+
+
 @pytest.mark.parametrize("ended_by", ["timeout", "Ctrl-C"])
-def test_lockstep_that_cannot_connect(ended_by, program):
+def test_connecting_for_lockstep_can_be_interrupted(ended_by, program):
+    """Rank 1 asks for a batch first and gives up, so rank 0 tries to connect to a rank that never answers."""
     source = """
         from robustloader._ranks import peers
 
         peers.FIRST_REPORT = 1.0
         dist.init_process_group("gloo")
-        if dist.get_rank() == 1:
-            os.environ["GLOO_SOCKET_IFNAME"] = "missing0"
+        rank = dist.get_rank()
+        timeout = 3 if rank == 1 or sys.argv[1] == "timeout" else 0
+        for turn in (1, 0):
+            if turn == rank:
+                try:
+                    with DataLoader(Samples(), num_workers=1, lockstep=True, timeout=timeout) as loader:
+                        batches = iter(loader)
+                        wait_until(lambda: batches._runner.wait(batches._tasks, 0.1), 60)
+                        next(batches)
+                except BaseException as error:
+                    print(repr(error), *getattr(error, "__notes__", ()))
+            dist.barrier()
+        dist.new_group([0, 1])  # needs the store
         dist.barrier()
-        try:
-            list(DataLoader(Samples(), num_workers=1, lockstep=True, timeout=10 if sys.argv[1] == "timeout" else 0))
-        except BaseException as error:
-            print(repr(error), *getattr(error, "__notes__", ()), "ended")
-        dist.barrier()
-        os._exit(0)
+        dist.destroy_process_group()
     """
-    waiting, failing = by_hand(program, source_of(as_main(source)), 2, ended_by)
-    failing.wait_for("ended")
-    assert "RankFailed" in failing.out and "missing0" in failing.out and "GLOO_SOCKET_IFNAME" in failing.out
+    waiting, absent = by_hand(program, source_of(as_main(source)), 2, ended_by)
     if ended_by == "Ctrl-C":
         wait_until(lambda: "GLOO_SOCKET_IFNAME" in waiting.err, 60)
         os.kill(waiting.pid, signal.SIGINT)
-    assert waiting.finish() == failing.finish() == 0
+    assert waiting.finish() == absent.finish() == 0, waiting.err
+    assert "timed out" in absent.out and "waiting for the other ranks" in absent.out
     words = ("timed out", "GLOO_SOCKET_IFNAME") if ended_by == "timeout" else ("KeyboardInterrupt",)
     assert all(word in waiting.out for word in words), waiting.out
 
