@@ -129,6 +129,11 @@ def test_a_generator_function(folder):
     assert result["lines"][0]["code"] == "time.sleep(0.002)" and "autotune" not in str(result["settings"])
 
 
+def test_a_slow_clock_brings_no_advice_about_flags_that_profile_lacks(folder, monkeypatch):
+    monkeypatch.setattr("pyinstrument.stack_sampler.timing_overhead", lambda: {"walltime": 5e-6})
+    assert_usage_error(profile(folder, "empty"), "gives no batch")
+
+
 def test_wrong_targets(folder):
     assert_usage_error(profile(folder, "Missing"), "has no 'Missing'")
     assert_usage_error(profile(folder, "empty"), "gives no batch")

@@ -42,7 +42,9 @@ def start(users_init: Callable[[int], None] | None, worker: int) -> None:
             _times[line][0] += seconds
             _times[line][1] += min(cpu - before, seconds)
 
-    get_stack_sampler().subscribe(note, desired_interval=_INTERVAL, use_async_context=False)
+    sampler = get_stack_sampler()
+    sampler.has_warned_about_timing_overhead = True  # its warning advises flags that `profile` doesn't have
+    sampler.subscribe(note, desired_interval=_INTERVAL, use_async_context=False)
 
 
 def collate_and_report(users_collate: Callable[[Any], Any], samples: Any) -> tuple[int, list[tuple[Any, ...]]]:
