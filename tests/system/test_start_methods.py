@@ -1,5 +1,6 @@
 """spawn, forkserver, multiprocess, and running with no supervisor."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
@@ -8,6 +9,7 @@ import sys
 import threading
 
 import multiprocess
+import psutil
 import pytest
 import torch
 from support import (
@@ -176,7 +178,12 @@ def test_the_file_system_sharing_strategy(program):
                             multiprocessing_context="spawn")
             print(keys_of(loader) == keys_of(loader) == [[key] for key in range(6)])
     """
+    before = set(psutil.Process().children(recursive=True))
     assert program(source).succeed() == "True\n"
+    for child in set(psutil.Process().children(recursive=True)) - before:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if child.name().startswith("torch_shm"):
+                wait_until(lambda pid=child.pid: is_gone(pid))  # torch's manager outlives its last client by 2 s
 
 
 def test_a_script_with_no_main_guard(program):
