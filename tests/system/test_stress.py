@@ -13,7 +13,7 @@ from commands import Forked, assert_usage_error, command, start
 from support import is_gone, wait_until
 
 from robustloader import DataLoader
-from robustloader._tools.stress import harness, rounds, workload
+from robustloader._tools.stress import harness, rounds, trial, workload
 from robustloader._tools.stress.schedule import ROUNDS_IN_A_CYCLE, Kind, round_of_one
 
 DATA = """
@@ -201,6 +201,28 @@ def test_how_torch_fares(kind, fate):
     assert rounds.fate_of_torch(0, kind, dataclasses.replace(workload.builtin(), stuck_after=stuck_after)).startswith(
         fate
     )
+
+
+def test_compare_names_torchs_first_error_when_the_workers_death_is_seen_later(monkeypatch):
+    class LosesItsSocket(torch.utils.data.DataLoader):
+        def __iter__(self):
+            if not clean_epochs:
+                clean_epochs.append(self)
+                return super().__iter__()
+            iterators.append(super().__iter__())
+            raise ConnectionResetError
+
+    def send_result(self):
+        worker = iterators[0]._workers[0].pid
+        os.kill(worker, signal.SIGKILL)
+        os.waitid(os.P_PID, worker, os.WEXITED | os.WNOWAIT)
+        send(self)
+
+    clean_epochs, iterators, send = [], [], trial.Trial._send_result
+    monkeypatch.setattr(trial.Trial, "_send_result", send_result)
+    for module in (rounds, trial):
+        monkeypatch.setattr(module, "TorchLoader", LosesItsSocket)
+    assert rounds.fate_of_torch(0, Kind.ERROR, workload.builtin()).startswith("raised ConnectionResetError after 0")
 
 
 def test_compare_has_a_line_for_every_fault(monkeypatch):

@@ -13,7 +13,7 @@ import signal
 import time
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Iterator, NamedTuple
 
 import psutil
 import torch
@@ -174,24 +174,35 @@ class Trial:
         held: deque[tuple[int, Any]] = deque()
         asked_at = time.monotonic()
         try:
-            for index, batch in enumerate(loader):
-                waited = time.monotonic() - asked_at
-                self._parent_link.beat()
-                substituted = health.substituted(index) if health else []
-                seen.delivered.append(Batch(batch[0].tolist(), digest(batch), waited, substituted, batch[3].tolist()))
-                held.append((index, batch))
-                self._check_unchanged(held, _HELD)
-                if index >= len(seen.clean) + _SURPLUS:
-                    break
-                if self._plan.ranks > 1:
-                    dist.all_reduce(torch.ones(1))
-                self._strike_from_outside(index, health)
-                asked_at = time.monotonic()
+            with self._errors_end_with_the_epoch():
+                for index, batch in enumerate(loader):
+                    waited = time.monotonic() - asked_at
+                    self._parent_link.beat()
+                    substituted = health.substituted(index) if health else []
+                    numbers, checksums = batch[0].tolist(), batch[3].tolist()
+                    seen.delivered.append(Batch(numbers, digest(batch), waited, substituted, checksums))
+                    held.append((index, batch))
+                    self._check_unchanged(held, _HELD)
+                    if index >= len(seen.clean) + _SURPLUS:
+                        break
+                    if self._plan.ranks > 1:
+                        dist.all_reduce(torch.ones(1))
+                    self._strike_from_outside(index, health)
+                    asked_at = time.monotonic()
         except Exception as error:
             seen.error = f"{show_error(error)} {' '.join(vars(error).get('__notes__', []))}".strip()
             seen.waited_for_error = time.monotonic() - asked_at
         self._check_unchanged(held, 0)
         seen.quarantine = {record.key: record.reason for record in health.quarantine} if health else {}
+
+    @contextlib.contextmanager
+    def _errors_end_with_the_epoch(self) -> Iterator[None]:
+        """torch raises a worker's death from a signal handler, which may run after the epoch has already failed."""
+        try:
+            yield
+        finally:
+            if self._loader_class is TorchLoader:
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
     def _check_unchanged(self, held: deque[tuple[int, Any]], to_keep: int) -> None:
         while len(held) > to_keep:
