@@ -24,7 +24,9 @@ ONCE_FAILED = [
     (1, 3, 2, {1: "error", 2: "hang"}, {6: "outage"}, [22, 235, 244, 64, 66, 80, 72, 226]),
     (1, 6, 1, {5: "crash"}, TWO_OUTAGES, [181, 83, 29, 46, 19, 66, 87, 72]),
     (1, 3, 1, {0: "none", 1: "error"}, {6: "kill"}, [46, 140, 54, 196, 64, 112, 128, 248]),
+    (3, 4, 1, {1: "hang"}, {8: "kill", 9: "hang", 14: "crash", 17: "crash"}, [70, 0, 91, 158, 166, 39, 165, 207]),
 ]
+TWO_FAILED_REPLAYS = (3, 6, 2, {}, {17: "supervisor", 18: "error", 25: "error"}, [119, 219, 171, 51, 36, 224, 180, 7])
 
 
 class Scheduled:
@@ -213,4 +215,5 @@ class Schedules:
 
     @pytest.mark.parametrize("kind", ["keyed", "stream", "guarded"])
     def test_passing_faults_leave_the_items_and_random_numbers_of_a_clean_run(self, monkeypatch, kind, workers):
-        run_schedules(monkeypatch, round(400 * self.share), functools.partial(check_passing_faults, kind, workers))
+        check = functools.partial(check_passing_faults, kind, workers)
+        run_schedules(monkeypatch, round(400 * self.share), check, [TWO_FAILED_REPLAYS])

@@ -66,6 +66,7 @@ class Evidence:
             self.redraws, self.furthest = {}, -1
         self.check_first = self.after_outage = True
         doubted, self.unconfirmed = self.unconfirmed, set()
+        self.furthest = min([self.furthest, *doubted])  # the doubted samples were passed over, and never loaded
         return doubted
 
 

@@ -32,6 +32,7 @@ from .trials import Trials
 from .waiting import Waiting, may_be_storage, missing_folder
 
 _RESUMED = "the loader was resumed from a saved state"
+_MOST_FAILED_REPLAYS = 4
 RESUMED = Failure("error", _RESUMED, "", "resumed", PickledError(LoaderError(_RESUMED)))
 
 
@@ -183,20 +184,22 @@ class Resumption(Progress):
         """Returns FAILED only for a random sampler, whose items may come and go."""
         if (ending := self.rewinder.try_once(spill)) is not Ending.FAILED:
             return ending
-        failure = self.rewinder.last.failure
+        failure, failed_at = self.rewinder.last.failure, [self.rewinder.last.reached]
         assert failure is not None
         while True:
             probe, is_random = self.redraws.probe(spill)
             if probe.yielded or self._cursor.has_yielded:
                 break
             self.waiting.for_first_item(failure)
-        if (ending := self.rewinder.try_once(spill)) is not Ending.FAILED or is_random:
-            return ending
-        failure = self.rewinder.last.failure
-        assert failure is not None
-        if not may_be_storage(failure):
-            raise broken(f"{cause.summary}, and an item that had loaded fails in the replay.", failure)
-        return self.rewinder.past_errors(spill)
+        while (ending := self.rewinder.try_once(spill)) is Ending.FAILED and not is_random:
+            failure, position = self.rewinder.last.failure, self.rewinder.last.reached
+            assert failure is not None
+            if may_be_storage(failure):
+                return self.rewinder.past_errors(spill)
+            failed_at.append(position)  # an item that fails only once may have met a passing fault
+            if failed_at.count(position) > 1 or len(failed_at) >= _MOST_FAILED_REPLAYS:
+                raise broken(f"{cause.summary}, and an item that had loaded fails in the replay.", failure)
+        return ending
 
     def _too_slow(self, cause: Failure) -> Halt:
         limit = duration(self._spec.options.recovery_timeout)
