@@ -19,7 +19,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 REQUIREMENTS = ROOT / "tests" / "requirements.txt"
 TOOLS = """
-    numpy multiprocess tblib psutil pytest pytest-timeout pytest-xdist hypothesis
+    numpy multiprocess tblib psutil pyinstrument pytest pytest-timeout pytest-xdist hypothesis
     scikit-learn pillow tqdm jinja2 matplotlib selenium
 """
 ENV = {**os.environ, "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}

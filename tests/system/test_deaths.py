@@ -423,7 +423,10 @@ def test_pinning_goes_on_after_the_main_thread_has_ended(program):
         import threading
         from support import *
 
-        class Pinnable(list):
+        class Pinnable:  # not a list, whose own method older torch ignores
+            def __init__(self, samples):
+                self.samples = samples
+
             def pin_memory(self):
                 return threading.current_thread().name
 

@@ -5,6 +5,7 @@ import io
 import itertools
 import os
 import pickle
+import sys
 import tarfile
 import time
 import zipfile
@@ -142,7 +143,7 @@ def test_a_kill_in_a_later_epoch_of_persistent_workers(make):
     options = {**OPTIONS, "worker_init_fn": seed_worker, "persistent_workers": True}
     expected = clean_run(make(), 2, **options)
     with robust(make(), **options) as loader:
-        assert_same([*loader, *with_kills(loader, {1, 6})], expected)
+        assert_same(list(loader) + with_kills(loader, {1, 6}), expected)
 
 
 def test_an_unlucky_draw_from_its_own_generator_blames_no_sample():
@@ -225,6 +226,8 @@ MONAI = """
 @pytest.mark.extras
 @pytest.mark.parametrize("library", [ALBUMENTATIONS, MONAI], ids=["albumentations", "monai"])
 def test_transforms_are_exact_after_a_kill_and_reported_only_if_they_repeat(library, program):
+    if library is ALBUMENTATIONS and sys.version_info < (3, 9):
+        pytest.skip("the last albumentations for Python 3.8 holds no generator")
     assert set(program(TRANSFORMS + library).succeed().split()) == {"True", "False"}
 
 

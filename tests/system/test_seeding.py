@@ -103,6 +103,7 @@ def test_nothing_depends_on_the_workers(case):
     assert all(len(set(column.tolist())) == len(rows) for column in rows.T)
 
 
+@pytest.mark.skipif("__reduce__" not in vars(torch.Generator), reason="this torch can't pickle a Generator")
 def test_under_spawn():
     assert_same(train(Holding(), 1, num_workers=2, multiprocessing_context="spawn"), train(Holding(), 1))
 

@@ -300,7 +300,7 @@ class Passes(data.IterableDataset):
 def test_a_counter_of_any_name_is_found_again():
     options = {"batch_size": None, "num_workers": 1, "persistent_workers": True}
     with robust(Passes(), recovery_timeout=2, **options) as loader:
-        assert [*loader, *with_kills(loader, [5]), *loader] == clean_run(Passes(), epochs=3, **options)
+        assert list(loader) + with_kills(loader, [5]) + list(loader) == clean_run(Passes(), epochs=3, **options)
 
 
 class Buffer(data.IterableDataset):
