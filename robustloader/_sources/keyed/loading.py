@@ -161,8 +161,8 @@ class KeyLoader:
         """Load the rest of the draft, with retries. `first_try` is the RNG state and error of a failed next sample."""
         load = load or self.first_loads.load
         failed_keys = set()
-        if draft.samples and draft.samples[-1] is not None:
-            self.known_good_keys.note(keys[len(draft.samples) - 1])
+        if loaded := [key for key, sample in zip(keys, draft.samples) if sample is not None]:
+            self.known_good_keys.note(loaded[-1])
         for position in range(len(draft.samples), len(keys)):
             key, sample = keys[position], None
             if position in draft.bad:
