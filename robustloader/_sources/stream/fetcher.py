@@ -1,4 +1,4 @@
-"""Fetching from an `IterableDataset`, and recording the history from which it can be resumed."""
+"""Fetching batches from an `IterableDataset`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from ..._core.answers import (
 from ..._core.faults import Failure, Phase
 from ..._core.jobs import Job
 from ..._core.rng_state import RngState
-from ..._core.stream_history import ITEMS_TO_CHECK, MOST_RNGS, RAISED, Checkpoint, EpochState, Step, StreamHistory
+from ..._core.stream_history import MOST_RNGS, Checkpoint, EpochState, StreamHistory
 from ..._platform import generators
 from ..._transport.messages import FindPosition
 from ..assembly import Assembler, Packaging
@@ -35,18 +35,16 @@ from .cursor import Cursor, Finished, Slot
 from .epoch_state import read_epoch_state, restore_epoch_state
 from .guard import Guard, current
 from .halt import USE_GUARDED, Halt, broken
+from .recorder import Recorder
 from .resumption import Resumption
 from .trials import Trials
 
-_FINGERPRINT_ALL_BEFORE = 64  # enough to detect a queue; later, each batch's first and last items are enough
-_CHECKPOINT_SHARE = 0.02  # the share of the time that `state_dict` may take
-_NEGLIGIBLE = 0.0002  # seconds
-
 
 class StreamFetcher(Fetcher):
-    _stream: Resumption  # these three are made anew for each epoch
+    _stream: Resumption  # these four are made anew for each epoch
     _bad_runs: BadRuns
     _guard: Guard
+    _recorder: Recorder
 
     def __init__(self, spec: LoaderSpec, heartbeat: Heartbeat, packaging: Packaging) -> None:
         self._spec = spec
@@ -163,7 +161,6 @@ class StreamFetcher(Fetcher):
         self._epoch, self._size = job.epoch, size
         self._is_open, self._at_end = self._origin is not None, history is not None and history.ended
         self._dead: Failure | None = None
-        self._checkpoint_at, self._checkpoint_after = 0.0, 0
         self._stream = Resumption(
             self._spec,
             self._heartbeat,
@@ -186,6 +183,7 @@ class StreamFetcher(Fetcher):
         self._origin = None
         bad_keys = [*job.bad_keys, *self._stream.history.bad_keys.values()]
         self._guard = Guard(self._spec, self._heartbeat, self._none_is_bad, bad_keys, self._known_good_keys)
+        self._recorder = Recorder(self._spec, self._heartbeat, self._cursor, self._stream, self._guard)
 
     def _fill(self, wanted: int, batch_start: Checkpoint) -> None:
         """Pull until `pulled` has `wanted` positions, or the data ends."""
@@ -303,7 +301,7 @@ class StreamFetcher(Fetcher):
             if not stream.pulled or (self._spec.drop_last and len(stream.pulled) < self._size and self._at_end):
                 return self._end_epoch()
             slots = stream.pulled[: self._size]
-            fingerprints = self._fingerprints(slots)  # before a collate_fn can change them
+            fingerprints = self._recorder.fingerprints(slots)  # before a collate_fn can change them
             before = generators.capture() if self._trials.runs_users_code else None
             try:
                 answer = self._batches.assemble(slots, stream)
@@ -315,7 +313,7 @@ class StreamFetcher(Fetcher):
                     self._bad_runs.in_bad_batches = False
                     break
                 if not self._is_to_be_made_again(slots, answer, batch_start, before):
-                    fingerprints = self._fingerprints(slots)
+                    fingerprints = self._recorder.fingerprints(slots)
                     break
             except RaiseError as raised:
                 answer = raised.answer
@@ -371,54 +369,9 @@ class StreamFetcher(Fetcher):
                 stream.note(end_state=self._epoch_state())
         return self._with_progress(EndOfStream(), [], [])
 
-    def _fingerprints(self, slots: list[Slot]) -> list[tuple[int, int]]:
-        first, last = self._stream.history.position, len(slots) - 1
-        options = self._spec.options
-        is_checked = options.checks is not None and self._spec.workers > 1 and first < _FINGERPRINT_ALL_BEFORE
-        if options.stream_recovery in ("restart", "raise") and not self._spec.resumable and not is_checked:
-            return []
-        every = first < _FINGERPRINT_ALL_BEFORE or self._cursor.is_stateful
-        return [
-            (first + at, slot.fingerprint())
-            for at, slot in enumerate(slots)
-            if every or at in (0, last) or slot.failure is not None or slot.digest == RAISED
-        ]
-
     def _with_progress(
         self, answer: Answer, slots: list[Slot], fingerprints: list[tuple[int, int]], stand_ins: Sequence[int] = ()
     ) -> Answer:
-        """Advance the history past these slots, and leave what changed for `take_progress`. Returns `answer`."""
-        stream, guard = self._stream, self._guard
-        del stream.pulled[: len(slots)]
-        position = stream.history.position + len(slots)
-        if len(stream.pulled) != stream.history.ahead:
-            stream.note(ahead=len(stream.pulled))
-        # A dataset counts its epochs either at the start or at the end.
-        if stream.history.position == 0 or isinstance(answer, EndOfStream):
-            stream.note(later_counts=epochs_among(self._cursor.counts()))
-        rngs = stream.take_rngs(position) if stream.new_rngs else {}
-        step = Step(position, fingerprints, self._checkpoint(position), stream.facts, guard.new_bad_keys, rngs)
-        stream.history.advance(step)
-        stream.facts, guard.new_bad_keys = {}, []
-        reports = (guard.reports, guard.new_known_good_keys, stream.restarts, stream.redraws.failed)
-        self._progress = StreamProgress(tuple(step), len(slots), stand_ins, *reports)
-        guard.reports, guard.new_known_good_keys, stream.restarts, stream.redraws.failed = [], [], [], []
+        """Record these slots, and leave what changed for `take_progress`. Returns `answer`."""
+        self._progress = self._recorder.advance(answer, slots, fingerprints, stand_ins, self._at_end)
         return answer
-
-    def _checkpoint(self, position: int) -> Checkpoint | None:
-        stream = self._stream
-        if stream.pulled or self._at_end or position < self._checkpoint_after:
-            return None
-        if self._spec.options.stream_recovery != "auto" and not self._spec.resumable:
-            return None
-        if stream.history.is_random:
-            self._checkpoint_after = position + ITEMS_TO_CHECK
-            return Checkpoint(position, generators.capture())
-        if not self._cursor.is_stateful or (began := time.monotonic()) < self._checkpoint_at:
-            return None
-        self._heartbeat.beat(Phase.BATCH)
-        state = self._cursor.state()
-        cost = time.monotonic() - began
-        self._checkpoint_at = began + cost / _CHECKPOINT_SHARE if cost > _NEGLIGIBLE else 0.0
-        self._checkpoint_after = position + ITEMS_TO_CHECK
-        return None if state is None else Checkpoint(position, generators.capture(), state)
