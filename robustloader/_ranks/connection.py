@@ -6,7 +6,6 @@ import atexit
 import contextlib
 import datetime
 import threading
-from concurrent import futures
 from typing import Any, Sequence
 
 import torch.distributed as dist
@@ -56,13 +55,13 @@ class Connection:
         self.group: Any = None
         self.failure = ""
         self._store, self._polling = store, _PollingStore(store)
-        self._done: futures.Future[None] = futures.Future()
+        self._done = threading.Event()
         arguments = (dist.get_rank(), ranks, timeout)
         atexit.register(self._cancel)
         threading.Thread(target=self._connect, args=arguments, name="robustloader-lockstep", daemon=True).start()
 
     def is_done(self, seconds: float) -> bool:
-        return bool(futures.wait([self._done], seconds).done)
+        return self._done.wait(seconds)
 
     def _connect(self, rank: int, ranks: tuple[int, ...], timeout: datetime.timedelta) -> None:
         try:
@@ -75,7 +74,7 @@ class Connection:
         finally:
             if not self._polling.cancelled.is_set():
                 atexit.unregister(self._cancel)
-            self._done.set_result(None)
+            self._done.set()
 
     def _cancel(self) -> None:
         """A thread that comes back from gloo while Python is shutting down would abort the process."""
