@@ -270,7 +270,7 @@ def test_a_stateful_stream_is_killed_in_a_later_epoch(kind, moment):
 def test_a_stateful_stream_is_killed_after_an_epoch_that_was_left(kind):
     def run(after_leaving):
         with robust(kind(), batch_size=None, num_workers=1, persistent_workers=True, recovery_timeout=2) as loader:
-            batches = [*loader, *itertools.islice(loader, 15)]
+            batches = list(loader) + list(itertools.islice(loader, 15))
             after_leaving(loader)
             return [*batches, *loader, *loader]
 
