@@ -54,7 +54,7 @@ def profile(target: Target, seconds: float, progress: Progress) -> dict[str, Any
 
 
 def _batches_for(loader: DataLoader[Any], seconds: float, progress: Progress) -> Iterator[Any]:
-    """Epoch after epoch, for so long after the first batch, and two at least."""
+    """Epoch after epoch, for so long after the first batch, and until there have been two for each worker."""
     deadline, number = math.inf, 0
     with loader:
         for epoch in itertools.count():
@@ -62,12 +62,18 @@ def _batches_for(loader: DataLoader[Any], seconds: float, progress: Progress) ->
                 deadline = min(deadline, time.monotonic() + seconds)
                 yield batch
                 progress()
-                if number > 1 and time.monotonic() > deadline:
+                if time.monotonic() > deadline and number >= 2 * _workers_of(loader):
                     return
-            if number <= epoch or time.monotonic() > deadline:
+            if number <= epoch:
                 break
     if not number:
         raise NoBatch
+
+
+def _workers_of(loader: DataLoader[Any]) -> int:
+    """Those that have work: an epoch may have fewer batches than there are workers."""
+    timings = loader._protection().loader_state.timings
+    return max(1, min(timings.workers, timings.epoch_length or timings.workers))
 
 
 def _without_warm_up(reports: Iterator[tuple[int, Any]]) -> Iterator[Any]:
@@ -154,8 +160,16 @@ def _settings_to_try(target: Target, computing: float, has_bad_samples: bool) ->
 
 
 def _rate(target: Target, setting: dict[str, Any], seconds: float, progress: Progress) -> float:
-    """Over the second half of the trial, once the workers have started and autotune has settled."""
     persistent = {"persistent_workers": True} if setting["num_workers"] else {}
-    moments = [time.monotonic() for _ in _batches_for(target.loader(**setting, **persistent), seconds, progress)]
-    middle = max(at for at, moment in enumerate(moments) if moment <= (moments[0] + moments[-1]) / 2)
-    return (len(moments) - 1 - middle) / max(moments[-1] - moments[middle], 1e-9)
+    loader = target.loader(**setting, **persistent)
+    return settled_rate([time.monotonic() for _ in _batches_for(loader, seconds, progress)], _workers_of(loader))
+
+
+def settled_rate(arrivals: list[float], workers: int) -> float:
+    """Batches a second in the second half of a trial, once the workers have started and autotune has settled.
+
+    Workers that start together deliver in bursts, so the batches counted are a whole number for each worker.
+    """
+    late = sum(arrival > (arrivals[0] + arrivals[-1]) / 2 for arrival in arrivals)
+    batches = min(max(1, late // workers) * workers, len(arrivals) - 1)
+    return batches / max(arrivals[-1] - arrivals[-1 - batches], 1e-9)
