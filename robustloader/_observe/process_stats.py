@@ -6,8 +6,9 @@ import itertools
 import threading
 from typing import Any
 
+from .._core.faults import Phase
 from .._platform.memory import young_process_bytes
-from .._transport.status_page import FRESH, INHERITED, KEPT, LIMIT, PID, RESTARTS, ROOM, SIZE, StatusPage
+from .._transport.status_page import FRESH, INHERITED, KEPT, LIMIT, PHASE, PID, RESTARTS, ROOM, SIZE, StatusPage
 
 
 class ProcessStats:
@@ -55,6 +56,11 @@ class ProcessStats:
         # Never 0, which os.kill takes for the whole job.
         pids = list(itertools.takewhile(bool, (row[PID] for row in status_page.workers)))
         return pids if len(pids) >= status_page.supervisor[KEPT] else []
+
+    def is_at_work(self, pid: int) -> bool:
+        """Whether this is a worker that has not begun to exit of its own accord."""
+        rows = (row for status_page in self._state[1].values() for row in status_page.workers)
+        return any(row[PID] == pid and row[PHASE] != Phase.LEFT for row in rows)
 
     def worker_memory(self) -> int:
         return sum(self.memory_as_watched()[0])

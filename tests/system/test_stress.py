@@ -10,11 +10,15 @@ import psutil
 import pytest
 import torch
 from commands import Forked, assert_usage_error, command, start
-from support import is_gone, wait_until
+from support import Rows, is_gone, wait_until
 
 from robustloader import DataLoader
+from robustloader._core.faults import Phase
 from robustloader._tools.stress import harness, rounds, trial, workload
-from robustloader._tools.stress.schedule import ROUNDS_IN_A_CYCLE, Kind, round_of_one
+from robustloader._tools.stress.faulty import FaultInjector
+from robustloader._tools.stress.killer import Killer
+from robustloader._tools.stress.schedule import ROUNDS_IN_A_CYCLE, Fault, Kind, round_of_one
+from robustloader._transport.status_page import PHASE
 
 DATA = """
 import os, pickle, random, tempfile, time, torch
@@ -179,6 +183,44 @@ def test_with_seeded_samples_a_good_one_that_changes_after_a_bad_one_is_caught()
     assert not rounds.play(plan, workload.builtin(), DataLoader)[1]
     breaches = rounds.play(plan, workload.builtin(), Shifting)[1]
     assert any(breach.promise == 3 and "the good samples" in breach.text for breach in breaches), breaches
+
+
+def test_kills_stop_short_of_the_loaders_limit_until_the_worker_makes_progress(tmp_path):
+    kills = [Fault(Kind.KILL, 0, 0, 0, 0.0)] * 6
+    injector = FaultInjector(kills, {}, workload.builtin(), str(tmp_path), 64)
+    killer = Killer(injector, True, None)
+
+    def load(key):
+        wait_until(lambda: key < 4 or (tmp_path / "go").exists())
+        return injector.after_loading(key, 0.0) and key
+
+    with DataLoader(Rows(64, load), 4, num_workers=1, checks=None) as loader:
+        batches, health = iter(loader), loader.health
+        next(batches)
+        for place, kill in enumerate(kills):
+            if place == 5:
+                (tmp_path / "go").touch()
+                assert len(list(itertools.islice(batches, 3))) == 3
+            wait_until(lambda: health.worker_pids and not is_gone(health.worker_pids[0]))
+            killer.strike(place, kill, health)
+        assert [bool(pid) for pid, _ in injector.victims] == [True] * 3 + [False] * 2 + [True]
+        assert len(list(batches)) == 12
+
+
+def test_a_worker_that_is_already_exiting_is_not_killed(tmp_path):
+    kill = Fault(Kind.KILL, 0, 0, 0, 0.0)
+    injector = FaultInjector([kill], {}, workload.builtin(), str(tmp_path), 8)
+    with DataLoader(range(8), num_workers=1) as loader:
+        batches = iter(loader)
+        list(itertools.islice(batches, 8))
+        (pid,) = loader.health.worker_pids
+        (status_page,) = loader.health._loader_state.processes._state[1].values()
+        os.kill(pid, signal.SIGSTOP)
+        wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+        status_page.workers[0][PHASE] = Phase.LEFT  # as it writes in the instant before it exits
+        Killer(injector, True, None).strike(0, kill, loader.health)
+        assert not injector.victims[0, 0] and not is_gone(pid)
+        wait_until(lambda: psutil.Process(pid).status() != psutil.STATUS_STOPPED)
 
 
 def test_a_broken_promise_is_exit_status_1(monkeypatch):

@@ -22,7 +22,7 @@ from torch.utils.data import IterableDataset, default_collate, get_worker_info
 from ..._platform import generators
 from ..._sources.stream.guard import guarded
 from .digest import digest
-from .schedule import BATCH_SIZE, REASONS, WORKERS, Fault, Kind
+from .schedule import BATCH_SIZE, MOST_TUNED_WORKERS, REASONS, WORKERS, Fault, Kind
 from .workload import Workload
 
 STORAGE_DOWN = "the harness took the storage down"
@@ -40,7 +40,9 @@ def shared_array(*shape: int) -> np.ndarray:
 class FaultInjector:
     """One rank's faults. A transient fault happens once, in whichever process reaches its sample first."""
 
-    def __init__(self, faults: Sequence[Fault], at_sample: dict[int, int], workload: Workload, scratch: str) -> None:
+    def __init__(
+        self, faults: Sequence[Fault], at_sample: dict[int, int], workload: Workload, scratch: str, samples: int
+    ) -> None:
         self._faults = faults
         self._at_sample = at_sample  # places in `faults`
         self._budget = workload.memory_budget
@@ -48,6 +50,8 @@ class FaultInjector:
         self._flags = shared_array(4)
         self._unlucky_draws = shared_array(len(faults))
         self._leaked: list[np.ndarray] | None = None
+        self._has_loaded = shared_array(samples)
+        self.first_loads = shared_array(MOST_TUNED_WORKERS)  # by worker: the samples that it was the first to load
         self.victims = shared_array(len(faults), 2)  # the pid and its parent's, once a fault has happened
 
     @property
@@ -92,6 +96,9 @@ class FaultInjector:
             raise OSError(errno.ENOENT, STORAGE_DOWN)
         if self._leaked is not None:
             self._leak(self._leaked)
+        if not self._flags[_IS_OFF] and not self._has_loaded[number] and (info := get_worker_info()):
+            self._has_loaded[number] = 1
+            self.first_loads[info.id] += 1
         return kind is not Kind.NONE
 
     def _fail_on_first_draw(self, place: int, drawn: float) -> None:

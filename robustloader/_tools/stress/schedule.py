@@ -6,9 +6,9 @@ import random
 from enum import Enum
 from typing import NamedTuple
 
-BATCH_SIZE, WORKERS = 4, 2
+BATCH_SIZE, WORKERS, MOST_TUNED_WORKERS = 4, 2, 5
 _CALM = 10  # fault-free batches at each end of an epoch: a loader should fail if no sample has loaded yet
-_GAP = 6  # batches between faults: more than are prefetched, so that recoveries don't overlap
+_GAP = 6  # batches between faults: more than torch prefetches, so that most recoveries don't overlap
 _LEAK_GAP = 28
 _FAULTS_IN_A_LONG_ROUND = 70
 
@@ -95,6 +95,10 @@ class Round(NamedTuple):
     @property
     def ranks(self) -> int:
         return 2 if self.layout == RANKS else 1
+
+    @property
+    def samples(self) -> int:
+        return self.batches * BATCH_SIZE * self.ranks
 
     def has(self, *kinds: Kind) -> bool:
         return any(fault.kind in kinds for fault in self.faults)

@@ -15,7 +15,6 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, Iterator, NamedTuple
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
@@ -25,15 +24,16 @@ from ..._core.text import show_error
 from ..._platform import generators
 from .digest import digest
 from .faulty import FaultInjector, Numbered, NumberedStream
-from .schedule import BATCH_SIZE, FROM_OUTSIDE, MAP, RESEEDED, STREAM, WORKERS, Fault, Kind, Round
-from .trainers import TIME_TO_LEAVE, ParentLink, is_alive
+from .killer import Killer
+from .schedule import BATCH_SIZE, FROM_OUTSIDE, MAP, MOST_TUNED_WORKERS, RESEEDED, STREAM, WORKERS, Fault, Kind, Round
+from .trainers import ParentLink
 from .workload import Workload
 
 TorchLoader: Any = torch.utils.data.DataLoader
 _HELD = 12  # batches, to see whether one changes after delivery
 _SURPLUS = 3  # batches to read past the expected end before giving up
 
-_MOST_TUNED_WORKERS, _LATENCY_WHEN_TUNED = 5, 0.003  # samples that wait make autotune add workers
+_LATENCY_WHEN_TUNED = 0.003  # samples that wait make autotune add workers
 
 
 class Batch(NamedTuple):
@@ -85,7 +85,8 @@ class Trial:
             if fault.kind not in FROM_OUTSIDE
             for number in numbers_struck(fault, clean)
         }
-        self._injector = FaultInjector(faults, at_sample, self._workload, parent_link.scratch)
+        self._injector = FaultInjector(faults, at_sample, self._workload, parent_link.scratch, self._plan.samples)
+        self._killer = Killer(self._injector, not self._workload.is_builtin, self._send_result)
         self._seen = seen = Observation(clean, faults)
         if self._plan.ranks > 1:
             store, timeout = f"file://{parent_link.scratch}/store", datetime.timedelta(hours=1)
@@ -113,7 +114,7 @@ class Trial:
     def _samples(self, injector: FaultInjector | None) -> Numbered:
         plan = self._plan
         seed = plan.seed if plan.has(*RESEEDED) and plan.seeding == "worker" else None
-        samples = Numbered(self._workload, plan.batches * BATCH_SIZE * plan.ranks, seed, injector)
+        samples = Numbered(self._workload, plan.samples, seed, injector)
         samples.has_checksums = plan.seeding == "sample"
         samples.latency = _LATENCY_WHEN_TUNED if plan.autotune and injector else 0.0
         return samples
@@ -151,7 +152,7 @@ class Trial:
             "checks": None,  # the harness wraps the dataset and gives it other workers than its own loader does
             "seeding": plan.seeding,
             "autotune": plan.autotune,
-            "max_workers": _MOST_TUNED_WORKERS,
+            "max_workers": MOST_TUNED_WORKERS,
             "lockstep": plan.lockstep,
             "on_event": self._note_event,
         }
@@ -212,21 +213,8 @@ class Trial:
 
     def _strike_from_outside(self, index: int, health: Any) -> None:
         for place, fault in enumerate(self._seen.faults):
-            if fault.batch != index or fault.kind not in FROM_OUTSIDE:
-                continue
-            with self._injector.gate(exclusive=True), contextlib.suppress(psutil.NoSuchProcess):
-                victim, supervisor = _victim_of(fault, health), health and health.supervisor_pid
-                if victim is None:
-                    continue
-                # Record the supervisor's pid, not the parent's: a worker is reparented when its supervisor is killed.
-                self._injector.victims[place] = victim.pid, supervisor or 0
-                if fault.kind is Kind.TRAINER:
-                    self._send_result()
-                doomed = [] if self._workload.is_builtin else [victim, *victim.children()]
-                victim.send_signal(signal.SIGKILL)
-                deadline = time.monotonic() + TIME_TO_LEAVE
-                while any(map(is_alive, doomed)) and time.monotonic() < deadline:  # hold the gate until they have died
-                    time.sleep(0.001)
+            if fault.batch == index and fault.kind in FROM_OUTSIDE:
+                self._killer.strike(place, fault, health)
 
     def _send_result(self) -> None:
         seen = self._seen
@@ -240,18 +228,6 @@ class Trial:
             )
             seen.rebuilt = dict(zip(patched, [digest(batch) for batch in loader]))
         self._parent_link.send_result(seen)
-
-
-def _victim_of(fault: Fault, health: Any) -> psutil.Process | None:
-    """The process to kill: always this process or a living descendant."""
-    if fault.kind is Kind.TRAINER:
-        return psutil.Process()
-    family = {each.pid: each for each in psutil.Process().children(recursive=True)}
-    pids = (
-        list(family) if health is None else health.worker_pids if fault.kind is Kind.KILL else [health.supervisor_pid]
-    )
-    victim = family.get(pids[int(fault.draw * len(pids))]) if pids else None
-    return victim if victim is not None and is_alive(victim) else None
 
 
 def _descriptors() -> set[str]:

@@ -38,6 +38,13 @@ def test_blame():
     assert verdicts(*unproven[:5], can_try_elsewhere=True)[-1] == "TRY_ELSEWHERE"
 
 
+def test_a_death_that_points_at_a_sample_is_not_counted_among_those_without_progress():
+    kills = [death(None)] * 4
+    assert verdicts(*kills, *[death("hang")] * 2)[-2:] == ["REDO", "CONVICT"]
+    assert verdicts(*kills, death("hang"), death(None))[-1] == "NO_PROGRESS"
+    assert verdicts(*kills, death(phase=Phase.BATCH))[-1] == "NO_PROGRESS"
+
+
 @pytest.mark.parametrize(("convicted", "trace", "verdict"), [(2, "a", "REDO"), (3, "a", "CONVICT"), (3, "b", "REDO")])
 def test_one_death_is_enough_at_a_stack_with_three_convictions(convicted, trace, verdict):
     assert verdicts(death(trace=trace), convictions={"a": convicted}) == [verdict]
