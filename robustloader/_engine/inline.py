@@ -13,12 +13,12 @@ from .._observe.loader_state import LoaderState
 from .._observe.reporter import Reporter
 from .._platform import generators
 from .._platform.held_generators import HeldGenerators
-from .._sources.assembly import Packaging
 from .._sources.heartbeat import Heartbeat
 from .._sources.interface import Source
 from .._sources.outages import fetch_unsupervised
 from .._transport.messages import FindPosition
 from .._transport.status_page import private_row
+from .inline_collate import InlinePackaging
 from .scheduler import Scheduler
 
 _T = TypeVar("_T")
@@ -32,7 +32,7 @@ class InlineRunner:
     def __init__(self, source: Source, loader_state: LoaderState, reporter: Reporter) -> None:
         self._heartbeat = Heartbeat(private_row(), False, reporter.report_notice)
         self._held = HeldGenerators(source.spec.roots)
-        self._fetcher = self._with_held_generators(source.make_fetcher, self._heartbeat, Packaging())
+        self._fetcher = self._with_held_generators(source.make_fetcher, self._heartbeat, InlinePackaging())
         self._position = source.make_position(0, loader_state, reporter)  # only a saved state ever moves it
         self._limit = source.spec.options.recovery_timeout
         self._loader_state = loader_state

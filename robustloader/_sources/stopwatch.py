@@ -13,16 +13,45 @@ from .._platform.cpus import placement, queued_seconds
 
 _SLOW = 0.002  # seconds for a batch that gets a report of its own
 _SECONDS_IN_A_REPORT = 0.01  # a report takes system calls, so quicker batches share one
+_MEASURED_IN_A_ROW, _BATCHES_SKIPPED = 64, 6
 _FIRST_PLACEMENT = 0.2  # seconds of work; the next comes after twice as much, and so on
 
 
+class _BatchCpu:
+    """The CPU time of batches that are made in the trainer, between its steps.
+
+    Reading it takes two system calls, so in a long run of quick batches, one in a few stands for the rest.
+    """
+
+    def __init__(self) -> None:
+        self._reading = self._latest = 0.0
+        self._to_skip = 0
+        self._to_measure = _MEASURED_IN_A_ROW
+
+    def start(self) -> None:
+        if not self._to_skip:
+            self._reading = process_time()
+
+    def stop(self, seconds: float) -> float:
+        if self._to_skip and seconds < _SLOW:
+            self._to_skip -= 1
+            return self._latest
+        before, self._reading = self._reading, process_time()
+        # If this batch was to be skipped, the last reading is a few steps old, and gives only an upper bound.
+        self._latest = min(self._reading - before, seconds if self._to_skip else math.inf)
+        self._to_measure = _MEASURED_IN_A_ROW if seconds >= _SLOW else self._to_measure - 1
+        self._to_skip = _BATCHES_SKIPPED if self._to_measure <= 0 else 0
+        return self._latest
+
+
 class Stopwatch:
-    """A worker does nothing but make batches, so its CPU time is read once a report. The trainer's is read for each."""
+    """A worker does nothing but make batches, so its CPU time is read once a report."""
 
     def __init__(self, in_worker: bool) -> None:
         self._in_worker = in_worker
         self.collating = self.packing = 0.0
-        self._seconds = self._began = self._cpu = self._cpu_began = self._worked = 0.0
+        self._seconds = self._began = self._cpu = self._worked = 0.0
+        self._batch_cpu = _BatchCpu()
         self._batches = self._largest = 0
         self._stamps: list[float] = []
         self._slowest = (0.0, -1)
@@ -37,7 +66,7 @@ class Stopwatch:
         if not self._reports or (self._was_slow and not self._in_worker):
             self._usage = self._read_usage()
         if not self._in_worker:
-            self._cpu_began = process_time()
+            self._batch_cpu.start()
         self._began = perf_counter()
 
     def stamps(self) -> list[float]:
@@ -52,7 +81,7 @@ class Stopwatch:
         """The cost of the batches since the last report, if it is time for one."""
         latest = perf_counter() - self._began
         if not self._in_worker:
-            self._cpu += process_time() - self._cpu_began
+            self._cpu += self._batch_cpu.stop(latest)
         self._seconds += latest
         self._batches += 1
         if batch_bytes > self._largest:

@@ -10,16 +10,16 @@ import array
 import ctypes
 import functools
 import pickle
-from typing import Any, Callable, Sequence
+from typing import Any, Callable
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
 
+from .._sources.columns import TORCH_DTYPES, Column, ColumnCollate
 from .._transport import encoding
 from .._transport.arena import SMALLEST_BLOCK
 from .._transport.layout import NAMES, small_tensor
-from .stacking import TORCH_DTYPES, Stacker, can_stack
+from .stacking import Stacker, can_stack
 
 _ARRAY_DTYPES = {dtype: NAMES[twin] for dtype, twin in TORCH_DTYPES.items()}
 _SCALARS = (np.bool_, np.uint8, np.int32, np.int64, np.float32, np.float64)
@@ -38,43 +38,32 @@ def _scratch(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[torch.Tensor, 
     return tensor, (ctypes.c_char * (tensor.numel() * tensor.element_size())).from_address(tensor.data_ptr())
 
 
-class FastCollate:
+class FastCollate(ColumnCollate):
     def __init__(self, stacker: Stacker, pack: Callable[[Any], encoding.Packed]) -> None:
+        super().__init__()
         self._pack = pack
         self._stacker = stacker
         self._is_all_small = True
-        # Each rule returns None for a column that it can't handle.
-        self.rules: dict[type, Callable[[Any], Any]] = {
-            dict: self._dicts,
-            tuple: self._sequences,
-            list: self._sequences,
-            torch.Tensor: self._tensors,
-            np.ndarray: self._arrays,
-            np.memmap: self._arrays,
-            int: functools.partial(_numbers, int, "q", NAMES[torch.int64]),
-            float: functools.partial(_numbers, float, "d", NAMES[torch.float64]),
-            str: _texts,
-            **dict.fromkeys(_SCALARS, _scalars),
-        }
+        self.rules.update(
+            {
+                torch.Tensor: self._tensors,
+                np.ndarray: self._arrays,
+                np.memmap: self._arrays,
+                int: functools.partial(_numbers, int, "q", NAMES[torch.int64]),
+                float: functools.partial(_numbers, float, "d", NAMES[torch.float64]),
+                str: _texts,
+                **dict.fromkeys(_SCALARS, _scalars),
+            }
+        )
 
     def pack(self, samples: list[Any]) -> encoding.Packed:
         self._is_all_small = True
-        batch = self._collate(samples)
+        batch = self.collate(samples)
         return encoding.Packed(pickle.dumps(batch, encoding.PROTOCOL), []) if self._is_all_small else self._pack(batch)
 
-    def _collate(self, column: Sequence[Any]) -> Any:
-        rule = self.rules.get(type(column[0]))
-        field = None if rule is None else rule(column)
-        if field is None:
-            self._is_all_small = False
-            return default_collate(column)  # type: ignore[arg-type]
-        return field
-
-    def _dicts(self, column: Sequence[Any]) -> Any:
-        return {name: self._collate([sample[name] for sample in column]) for name in column[0]}
-
-    def _sequences(self, column: Sequence[Any]) -> Any:
-        return list(map(self._collate, zip(*column))) if len(set(map(len, column))) == 1 else None
+    def _by_torch(self, column: Any) -> Any:
+        self._is_all_small = False
+        return super()._by_torch(column)
 
     def _tensors(self, column: Any) -> Any:
         first = column[0]
@@ -88,7 +77,7 @@ class FastCollate:
         torch.stack(column, out=tensor)
         return _Small((content.raw, NAMES[dtype], shape))
 
-    def _arrays(self, column: Sequence[Any]) -> Any:
+    def _arrays(self, column: Column) -> Any:
         first = column[0]
         if not 0 < len(column) * first.nbytes < SMALLEST_BLOCK:
             self._is_all_small = False
@@ -100,17 +89,17 @@ class FastCollate:
         return _Small((stacked.tobytes(), name, stacked.shape)) if stacked.dtype == first.dtype else None
 
 
-def _numbers(kind: type, code: str, name: str, column: Sequence[Any]) -> Any:
+def _numbers(kind: type, code: str, name: str, column: Column) -> Any:
     if set(map(type, column)) != {kind}:
         return None
     return _Small((array.array(code, column).tobytes(), name, (len(column),)))
 
 
-def _scalars(column: Sequence[Any]) -> Any:
+def _scalars(column: Column) -> Any:
     if len(set(map(type, column))) != 1:
         return None
     return _Small((np.array(column).tobytes(), _ARRAY_DTYPES[column[0].dtype], (len(column),)))
 
 
-def _texts(column: Sequence[Any]) -> Any:
+def _texts(column: Column) -> Any:
     return column if set(map(type, column)) == {str} else None

@@ -11,16 +11,10 @@ import numpy as np
 import torch
 
 from .._platform import torch_internals
+from .._sources.columns import TORCH_DTYPES
 from .._transport.arena import SMALLEST_BLOCK, Arena
 from .._transport.encoding import is_plain
 
-TORCH_DTYPES = {
-    np.dtype(name): getattr(torch, name)
-    for name in (
-        *("bool", "uint8", "int8", "int16", "int32", "int64"),
-        *("float16", "float32", "float64", "complex64", "complex128"),
-    )
-}
 _ARRAYS = {np.ndarray, np.memmap}
 _shape_of, _dtype_of = operator.attrgetter("shape"), operator.attrgetter("dtype")
 

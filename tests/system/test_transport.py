@@ -490,11 +490,34 @@ SAMPLES = st.recursive(
 
 
 @pytest.mark.usefixtures("forking")
-def test_any_mixture_of_fields_is_collated_as_torch_does():
+@pytest.mark.parametrize("workers", [0, 1])
+def test_any_mixture_of_fields_is_collated_as_torch_does(workers):
     makers = []
     settings(max_examples=150)(given(SAMPLES)(lambda maker: makers.append(maker)))()
     samples = [maker(key) for maker in makers for key in range(3)]
-    assert_same(list(robust(samples, batch_size=3, num_workers=1)), clean_run(samples, batch_size=3, num_workers=1))
+    options = {"batch_size": 3, "num_workers": workers}
+    assert_same(list(robust(samples, **options)), clean_run(samples, **options))
+
+
+@pytest.mark.parametrize("sample", [1, np.ones(2), np.array(1.5), np.ones((1, 4, 1, 1)), np.ones((2, 2, 3)).T])
+def test_with_no_workers_a_batch_has_torchs_strides_and_device_and_can_grow(sample):
+    (batch,), (theirs,) = robust([sample] * 2, batch_size=2), clean_run([sample] * 2, batch_size=2)
+    assert_same(batch, theirs)
+    assert batch.resize_(1000).numel() == 1000
+    if torch.__version__ >= "2":
+        batches = iter(robust([sample] * 2, batch_size=2))
+        with torch.device("meta"):
+            assert next(batches).is_meta
+
+
+@pytest.mark.skipif(torch.__version__ < "1.13", reason="this torch's default_collate has no rules to replace")
+@pytest.mark.parametrize("kind", [int, list, np.ndarray, torch.Tensor])
+def test_with_no_workers_a_rule_is_followed_whenever_the_user_sets_it(kind, monkeypatch):
+    loader = robust([{int: 1, list: [2], np.ndarray: np.ones(2), torch.Tensor: torch.ones(2)}] * 4, batch_size=2)
+    batches = iter(loader)
+    next(batches)
+    monkeypatch.setitem(data._utils.collate.default_collate_fn_map, kind, lambda batch, collate_fn_map: "theirs")
+    assert next(batches)[kind] == next(iter(loader))[kind] == "theirs"
 
 
 @pytest.mark.skipif(torch.__version__ < "1.13", reason="this torch's default_collate has no rules to replace")
@@ -535,8 +558,8 @@ COLLATES = {
 
 @pytest.mark.usefixtures("forking")
 @pytest.mark.parametrize("size", [70_000, 3])
-@pytest.mark.parametrize("collate", COLLATES)
-def test_an_odd_tensor_or_array_anywhere_in_a_batch_gives_what_torch_gives(collate, size):
+@pytest.mark.parametrize(("collate", "workers"), [*((name, 1) for name in COLLATES), ("default", 0)])
+def test_an_odd_tensor_or_array_anywhere_in_a_batch_gives_what_torch_gives(collate, workers, size):
     cases = [(usual, odd, at) for usual in (torch.clone, torch.Tensor.numpy) for odd in ODD_ONES for at in range(3)]
 
     class Mixtures:
@@ -556,7 +579,7 @@ def test_an_odd_tensor_or_array_anywhere_in_a_batch_gives_what_torch_gives(colla
                 yield type(error)
         assert not list(batches)
 
-    options = {"batch_size": 3, "num_workers": 1, "collate_fn": COLLATES[collate]}
+    options = {"batch_size": 3, "num_workers": workers, "collate_fn": COLLATES[collate]}
     ours = list(results(robust(Mixtures(), on_error="raise", **options)))
     for case, *pair in zip(cases, ours, list(results(data.DataLoader(Mixtures(), **options)))):
         assert_same(*pair, str(case))

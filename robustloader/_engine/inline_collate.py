@@ -1,0 +1,60 @@
+"""A quicker `default_collate` for `num_workers=0`: torch converts numbers and small arrays one at a time."""
+
+from __future__ import annotations
+
+import array
+import operator
+from typing import Any, Callable
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate, get_worker_info
+
+from .._platform import torch_internals
+from .._sources.assembly import Packaging
+from .._sources.columns import TORCH_DTYPES, Column, ColumnCollate
+
+_LARGEST_ARRAY = 4096  # bytes; a larger one gains too little to pay for being copied twice
+_form_of = operator.attrgetter("shape", "strides", "dtype")
+
+
+class InlinePackaging(Packaging):
+    def __init__(self) -> None:
+        self._columns = ColumnCollate()
+        self._columns.rules.update({int: _ints, np.ndarray: _arrays, torch.Tensor: _tensors})
+        has_stock_rules = torch_internals.has_stock_collate_rules(self._columns.rules)
+        self._torchs_rules = dict(torch_internals.collate_rules) if has_stock_rules else None
+
+    def collate_and_pack(self, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
+        is_default = collate_fn is default_collate and torch_internals.collate_rules == self._torchs_rules
+        if is_default and type(samples) is list:
+            try:
+                return self._columns.collate(samples)
+            except Exception:
+                pass  # the user should see the error that torch's own code gives
+        return collate_fn(samples)
+
+
+def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Like torch's own result, it is on the default device and can be resized."""
+    return torch.empty(*tensor.shape, dtype=tensor.dtype).copy_(tensor)
+
+
+def _tensors(column: Any) -> torch.Tensor | None:
+    is_usual = column[0].layout is torch.strided and not column[0].is_nested and get_worker_info() is None
+    return torch.stack(column) if is_usual else None
+
+
+def _ints(column: Column) -> torch.Tensor | None:
+    if set(map(type, column)) != {int}:
+        return None
+    return _copy_of(torch.frombuffer(array.array("q", column), dtype=torch.int64))
+
+
+def _arrays(column: Column) -> torch.Tensor | None:
+    first = column[0]
+    is_simple = 0 < first.nbytes <= _LARGEST_ARRAY and first.flags.c_contiguous and first.dtype in TORCH_DTYPES
+    if not is_simple or set(map(type, column)) != {np.ndarray}:
+        return None
+    is_alike = list(map(_form_of, column)).count(_form_of(first)) == len(column)
+    return _copy_of(torch.from_numpy(np.array(column))) if is_alike else None
