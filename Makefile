@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: programs demo test test-unit lint bench test-versions
+.PHONY: programs demo test test-unit lint bench test-versions test-wine
 
 demo: .venv/ready
 	$(BIN)/python examples/digits.py
@@ -33,6 +33,9 @@ bench: .venv-bench/ready
 # The tests on old and new versions of Python and torch. For one pair: make test-versions PAIRS=3.9-2.0.0
 test-versions:
 	$(PYTHON) tests/versions.py $(PAIRS)
+
+test-wine:
+	tests/wine.sh
 
 # For the tests of the report's page and under gVisor. They are installed only in CI; elsewhere those tests are
 # skipped without them.
