@@ -8,7 +8,7 @@
 5. If a known good sample dies too, no sample is at fault. Wait for the storage, or report the stuck lock.
 6. If different samples die at one line before any batch is done, keys from elsewhere in the dataset are tried.
    If those die too, the fault is in the code, or comes from forking.
-7. Five deaths in a row with no progress end the run, not counting those that are evidence against a sample.
+7. Five deaths in a row with no progress end the run, not counting crashes and hangs on the furthest sample reached.
    So do two crashes while starting.
 """
 
@@ -131,7 +131,7 @@ class Blame:
             if verdict is not Verdict.REDO:
                 self._streaks[worker] = 0
                 return verdict
-            if death.phase is not Phase.BATCH:  # evidence against a sample, of which a verdict needs only a few
+            if death.phase is Phase.LOADING and death.position == evidence.furthest:  # a few more give a verdict
                 return verdict
         self._streaks[worker] += 1
         return Verdict.NO_PROGRESS if self._streaks[worker] >= DEATHS_WITHOUT_PROGRESS else Verdict.REDO

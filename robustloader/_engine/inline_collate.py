@@ -53,8 +53,10 @@ def _ints(column: Column) -> torch.Tensor | None:
 
 def _arrays(column: Column) -> torch.Tensor | None:
     first = column[0]
-    is_simple = 0 < first.nbytes <= _LARGEST_ARRAY and first.flags.c_contiguous and first.dtype in TORCH_DTYPES
+    # Copying would turn a true that is stored as 255, as Pillow's is, into 1.
+    is_simple = 0 < first.nbytes <= _LARGEST_ARRAY and first.dtype in TORCH_DTYPES and first.dtype.kind != "b"
     if not is_simple or set(map(type, column)) != {np.ndarray}:
         return None
-    is_alike = list(map(_form_of, column)).count(_form_of(first)) == len(column)
+    in_c_order = _form_of(np.empty(first.shape, first.dtype))
+    is_alike = list(map(_form_of, column)).count(in_c_order) == len(column)
     return _copy_of(torch.from_numpy(np.array(column))) if is_alike else None

@@ -85,9 +85,7 @@ def preserved() -> Iterator[None]:
 class Tracker:
     """Notes the state before each sample of a batch. To be cheap, it reads only the generators that are in use."""
 
-    def __init__(self, shares_the_trainers: bool) -> None:
-        self._shares_the_trainers = shares_the_trainers
-        self.needs_the_end = shares_the_trainers  # whether `end_batch` must be called
+    def __init__(self) -> None:
         self._start: RngState | None = None
         self._in_use: tuple[bool, ...] = _NONE_TRACKED
         self._tracked: tuple[bool, ...] = _NONE_TRACKED
@@ -100,20 +98,11 @@ class Tracker:
             self._tracked, self.read = _ALL_TRACKED, self._read_in_first_batch
         elif self._marks or (earlier is not start and earlier != start):
             self._marks = 0
-            self._track_those_used(start if self._shares_the_trainers else earlier, start)
-            self.needs_the_end = self._shares_the_trainers and self._has_untracked_changes(earlier, start)
-
-    def end_batch(self) -> None:
-        """The trainer draws between batches, so only a change within one shows that the dataset uses a generator."""
-        assert self._start is not None
-        self._track_those_used(self._start, capture())
+            self._track_those_used(earlier, start)
 
     def _track_those_used(self, earlier: RngState, later: RngState) -> None:
         self._tracked = self._in_use = tuple(used or old != new for used, old, new in zip(self._in_use, earlier, later))
         self.read = self._read if any(self._tracked) else None
-
-    def _has_untracked_changes(self, earlier: RngState, later: RngState) -> bool:
-        return any(not tracked and old != new for tracked, old, new in zip(self._tracked, earlier, later))
 
     def _read_in_first_batch(self) -> Any:
         self._marks += 1
@@ -133,7 +122,7 @@ class Tracker:
     def state_at(self, mark: Any) -> RngState | None:
         """The full state at `mark`, or None if an untracked generator has been used since the batch began."""
         assert self._start is not None
-        if self._has_untracked_changes(self._start, capture()):
+        if any(not tracked and old != new for tracked, old, new in zip(self._tracked, self._start, capture())):
             return None
         python, numpy, tensor, held = mark or _NONE_TRACKED
         parts = (python, numpy, isinstance(tensor, torch.Tensor) and bytes_of(tensor), held)

@@ -20,11 +20,11 @@ _FIRST_PLACEMENT = 0.2  # seconds of work; the next comes after twice as much, a
 class _BatchCpu:
     """The CPU time of batches that are made in the trainer, between its steps.
 
-    Reading it takes two system calls, so in a long run of quick batches, one in a few stands for the rest.
+    Reading it takes two system calls, so in a long run of quick batches, one in a few gives the share of all.
     """
 
     def __init__(self) -> None:
-        self._reading = self._latest = 0.0
+        self._reading = self._share = 0.0
         self._to_skip = 0
         self._to_measure = _MEASURED_IN_A_ROW
 
@@ -35,13 +35,14 @@ class _BatchCpu:
     def stop(self, seconds: float) -> float:
         if self._to_skip and seconds < _SLOW:
             self._to_skip -= 1
-            return self._latest
+            return self._share * seconds
         before, self._reading = self._reading, process_time()
         # If this batch was to be skipped, the last reading is a few steps old, and gives only an upper bound.
-        self._latest = min(self._reading - before, seconds if self._to_skip else math.inf)
+        cpu = min(self._reading - before, seconds if self._to_skip else math.inf)
+        self._share = cpu / max(seconds, 1e-9)
         self._to_measure = _MEASURED_IN_A_ROW if seconds >= _SLOW else self._to_measure - 1
         self._to_skip = _BATCHES_SKIPPED if self._to_measure <= 0 else 0
-        return self._latest
+        return cpu
 
 
 class Stopwatch:

@@ -44,15 +44,15 @@ both_kinds = pytest.mark.parametrize("kind", ["map", "stream"])
 
 @both_kinds
 def test_trainer(kind, workers):
-    found = diagnosis_of(as_kind(kind, int), step=0.1, num_workers=workers)
+    found = diagnosis_of(as_kind(kind, int), step=0.25, num_workers=workers)
     assert (found.bottleneck, found.advice, found.gain) == ("trainer", {}, 1) and "no setting would help" in str(found)
 
 
 @both_kinds
 def test_io(kind, workers):
-    found = diagnosis_of(as_kind(kind, lambda key: time.sleep(0.02) or key), step=0.002, num_workers=workers)
+    found = diagnosis_of(as_kind(kind, lambda key: time.sleep(0.06) or key), step=0.002, num_workers=workers)
     assert (
-        found.bottleneck == "io" and found.advice["num_workers"] > 4 and found.gain > 2 and found.sample_seconds >= 0.02
+        found.bottleneck == "io" and found.advice["num_workers"] > 4 and found.gain > 2 and found.sample_seconds >= 0.06
     )
     assert "times as fast" in str(found).splitlines()[-1] and ("autotune=True" in str(found)) == (kind == "map")
 

@@ -142,3 +142,15 @@ def test_an_odd_shape_from_the_draw_with_no_majority_in_its_batch(batch_size, wo
 def test_a_none_from_the_draw_in_guarded(workers):
     stream = Generated(lambda: guarded(unlucky(0.2, lambda: None), own_share(range(60))))
     assert sorted(flat(robust(stream, batch_size=5, num_workers=workers, max_bad=0))) == list(range(60))
+
+
+def test_a_passing_error_in_the_batch_where_the_dataset_begins_to_draw_is_logged(workers, counter):
+    once, events = counter().first(1, fail), []
+
+    def load(key):
+        return (key == 43 and once()) or (torch.rand(()) if key > 40 else torch.zeros(()))
+
+    options = {"batch_size": 8, "num_workers": workers}
+    batches = list(robust(Rows(64, load), on_event=events.append, **options))
+    assert_same(batches, clean_run(Rows(64, load), **options))
+    assert [(event.kind, event.key) for event in events if event.kind != "summary"] == [("retry", 43)]

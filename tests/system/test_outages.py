@@ -14,6 +14,7 @@ from support import (
     HAS_GETITEMS,
     NONE,
     Generated,
+    Rows,
     Samples,
     assert_same,
     clean_run,
@@ -97,6 +98,23 @@ def test_an_outage_that_does_not_raise(symptom, tmp_path):
     loader = robust(Samples(120, always=read), sample_timeout=0.7, max_bad=0, **options)
     assert_same(through_an_outage(loader, flag, 4.5 if symptom == "stall" else 1), clean_run(Samples(120), **options))
     assert not loader.health.quarantine
+
+
+def test_an_outage_that_gives_none_from_within_the_first_batch(workers, tmp_path):
+    flag, events = tmp_path / "down", []
+
+    def load(key):
+        if key == 3 and not (tmp_path / "has begun").exists():
+            (tmp_path / "has begun").touch(), flag.touch()
+        return None if flag.exists() else key
+
+    def end_the_outage(event):
+        events.append(event.kind)
+        flag.unlink(missing_ok=True)
+
+    loader = robust(Rows(24, load), batch_size=8, num_workers=min(workers, 1), on_event=end_the_outage)
+    assert torch.cat(list(loader)).tolist() == list(range(24))
+    assert events[0] == "outage" and not loader.health.quarantine
 
 
 @pytest.mark.parametrize("kind", ["map", "ordered stream", "guarded", "shards", "iterator"])

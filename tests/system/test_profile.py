@@ -52,6 +52,13 @@ def ticks():
         time.sleep(0.002)
         yield number
 
+def few():
+    return torch.utils.data.DataLoader(Sleepy(), 2)
+
+class Sleepy:
+    __len__ = lambda self: 6
+    __getitem__ = lambda self, key: time.sleep(0.02) or key
+
 class Broken(Remote):
     def __getitem__(self, key):
         raise KeyError("no such column")
@@ -129,6 +136,11 @@ def test_a_generator_function(folder):
     assert result["lines"][0]["code"] == "time.sleep(0.002)" and "autotune" not in str(result["settings"])
 
 
+def test_no_more_workers_are_tried_than_an_epoch_has_batches(folder):
+    tried = [eval(f"dict({each['arguments']})") for each in profile(folder, "few", "--json").json["settings"]]
+    assert max(each["num_workers"] for each in tried if "autotune" not in each) == 3
+
+
 def test_a_slow_clock_brings_no_advice_about_flags_that_profile_lacks(folder, monkeypatch):
     monkeypatch.setattr("pyinstrument.stack_sampler.timing_overhead", lambda: {"walltime": 5e-6})
     assert_usage_error(profile(folder, "empty"), "gives no batch")
@@ -164,14 +176,14 @@ def log_of(folder, rank, latency):
     def train():
         os.environ["RANK"] = str(rank)
         for _ in DataLoader(Rows(20, lambda key: time.sleep(latency) or key), log_dir=folder):
-            time.sleep(0.08 - latency)
+            time.sleep(0.2 - latency)
 
     return Forked(train)
 
 
 @pytest.mark.extras
 def test_the_report_names_the_rank_that_the_others_wait_for(tmp_path, browser):  # noqa: F811
-    for each in [log_of(tmp_path, rank, 0.07 * (rank == 1)) for rank in range(3)]:
+    for each in [log_of(tmp_path, rank, 0.18 * (rank == 1)) for rank in range(3)]:
         each.finish()
     done = command("report", tmp_path, "--html", tmp_path / "page.html")
     opening = done.out.splitlines()[:3]

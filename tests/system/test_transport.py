@@ -499,7 +499,10 @@ def test_any_mixture_of_fields_is_collated_as_torch_does(workers):
     assert_same(list(robust(samples, **options)), clean_run(samples, **options))
 
 
-@pytest.mark.parametrize("sample", [1, np.ones(2), np.array(1.5), np.ones((1, 4, 1, 1)), np.ones((2, 2, 3)).T])
+@pytest.mark.parametrize(
+    "sample",
+    [1, np.ones(2), np.array(1.5), np.ones((1, 4, 1, 1)), np.ones((2, 2, 3)).T, np.full(3, 255, np.uint8).view(bool)],
+)
 def test_with_no_workers_a_batch_has_torchs_strides_and_device_and_can_grow(sample):
     (batch,), (theirs,) = robust([sample] * 2, batch_size=2), clean_run([sample] * 2, batch_size=2)
     assert_same(batch, theirs)

@@ -43,7 +43,7 @@ class KeyLoader:
         self._heartbeat = heartbeat
         self._raises = spec.options.rules.raises
         self._retries = spec.options.retries
-        self._tracker = generators.Tracker(shares_the_trainers=not heartbeat.in_worker)
+        self._tracker = generators.Tracker()
         if spec.options.seeds_samples:
             self._seeder = Seeder()
             self._seeder.look_for_twins()
@@ -74,14 +74,8 @@ class KeyLoader:
             return self.load_carefully(job, keys, draft)
         if job.seeds is not None:
             return self._load_seeded(job, keys, draft)
-        self._tracker.begin_batch(start)
-        draft = self._load_tracked(job, keys, draft, start)
-        if self._tracker.needs_the_end and len(keys) > 1:
-            self._tracker.end_batch()
-        return draft
-
-    def _load_tracked(self, job: Job, keys: list[Any], draft: Draft, start: RngState) -> Draft:
         mark: list[Any] = [None]  # the tracker's reading from before the latest sample
+        self._tracker.begin_batch(start)
         self._heartbeat.beat(Phase.LOADING)
         _, error = self._heartbeat.attempt(self._load_quickly, keys, draft.samples, mark)
         if error is None:
@@ -96,7 +90,10 @@ class KeyLoader:
         # The dataset has only now begun to draw, so the RNG state can be found only by starting over.
         self.hold(keys, draft)
         generators.restore(start)
-        return self.load_carefully(job, keys, Draft([]))
+        draft = self.load_carefully(job, keys, Draft([]))
+        if failed in draft.good() and failed not in dict(draft.cured + draft.redrawn):
+            draft.cured.append((failed, failures.from_error("error", error)))
+        return draft
 
     def _load_quickly(self, keys: list[Any], samples: list[Any], mark: list[Any]) -> None:
         """The path of every clean sample. It writes the heartbeat's cells itself, to save two calls a sample."""

@@ -127,6 +127,9 @@ class SampleReview:
         """Raises StorageDown if known good samples fail in the same way."""
         self._loader.hold(self._keys, draft)
         if failure.reason == "none":
+            loaded = [position for position, sample in draft.good().items() if sample is not None]
+            if loaded and not self._loader.known_good_keys.latest:  # this is the process's first batch
+                self._loader.known_good_keys.note(self._keys[loaded[0]])
             accused = [self._keys[position] for position in draft.failures]
             outage = self._loader.known_good_keys.current_failure(self._loader.first_loads.probe, accused, failure)
         else:

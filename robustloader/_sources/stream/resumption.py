@@ -198,7 +198,9 @@ class Resumption(Progress):
                 return self.rewinder.past_errors(spill)
             failed_at.append(position)  # an item that fails only once may have met a passing fault
             if failed_at.count(position) > 1 or len(failed_at) >= _MOST_FAILED_REPLAYS:
-                raise broken(f"{cause.summary}, and an item that had loaded fails in the replay.", failure)
+                raise broken(
+                    f"{cause.summary.rstrip('.')}. Then an item that had loaded failed in the replay.", failure
+                )
         return ending
 
     def _too_slow(self, cause: Failure) -> Halt:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import linecache
 import math
 import time
@@ -22,6 +21,7 @@ _SHARE_FOR_LINES = 0.3
 _LINES_LISTED = 12
 _AS_GOOD = 0.93  # of the best rate; the first setting that reaches it is preferred, since it has fewer workers
 _MOST_WORKERS = 64
+_MOST_ROUNDS = 3
 
 Progress = Callable[[], object]
 
@@ -32,8 +32,9 @@ class NoBatch(Exception):
 
 def profile(target: Target, seconds: float, progress: Progress) -> dict[str, Any]:
     """The result, as `--json` gives it."""
-    result = _by_line(target, _SHARE_FOR_LINES * seconds, progress)
-    settings = _settings_to_try(target, result["computing"], result["bad_samples"] > 0)
+    result, epoch_length = _by_line(target, _SHARE_FOR_LINES * seconds, progress)
+    most_workers = min(_MOST_WORKERS, epoch_length or _MOST_WORKERS)
+    settings = _settings_to_try(target, result["computing"], result["bad_samples"] > 0, most_workers)
     result["is_unsplit_stream"] = target.is_stream and _repeats_in_workers(target, seconds / 2, progress)
     if result["is_unsplit_stream"]:
         settings = [{"num_workers": count} for count in (0, 1)[result["bad_samples"] > 0 :]]
@@ -54,17 +55,23 @@ def profile(target: Target, seconds: float, progress: Progress) -> dict[str, Any
 
 
 def _batches_for(loader: DataLoader[Any], seconds: float, progress: Progress) -> Iterator[Any]:
-    """Epoch after epoch, for so long after the first batch, and until there have been two for each worker."""
-    deadline, number = math.inf, 0
+    """Epoch after epoch, for so long after the first batch, and then until there have been two for each worker.
+
+    That should take about as long as the first batch did. It takes far longer if most workers have no work.
+    """
+    began, first_at, number = time.monotonic(), math.inf, 0
     with loader:
-        for epoch in itertools.count():
-            for number, batch in enumerate(loader, number + 1):  # noqa: B020
-                deadline = min(deadline, time.monotonic() + seconds)
+        while True:
+            earlier = number
+            for number, batch in enumerate(loader, earlier + 1):
+                first_at = min(first_at, time.monotonic())
                 yield batch
                 progress()
-                if time.monotonic() > deadline and number >= 2 * _workers_of(loader):
+                elapsed = time.monotonic() - first_at
+                is_overdue = number > 1 and elapsed > _MOST_ROUNDS * (first_at - began)
+                if elapsed > seconds and (number >= 2 * _workers_of(loader) or is_overdue):
                     return
-            if number <= epoch:
+            if number == earlier:
                 break
     if not number:
         raise NoBatch
@@ -72,8 +79,12 @@ def _batches_for(loader: DataLoader[Any], seconds: float, progress: Progress) ->
 
 def _workers_of(loader: DataLoader[Any]) -> int:
     """Those that have work: an epoch may have fewer batches than there are workers."""
-    timings = loader._protection().loader_state.timings
-    return max(1, min(timings.workers, timings.epoch_length or timings.workers))
+    workers = loader._protection().loader_state.timings.workers
+    return max(1, min(workers, _epoch_length_of(loader) or workers))
+
+
+def _epoch_length_of(loader: DataLoader[Any]) -> int | None:
+    return loader._protection().loader_state.timings.epoch_length
 
 
 def _without_warm_up(reports: Iterator[tuple[int, Any]]) -> Iterator[Any]:
@@ -87,7 +98,8 @@ def _without_warm_up(reports: Iterator[tuple[int, Any]]) -> Iterator[Any]:
     yield from () if has_others else firsts.values()
 
 
-def _by_line(target: Target, seconds: float, progress: Progress) -> dict[str, Any]:
+def _by_line(target: Target, seconds: float, progress: Progress) -> tuple[dict[str, Any], int | None]:
+    """The first part of the result, and the batches in an epoch if that is known."""
     loader = target.loader(
         num_workers=1,
         persistent_workers=True,
@@ -129,7 +141,7 @@ def _by_line(target: Target, seconds: float, progress: Progress) -> dict[str, An
             {"function": one_line(function), "file": one_line(file), "share": wall / total}
             for (function, file), wall in functions.most_common(_LINES_LISTED)
         ],
-    }
+    }, _epoch_length_of(loader)
 
 
 def _repeats_in_workers(target: Target, seconds: float, progress: Progress) -> bool:
@@ -148,10 +160,12 @@ def _repeats_in_workers(target: Target, seconds: float, progress: Progress) -> b
     return DuplicateStream.name in checks
 
 
-def _settings_to_try(target: Target, computing: float, has_bad_samples: bool) -> list[dict[str, Any]]:
+def _settings_to_try(
+    target: Target, computing: float, has_bad_samples: bool, most_workers: int
+) -> list[dict[str, Any]]:
     """The current one first, then by the number of workers. A sample that crashes would end a trial that has none."""
     cores = max(1, round(cpus.cores().share))
-    counts = sorted({min(count, _MOST_WORKERS) for count in (cores, max(cores, int(cores / max(computing, 0.01))))})
+    counts = sorted({min(count, most_workers) for count in (cores, max(cores, int(cores / max(computing, 0.01))))})
     settings: list[dict[str, Any]] = [{"num_workers": count} for count in (0, *counts)]
     if not target.is_stream:
         settings.insert(2, {"num_workers": cores, "autotune": True})

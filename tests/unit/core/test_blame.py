@@ -45,6 +45,10 @@ def test_a_death_that_points_at_a_sample_is_not_counted_among_those_without_prog
     assert verdicts(*kills, death(phase=Phase.BATCH))[-1] == "NO_PROGRESS"
 
 
+def test_crashes_all_over_a_batch_end_the_run_before_any_sample_is_blamed():
+    assert verdicts(*(death(position=at) for at in (30, 4, 17, 9, 2, 22))) == ["REDO"] * 5 + ["NO_PROGRESS"]
+
+
 @pytest.mark.parametrize(("convicted", "trace", "verdict"), [(2, "a", "REDO"), (3, "a", "CONVICT"), (3, "b", "REDO")])
 def test_one_death_is_enough_at_a_stack_with_three_convictions(convicted, trace, verdict):
     assert verdicts(death(trace=trace), convictions={"a": convicted}) == [verdict]

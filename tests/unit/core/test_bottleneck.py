@@ -20,6 +20,14 @@ def test_workers_are_not_advised_where_they_would_cost_more_than_they_save():
     assert after_an_epoch(4, 0.3, 0.001).advice == {"num_workers": 4}
 
 
+def test_a_worker_is_not_advised_as_a_way_around_other_programs_on_the_same_core():
+    timings = Timings(epochs=1, epoch_length=100, batches=100, samples=100)
+    timings.working = timings.waited = 50.0
+    timings.cpu, timings.queued = 10.0, 40.0
+    assert not diagnose(timings, 100, Cores(1, 1, None, 1, False)).advice
+    assert 1.8 < diagnose(timings, 100, Cores(2, 2, None, 1, False)).gain <= 2
+
+
 def test_a_slow_start_does_not_hide_what_a_few_workers_would_gain():
     found = after_an_epoch(30, 0.1, 0.001, workers=1, start=0.5)
     assert 4 <= found.advice["num_workers"] <= 30 and found.gain > 2

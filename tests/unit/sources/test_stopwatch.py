@@ -17,8 +17,9 @@ def test_quick_batches_share_readings_and_neither_steps_nor_stalls_count_as_cpu(
     batch_cpu, total = stopwatch._BatchCpu(), 0.0
     for batch in range(1000):
         batch_cpu.start()
-        clock["cpu"] += 0.001
-        total += batch_cpu.stop(5.0 if batch in stalls else 0.001)
+        work = 0.0016 if batch % 7 == 3 else 0.0009
+        clock["cpu"] += work
+        total += batch_cpu.stop(5.0 if batch in stalls else work)
         clock["cpu"] += 0.01  # the training step
-    assert total == pytest.approx(1.0, abs=0.08 if stalls else 1e-9)
+    assert total == pytest.approx(1.0, abs=0.08 if stalls else 0.001)
     assert len(stalls) > 1 or clock["readings"] < 600
