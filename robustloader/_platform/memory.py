@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import mmap
 import os
 import re
@@ -16,12 +17,15 @@ def private_bytes(pid: int) -> int:
 
     psutil's USS counts mapped files too. This takes milliseconds. 0 if the process is gone.
     """
+    return sum(min(int(clean) + int(dirty), int(anonymous)) for clean, dirty, anonymous in _mappings(pid)) << 10
+
+
+def _mappings(pid: int) -> list[tuple[bytes, bytes, bytes]]:
     try:
         with open(f"/proc/{pid}/smaps", "rb") as file:
-            mappings = _MAPPING.findall(file.read())
+            return _MAPPING.findall(file.read())
     except OSError:
-        return 0
-    return sum(min(int(clean) + int(dirty), int(anonymous)) for clean, dirty, anonymous in mappings) << 10
+        return []
 
 
 def young_process_bytes(pid: int, inherited: int) -> int:
@@ -52,7 +56,8 @@ class Gauge:
         if anonymous and (began >= self._next_count or not may_be_stale):
             faults = _faults(self._pid)
             unexplained = (faults - self._counted[0]) * mmap.PAGESIZE - (anonymous - self._counted[1])
-            if (unexplained > self._tolerance or not may_be_stale) and self._inherited[0] > self._tolerance:
+            # gVisor counts no faults, and calls every page private.
+            if faults and (unexplained > self._tolerance or not may_be_stale) and self._inherited[0] > self._tolerance:
                 cpu_before = time.thread_time()
                 self._count(anonymous)
                 self._next_count = began + (time.thread_time() - cpu_before) / self._time_share
@@ -72,7 +77,16 @@ class Gauge:
 
 def anonymous_bytes(pid: int) -> int:
     fields = _read(f"/proc/{pid}/statm").split()
-    return (int(fields[1]) - int(fields[2])) * mmap.PAGESIZE if fields else 0
+    resident, from_files = map(int, fields[1:3] or (0, 0))
+    if resident and not from_files:  # gVisor leaves that field at 0
+        return _anonymous_by_mapping(pid, tuple(fields))
+    return (resident - from_files) * mmap.PAGESIZE
+
+
+@functools.lru_cache(maxsize=256)
+def _anonymous_by_mapping(pid: int, _totals: tuple[bytes, ...]) -> int:
+    """It takes milliseconds, so it is repeated only when the process's totals have changed."""
+    return sum(int(anonymous) for _, _, anonymous in _mappings(pid)) << 10
 
 
 def _faults(pid: int) -> int:

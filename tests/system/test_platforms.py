@@ -148,3 +148,17 @@ def test_a_slow_sample_under_gvisor(under_gvisor):
         loader = robust(Samples(2, {1: lambda: time.sleep(11.5)}), num_workers=1, multiprocessing_context="fork")
         assert keys_of(loader) == [[0], [1]] and loader.health.restarts == 0
     """)
+
+
+@pytest.mark.extras
+def test_under_gvisor_a_mapped_file_is_not_counted_against_the_budget_and_a_leak_is(under_gvisor):
+    under_gvisor("""if True:
+        from support import *
+        np.lib.format.open_memmap("rows.npy", "w+", np.uint8, (40, 8 * MIB))
+        rows, leaked = np.load("rows.npy", "r"), []
+        options = {"num_workers": 1, "memory_budget": 150 * MIB, "multiprocessing_context": "fork"}
+        mapped = robust(Rows(40, lambda key: key + int(rows[key, ::4096].sum())), **options)
+        assert list(mapped) == list(range(40)) and mapped.health.restarts == 0
+        leaky = robust(Rows(40, lambda key: leaked.append(np.ones(8 * MIB, np.uint8)) or key), **options)
+        assert list(leaky) == list(range(40)) and leaky.health.restarts > 0
+    """)
