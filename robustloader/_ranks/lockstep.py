@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import datetime
 import time
 import weakref
@@ -64,6 +65,11 @@ class VoteGroup:
         self._connection: Connection | None = None
         self._group: Any = None
         self._open: tuple[Ballot, torch.Tensor, Any] | None = None
+
+    def __del__(self) -> None:
+        """Freeing a gloo group waits for its open vote, which may never come. Such a group is never freed."""
+        if self._open is not None and not self._open[2].is_completed():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._group, self._open)))
 
     @property
     def is_connecting(self) -> bool:

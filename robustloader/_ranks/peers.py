@@ -18,6 +18,8 @@ from .connection import INTERFACE_ADVICE
 from .failure_watcher import failure_watcher
 from .lockstep import Ballot, Vote, vote_group_of
 
+_LIKELY_CAUSES = "One of them is busy or stuck, or the network between the ranks is down."
+
 
 def peers_for(lockstep: Any, rules: BatchRules, reporter: Reporter) -> InStep | Apart | None:
     if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() == 1:
@@ -75,16 +77,16 @@ class InStep:
 
         def meanwhile() -> None:
             nonlocal next_report
-            advice = f" {INTERFACE_ADVICE}" if self._vote_group.is_connecting else ""
+            advice = INTERFACE_ADVICE if self._vote_group.is_connecting else _LIKELY_CAUSES
             if vote is not Vote.FAILURE:  # a failure must reach the other ranks, even if it is a timeout
                 try:
                     check_time()
                 except LoaderError as cut_short:
-                    add_note(cut_short, f"This rank was waiting for the other ranks' votes (lockstep).{advice}")
+                    add_note(cut_short, f"This rank was waiting for the other ranks' votes (lockstep). {advice}")
                     raise
             if (waited := time.monotonic() - began) > next_report:
                 next_report *= 2
-                self._reporter.report("stall", f"lockstep: waiting {duration(waited)} for the other ranks.{advice}")
+                self._reporter.report("stall", f"lockstep: waiting {duration(waited)} for the other ranks. {advice}")
 
         ballot = Ballot(self._name, self._step, vote, "" if error is None else _cause_of(error))
         try:

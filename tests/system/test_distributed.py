@@ -214,6 +214,24 @@ def test_connecting_for_lockstep_can_be_interrupted(ended_by, program):
     assert all(word in waiting.out for word in words), waiting.out
 
 
+@pytest.mark.parametrize("ending", ["exit", "destroy_process_group"])
+def test_a_rank_can_leave_while_a_frozen_rank_owes_its_vote(ending, program):
+    source = """
+        dist.init_process_group("gloo")
+        try:
+            for step, _ in enumerate(DataLoader(Samples(), num_workers=1, lockstep=True, timeout=10)):
+                if step == 3 and dist.get_rank() == 1:
+                    freeze()
+        except RuntimeError as error:
+            print(error, notes_of(error))
+        if sys.argv[1] != "exit":
+            dist.destroy_process_group()
+    """
+    waiting, frozen = by_hand(program, source_of(as_main(source)), 2, ending)
+    assert waiting.process.wait(60) == 0, waiting.err
+    assert "timed out" in waiting.out and "busy or stuck" in waiting.out and not is_gone(frozen.pid)
+
+
 def test_looking_for_notices_does_not_make_a_file_store_longer(program):
     source = """
         from robustloader._ranks.shared_notices import Post, SharedNotices
