@@ -36,7 +36,7 @@ class Task:
     # After an outage of part of the storage:
     redone: Answer | None = None
     redone_at = -1  # a job serial taken when the batch was redone
-    cleared: Collection[Hashable] = ()  # keys that were seen to load again
+    waited_for: tuple[Hashable, ...] = ()  # a key's identity, once for each wait for it that has ended
 
     def __init__(self, job: Job, given: Any, keys: list[Any], budget: Budget) -> None:
         self.job = job

@@ -193,3 +193,25 @@ def test_oversampled_samples_that_are_away_are_waited_for(workers, tmp_path):
     flag.touch()
     with outage_ending_after(flag, 0.3, once=lambda: any(event.kind == "outage" for event in events)):
         assert len(list(loader)) == 100 and not loader.health.quarantine
+
+
+def second_epoch_through(outcomes, workers, counter):
+    """After the first epoch, sample 21's loads fail (F) or work (w) in this order. Any later ones work."""
+    loads, outcomes = counter(), "w" + outcomes
+
+    def load(key):
+        return fail() if key == 21 and outcomes[loads.bump() - 1 :].startswith("F") else key
+
+    loader = robust(Rows(40, load), batch_size=4, num_workers=workers, max_bad=0, retries=0)
+    list(loader)
+    return flat(loader)
+
+
+@pytest.mark.parametrize("outage", ["FFFFw", "FFFFww"])
+def test_storage_that_fails_again_as_soon_as_it_is_back(outage, workers, counter):
+    assert second_epoch_through(3 * outage, workers, counter) == list(range(40))
+
+
+def test_storage_that_never_stays_up_long_enough_ends_the_run(workers, counter):
+    with pytest.raises(TooManyBadSamples):
+        second_epoch_through(1000 * "FFFFw", workers, counter)

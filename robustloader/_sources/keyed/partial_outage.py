@@ -7,6 +7,7 @@ The sign of an outage is that they had loaded earlier in the run. The wait begin
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from typing import Any, Mapping
 
 from ..._core.answers import Answer
@@ -20,6 +21,9 @@ from ..._observe.loader_state import LoaderState
 from ..._observe.reporter import Reporter
 from .side_jobs import SideJobs
 
+# Storage may fail again as soon as it is back, but a sample may also load alone and never in its batch.
+_MOST_WAITS = 5
+
 
 class PartialOutage:
     def __init__(self, loader_state: LoaderState, reporter: Reporter, budget: Budget, recovery_timeout: float) -> None:
@@ -28,6 +32,7 @@ class PartialOutage:
         self._budget = budget
         self._limit = recovery_timeout
         self._ended_at = 0  # jobs with lower serials were made before the last outage ended
+        self._reported: tuple[int, int] | None = None  # the job and `_ended_at` of the last warning
         self.waited_in_vain = 0  # how many samples were still failing when the wait timed out
 
     def is_stale(self, task: Task) -> bool:
@@ -45,12 +50,14 @@ class PartialOutage:
         return task.redone
 
     def wait(self, side_jobs: SideJobs, failures: Mapping[int, Failure]) -> bool:
-        """Wait if these failures would exceed `max_bad` and an outage may explain them. True if some load again."""
-        task, label = side_jobs.task, self._ended_at
+        """Wait if these failures would exceed `max_bad` and an outage may explain them. True if some loaded again."""
+        task = side_jobs.task
+        label = (self._ended_at, len(task.waited_for))
         suspects = self._suspects(task, failures)
         if not suspects:
             return False
-        if ("await", label) not in (task.side_jobs or ()):
+        if self._reported != (task.job.serial, self._ended_at):
+            self._reported = (task.job.serial, self._ended_at)
             self._reporter.report_failure(
                 "outage",
                 next(iter(failures.values())),
@@ -68,12 +75,12 @@ class PartialOutage:
             self._budget.refund(identify(key))
             if self._loader_state.quarantine.release(key):
                 self._reporter.report("release", "it loads again. Released.", task.worker, key, level=logging.INFO)
+        task.waited_for += tuple(map(identify, good or suspects))
         if good:
-            task.cleared = {*task.cleared, *map(identify, good)}
             self._ended_at = side_jobs.runner._next_serial()
             text = f"part of the storage is back: {count(len(good), 'sample')} that had failed can be loaded again."
             self._reporter.report("recovered", text, task.worker)
-        return bool(good)
+        return True
 
     def _suspects(self, task: Task, failures: Mapping[int, Failure]) -> list[Any]:
         budget, loader_state = self._budget, self._loader_state
@@ -85,10 +92,11 @@ class PartialOutage:
             if (record := loader_state.quarantine.record_by_identity(identity)) is not None:
                 charged.setdefault(identity, record.key)
         has_had_an_epoch = loader_state.epochs > 1 and loader_state.samples >= (budget.epoch_size or 0) - budget.allowed
+        waits = Counter(task.waited_for)
         suspects = [
             key
             for identity, key in charged.items()
-            if identity not in task.cleared and loader_state.loaded_keys.has(key, has_had_an_epoch)
+            if waits[identity] < _MOST_WAITS and loader_state.loaded_keys.has(key, has_had_an_epoch)
         ]
         others = budget.spent_with(charged) - len(suspects)
         return suspects if others <= (budget.allowed if has_too_many else len(suspects)) else []
