@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import datetime
+import threading
 import time
 import weakref
 from enum import IntEnum
@@ -65,11 +66,7 @@ class VoteGroup:
         self._connection: Connection | None = None
         self._group: Any = None
         self._open: tuple[Ballot, torch.Tensor, Any] | None = None
-
-    def __del__(self) -> None:
-        """Freeing a gloo group waits for its open vote, which may never come. Such a group is never freed."""
-        if self._open is not None and not self._open[2].is_completed():
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._group, self._open)))
+        self._interrupted: Any = None  # the latest work whose wait was cut short
 
     @property
     def is_connecting(self) -> bool:
@@ -122,7 +119,7 @@ class VoteGroup:
     def _count(self, meanwhile: Callable[[], None]) -> tuple[Vote, str]:
         assert self._open is not None
         ballot, tally, work = self._open
-        _await(work, meanwhile)
+        self._await(work, tally, meanwhile)
         self._open = None
         bits = int(tally)
         if bits & Vote.FAILURE:
@@ -139,22 +136,45 @@ class VoteGroup:
         text = cause.encode(errors="replace")[:_LONGEST_CAUSE].ljust(_LONGEST_CAUSE)
         own = torch.frombuffer(bytearray(text), dtype=torch.uint8)
         everyones = [torch.empty_like(own) for _ in self._ranks]
-        _await(self._group.allgather([everyones], [own]), lambda: None)
+        self._await(self._group.allgather([everyones], [own]), (everyones, own), lambda: None)
         texts = (each.numpy().tobytes().decode(errors="ignore").strip() for each in everyones)
         return list(zip(self._ranks, texts))
+
+    def _await(self, work: Any, tensors: object, meanwhile: Callable[[], None]) -> None:
+        try:
+            while not _is_over(work):
+                meanwhile()
+        except BaseException:
+            if work is not self._interrupted and not work.is_completed():
+                self._interrupted = work
+                _hold_until_complete(work, (self._group, tensors))
+            raise
 
 
 class _Gone(Exception):
     pass
 
 
-def _await(work: Any, meanwhile: Callable[[], None]) -> None:
-    while True:
-        was_over = work.is_completed()
-        try:
-            work.wait(_SLICE)
-            return
-        except RuntimeError as error:  # also raised when the slice times out
-            if was_over:
-                raise _Gone from error
-        meanwhile()
+def _is_over(work: Any) -> bool:
+    """Waits for a moment."""
+    had_ended = work.is_completed()
+    try:
+        work.wait(_SLICE)
+    except RuntimeError as error:  # also raised when the slice times out
+        if had_ended:
+            raise _Gone from error
+        return False
+    return True
+
+
+def _hold_until_complete(work: Any, needed: object) -> None:
+    """Freeing a gloo group waits for its unfinished work, so a rank could not exit while another is frozen."""
+    held = ctypes.py_object((work, needed))
+    ctypes.pythonapi.Py_IncRef(held)  # unlike an ordinary reference, this one outlasts Python's shutdown
+
+    def release() -> None:
+        while not work.is_completed():
+            time.sleep(_SLICE.total_seconds())
+        ctypes.pythonapi.Py_DecRef(held)
+
+    threading.Thread(target=release, name="robustloader-open-vote", daemon=True).start()

@@ -18,7 +18,7 @@ from .connection import INTERFACE_ADVICE
 from .failure_watcher import failure_watcher
 from .lockstep import Ballot, Vote, vote_group_of
 
-_LIKELY_CAUSES = "One of them is busy or stuck, or the network between the ranks is down."
+_LIKELY_CAUSES = "Another rank may be busy or stuck, or the network may be down."
 
 
 def peers_for(lockstep: Any, rules: BatchRules, reporter: Reporter) -> InStep | Apart | None:

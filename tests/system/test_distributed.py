@@ -1,5 +1,6 @@
 """Real jobs on gloo, over loopback."""
 
+import functools
 import os
 import re
 import signal
@@ -214,22 +215,39 @@ def test_connecting_for_lockstep_can_be_interrupted(ended_by, program):
     assert all(word in waiting.out for word in words), waiting.out
 
 
-@pytest.mark.parametrize("ending", ["exit", "destroy_process_group"])
-def test_a_rank_can_leave_while_a_frozen_rank_owes_its_vote(ending, program):
-    source = """
+FROZEN_RANK = """
+    import os, signal, sys, time
+    import torch.distributed as dist
+    from robustloader import DataLoader
+
+    if __name__ == "__main__":
         dist.init_process_group("gloo")
+        rank = dist.get_rank()
         try:
-            for step, _ in enumerate(DataLoader(Samples(), num_workers=1, lockstep=True, timeout=10)):
-                if step == 3 and dist.get_rank() == 1:
-                    freeze()
+            for step, _ in enumerate(DataLoader(range(20), num_workers=1, lockstep=True, timeout=0 if rank else 10)):
+                if step == 3 and rank == 1:
+                    os.kill(os.getpid(), signal.SIGSTOP)
         except RuntimeError as error:
-            print(error, notes_of(error))
-        if sys.argv[1] != "exit":
+            print(error, *getattr(error, "__notes__", ()))
+        if sys.argv[1] == "stay":
             dist.destroy_process_group()
-    """
-    waiting, frozen = by_hand(program, source_of(as_main(source)), 2, ending)
-    assert waiting.process.wait(60) == 0, waiting.err
+            print("left")
+            time.sleep(200)
+"""
+
+
+def test_a_rank_can_exit_while_a_frozen_rank_owes_its_vote(program):
+    """In a Python of its own, since the order in which modules are cleared at exit matters."""
+    waiting, frozen = by_hand(functools.partial(program, fresh=True), FROZEN_RANK, 2, "exit")
+    assert waiting.process.wait(120) == 0, waiting.err
     assert "timed out" in waiting.out and "busy or stuck" in waiting.out and not is_gone(frozen.pid)
+
+
+def test_a_rank_that_thaws_learns_that_the_other_has_left_the_job(program):
+    waiting, frozen = by_hand(program, FROZEN_RANK, 2, "stay")
+    waiting.wait_for("left")
+    os.kill(frozen.pid, signal.SIGCONT)
+    frozen.wait_for("another rank has gone")
 
 
 def test_looking_for_notices_does_not_make_a_file_store_longer(program):
