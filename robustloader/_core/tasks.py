@@ -35,6 +35,7 @@ class Task:
     over_budget: bool = False  # abandoned, since more of its samples kill workers than `max_bad` allows
     # After an outage of part of the storage:
     redone: Answer | None = None
+    awaits_redo = False
     redone_at = -1  # a job serial taken when the batch was redone
     waited_for: tuple[Hashable, ...] = ()  # a key's identity, once for each wait for it that has ended
 

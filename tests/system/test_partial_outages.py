@@ -121,6 +121,58 @@ def test_a_timeout_during_the_wait_loses_nothing(tmp_path):
     assert flat(batches) == list(range(400))
 
 
+@pytest.mark.parametrize("on_error", ["replace", "skip"])
+def test_a_timeout_while_a_batch_that_killed_workers_is_redone_loses_nothing(on_error, tmp_path):
+    flag, events, is_slow = tmp_path / "down", [], tmp_path / "slow"
+
+    def load(key):
+        if 16 <= key < 24 and flag.exists():
+            os._exit(9)
+        if key == 16:
+            wait_until(lambda: not is_slow.exists())
+        return key
+
+    def on_event(event):
+        events.append(event.kind)
+        if event.kind == "outage":
+            flag.unlink(missing_ok=True)
+        if event.kind == "recovered" and "part of the storage" in event.message:
+            is_slow.touch()
+
+    options = {"batch_size": 4, "num_workers": 2, "max_bad": 2, "timeout": 0.5}
+    loader = robust(Rows(32, load), on_error=on_error, on_event=on_event, **options)
+
+    def epoch():
+        batches = iter(loader)
+        while True:
+            try:
+                yield next(batches)
+            except StopIteration:
+                return
+            except RuntimeError as error:
+                assert "timed out" in str(error)
+                if is_slow.exists():
+                    is_slow.unlink()
+                    events.append("interrupted")
+
+    list(epoch())
+    flag.touch()
+    assert flat(epoch()) == list(range(32)) and "interrupted" in events
+
+
+def test_a_sample_of_an_odd_shape_does_not_end_the_wait_for_the_others(workers, tmp_path):
+    flag, changed, events = tmp_path / "down", tmp_path / "changed", []
+
+    def load(key):
+        return fail() if key in (16, 17) and flag.exists() else torch.full((1 + (key == 5 and changed.exists()),), key)
+
+    loader = robust(Rows(40, load), batch_size=4, num_workers=workers, max_bad=2, retries=0, on_event=events.append)
+    list(loader)
+    flag.touch(), changed.touch()
+    with outage_ending_after(flag, 1.5, once=lambda: any(event.kind == "outage" for event in events)):
+        assert len(list(loader)) == 10 and reasons(loader) == {5: "collate"}
+
+
 def test_a_functions_name_does_not_make_a_stall_a_lock(tmp_path):
     flag = tmp_path / "down"
 

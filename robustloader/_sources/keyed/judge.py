@@ -105,7 +105,7 @@ class KeyedJudge(Judge):
         answer = task.redone or self._check_again(side_jobs, answer)
         while True:
             has_failures = faults_of(answer).bad or task.job.avoid or isinstance(answer, BatchError)
-            if has_failures and self._outage.is_stale(task):
+            if task.awaits_redo or (has_failures and self._outage.is_stale(task)):
                 answer = self._outage.redo(side_jobs)
             if faults_of(answer).forms:
                 answer = self._judge_by_usual_form(side_jobs, answer)

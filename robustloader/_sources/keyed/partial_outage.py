@@ -21,7 +21,8 @@ from ..._observe.loader_state import LoaderState
 from ..._observe.reporter import Reporter
 from .side_jobs import SideJobs
 
-# Storage may fail again as soon as it is back, but a sample may also load alone and never in its batch.
+# How often a batch waits for one key. Storage may fail again as soon as it is back, so once is too few. A sample
+# may load alone but never in its batch, so there must be a limit.
 _MOST_WAITS = 5
 
 
@@ -41,16 +42,17 @@ class PartialOutage:
 
     def redo(self, side_jobs: SideJobs) -> Answer:
         task, serial = side_jobs.task, side_jobs.runner._next_serial()
+        task.awaits_redo = True  # `timeout` may interrupt the redo, after the failures have been forgotten
         task.known = {
             at: record for at, record in task.known.items() if self._loader_state.quarantine.holds(task.keys[at])
         }
         task.convicted, task.over_budget, task.job = {}, False, task.job._replace(avoid=set(task.known))
         task.redone = side_jobs.redo(("after an outage", self._ended_at))
-        task.redone_at = serial
+        task.redone_at, task.awaits_redo = serial, False
         return task.redone
 
     def wait(self, side_jobs: SideJobs, failures: Mapping[int, Failure]) -> bool:
-        """Wait if these failures would exceed `max_bad` and an outage may explain them. True if some loaded again."""
+        """Wait if these failures would exceed `max_bad` and an outage may explain them. True to judge again."""
         task = side_jobs.task
         label = (self._ended_at, len(task.waited_for))
         suspects = self._suspects(task, failures)
@@ -61,7 +63,7 @@ class PartialOutage:
             self._reporter.report_failure(
                 "outage",
                 next(iter(failures.values())),
-                f"{count(len(suspects), 'sample')} that loaded earlier in this run now fail and would exceed max_bad, "
+                f"{count(len(suspects), 'sample')} that loaded earlier in this run failed and would exceed max_bad, "
                 f"so part of the storage may be down. Waiting for up to {duration(self._limit)} (recovery_timeout).",
                 task.worker,
             )
@@ -70,12 +72,14 @@ class PartialOutage:
         except Fatal:
             self.waited_in_vain = len(suspects)
             return False
-        good, _ = side_jobs.try_keys(("release", label), suspects)
+        good, faults = side_jobs.try_keys(("release", label), suspects)
         for key in good:
             self._budget.refund(identify(key))
             if self._loader_state.quarantine.release(key):
                 self._reporter.report("release", "it loads again. Released.", task.worker, key, level=logging.INFO)
-        task.waited_for += tuple(map(identify, good or suspects))
+        # A sample of an odd shape ends each wait at once, which must not use up the others' waits.
+        misfits = [key for at, key in enumerate(suspects) if at in faults.bad and faults.bad[at].reason == "collate"]
+        task.waited_for += tuple(map(identify, good or misfits or suspects))
         if good:
             self._ended_at = side_jobs.runner._next_serial()
             text = f"part of the storage is back: {count(len(good), 'sample')} that had failed can be loaded again."
