@@ -1,14 +1,21 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+CORE_TESTS := $(foreach name,bad_samples deaths lifecycle transport,tests/system/test_$(name).py)
+GVISOR := runsc --network=none --ignore-cgroups --root .venv/runsc do
 
-.PHONY: programs demo test test-unit lint bench test-versions test-wine
+.PHONY: programs demo test test-unit test-unprivileged lint bench test-versions
+.PHONY: test-platforms test-hosts test-gvisor test-wine
 
 demo: .venv/ready
 	$(BIN)/python examples/digits.py
 
 test: .venv/ready-to-test programs
 	$(BIN)/python -m pytest --numprocesses 4 --dist worksteal
+	$(MAKE) test-unprivileged
+
+test-unprivileged: .venv/ready-to-test
+	tests/unprivileged.sh $(BIN)/python -m pytest --numprocesses 4 --dist worksteal -p no:cacheprovider $(CORE_TESTS)
 
 test-unit: .venv/ready-to-test
 	$(BIN)/python -m pytest tests/unit
@@ -33,6 +40,19 @@ bench: .venv-bench/ready
 # The tests on old and new versions of Python and torch. For one pair: make test-versions PAIRS=3.9-2.0.0
 test-versions:
 	$(PYTHON) tests/versions.py $(PAIRS)
+
+# It needs root on Debian, and micromamba.
+test-platforms:
+	apt-get update -qq && apt-get install -y -qq iproute2 user-mode-linux runsc wine wine64 >/dev/null
+	$(MAKE) test-hosts test-gvisor test-wine
+
+test-hosts: .venv/ready-to-test
+	$(BIN)/python -m pytest tests/system/hosts
+
+# The sandbox keeps its writes to itself. Without --basetemp, pytest would take minutes to clear earlier runs' folders.
+test-gvisor: .venv/ready-to-test
+	$(GVISOR) $(BIN)/python -m pytest --basetemp /tmp/robustloader-gvisor --timeout 900 $(CORE_TESTS) </dev/null
+	$(GVISOR) $(BIN)/python -m robustloader stress --seed 1 --faults 100 </dev/null
 
 test-wine:
 	tests/wine.sh

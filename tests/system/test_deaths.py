@@ -1,5 +1,6 @@
 """Workers and supervisors that are killed, crash, freeze or hang."""
 
+import copy
 import errno
 import itertools
 import multiprocessing
@@ -9,6 +10,7 @@ import signal
 import threading
 import time
 
+import psutil
 import pytest
 import torch
 from support import (
@@ -27,7 +29,9 @@ from support import (
     kill_self,
     reasons,
     robust,
+    seed_all,
     segfault,
+    torch_loader,
     wait_until,
 )
 from torch.utils import data
@@ -54,7 +58,10 @@ class Augmented(Large):
 @pytest.mark.parametrize("persistent", [False, True])
 def test_sigkill_at_random_moments(persistent):
     options = {**OPTIONS, "shuffle": True, "persistent_workers": persistent}
-    expected = clean_run(Augmented(400), epochs=3, **options)
+    seed_all()
+    reference = torch_loader(Augmented(400), **options)
+    expected = [copy.deepcopy(batch) for _ in range(3) for batch in reference]  # torch's own hold a descriptor each
+    del reference
     loader = robust(Augmented(400), **options)
     turn, done = threading.Semaphore(0), threading.Event()
 
@@ -262,14 +269,16 @@ def test_a_lock_held_by_a_killed_worker(counter):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lost_supervisor(number, caplog):
-    loader = robust(Augmented(80), **OPTIONS)
+    loader = robust(Augmented(80), prefetch_factor=2, **OPTIONS)  # or the rest may be made before the second loss
     batches = []
     for batch in loader:
         batches.append(batch)
         if len(batches) in (3, 11):
             pids = wait_until(lambda: loader.health.worker_pids)  # one may deliver before the other has started
-            kill(loader.health.supervisor_pid, number)
+            supervising = psutil.Process(loader.health.supervisor_pid)
+            supervising.send_signal(number)
             if number == signal.SIGSTOP:  # it does no harm until it is needed
+                wait_until(lambda: supervising.status() == psutil.STATUS_STOPPED)  # noqa: B023
                 kill(pids[0])
             else:
                 wait_until(lambda: all(map(is_gone, pids)))  # noqa: B023
