@@ -255,7 +255,7 @@ def test_a_sigkill_whose_cause_cannot_be_proved(evidence, container):
     with pytest.raises(WorkerDied, match="The sender is unknown") as caught:
         list(loader)
     assert ("probably" in str(caught.value)) == (evidence == "host") and not loader.health.quarantine
-    assert "from 0 MiB" not in str(caught.value)
+    assert "from 0 " not in str(caught.value)
 
 
 @pytest.mark.parametrize("kind", ["map", "stream"])

@@ -52,6 +52,10 @@ def ticks():
         time.sleep(0.002)
         yield number
 
+class ReadOnce(torch.utils.data.IterableDataset):
+    lines = iter(range(40))
+    __iter__ = lambda self: self.lines
+
 def few():
     return torch.utils.data.DataLoader(Sleepy(), 2)
 
@@ -144,6 +148,11 @@ def test_no_more_workers_are_tried_than_an_epoch_has_batches(folder):
 def test_a_slow_clock_brings_no_advice_about_flags_that_profile_lacks(folder, monkeypatch):
     monkeypatch.setattr("pyinstrument.stack_sampler.timing_overhead", lambda: {"walltime": 5e-6})
     assert_usage_error(profile(folder, "empty"), "gives no batch")
+
+
+def test_a_stream_that_can_be_read_only_once_is_not_called_empty(folder):
+    done = profile(folder, "ReadOnce")
+    assert done.status == 2 and "none when it was read again" in done.err.splitlines()[-1]
 
 
 def test_wrong_targets(folder):

@@ -34,8 +34,8 @@ def main(options: argparse.Namespace) -> int:
                     options.duration,
                     lambda: bar.update(min(time.monotonic() - began, options.duration) - bar.n),
                 )
-            except trials.NoBatch:
-                raise UsageError(f"{options.dataset} gives no batch") from None
+            except trials.NoBatch as error:
+                raise UsageError(f"{options.dataset} {error}") from None
             except Exception as error:
                 raise UsageError(f"loading {options.dataset} raised {show_error(error)}") from None
     if page:

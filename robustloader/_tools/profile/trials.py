@@ -27,7 +27,7 @@ Progress = Callable[[], object]
 
 
 class NoBatch(Exception):
-    pass
+    """Its text says what the dataset does, and follows the dataset's name in the error."""
 
 
 def profile(target: Target, seconds: float, progress: Progress) -> dict[str, Any]:
@@ -74,7 +74,7 @@ def _batches_for(loader: DataLoader[Any], seconds: float, progress: Progress) ->
             if number == earlier:
                 break
     if not number:
-        raise NoBatch
+        raise NoBatch("gives no batch")
 
 
 def _workers_of(loader: DataLoader[Any]) -> int:
@@ -176,7 +176,14 @@ def _settings_to_try(
 def _rate(target: Target, setting: dict[str, Any], seconds: float, progress: Progress) -> float:
     persistent = {"persistent_workers": True} if setting["num_workers"] else {}
     loader = target.loader(**setting, **persistent)
-    return settled_rate([time.monotonic() for _ in _batches_for(loader, seconds, progress)], _workers_of(loader))
+    try:
+        arrivals = [time.monotonic() for _ in _batches_for(loader, seconds, progress)]
+    except NoBatch:
+        raise NoBatch(
+            "gave batches at first, but none when it was read again. profile reads it once for each setting, so "
+            "its __iter__ must start from the beginning every time."
+        ) from None
+    return settled_rate(arrivals, _workers_of(loader))
 
 
 def settled_rate(arrivals: list[float], workers: int) -> float:
