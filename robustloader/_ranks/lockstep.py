@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import datetime
 import threading
@@ -21,6 +22,12 @@ _LONGEST_CAUSE = 2000
 _STEP_MASK = (1 << 30) - 1
 _VOTE_TIMEOUT = datetime.timedelta(days=1)  # a rank may be evaluating or saving; a dead one is noticed at once
 _SLICE = datetime.timedelta(seconds=0.25)  # a wait inside gloo can't be interrupted by Ctrl-C
+_SECONDS_FOR_CAUSES = 10.0  # every rank that is still waiting for the vote joins in at once
+_SECONDS_TO_FREE = 2.0
+_CAUSE_UNKNOWN = (
+    "another rank failed, and its own error has the cause. That could not be passed on, since some rank "
+    "stopped waiting for the vote, after a timeout or Ctrl-C."
+)
 _vote_groups: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], VoteGroup]] = weakref.WeakKeyDictionary()
 
 
@@ -123,8 +130,7 @@ class VoteGroup:
         self._open = None
         bits = int(tally)
         if bits & Vote.FAILURE:
-            causes = self._exchange(ballot.cause if ballot.vote is Vote.FAILURE else "")
-            return Vote.FAILURE, "; ".join(f"rank {rank} failed: {text}" for rank, text in causes if text)
+            return Vote.FAILURE, self._exchange_causes(ballot.cause if ballot.vote is Vote.FAILURE else "")
         if bits >> 32 & bits >> 2 & _STEP_MASK:
             return Vote.FAILURE, (
                 f"the ranks are out of step: this one is asking for batch {ballot.step} of its epoch, and another "
@@ -132,13 +138,23 @@ class VoteGroup:
             )
         return Vote(bits & Vote.END), ""
 
-    def _exchange(self, cause: str) -> list[tuple[int, str]]:
+    def _exchange_causes(self, cause: str) -> str:
+        """A rank that left the vote open joins in only at its next call, so this wait has a limit of its own."""
+
+        def check_time() -> None:
+            if time.monotonic() > deadline:
+                raise TimeoutError
+
+        deadline = time.monotonic() + _SECONDS_FOR_CAUSES
         text = cause.encode(errors="replace")[:_LONGEST_CAUSE].ljust(_LONGEST_CAUSE)
         own = torch.frombuffer(bytearray(text), dtype=torch.uint8)
         everyones = [torch.empty_like(own) for _ in self._ranks]
-        self._await(self._group.allgather([everyones], [own]), (everyones, own), lambda: None)
+        try:
+            self._await(self._group.allgather([everyones], [own]), (everyones, own), check_time)
+        except TimeoutError:
+            return _CAUSE_UNKNOWN
         texts = (each.numpy().tobytes().decode(errors="ignore").strip() for each in everyones)
-        return list(zip(self._ranks, texts))
+        return "; ".join(f"rank {rank} failed: {text}" for rank, text in zip(self._ranks, texts) if text)
 
     def _await(self, work: Any, tensors: object, meanwhile: Callable[[], None]) -> None:
         try:
@@ -156,7 +172,7 @@ class _Gone(Exception):
 
 
 def _is_over(work: Any) -> bool:
-    """Waits for a moment."""
+    """Whether the work has finished, after waiting one slice for it. Raises `_Gone` if it has failed."""
     had_ended = work.is_completed()
     try:
         work.wait(_SLICE)
@@ -168,13 +184,23 @@ def _is_over(work: Any) -> bool:
 
 
 def _hold_until_complete(work: Any, needed: object) -> None:
-    """Freeing a gloo group waits for its unfinished work, so a rank could not exit while another is frozen."""
-    held = ctypes.py_object((work, needed))
-    ctypes.pythonapi.Py_IncRef(held)  # unlike an ordinary reference, this one outlasts Python's shutdown
+    """Keep the work and its group from being freed until it completes, even if Python exits first.
+
+    Freeing a gloo group waits for its unfinished work, so a rank could not exit while another is frozen.
+    """
+    held: list[Any] = [work, needed]
+    is_exiting = threading.Event()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))  # unlike an ordinary reference, this outlasts Python's shutdown
 
     def release() -> None:
-        while not work.is_completed():
-            time.sleep(_SLICE.total_seconds())
-        ctypes.pythonapi.Py_DecRef(held)
+        while held and not is_exiting.wait(_SLICE.total_seconds()):
+            if held[0].is_completed():
+                held.clear()
 
-    threading.Thread(target=release, name="robustloader-open-vote", daemon=True).start()
+    def stop() -> None:  # a thread that comes back from gloo while Python is shutting down would abort the process
+        is_exiting.set()
+        thread.join(_SECONDS_TO_FREE)
+
+    thread = threading.Thread(target=release, name="robustloader-open-vote", daemon=True)
+    thread.start()
+    atexit.register(stop)

@@ -250,6 +250,45 @@ def test_a_rank_that_thaws_learns_that_the_other_has_left_the_job(program):
     frozen.wait_for("another rank has gone")
 
 
+def test_a_failure_after_another_rank_has_timed_out_on_the_vote_hangs_no_rank(program, tmp_path):
+    source = """
+        from robustloader._ranks import lockstep
+
+        lockstep._SECONDS_FOR_CAUSES = 1
+        dist.init_process_group("gloo")
+        rank = dist.get_rank()
+
+        def load(key):
+            if key == 3 and rank == 2:
+                wait_until(lambda: os.path.exists(sys.argv[1]), 60)
+                raise ValueError("damaged")
+            return key
+
+        options = dict(num_workers=1, multiprocessing_context="fork", on_error="raise", lockstep=True)
+        batches = iter(robust(Rows(6, load), **options))
+        for step in range(6):
+            batches._timeout = 0.5 if (rank, step) == (0, 3) else 0
+            try:
+                print("batch", int(next(batches)))
+            except Exception as error:
+                print("raised", type(error).__name__, error)
+                if step == 3:
+                    open(sys.argv[1], "w").close()
+                    dist.barrier()
+                    if rank == 0:  # it has yet to hear how that vote ended
+                        try:
+                            next(batches)
+                        except RuntimeError as late:
+                            print("later", late)
+        dist.barrier()
+    """
+    impatient, healthy, failing = ranks = by_hand(program, source_of(as_main(source)), 3, str(tmp_path / "timed out"))
+    assert [each.process.wait(100) for each in ranks] == [0, 0, 0], [each.err for each in ranks]
+    assert "timed out" in impatient.out and "later rank 2 failed: ValueError: damaged" in impatient.out
+    assert "raised RankFailed another rank failed" in healthy.out and "raised ValueError" in failing.out
+    assert "batch 4" in impatient.out and "batch 4" in healthy.out and "batch 5" in failing.out
+
+
 def test_looking_for_notices_does_not_make_a_file_store_longer(program):
     source = """
         from robustloader._ranks.shared_notices import Post, SharedNotices
