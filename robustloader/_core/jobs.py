@@ -20,6 +20,7 @@ class Purpose(IntEnum):
     SPARES = 1  # a batch to stand in for one that has no good sample
     TRIAL = 2  # no batch: only find out which keys load, and their shapes
     AWAIT = 3  # no batch: the answer is an outage unless one of the keys loads
+    PAUSE = 4  # no keys: only let time pass, in a way that `timeout` can interrupt
 
 
 class Job(NamedTuple):
@@ -45,6 +46,7 @@ class Job(NamedTuple):
     check_first: bool = False  # load a known good key before anything else
     after_outage: bool = False  # if that key fails, answer that the outage continues
     wait: float = 0  # seconds for which to wait out an outage in this process
+    pause: float = 0  # seconds, for `Purpose.PAUSE`
     sift: bool = False  # first take each sample through every step alone
     usual_form: dict[str, str] | None = None  # the dataset's usual sample shapes, to tell which samples are odd
     round_trip: bool = False  # first check that each sample can be unpickled

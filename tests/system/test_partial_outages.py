@@ -254,7 +254,7 @@ def second_epoch_through(outcomes, workers, counter):
     def load(key):
         return fail() if key == 21 and outcomes[loads.bump() - 1 :].startswith("F") else key
 
-    loader = robust(Rows(40, load), batch_size=4, num_workers=workers, max_bad=0, retries=0)
+    loader = robust(Rows(40, load), batch_size=4, num_workers=workers, max_bad=0, retries=0, recovery_timeout=3)
     list(loader)
     return flat(loader)
 
@@ -265,5 +265,38 @@ def test_storage_that_fails_again_as_soon_as_it_is_back(outage, workers, counter
 
 
 def test_storage_that_never_stays_up_long_enough_ends_the_run(workers, counter):
-    with pytest.raises(TooManyBadSamples):
+    with pytest.raises(TooManyBadSamples, match="1 of them had loaded earlier in this run and now fail on and off"):
         second_epoch_through(1000 * "FFFFw", workers, counter)
+
+
+@pytest.mark.parametrize("batch_size", [4, None])
+def test_storage_that_fails_on_and_off_for_a_while_costs_no_sample(batch_size, workers, counter, tmp_path):
+    flag, loads, events = tmp_path / "unreliable", counter(), []
+
+    def load(key):
+        return fail() if key == 21 and flag.exists() and loads.bump() % 5 else key
+
+    options = {"batch_size": batch_size, "num_workers": workers, "max_bad": 0, "retries": 0}
+    loader = robust(Rows(40, load), on_event=events.append, **options)
+    clean = str(list(loader))
+    flag.touch()
+    with outage_ending_after(flag, 3, once=lambda: any(event.kind == "outage" for event in events)):
+        assert str(list(loader)) == clean and not loader.health.quarantine
+
+
+def test_with_seeding_by_sample_a_partial_outage_leaves_the_augmentation_as_it_was(workers, tmp_path):
+    flag, events = tmp_path / "down", []
+
+    def load(key):
+        return (key, random.random(), fail() if 16 <= key < 24 and flag.exists() else random.random())
+
+    def after_an_epoch():
+        options = {"batch_size": 4, "num_workers": workers, "max_bad": 0, "seeding": "sample"}
+        loader = robust(Rows(40, load), on_event=events.append, **options)
+        list(loader)
+        return loader
+
+    clean, loader = list(after_an_epoch()), after_an_epoch()
+    flag.touch()
+    with outage_ending_after(flag, 0.3, once=lambda: any(event.kind == "outage" for event in events)):
+        assert_same(list(loader), clean)

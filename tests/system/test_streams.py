@@ -211,6 +211,16 @@ def test_a_bad_record_breaks_a_finite_stream(kind, workers):
         assert type(caught.value.__cause__) is ValueError
 
 
+def test_a_worker_that_cannot_read_its_first_item_points_to_the_storage_too(tmp_path):
+    def items():
+        if data.get_worker_info().id:
+            (tmp_path / "unmounted" / "shard").read_bytes()
+        yield from range(8)
+
+    with pytest.raises(StreamBroken, match=r"before its first item.*Check that its storage is up.*guarded"):
+        list(robust(Generated(items), **OPTIONS))
+
+
 def test_a_record_that_crashes_breaks_a_finite_stream():
     with pytest.raises(StreamBroken, match=r"SIGSEGV.*guarded"):
         list(robust(Ordered(Samples(60, {31: segfault})), **OPTIONS))

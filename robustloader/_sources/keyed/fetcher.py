@@ -342,6 +342,9 @@ class KeyFetcher(Fetcher):
     def _serve(self, job: Job, keys: list[Any], given: Any, start: RngState) -> Answer:
         if job.purpose == Purpose.TRIAL:
             return self._try_keys(job, keys)
+        if job.purpose == Purpose.PAUSE:
+            self._heartbeat.pause(job.pause)
+            return TrialResult(Faults(), any_loaded=False)
         if job.purpose == Purpose.AWAIT:
             if (failure := self._known_good_batch.failure_of_any(keys)) is not None:
                 raise StorageDown(failure)

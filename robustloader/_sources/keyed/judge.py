@@ -187,6 +187,11 @@ class KeyedJudge(Judge):
                 f". {self._outage.waited_in_vain} of them had loaded earlier in this run, and did not again in "
                 f"{duration(self._options.recovery_timeout)} (recovery_timeout), so part of the storage may be down"
             )
+        elif self._outage.kept_relapsing:
+            text += (
+                f". {self._outage.kept_relapsing} of them had loaded earlier in this run and now fail on and off, "
+                "so part of the storage may be unreliable"
+            )
         return super()._too_many(text)
 
     def _nothing_loads(self, task: Task, answer: Answer, lack: NoSpares) -> BaseException:

@@ -21,9 +21,10 @@ from ..._observe.loader_state import LoaderState
 from ..._observe.reporter import Reporter
 from .side_jobs import SideJobs
 
-# How often a batch waits for one key. Storage may fail again as soon as it is back, so once is too few. A sample
-# may load alone but never in its batch, so there must be a limit.
-_MOST_WAITS = 5
+# A wait ends at the first load that works, and storage may fail again at once. So a batch waits for a key several
+# times, after pauses of these shares of `recovery_timeout`. It must stop, as a sample may load alone but never in it.
+_PAUSES = (0, 1 / 128, 1 / 32, 1 / 8, 1 / 2)
+_MOST_WAITS = len(_PAUSES)
 
 
 class PartialOutage:
@@ -35,6 +36,7 @@ class PartialOutage:
         self._ended_at = 0  # jobs with lower serials were made before the last outage ended
         self._reported: tuple[int, int] | None = None  # the job and `_ended_at` of the last warning
         self.waited_in_vain = 0  # how many samples were still failing when the wait timed out
+        self.kept_relapsing = 0  # how many samples of the latest batch failed again after each of their waits
 
     def is_stale(self, task: Task) -> bool:
         """Whether the batch's failures are from an outage that has ended."""
@@ -52,11 +54,17 @@ class PartialOutage:
         return task.redone
 
     def wait(self, side_jobs: SideJobs, failures: Mapping[int, Failure]) -> bool:
-        """Wait if these failures would exceed `max_bad` and an outage may explain them. True to judge again."""
+        """Wait if these failures would exceed `max_bad` and an outage may explain them.
+
+        Returns whether the batch must be judged again.
+        """
         task = side_jobs.task
         label = (self._ended_at, len(task.waited_for))
         suspects = self._suspects(task, failures)
+        waits = Counter(task.waited_for)
+        waits_so_far = [waits[identify(task.keys[at])] for at, each in failures.items() if each.reason != "collate"]
         if not suspects:
+            self.kept_relapsing = sum(number >= _MOST_WAITS for number in waits_so_far)
             return False
         if self._reported != (task.job.serial, self._ended_at):
             self._reported = (task.job.serial, self._ended_at)
@@ -68,6 +76,8 @@ class PartialOutage:
                 task.worker,
             )
         try:
+            if number := min(max(waits_so_far, default=0), _MOST_WAITS - 1):
+                side_jobs.run(("pause", number), [], purpose=int(Purpose.PAUSE), pause=_PAUSES[number] * self._limit)
             side_jobs.run(("await", label), suspects, purpose=int(Purpose.AWAIT))
         except Fatal:
             self.waited_in_vain = len(suspects)
@@ -77,7 +87,7 @@ class PartialOutage:
             self._budget.refund(identify(key))
             if self._loader_state.quarantine.release(key):
                 self._reporter.report("release", "it loads again. Released.", task.worker, key, level=logging.INFO)
-        # A sample of an odd shape ends each wait at once, which must not use up the others' waits.
+        # A sample of an odd shape collates alone, so it ends each wait at once. That must not use up the others' waits.
         misfits = [key for at, key in enumerate(suspects) if at in faults.bad and faults.bad[at].reason == "collate"]
         task.waited_for += tuple(map(identify, good or misfits or suspects))
         if good:

@@ -25,6 +25,7 @@ from ..._observe.error_notes import original_error
 from ..._observe.incidents import NEIGHBOUR, RESAMPLED
 from ..judge import Judge, SideJobRunner
 from .halt import USE_GUARDED
+from .waiting import may_be_storage
 
 _RESTARTS_AN_EPOCH = 3
 _SECONDS_FOR_A_BAD_START = 6.0
@@ -131,7 +132,9 @@ class StreamJudge(Judge):
         origin = self._reporter.origin(task.worker)
         if not self._loader_state.has_loaded:
             return original_error(failure, f"Raised in {origin}, whose stream has never yielded.")
-        error = StreamBroken(f"{origin}: its stream fails before its first item: {failure.summary}. {USE_GUARDED}")
+        advice = f"Check that its storage is up. If it is, the first record is bad. {USE_GUARDED}"
+        advice = advice if may_be_storage(failure) else USE_GUARDED
+        error = StreamBroken(f"{origin}: its stream fails before its first item: {failure.summary}. {advice}")
         error.__cause__ = failure.error.open()
         return error
 
