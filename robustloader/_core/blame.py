@@ -50,7 +50,7 @@ class Verdict(Enum):
 class Evidence:
     """What worker deaths have shown about the samples of one batch."""
 
-    strikes: Counter[int] = field(default_factory=Counter)  # deaths, by position
+    strikes: dict[int, list[Death]] = field(default_factory=dict)  # by position
     redraws: dict[int, tuple[int, str]] = field(default_factory=dict)  # as in `Job`
     unconfirmed: set[int] = field(default_factory=set)  # convicted, with no good sample loaded since
     furthest: int = -1  # the highest position at which a worker has died while loading
@@ -59,6 +59,12 @@ class Evidence:
     check_first: bool = False  # load a good sample before the next try
     after_outage: bool = False
     is_trial: bool = False  # the job is a trial of keys from elsewhere in the dataset
+
+    def typical_death(self, position: int) -> Death:
+        """The latest death there with the commonest reason, and in a tie a crash: a busy machine can cause a hang."""
+        deaths = self.strikes[position]
+        reasons = Counter(each.reason for each in deaths)
+        return max(reversed(deaths), key=lambda each: (reasons[each.reason], each.reason == "crash"))
 
     def note_outage(self) -> set[int]:
         """Forget the deaths that the outage may explain. Returns the positions whose convictions are withdrawn."""
@@ -151,13 +157,14 @@ class Blame:
         return Verdict.NOTHING_LOADS if is_hopeless else Verdict.TRY_ELSEWHERE
 
     def _strike(self, death: Death, evidence: Evidence, sample: Hashable, can_try_elsewhere: bool) -> Verdict:
-        assert death.reason is not None
         evidence.check_first, evidence.good_sample_crashes = True, 0
         evidence.unconfirmed.clear()
         suspect = WHOLE_BATCH if death.phase is Phase.BATCH else death.position
-        evidence.strikes[suspect] += 1
+        evidence.strikes.setdefault(suspect, []).append(death)
+        typical = evidence.typical_death(suspect)
+        assert typical.reason is not None
         # Workers that stall together point at the storage, so a conviction then takes one more death.
-        proven = evidence.strikes[suspect] >= (3 if death.crowded else 2) or death.phase is Phase.SIFTING
+        proven = len(evidence.strikes[suspect]) >= (3 if death.crowded else 2) or death.phase is Phase.SIFTING
         if self._looks_general(death, evidence, suspect, sample):
             if can_try_elsewhere:
                 return Verdict.TRY_ELSEWHERE
@@ -170,14 +177,14 @@ class Blame:
             if not proven:
                 return Verdict.REDO
             made = evidence.redraws.get(suspect, (0, ""))[0]
-            if made < _NEW_DRAWS and self._may_be_the_draw(death):
-                evidence.redraws[suspect] = (made + 1, death.reason)
+            if made < _NEW_DRAWS and self._may_be_the_draw(typical):
+                evidence.redraws[suspect] = (made + 1, typical.reason)
                 return Verdict.REDRAW
         if suspect == WHOLE_BATCH:
             return Verdict.REDO
         evidence.redraws.pop(suspect, None)
         evidence.unconfirmed.add(suspect)
-        self._convictions[death.trace] += bool(death.trace)
+        self._convictions[typical.trace] += bool(typical.trace)
         return Verdict.CONVICT
 
     def _may_be_the_draw(self, death: Death) -> bool:

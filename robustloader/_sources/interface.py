@@ -79,6 +79,12 @@ class Circumstances(NamedTuple):
     def evidence(self) -> Evidence | None:
         return None if self.task is None else self.task.evidence
 
+    def cause_of(self, verdict: Verdict) -> Death:
+        """The death to record. A conviction rests on several, and the last may be unlike the rest."""
+        if verdict is Verdict.CONVICT and self.evidence is not None:
+            return self.evidence.typical_death(self.death.position)
+        return self.death
+
 
 class WorkerPosition(ABC):
     """One worker's place in the dataset, as of its last answer."""

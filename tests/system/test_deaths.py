@@ -450,3 +450,11 @@ def test_pinning_goes_on_after_the_main_thread_has_ended(program):
             threading.Thread(target=train, args=[batches]).start()
     """
     assert program(source, fresh=True).succeed().split() == ["robustloader-pin"] * 3
+
+
+def test_a_crashing_sample_whose_last_try_stalls_is_still_recorded_as_a_crash(counter):
+    tries = counter()
+    loader = robust(
+        Samples(24, {13: lambda: freeze() if tries.bump() == 4 else segfault()}), sample_timeout=1, **OPTIONS
+    )
+    assert len(list(loader)) == 6 and reasons(loader) == {13: "crash"}

@@ -35,7 +35,7 @@ class KeyedPosition(WorkerPosition):
         return blame.judge(death, circumstances.evidence, None if key is NO_KEY else identify(key), can_try_elsewhere)
 
     def act_on(self, verdict: Verdict, circumstances: Circumstances, pending: deque[Task], blame: Blame) -> str:
-        death, task = circumstances.death, circumstances.task
+        death, task = circumstances.cause_of(verdict), circumstances.task
         if task is not None and verdict is Verdict.CONVICT:
             self._convict(task, death, blame)
         elif task is not None and verdict is Verdict.REDRAW:

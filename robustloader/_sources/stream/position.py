@@ -82,7 +82,8 @@ class StreamPosition(WorkerPosition):
     def act_on(self, verdict: Verdict, circumstances: Circumstances, pending: deque[Task], blame: Blame) -> str:
         death, task, key, had_work = circumstances
         options = self._spec.options
-        failure = dataclasses.replace(death_messages.failure_of(death, verdict is Verdict.CONVICT), after=death.items)
+        failure = death_messages.failure_of(circumstances.cause_of(verdict), verdict is Verdict.CONVICT)
+        failure = dataclasses.replace(failure, after=death.items)
         if verdict is Verdict.REDRAW and task is not None and task.evidence is not None:
             self._deadly_keys.append(BadKey(key, failure, redraw=task.evidence.redraws[death.position][0]))
         elif verdict is Verdict.CONVICT and key is not NO_KEY and not options.rules.raises:

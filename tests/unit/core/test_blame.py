@@ -38,6 +38,18 @@ def test_blame():
     assert verdicts(*unproven[:5], can_try_elsewhere=True)[-1] == "TRY_ELSEWHERE"
 
 
+@pytest.mark.parametrize(
+    ("reasons", "typical"),
+    [("crash crash crash hang", "crash"), ("crash hang crash crash", "crash"), ("crash hang hang", "hang")],
+)
+def test_a_sample_is_judged_by_how_most_workers_died_on_it(reasons, typical):
+    convictions, evidence = Counter(), Evidence()
+    blame = Blame(convictions, has_delivered=True, forked=False, has_keys=True)
+    found = [blame.judge(death(reason, trace=reason), evidence, 1) for reason in reasons.split()]
+    assert found.index(Verdict.CONVICT) == len(found) - 1
+    assert evidence.typical_death(1).reason == typical and convictions == {typical: 1}
+
+
 def test_a_death_that_points_at_a_sample_is_not_counted_among_those_without_progress():
     kills = [death(None)] * 4
     assert verdicts(*kills, *[death("hang")] * 2)[-2:] == ["REDO", "CONVICT"]
