@@ -1,7 +1,7 @@
 """Having the kernel kill a process when the other end of its pipe or socket closes.
 
-The process runs no code for this, so it works even if the process is hung or still importing. Incoming data triggers
-the signal too. Some sandboxes lack the feature, so nothing relies on it alone.
+The process runs no code for this, so it works even if the process is hung or still importing. A write or a read at the
+other end can trigger the signal too. Some sandboxes lack the feature, so nothing relies on it alone.
 """
 
 from __future__ import annotations

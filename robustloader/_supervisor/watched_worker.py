@@ -79,10 +79,13 @@ class WatchedWorker:
             always.callback(os.close, workers_end)
             self._fds.append(trainers_end)
             on_failure.callback(self.close)
-            lifeline, held_end = os.pipe()
+            # The supervisor holds both ends, so that its death kills the worker's group even if the worker has gone.
+            read_end, write_end = os.pipe()
+            self._fds += read_end, write_end
+            lifelines.arm(read_end)
+            lifelines.arm(write_end)
+            lifeline = os.dup(read_end)
             always.callback(os.close, lifeline)
-            self._fds.append(held_end)
-            lifelines.arm(lifeline)
             self._stacks = libc.memory_file()
             self._fds.append(self._stacks)
             workers_stacks = os.dup(self._stacks)
@@ -90,6 +93,7 @@ class WatchedWorker:
             forks.keep_from_children(self)
             fds = map(Descriptor, (status_file, workers_end, lifeline, workers_stacks))
             self._child = processes.start(method, f"robustloader-worker-{self.worker}", work, self.worker, source, *fds)
+            lifelines.aim(write_end, -self._child.pid)
             if method != "fork":  # a spawned worker can't do this itself until it has finished importing
                 lifelines.aim(lifeline, self._child.pid)
             on_failure.pop_all()

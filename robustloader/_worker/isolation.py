@@ -10,6 +10,7 @@ import threading
 from typing import Any, NoReturn
 
 from .._platform import libc, lifelines, signals
+from .._transport.channel import wait_for
 
 OWNER_VARIABLE = "ROBUSTLOADER_WORKER_PID"  # marks a worker's subprocesses, even if they leave its process group
 
@@ -31,9 +32,7 @@ def _die_with_supervisor(lifeline: int) -> None:
     os.setpgid(0, 0)
     libc.signal_on_parent_death(signal.SIGKILL)
     lifelines.aim(lifeline, -os.getpid())
-    os.set_blocking(lifeline, False)
-    with contextlib.suppress(BlockingIOError):
-        os.read(lifeline, 1)
+    if wait_for([], 0, lifeline):  # not a read, which would trigger the signal
         os._exit(1)  # the supervisor has already died
 
 

@@ -159,6 +159,22 @@ def test_nothing_outlives_the_trainer(ending, method, program, tmp_path):
         assert trainer.err == ""
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_workers_subprocesses_end_if_the_supervisor_dies_before_it_has_seen_the_worker_go(method, program):
+    trainer = program(TRAINER, "kill -9 of the job", method, fresh=method != "fork")
+    trainer.wait_for("ready")
+    family, (supervisor, *workers) = trainer.family(), map(int, trainer.out.split()[1:4])
+    subprocesses = [child.pid for pid in workers for child in psutil.Process(pid).children()]
+    assert len(subprocesses) == 4
+    os.killpg(trainer.pid, signal.SIGSTOP)
+    wait_until(lambda: psutil.Process(supervisor).status() == psutil.STATUS_STOPPED)
+    for pid in workers:
+        kill(pid)
+    wait_until(lambda: all(map(is_gone, workers)))
+    os.killpg(trainer.pid, signal.SIGKILL)
+    wait_until(lambda: all(map(is_gone, family)))
+
+
 def test_a_stopped_supervisor_ends_with_its_trainer(program):
     trainer = program(TRAINER, "kill -9", "fork")
     trainer.wait_for("ready")
