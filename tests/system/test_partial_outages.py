@@ -247,14 +247,15 @@ def test_oversampled_samples_that_are_away_are_waited_for(workers, tmp_path):
         assert len(list(loader)) == 100 and not loader.health.quarantine
 
 
-def second_epoch_through(outcomes, workers, counter):
+def second_epoch_through(outcomes, workers, counter, recovery_timeout=3):
     """After the first epoch, sample 21's loads fail (F) or work (w) in this order. Any later ones work."""
     loads, outcomes = counter(), "w" + outcomes
 
     def load(key):
         return fail() if key == 21 and outcomes[loads.bump() - 1 :].startswith("F") else key
 
-    loader = robust(Rows(40, load), batch_size=4, num_workers=workers, max_bad=0, retries=0, recovery_timeout=3)
+    options = {"batch_size": 4, "num_workers": workers, "max_bad": 0, "retries": 0}
+    loader = robust(Rows(40, load), recovery_timeout=recovery_timeout, **options)
     list(loader)
     return flat(loader)
 
@@ -262,6 +263,11 @@ def second_epoch_through(outcomes, workers, counter):
 @pytest.mark.parametrize("outage", ["FFFFw", "FFFFww"])
 def test_storage_that_fails_again_as_soon_as_it_is_back(outage, workers, counter):
     assert second_epoch_through(3 * outage, workers, counter) == list(range(40))
+
+
+@pytest.mark.timeout(60)
+def test_an_unlimited_recovery_timeout_does_not_lengthen_the_pauses(counter):
+    assert second_epoch_through(2 * "FFFFw", 0, counter, float("inf")) == list(range(40))
 
 
 def test_storage_that_never_stays_up_long_enough_ends_the_run(workers, counter):

@@ -22,9 +22,10 @@ from ..._observe.reporter import Reporter
 from .side_jobs import SideJobs
 
 # A wait ends at the first load that works, and storage may fail again at once. So a batch waits for a key several
-# times, after pauses of these shares of `recovery_timeout`. It must stop, as a sample may load alone but never in it.
+# times, after pauses of these shares of `recovery_timeout`. It must stop, as a sample may load only outside its batch.
 _PAUSES = (0, 1 / 128, 1 / 32, 1 / 8, 1 / 2)
 _MOST_WAITS = len(_PAUSES)
+_MOST_SECONDS_TO_SHARE = 120.0  # nothing is tried during a pause, so a longer `recovery_timeout` must not lengthen it
 
 
 class PartialOutage:
@@ -77,7 +78,8 @@ class PartialOutage:
             )
         try:
             if number := min(max(waits_so_far, default=0), _MOST_WAITS - 1):
-                side_jobs.run(("pause", number), [], purpose=int(Purpose.PAUSE), pause=_PAUSES[number] * self._limit)
+                pause = _PAUSES[number] * min(self._limit, _MOST_SECONDS_TO_SHARE)
+                side_jobs.run(("pause", number), [], purpose=int(Purpose.PAUSE), pause=pause)
             side_jobs.run(("await", label), suspects, purpose=int(Purpose.AWAIT))
         except Fatal:
             self.waited_in_vain = len(suspects)
