@@ -177,9 +177,11 @@ class Blame:
             if not proven:
                 return Verdict.REDO
             made = evidence.redraws.get(suspect, (0, ""))[0]
-            if made < _NEW_DRAWS and self._may_be_the_draw(typical):
+            if made < _NEW_DRAWS and (self._may_be_the_draw(typical) or self._may_be_the_draw(death)):
                 evidence.redraws[suspect] = (made + 1, typical.reason)
                 return Verdict.REDRAW
+        else:  # this death convicts by itself, so it is the one to record
+            typical, evidence.strikes[suspect] = death, [death]
         if suspect == WHOLE_BATCH:
             return Verdict.REDO
         evidence.redraws.pop(suspect, None)

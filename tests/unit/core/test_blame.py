@@ -50,6 +50,19 @@ def test_a_sample_is_judged_by_how_most_workers_died_on_it(reasons, typical):
     assert evidence.typical_death(1).reason == typical and convictions == {typical: 1}
 
 
+def test_a_hang_at_a_known_stack_is_recorded_as_that_hang_despite_an_earlier_crash():
+    convictions, evidence = Counter(known=100), Evidence()
+    blame = Blame(convictions, has_delivered=True, forked=False, has_keys=True)
+    hang = death("hang", trace="known")
+    assert [blame.judge(each, evidence, 1).name for each in (death(trace="other"), hang)] == ["REDO", "CONVICT"]
+    assert evidence.typical_death(1) == hang and convictions == {"known": 101}
+
+
+def test_one_crash_after_stalls_of_all_workers_gets_a_new_draw():
+    stall = death("hang", crowded=True)
+    assert verdicts(stall, stall, death()) == ["REDO", "REDO", "REDRAW"]
+
+
 def test_a_death_that_points_at_a_sample_is_not_counted_among_those_without_progress():
     kills = [death(None)] * 4
     assert verdicts(*kills, *[death("hang")] * 2)[-2:] == ["REDO", "CONVICT"]
