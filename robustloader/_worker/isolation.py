@@ -34,6 +34,7 @@ def _die_with_supervisor(lifeline: int) -> None:
     lifelines.aim(lifeline, -os.getpid())
     if wait_for([], 0, lifeline):  # not a read, which would trigger the signal
         os._exit(1)  # the supervisor has already died
+    os.close(lifeline)  # if two processes closed the two ends at once, neither end would signal
 
 
 def _record_stacks(stacks: int) -> None:
