@@ -73,7 +73,7 @@ def duration(seconds: float) -> str:
 
 
 def size(number: float) -> str:
-    for unit, name in ((2**10, "KiB"), (2**20, "MiB"), (2**30, "GiB")):
+    for unit, name in ((1, "B"), (2**10, "KiB"), (2**20, "MiB"), (2**30, "GiB")):
         if abs(number) < 999.5 * unit:  # more would print as 1e+03
             return f"{number / unit:.3g} {name}"
     return f"{number / 2**40:.3g} TiB"

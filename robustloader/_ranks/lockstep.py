@@ -25,8 +25,8 @@ _SLICE = datetime.timedelta(seconds=0.25)  # a wait inside gloo can't be interru
 _SECONDS_FOR_CAUSES = 10.0  # every rank that is still waiting for the vote joins in at once
 _SECONDS_TO_FREE = 2.0
 _CAUSE_UNKNOWN = (
-    "another rank failed, and its own error has the cause. That could not be passed on, since some rank "
-    "stopped waiting for the vote, after a timeout or Ctrl-C."
+    "another rank failed, and its own error has the cause. The cause could not be sent here, because a rank "
+    "had stopped waiting for the others after a timeout or Ctrl-C."
 )
 _vote_groups: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], VoteGroup]] = weakref.WeakKeyDictionary()
 

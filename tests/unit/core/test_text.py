@@ -6,6 +6,7 @@ from robustloader._core.text import size
 @pytest.mark.parametrize(
     ("number", "text"),
     [
+        (100, "100 B"),
         (4096, "4 KiB"),
         (2**20, "1 MiB"),
         (-3 * 2**19, "-1.5 MiB"),
