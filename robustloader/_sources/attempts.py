@@ -68,6 +68,11 @@ class KnownGoodKeys:
                 like is None or are_alike(failure, like) or (self.latest and is_storage(failure))
             ):
                 return None
+        # The given keys may be out of date. A nearby key may be bad itself, so only its loading tells anything.
+        if keys and accused and not self.latest:
+            tried = set(map(identify, [*accused, *keys]))
+            if any(self.loads_now(load, key) for key in self.nearby[-2:] if identify(key) not in tried):
+                return None
         if failure is not None and accused and self.latest and not is_storage(failure):
             if self.load_only_once:
                 return None
@@ -88,11 +93,9 @@ class KnownGoodKeys:
 
     def _keys_to_try(self, accused: Sequence[Any]) -> list[Any]:
         keys = {identify(key): key for key in (*self.first, *self.latest, *self.given)}
-        nearby = {identify(key): key for key in self.nearby[-2:]} if keys and accused and not self.latest else {}
         for key in accused:
             keys.pop(identify(key), None)
-            nearby.pop(identify(key), None)
-        return [*list(keys.values())[:_KNOWN_GOOD_KEYS_TRIED], *nearby.values()] if keys else []
+        return list(keys.values())[:_KNOWN_GOOD_KEYS_TRIED]
 
 
 def are_alike(one: Failure, other: Failure) -> bool:

@@ -20,6 +20,7 @@ from support import (
     clean_run,
     down_while,
     fail,
+    kill_self,
     notes_of,
     outage_ending_after,
     own_share,
@@ -162,6 +163,21 @@ def test_worker_init_fn_may_need_the_storage_too(tmp_path):
     read = down_while(flag)
     loader = robust(Samples(120, always=read), worker_init_fn=lambda _: read(), **options)
     assert_same(through_an_outage(loader, flag, 1), clean_run(Samples(120), **options))
+
+
+@pytest.mark.parametrize(("reason", "fault"), [("error", fail), ("none", lambda: None)])
+def test_bad_samples_in_a_new_workers_first_batch_do_not_hide_an_outage(reason, fault, counter, tmp_path):
+    flag, events = tmp_path / "down", []
+    begin = counter().first(1, lambda: (flag.touch(), kill_self()))
+
+    def load(key):
+        if key == 400:
+            begin()
+        return fault() if key in (402, 403) else down_while(flag)() or key
+
+    loader = robust(Rows(440, load), batch_size=4, num_workers=1, on_event=events.append)
+    with outage_ending_after(flag, 0, once=lambda: any(event.kind == "outage" for event in events)):
+        assert len(list(loader)) == 110 and reasons(loader) == {402: reason, 403: reason}
 
 
 def test_a_bad_sample_is_still_found_after_an_outage(workers, tmp_path):
