@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import Rows, down_while, fail, outage_ending_after, reasons, robust, segfault
+from support import Rows, assert_same, down_while, fail, kill_self, outage_ending_after, reasons, robust, segfault
 from torch.utils.data import default_collate
 
 from robustloader import all_finite
@@ -62,6 +62,21 @@ def test_nor_does_an_outage(boxes, workers, tmp_path):
     loader = robust(boxes(48, fault), batch_size=4, num_workers=workers)
     with outage_ending_after(flag, 0.5):
         assert values_in(list(loader)) == {50} and not loader.health.quarantine
+
+
+def test_a_sample_that_shows_that_the_storage_is_back_has_its_own_seed(boxes, counter, tmp_path):
+    flag = tmp_path / "down"
+    begin = counter().first(1, lambda: (flag.touch(), kill_self()))
+
+    def fault(key):
+        if key == 400:
+            begin()
+        if key == 402:  # which the new worker loads out of turn, when 400 and the known good keys have failed
+            flag.unlink(missing_ok=True)
+        return bool(down_while(flag)())
+
+    options = {"batch_size": 4, "num_workers": 1, "seeding": "sample"}
+    assert_same(list(robust(boxes(440, fault), **options)), list(robust(boxes(440, lambda key: False), **options)))
 
 
 def test_nor_does_the_search_for_a_sample_that_crashes_the_collate_fn(boxes):

@@ -6,6 +6,7 @@ After a failure, the rest of the batch goes through `load_carefully`. Earlier sa
 
 from __future__ import annotations
 
+import functools
 import operator
 from time import perf_counter
 from typing import Any, Callable
@@ -230,7 +231,7 @@ class KeyLoader:
         is_known_bad = position in job.once
         if not is_known_bad:
             self.hold(keys, draft)
-        probe = self.first_loads.probe
+        probe = functools.partial(self._probe, job, keys, position)
         is_between_loads = 0 < position < len(keys) - 1 and not any(
             at in draft.bad or at in job.once for at in (position - 1, position + 1)
         )
@@ -246,6 +247,14 @@ class KeyLoader:
             draft.blame(position, result.failure)
             draft.rng_before[position + 1] = generators.capture()
         return result.sample
+
+    def _probe(self, job: Job, keys: list[Any], position: int, key: Any) -> Any:
+        """A key that is still due in this batch gets its own seed, since this first load may be the one delivered."""
+        if job.seeds is not None and identify(key) in (due := list(map(identify, keys[position + 1 :]))):
+            own_position = position + 1 + due.index(identify(key))
+            self.seed_sample(job, own_position)
+            self.redraw(job, own_position)
+        return self.first_loads.probe(key)
 
     def redraw(self, job: Job, position: int) -> str | None:
         """Switch to a new random draw if this position's last one killed workers. Returns the reason for that death."""
