@@ -212,9 +212,10 @@ class _Analysis:
         start = self._starting / max(timings.epochs, 1)
         added = max(0, workers - timings.workers) + 2 * (not timings.workers)
         loading = max(pace * length + self._batch_seconds, math.ceil(length / workers) * self._batch_seconds)
-        # With no workers, a wait for a core is due to other programs, and workers would wait too.
-        for_a_core = 0.0 if timings.workers else timings.queued / max(timings.batches, 1)
-        now = ((self._total - self._starting) / self._batches - for_a_core) * length + start
+        each = (self._total - self._starting) / self._batches
+        if not timings.workers:  # a wait for a core is then due to other programs, and workers would wait too
+            each = max(each - timings.queued / max(timings.batches, 1), self._batch_seconds)
+        now = each * length + start
         return now / (loading + start + added * _CPU_TO_START_A_PROCESS / share)
 
     def _remedy(

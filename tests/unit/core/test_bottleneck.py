@@ -40,3 +40,11 @@ def test_what_holds_the_loader_back_is_named():
     ):
         found = after_an_epoch(100, 0.1, 0.1, workers=2, cores=cores)
         assert (found.bottleneck, found.advice) == ("cpu", {}) and words in str(found)
+
+
+def test_a_second_batch_that_waited_long_for_a_core():
+    """Only that batch's cost counts, and its wait is longer than the mean time of the two."""
+    timings = Timings(epochs=1, batches=1, samples=4, starting=0.04, waited=0.34, working=0.3, cpu=0.04, queued=0.26)
+    found = diagnose(timings, 2, Cores(1, 1, None, 1, False))
+    assert (found.bottleneck, found.advice) == ("cpu", {})
+    assert diagnose(timings, 2, EIGHT).gain > 2
