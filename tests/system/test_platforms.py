@@ -131,9 +131,10 @@ def under_gvisor(tmp_path):
 
 @pytest.mark.extras
 def test_killed_workers_under_gvisor(under_gvisor):
+    """Prefetching is shallower than the gap between kills, so that each kill finds a living worker that has work."""
     under_gvisor("""if True:
         from support import *
-        options = {"batch_size": 4, "num_workers": 2, "multiprocessing_context": "fork"}
+        options = {"batch_size": 4, "num_workers": 2, "prefetch_factor": 2, "multiprocessing_context": "fork"}
         loader = robust(Large(400), **options)
         assert_same(with_kills(loader, range(5, 90, 15)), clean_run(Large(400), batch_size=4))
         assert loader.health.restarts == 6 and not loader.health.quarantine
