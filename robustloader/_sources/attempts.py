@@ -14,7 +14,7 @@ from typing import Any, Callable, Hashable, Iterator, NamedTuple, Sequence
 
 from .._core.backoff import retry_pause
 from .._core.faults import CONVICTIONS_AT_A_LINE, Failure, Phase
-from .._core.keys import identify
+from .._core.keys import identify, identify_all
 from .._core.rng_state import RngState
 from .._platform import generators
 from . import failures
@@ -69,21 +69,21 @@ class KnownGoodKeys:
             ):
                 return None
         # The given keys may be out of date. A nearby key may be bad itself, so only its loading tells anything.
-        if keys and accused and not self.latest:
-            tried = set(map(identify, [*accused, *keys]))
-            if any(self.loads_now(load, key) for key in self.nearby[-2:] if identify(key) not in tried):
-                return None
+        if keys and accused and not self.latest and self._any_loads(load, self.nearby[-2:], [*accused, *keys]):
+            return None
         if failure is not None and accused and self.latest and not is_storage(failure):
             if self.load_only_once:
                 return None
-            unloaded = [key for key in self.nearby[-1:] if identify(key) not in map(identify, [*accused, *keys])]
-            if unloaded and self.loads_now(load, unloaded[0]):
+            if self._any_loads(load, self.nearby[-1:], [*accused, *keys]):
                 self.load_only_once = True
                 return None
         return failure
 
     def loads_now(self, load: Load, key: Any) -> bool:
         return try_known_good(self._heartbeat, functools.partial(self._failure_of, load, key)) is None
+
+    def _any_loads(self, load: Load, keys: Sequence[Any], tried: Sequence[Any]) -> bool:
+        return any(self.loads_now(load, key) for key in keys if identify(key) not in identify_all(tried))
 
     def _failure_of(self, load: Load, key: Any) -> Failure | None:
         sample, error = timed_attempt(self._heartbeat, load, key)

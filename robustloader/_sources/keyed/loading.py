@@ -14,7 +14,7 @@ from typing import Any, Callable
 from ..._core.backoff import retry_pause
 from ..._core.faults import FAILURES_BEFORE_SEARCH, WHOLE_BATCH, Phase
 from ..._core.jobs import Job, Seeds
-from ..._core.keys import identify
+from ..._core.keys import identify, identify_all
 from ..._core.rng_state import RngState
 from ..._platform import generators, torch_internals
 from ..._platform.seeder import Seeder
@@ -250,7 +250,7 @@ class KeyLoader:
 
     def _probe(self, job: Job, keys: list[Any], position: int, key: Any) -> Any:
         """A key that is still due in this batch gets its own seed, since this first load may be the one delivered."""
-        if job.seeds is not None and identify(key) in (due := list(map(identify, keys[position + 1 :]))):
+        if job.seeds is not None and identify(key) in (due := identify_all(keys[position + 1 :])):
             own_position = position + 1 + due.index(identify(key))
             self.seed_sample(job, own_position)
             self.redraw(job, own_position)
