@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from support import assert_same, is_gone, kill, rng_states, wait_until
@@ -153,6 +154,15 @@ def test_every_kind_of_damage(codec, workers, tmp_path, capfd):
     for folder, cause in zip(folders, CAUSES.values()):
         assert re.search(cause, errors[folder.name]), errors[folder.name]
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_damaged_videos_decoder_stops_with_its_load(tmp_path):
+    """A decoder thread that ran on could print its error during the next load, and get a good trajectory blamed."""
+    video = synthetic(tmp_path, n=24, steps=(50, 50), damage={2: "garbled_mp4"}, codec="h264")[2] / "recording.mp4"
+    batches = batch_iter(pipeline(tmp_path), 1, 10, 1, num_workers=0, retries=0, on_error="raise")
+    with pytest.raises(ValueError, match="the decoder says"):
+        list(batches)
+    assert str(video) not in [file.path for file in psutil.Process().open_files()]
 
 
 def test_the_cause_behind_a_none_result(tmp_path, capfd):

@@ -83,9 +83,12 @@ class Recordings:
         owner.read_frame = staticmethod(watched)
         try:
             trajectory = self._pipeline._load_data_pyfunc(folder, -1, None)
+            return trajectory, bool(last) and last[1] and not last[0].grab()
         finally:
             owner.read_frame = original
-        return trajectory, bool(last) and last[1] and not last[0].grab()
+            if last:
+                # A traceback keeps the video open, and its decoder threads would print errors into a later load.
+                last[0].release()
 
     def _check_frames(self, frames: Any, steps: int) -> None:
         if len(frames) != steps or frames.dtype.kind == "O":
