@@ -19,7 +19,7 @@ from robustloader import _sources
 from robustloader._core import backoff, pickled_error
 from robustloader._core.answers import NotReady, Outage
 from robustloader._core.faults import Death, Phase
-from robustloader._engine import choice, iterator, pool, worker_actions
+from robustloader._engine import choice, epochs, iterator, pool, worker_actions
 from robustloader._engine.workers.interface import Connected, SupervisorLost
 from robustloader._platform import generators
 from robustloader._sources import failures
@@ -207,7 +207,7 @@ class World:
         self.clock, self.running = Clock(), None
         self.begin([0])
         names = [module.name for module in pkgutil.walk_packages(_sources.__path__, f"{_sources.__name__}.")]
-        for module in (iterator, pool, worker_actions, *map(importlib.import_module, names)):
+        for module in (epochs, iterator, pool, worker_actions, *map(importlib.import_module, names)):
             if vars(module).get("time") is time:
                 monkeypatch.setattr(module, "time", self.clock)
         monkeypatch.setattr(backoff, "_jitter", SimpleNamespace(uniform=lambda low, high: low))

@@ -1,4 +1,4 @@
-"""The half of the iterator that draws keys from the sampler, when torch would or earlier, and makes tasks of them."""
+"""The part of the iterator that draws keys from the sampler, when torch would or earlier, and makes tasks of them."""
 
 from __future__ import annotations
 

@@ -10,7 +10,8 @@ from ..._core.rng_state import HELD, RngState
 from ..._core.saved_worker import SavedWorker
 from ..._core.tasks import Task
 from ..._platform import generators, torch_internals
-from ..iterator import LoaderIterator, Settings
+from ..epochs import Settings
+from ..iterator import LoaderIterator
 from ..runner import Runner
 from ..seeding import SampleSeeding
 from . import order_generators

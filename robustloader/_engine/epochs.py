@@ -1,0 +1,255 @@
+"""The part of the iterator that begins and ends epochs, and starts and stops their workers."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import os
+import threading
+import time
+from collections import deque
+from dataclasses import replace
+from typing import Any, Callable, Iterator, Protocol
+
+from .._checks.stale_dataset import StaleDataset
+from .._checks.watcher import EpochWatcher
+from .._core.batch_rules import RULES, Ruling
+from .._core.budget import Budget
+from .._core.options import Options, error_classes, read_options
+from .._observe.dataset_identity import unwrap_subsets
+from .._observe.epoch_log import EpochLog, begin_epoch_log
+from .._observe.loader_state import LoaderState
+from .._observe.reporter import Reporter
+from .._observe.summary import summary_of
+from .._platform import generators, torch_internals
+from .._ranks.peers import peers_for
+from .._sources.choice import source_class, source_for
+from .._sources.sampling import batches_fixed_at_the_start
+from .._sources.spec import LoaderSpec
+from .choice import make_runner
+from .drawing import KeyDrawer
+from .pinning import Pinner
+from .runner import Runner
+from .seeding import SampleSeeding
+from .trainer_clock import TrainerClock
+
+_STREAMS_SEEDING = (
+    'seeding="sample" needs a map-style dataset. This one is a stream, so it keeps torch\'s seeding, and its batches '
+    "depend on num_workers."
+)
+
+
+class Settings(Protocol):
+    """What the iterator reads of a loader's options, besides those that `read_options` checks and copies."""
+
+    @property
+    def on_error(self) -> str: ...
+    @property
+    def validate(self) -> Callable[[Any], Any] | None: ...
+    @property
+    def raise_on(self) -> Any: ...
+    @property
+    def lockstep(self) -> Any: ...
+    @property
+    def log_dir(self) -> Any: ...
+    @property
+    def on_event(self) -> Callable[[Any], object] | None: ...
+    @property
+    def loader_state(self) -> LoaderState: ...
+
+
+class EpochLifecycle(KeyDrawer):
+    _epoch_log: EpochLog | None = None
+    _first_epoch = 0  # the number, in jobs, of the first epoch that new workers load
+
+    def __init__(self, loader: Any, settings: Settings) -> None:
+        self._settings = settings
+        self._loader_state = settings.loader_state
+        self._reporter = Reporter(torch_internals.rank(), settings.on_event, self._loader_state.reported)
+        self._timings = self._loader_state.timings
+        self._clock = TrainerClock(self._timings)
+        with self._among_peers(), self._clock.starting_an_epoch():
+            self._set_up(loader, settings)
+
+    @contextlib.contextmanager
+    def _among_peers(self) -> Iterator[None]:
+        """Wraps the start of an epoch, so that the other ranks hear of an error from `iter()` too."""
+        self._peers = peers_for(
+            self._settings.lockstep, RULES.get(self._settings.on_error, RULES["replace"]), self._reporter
+        )
+        try:
+            yield
+        except Exception as error:
+            if self._reporter.event_log is not None:
+                self._reporter.event_log.note_raised(error, self._loader_state.batches)
+            if self._peers is not None:
+                self._peers.settle(Ruling(error=error), lambda: None)
+            raise
+
+    def _set_up(self, loader: Any, settings: Settings) -> None:
+        options = read_options(settings)
+        self._set_up_base(loader)
+        tuned_from = self._count_workers(loader, options)
+        if self._num_workers == 0 and self._timeout != 0:
+            raise AssertionError("timeout needs num_workers > 0, as in torch")
+        self._in_order = getattr(loader, "in_order", True)
+        self._spec = LoaderSpec(
+            dataset=self._dataset,
+            collate_fn=self._collate_fn,
+            worker_init_fn=torch_internals.sharding_init_fn(self, loader.worker_init_fn),
+            validate=settings.validate,
+            options=options,
+            dataset_kind=self._dataset_kind,
+            batched=self._auto_collation,
+            drop_last=self._drop_last,
+            workers=self._num_workers,
+            base_seed=int(self._base_seed),
+            shared_seed=getattr(self, "_shared_seed", None),
+            resumable=self._keeps_epoch_position,
+            raise_on=error_classes(settings.raise_on),
+            tuned_from=tuned_from,
+        )
+        self._reporter.subset_indices = unwrap_subsets(self._dataset)[1]
+        self._runner: Runner | None = None
+        self._owner = os.getpid()
+        self._serials = itertools.count()
+        self._inside = threading.RLock()  # held during next()
+        self._busy = self._closing = False
+        self._deadline = math.inf
+        if self._num_workers == 0:
+            torch_internals.shard_inline(self)
+        self._start_sampler(loader, is_first=True)
+        self._begin_epoch(loader)
+
+    def _count_workers(self, loader: Any, options: Options) -> int | None:
+        """Set `_num_workers`. Under autotune that is the most, and this returns how many to start with."""
+        is_tuned = options.autotune and source_class(self._dataset_kind).has_keys
+        self._num_workers = options.max_workers if is_tuned else loader.num_workers
+        state = self._loader_state
+        if state.tuned_from != loader.num_workers:  # otherwise an epoch starts where the last one ended
+            state.tuned_from, state.tuned_workers = loader.num_workers, 0
+        return max(1, min(state.tuned_workers or loader.num_workers, options.max_workers)) if is_tuned else None
+
+    def _set_up_base(self, loader: Any) -> None:
+        """This starts the sampler, and draws the base seed."""
+        super().__init__(loader)
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        """torch calls this for each later epoch of persistent workers."""
+        self._summarise()
+        if self._epoch_log is not None:
+            self._epoch_log.end("left")
+        self._follow_options(loader)
+        with self._among_peers(), self._clock.starting_an_epoch():
+            self._start_sampler(loader, is_first=False)
+            self._begin_epoch(loader)
+
+    def _follow_options(self, loader: Any) -> None:
+        """Persistent workers are replaced only if an option that they use has changed."""
+        if hasattr(loader, "_protection"):  # a patched loader takes its options from its patch
+            self._settings = loader._protection()
+        spec, settings, options = self._spec, self._settings, read_options(self._settings)
+        new = replace(spec, options=options, validate=settings.validate, raise_on=error_classes(settings.raise_on))
+        has_same_options = replace(options, max_bad=spec.options.max_bad) == spec.options
+        if not has_same_options or (new.validate, new.raise_on) != (spec.validate, spec.raise_on):
+            self._stop()
+        if self._runner is None:  # or the new workers would draw the first epoch's numbers again
+            new.base_seed = generators.derive_seed(spec.base_seed, self._loader_state.epochs)
+            new.tuned_from, new.workers = self._count_workers(loader, options), self._num_workers
+        self._spec = new
+        self._reporter.on_event = settings.on_event
+
+    def _prepare_epoch(self, loader: Any) -> None:
+        spec = self._spec
+        self._seeding = SampleSeeding(int(self._base_seed), self._index_sampler) if self._seeds_samples else None
+        self._tasks, self._drawn, self._empty_draws = deque(), deque(), 0
+        self._finished = self._closing = self._drawing = False
+        self._failure: BaseException | None = None
+        self._failure_frames: Any = None
+        self._repeats_left = self._handled = 0
+        self._next_batch: list[Any] = []
+        self._next_batch_task: Any = None  # the task whose batch was last put in `_next_batch`
+        self._source = source_for(spec)
+        self._size = self._source.epoch_size(self._index_sampler)
+        self._budget = Budget(spec.options.max_bad, self._size)
+        self._judge = self._source.make_judge(self._loader_state, self._reporter, self._budget, self._index_sampler)
+        self._watcher = EpochWatcher(spec, self._index_sampler, self._loader_state.recent_epochs, self._reporter)
+        if self._runner is None:
+            self._stale_dataset = StaleDataset(spec.dataset, self._persistent_workers and bool(spec.options.checks))
+        self._changes = self._stale_dataset.changes()
+        timings = self._timings
+        timings.epoch_length = timings.epoch_length or batches_fixed_at_the_start(self._index_sampler, True) or None
+        if self._runner is None:
+            timings.workers, timings.most_workers = spec.first_workers, spec.workers
+        timings.is_stream, timings.is_tuned = not self._source.has_keys, spec.tuned_from is not None
+        timings.has_persistent_workers = bool(self._persistent_workers)
+
+    def _begin_epoch(self, loader: Any) -> None:
+        self._prepare_epoch(loader)
+        spec = self._spec
+        log_dir = self._settings.log_dir
+        self._epoch_log = begin_epoch_log(
+            self,
+            log_dir,
+            spec.dataset,
+            spec.options,
+            spec.first_workers,
+            self._loader_state,
+            self._reporter,
+            self._runner is None,
+        )
+        if spec.options.seeding == "sample" and self._seeding is None and self._reporter.is_first("stream's seeding"):
+            self._reporter.report("notice", _STREAMS_SEEDING)
+        if self._runner is None:
+            self._pinner = Pinner(self._pin_memory_device, spec.options.recovery_timeout) if self._pin_memory else None
+            looks_ahead = self._may_look_ahead(loader)
+            self._runner = make_runner(
+                loader, self._source, self._loader_state, self._reporter, self._pinner, looks_ahead
+            )
+            self._epoch = self._first_epoch
+        else:
+            self._epoch += 1
+        runner = self._runner
+        self._early_batches = self._batches_to_draw_early() if runner.scheduler is not None else 0
+        try:
+            runner.begin_epoch(self._epoch)
+            self._start_loading(runner)
+        except BaseException:
+            self._stop()
+            raise
+
+    def _start_loading(self, runner: Runner) -> None:
+        self._top_up(runner, runner.window or int(self._seeding is not None))
+        if runner.scheduler is not None:
+            self._look_ahead(runner, runner.scheduler.while_waiting(len(self._tasks), 0.0))
+        runner.await_workers(self._timeout or math.inf)
+
+    def _finish(self) -> None:
+        self._finished, self._next_batch = True, []
+        if self._epoch_log is not None:
+            self._epoch_log.end("finished")
+        if self._persistent_workers and self._runner is not None:
+            self._runner.end_epoch()
+            self._summarise()
+        else:
+            self._stop()
+
+    def _summarise(self) -> None:
+        if self._reporter.had_fault:
+            self._reporter.report(
+                "summary", f"end of an epoch that had faults. So far: {summary_of(self._loader_state)}."
+            )
+            self._reporter.had_fault = False
+
+    def _stop(self) -> None:
+        runner, self._runner = self._runner, None
+        self._tasks.clear()
+        if self._epoch_log is not None:
+            self._epoch_log.end("left" if self._failure is None else "failed")
+        if runner is not None and (os.getpid() == self._owner or not self._num_workers):
+            began = time.monotonic()
+            runner.close()
+            if self._busy and self._handled:  # otherwise it isn't counted as a wait
+                self._timings.starting += time.monotonic() - began
+            self._summarise()
