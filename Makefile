@@ -2,10 +2,11 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 CORE_TESTS := $(foreach name,bad_samples deaths lifecycle transport,tests/system/test_$(name).py)
+GPU_TOOLS := multiprocess tblib psutil tqdm pyinstrument pytest pytest-timeout hypothesis pillow
 GVISOR := runsc --network=none --ignore-cgroups --root .venv/runsc do
 
 .PHONY: programs demo test test-unit test-unprivileged lint bench test-versions
-.PHONY: test-platforms test-hosts test-gvisor test-wine
+.PHONY: test-platforms test-hosts test-gvisor test-wine test-gpu
 
 demo: .venv/ready
 	$(BIN)/python examples/digits.py
@@ -56,6 +57,14 @@ test-gvisor: .venv/ready-to-test
 
 test-wine:
 	tests/wine.sh
+
+# It uses the torch that $(PYTHON) has, which must be a CUDA build, and installs the rest beside it.
+test-gpu:
+	@$(PYTHON) -c "import sys, torch; sys.exit(not torch.cuda.is_available())" 2>/dev/null || \
+		{ echo "There is no GPU here, or $(PYTHON) has no CUDA build of torch." >&2; exit 1; }
+	[ -e .venv-gpu/ready ] || { $(PYTHON) -m pip install --quiet --target .venv-gpu $(GPU_TOOLS) && touch .venv-gpu/ready; }
+	PYTHONPATH=$(CURDIR):$(CURDIR)/.venv-gpu $(PYTHON) -m pytest tests/system/gpu
+	PYTHONPATH=$(CURDIR):$(CURDIR)/.venv-gpu $(PYTHON) benchmarks/to_device.py
 
 # For the tests of the report's page and under gVisor. They are installed only in CI; elsewhere those tests are
 # skipped without them.

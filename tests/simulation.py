@@ -106,7 +106,7 @@ class Process:
         self._generators = self._rng = generators.capture()
 
     def _obey(self, message):
-        """As `_worker/main.py` does."""
+        """As `_worker/loop.py` does."""
         if isinstance(message, (Resume, FindPosition)) and message.rng is not None:
             self._generators = self._rng = message.rng
         if isinstance(message, Resume):

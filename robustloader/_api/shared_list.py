@@ -111,6 +111,6 @@ def _attach(descriptor: Any, length: int, checksum: int) -> SharedList[Any]:
 def _new_file() -> BinaryIO:
     if not sys.platform.startswith("linux"):
         return tempfile.TemporaryFile(buffering=0)
-    from .._platform import libc  # needs Linux
+    from .._platform import libc
 
     return io.FileIO(libc.memory_file(), "r+")

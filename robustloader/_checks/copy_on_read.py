@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import mmap
 import os
-import resource
 import sys
 from typing import Any, Callable, Mapping, Sequence
 
@@ -81,6 +80,8 @@ class CopyOnRead:
 
     def after_batch(self) -> None:
         """Counting pages takes milliseconds, so it waits for enough page faults to pass the limit."""
+        import resource  # Windows lacks it
+
         faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
         touched = (faults - self._faults) * mmap.PAGESIZE
         missing = _LIMIT - sum(row[COPIED] for row in self._rows)

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 import multiprocessing
-import sys
-from typing import Any
+from typing import Any, Callable
 
 from .._observe.loader_state import LoaderState
 from .._observe.reporter import Reporter
+from .._platform.system import is_linux
 from .._sources.interface import Source
 from .inline import InlineRunner
 from .pinning import Pinner
 from .pool import Platform, Pool
 from .runner import Runner
 from .scheduler import Scheduler, TunedScheduler
+from .workers.interface import Workers
 from .workers.unsupervised import UnsupervisedWorkers, encode
 
 TORCHS_DEPTH = 2  # its default `prefetch_factor`
@@ -53,30 +54,33 @@ def make_runner(
 
 
 def _platform_for(context: Any, source: Source, loader_state: LoaderState, reporter: Reporter) -> Platform:
-    obstacle = _obstacle_to_supervision(context)
-    if obstacle is None:
-        # Imported here because they need Linux.
+    if _makes_ordinary_processes(context):
+        # Imported here, since only a loader with workers needs them, and one of them needs Linux.
         from .._transport import encoding
-        from .workers.supervised import SupervisedWorkers
 
         method = context.get_start_method()
-        launch = functools.partial(SupervisedWorkers, source, method, loader_state.processes)
+        launch: Callable[[int], Workers]
+        if is_linux():
+            from .workers.supervised import SupervisedWorkers
+
+            launch = functools.partial(SupervisedWorkers, source, method, loader_state.processes)
+        else:
+            from .workers.portable import PortableWorkers
+
+            launch = functools.partial(PortableWorkers, source, method, loader_state.processes)
         return Platform(launch, encoding.encode, forks=method == "fork", keeps_positions=True)
     if reporter.is_first("unsupervised"):
         reporter.report(
             "notice",
-            f"{obstacle}, so workers are not supervised. Bad samples are handled, but a dead worker is not "
-            "replaced, hangs and memory are not watched, nothing is tuned, and batches travel at torch's speed.",
+            "this multiprocessing_context doesn't make ordinary processes, so workers are not supervised. Bad samples "
+            "are handled, but a dead worker is not replaced, hangs and memory are not watched, nothing is tuned, and "
+            "batches travel at torch's speed.",
         )
     return Platform(
         functools.partial(UnsupervisedWorkers, source.spec, context), encode, forks=False, keeps_positions=False
     )
 
 
-def _obstacle_to_supervision(context: Any) -> str | None:
-    if not sys.platform.startswith("linux"):
-        return "this system is not Linux"
+def _makes_ordinary_processes(context: Any) -> bool:
     is_process = isinstance(context.Process, type) and issubclass(context.Process, multiprocessing.process.BaseProcess)
-    if not is_process or context.get_start_method() not in ("fork", "spawn", "forkserver"):
-        return "this multiprocessing_context doesn't make ordinary processes"
-    return None
+    return is_process and context.get_start_method() in ("fork", "spawn", "forkserver")

@@ -10,7 +10,7 @@ from .._core.errors import LoaderError, WorkerDied
 from .._core.faults import Death, Failure, Phase
 from .._core.pickled_error import PickledError
 from .._core.text import duration
-from .._platform import descriptions
+from .._platform import descriptions, rlimits
 from .._transport.messages import Stalled
 
 _SPAWN = (
@@ -53,7 +53,8 @@ def interruption(summary: str) -> Failure:
 
 def final_error(origin: str, death: Death, verdict: Verdict, may_be_the_fork: bool) -> WorkerDied:
     if verdict is Verdict.CANNOT_START:
-        why = "This happened twice before any sample was loaded: check worker_init_fn and the dataset's __iter__."
+        why = "This happened twice before any sample was loaded"
+        why += "." if "__main__" in death.how else ": check worker_init_fn and the dataset's __iter__."
     elif verdict is Verdict.NOTHING_LOADS:
         why = (
             f"Different samples ended at this line before any batch was done, so they are not to blame: {death.place}."
@@ -124,7 +125,7 @@ def is_transient(refusal: OSError) -> bool:
 def name_limit(refusal: OSError) -> str:
     if refusal.errno == errno.ENOMEM:
         return "it is out of memory, or of address space (`ulimit -v`), or vm.overcommit_memory is 2"
-    shown = descriptions.process_limit()
+    shown = rlimits.show_limit("NPROC")
     return f"a limit on processes is reached: `ulimit -u` (RLIMIT_NPROC, {shown}) or the container's pids.max"
 
 

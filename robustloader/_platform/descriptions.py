@@ -1,4 +1,4 @@
-"""The system's own names and figures, for messages. This module imports on any system."""
+"""The system's own names, for messages. This module imports on any system."""
 
 from __future__ import annotations
 
@@ -10,10 +10,3 @@ def signal_name(number: int) -> str:
         return signal.Signals(number).name
     except ValueError:
         return f"signal {number}"
-
-
-def process_limit() -> str:
-    import resource
-
-    most = resource.getrlimit(resource.RLIMIT_NPROC)[0]
-    return "unlimited" if most == resource.RLIM_INFINITY else str(most)

@@ -1,20 +1,27 @@
-"""The file descriptors that a process has inherited. Linux only."""
+"""The file descriptors that a process has inherited. Only Linux lists them."""
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import stat
-from typing import Iterator, Tuple
+from typing import Iterator, Sequence, Tuple
 
+from .system import is_linux
+
+_MEMORY_DEVICES = 1  # their major number
 Identity = Tuple[int, int, int]  # of an open file: its descriptor, device and inode
+
+
+def close_all(fds: Sequence[int]) -> None:
+    for fd in fds:
+        os.close(fd)
 
 
 def _open_descriptors() -> Iterator[tuple[int, os.stat_result]]:
     """Without standard input, output and error, which are meant to be shared."""
     with contextlib.suppress(OSError):
-        for fd in map(int, os.listdir("/proc/self/fd")):
+        for fd in map(int, os.listdir("/proc/self/fd") if is_linux() else ()):
             with contextlib.suppress(OSError):  # the listing's own is closed by now
                 if fd > 2:
                     yield fd, os.fstat(fd)
@@ -28,6 +35,23 @@ def identity_of(fd: int) -> Identity:
 def sockets() -> dict[int, int]:
     """The inode of each open socket, by descriptor."""
     return {fd: facts.st_ino for fd, facts in _open_descriptors() if stat.S_ISSOCK(facts.st_mode)}
+
+
+def devices() -> set[int]:
+    """The descriptors of devices, such as a GPU's driver. /dev/null, /dev/urandom and their kin are safe to share."""
+    found = _open_descriptors()
+    return {fd for fd, facts in found if stat.S_ISCHR(facts.st_mode) and os.major(facts.st_rdev) != _MEMORY_DEVICES}
+
+
+def reads_files() -> bool:
+    """Whether a file that has a name is open for reading. psutil can't list open files under gVisor."""
+    import fcntl  # Windows lacks it
+
+    return any(
+        os.path.isfile(os.readlink(f"/proc/self/fd/{fd}"))
+        and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
+        for fd, _ in _open_descriptors()
+    )
 
 
 def make_offsets_private() -> set[Identity]:
@@ -44,6 +68,8 @@ def make_offsets_private() -> set[Identity]:
 
 
 def _reopen(fd: int) -> bool:
+    import fcntl  # Windows lacks it
+
     try:
         flags = fcntl.fcntl(fd, fcntl.F_GETFL)
         if flags & os.O_ACCMODE != os.O_RDONLY:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import weakref
-from typing import Protocol, TypeVar
+from typing import Callable, Protocol, TypeVar
 
 
 class _Closable(Protocol):
     def close(self) -> None: ...
 
 
+_CAN_FORK = hasattr(os, "register_at_fork")
 _T = TypeVar("_T", bound=_Closable)
 _private: weakref.WeakSet[_Closable] = weakref.WeakSet()
 _started = _finished = 0
@@ -51,4 +52,10 @@ def _in_child() -> None:
         resource.close()
 
 
-os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)
+def in_each_child(action: Callable[[], object]) -> None:
+    if _CAN_FORK:
+        os.register_at_fork(after_in_child=action)
+
+
+if _CAN_FORK:
+    os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -7,6 +7,7 @@ import os
 
 from . import pages
 from .libc import library
+from .system import is_linux
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4
 _LARGEST_THRESHOLD = 32 << 20  # that glibc accepts
@@ -19,7 +20,7 @@ class Heap:
 
     def __init__(self, share: int | None) -> None:
         is_tuned = any(name.startswith("MALLOC_") and "THRESHOLD" in name for name in os.environ)
-        is_ours = hasattr(library, "mallopt") and not is_tuned
+        is_ours = is_linux() and hasattr(library, "mallopt") and not is_tuned
         self._may_grow = is_ours and share is None
         self._largest = pages.HUGE // 2
         self._end = 0

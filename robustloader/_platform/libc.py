@@ -6,11 +6,16 @@ import ctypes
 import errno
 import os
 import platform
+import sys
+import tempfile
+from typing import Any
 
 from . import rlimits
+from .system import is_linux
 
-library = ctypes.CDLL(None, use_errno=True)
+library: Any = None if sys.platform == "win32" else ctypes.CDLL(None, use_errno=True)
 
+_CHUNK = 1 << 20
 _MFD_CLOEXEC = 1
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
@@ -28,6 +33,8 @@ def memory_file(size: int = 0) -> int:
     """A descriptor of anonymous shared memory: it has no name to leak and no /dev/shm limit."""
     if size > rlimits.largest_file():  # trying would also bring SIGXFSZ
         raise OSError(errno.EFBIG, f"Shared memory of {size} bytes is over the file size limit: raise `ulimit -f`")
+    if not is_linux():
+        return _temporary_file(size)
     if hasattr(library, "memfd_create"):
         fd: int = library.memfd_create(b"robustloader", _MFD_CLOEXEC)
     else:
@@ -42,6 +49,15 @@ def memory_file(size: int = 0) -> int:
     return fd
 
 
+def _temporary_file(size: int) -> int:
+    """Written out in full, so that a full disk raises here, and doesn't crash whoever writes to a mapping of it."""
+    with tempfile.TemporaryFile(prefix="robustloader-") as file:
+        for start in range(0, size, _CHUNK):
+            file.write(bytes(min(_CHUNK, size - start)))
+        file.seek(0)
+        return os.dup(file.fileno())
+
+
 def memory_file_of(data: bytes | memoryview) -> int:
     fd = memory_file(len(data))
     try:
@@ -53,17 +69,18 @@ def memory_file_of(data: bytes | memoryview) -> int:
     return fd
 
 
-def _prctl(option: int, argument: object) -> None:
+def _prctl(option: int, argument: object) -> bool:
     zero = ctypes.c_ulong(0)
-    library.prctl(option, argument, zero, zero, zero)
+    return bool(library.prctl(option, argument, zero, zero, zero) == 0)
 
 
 def signal_on_parent_death(number: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
 
 
-def adopt_orphans() -> None:
-    _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+def adopt_orphans() -> bool:
+    """False if the system can't, as older versions of gVisor can't."""
+    return _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
 
 
 def name_process(name: str) -> None:

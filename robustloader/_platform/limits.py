@@ -9,6 +9,10 @@ import re
 from pathlib import Path, PurePosixPath
 from typing import Iterator, NamedTuple
 
+import psutil
+
+from .system import is_linux
+
 _NO_LIMIT = 1 << 60  # v1 writes the largest multiple of the page size
 
 
@@ -47,6 +51,10 @@ class Limits:
         return OomKills(in_cgroup, _table(self._root / "proc/vmstat").get("oom_kill"))
 
     def _of_host(self) -> Iterator[Limit]:
+        if not is_linux():
+            host = psutil.virtual_memory()
+            yield Limit("the host's memory", host.total, host.available)
+            return
         facts = _table(self._root / "proc/meminfo")
         if "MemTotal" in facts:
             guess = sum(facts.get(name, 0) for name in ("MemFree", "Active(file)", "Inactive(file)"))

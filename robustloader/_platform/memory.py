@@ -9,6 +9,10 @@ import re
 import time
 from typing import MutableSequence
 
+import psutil
+
+from .system import is_linux
+
 _MAPPING = re.compile(rb"Private_Clean: +(\d+) kB\nPrivate_Dirty: +(\d+) kB\n(?:.*\n)*?Anonymous: +(\d+) kB")
 
 
@@ -76,11 +80,22 @@ class Gauge:
 
 
 def anonymous_bytes(pid: int) -> int:
+    if not is_linux():
+        return _unshared_bytes(pid)
     fields = _read(f"/proc/{pid}/statm").split()
     resident, from_files = map(int, fields[1:3] or (0, 0))
     if resident and not from_files:  # gVisor leaves that field at 0
         return _anonymous_by_mapping(pid, tuple(fields))
     return (resident - from_files) * mmap.PAGESIZE
+
+
+def _unshared_bytes(pid: int) -> int:
+    """Windows counts private memory. macOS gives only the resident size, which includes mapped files."""
+    try:
+        figures = psutil.Process(pid).memory_info()
+    except (psutil.Error, OSError):
+        return 0
+    return int(getattr(figures, "private", 0) or figures.rss - getattr(figures, "shared", 0))
 
 
 @functools.lru_cache(maxsize=256)
@@ -90,7 +105,7 @@ def _anonymous_by_mapping(pid: int, _totals: tuple[bytes, ...]) -> int:
 
 
 def _faults(pid: int) -> int:
-    fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split() if is_linux() else []
     return int(fields[7]) if fields else 0
 
 

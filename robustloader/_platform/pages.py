@@ -9,16 +9,24 @@ import ctypes
 import functools
 import mmap
 import os
+import sys
 
 from .libc import last_error, library
+from .system import is_linux
 
-library.mmap.restype = ctypes.c_void_p
-library.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
-library.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+if library is not None:
+    library.mmap.restype = ctypes.c_void_p
+    library.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+    library.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 HUGE = 2 << 20
 _MAP_FIXED = 0x10
 _MADV_REMOVE, _MADV_HUGEPAGE, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 9, 14, 23, 25
+
+
+def _advise(address: int, length: int, advice: int) -> bool:
+    """Returns whether it was taken. The numbers mean other things on other systems."""
+    return is_linux() and bool(library.madvise(address, length, advice) == 0)
 
 
 class Pages(mmap.mmap):
@@ -34,7 +42,7 @@ class Pages(mmap.mmap):
 
     def discard(self) -> None:
         """Free the memory now, though other processes still map it."""
-        library.madvise(self.address, self.length, _MADV_REMOVE)
+        _advise(self.address, self.length, _MADV_REMOVE)
 
 
 def map_shared(fd: int) -> Pages:
@@ -44,6 +52,10 @@ def map_shared(fd: int) -> Pages:
     `__del__` method would swallow a Ctrl-C that arrived while it ran. A large file starts on a huge page.
     """
     length = os.fstat(fd).st_size
+    if sys.platform == "win32":  # which doesn't limit the handle that the mapping keeps
+        pages = Pages(fd, length)
+        pages.start, pages.length, pages.address = 0, length, ctypes.addressof(ctypes.c_char.from_buffer(pages))
+        return pages
     slack = HUGE if length >= HUGE else 0
     pages = Pages(-1, length + slack, mmap.MAP_PRIVATE)
     base = ctypes.addressof(ctypes.c_char.from_buffer(pages))
@@ -67,7 +79,7 @@ def huge_pages_allowed() -> bool:
 def ask_for_huge_pages(start: int, end: int) -> None:
     """For private memory that has not been touched yet."""
     start -= start % mmap.PAGESIZE
-    library.madvise(start, end - start, _MADV_HUGEPAGE)
+    _advise(start, end - start, _MADV_HUGEPAGE)
 
 
 class Filler:
@@ -83,5 +95,5 @@ class Filler:
             for offset in range(start, start + huge, HUGE):  # MADV_COLLAPSE skips a range that has no page at all
                 pages[pages.start + offset] = 0
             # A failure may follow a long search of fragmented memory, so don't try again after one.
-            self._can_collapse = library.madvise(pages.address + start, huge, _MADV_COLLAPSE) == 0
-        library.madvise(pages.address + start, needed - start, _MADV_POPULATE_WRITE)
+            self._can_collapse = _advise(pages.address + start, huge, _MADV_COLLAPSE)
+        _advise(pages.address + start, needed - start, _MADV_POPULATE_WRITE)

@@ -10,7 +10,6 @@ import contextlib
 import gc
 import importlib
 import multiprocessing
-import multiprocessing.reduction
 import multiprocessing.util
 import os
 import re
@@ -23,19 +22,6 @@ from . import signals
 
 _TIME_TO_DIE = 2.0
 _IO_COUNT = re.compile(rb"^(?:[rw]?char|read_bytes): (\d+)", re.MULTILINE)  # gVisor has "char" for "rchar"
-
-
-class Descriptor(int):
-    """A file descriptor among a new process's arguments, which that process inherits."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _adopt, (multiprocessing.reduction.DupFd(int(self)),)
-
-
-def _adopt(handle: Any) -> Descriptor:
-    fd = handle.detach()
-    os.set_inheritable(fd, False)
-    return Descriptor(fd)
 
 
 class Child:
@@ -159,10 +145,3 @@ def io_bytes(pid: int) -> int:
             return sum(map(int, _IO_COUNT.findall(file.read())))
     except OSError:
         return 0
-
-
-def remove_openmp_file(pid: int) -> None:
-    """Delete the file that LLVM's OpenMP (in conda's torch) creates in each forked process and `os._exit` leaves."""
-    for suffix in ("", f"_{os.getuid()}"):
-        with contextlib.suppress(OSError):
-            os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}{suffix}")

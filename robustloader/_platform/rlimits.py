@@ -1,20 +1,41 @@
-"""The limits of `ulimit` that apply to memory files, and to sending their descriptors."""
+"""The limits of `ulimit`, above all those on memory files and on sending their descriptors."""
 
 from __future__ import annotations
 
 import contextlib
-import resource
 import sys
 from typing import Iterator, Sequence
+
+from .system import is_linux
+
+with contextlib.suppress(ImportError):  # Windows has no such limits
+    import resource
 
 _SPARE_FOR_THREADS = 32
 _ALWAYS_RESERVED = 128
 
 
+def soft_limit(name: str) -> int:
+    """The limit `RLIMIT_<name>`, or `sys.maxsize` if there is none."""
+    if sys.platform == "win32":
+        return sys.maxsize
+    limit = resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))[0]
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+
+
+def show_limit(name: str) -> str:
+    limit = soft_limit(name)
+    return "unlimited" if limit == sys.maxsize else str(limit)
+
+
 def largest_file() -> int:
     """`ulimit -f` holds for memory files too."""
-    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
-    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+    return soft_limit("FSIZE")
+
+
+def unused_pages_are_free() -> bool:
+    """Whether the untouched part of a mapped memory file costs nothing that is limited."""
+    return is_linux() and soft_limit("AS") == sys.maxsize
 
 
 @contextlib.contextmanager

@@ -301,10 +301,26 @@ def tensor_on(
 
 
 def reduce_unusual_tensor(tensor: torch.Tensor) -> Any:
-    """Reduce it as torch does between processes, where that works, and otherwise as pickle does."""
+    """Reduce it as torch does between processes, where that works, and otherwise as pickle does.
+
+    A CUDA tensor goes by way of the host. torch shares the sender's memory, which is lost when a worker is replaced.
+    """
+    if tensor.is_cuda and tensor.is_leaf:
+        return _on_device, (tensor.detach().cpu(), str(tensor.device), tensor.requires_grad)
     if tensor.is_quantized or (tensor.layout != torch.strided and not hasattr(reductions, "reduce_sparse_tensor")):
         return tensor.__reduce_ex__(4)
     return _reductions.reduce_tensor(tensor)
+
+
+def wait_for_kernels() -> None:
+    """On each GPU that this process uses. Waiting on another would take memory there."""
+    for device in range(torch.cuda.device_count()):
+        if vars(torch._C)["_cuda_hasPrimaryContext"](device):
+            torch.cuda.synchronize(device)
+
+
+def _on_device(tensor: torch.Tensor, device: str, requires_grad: bool) -> torch.Tensor:
+    return tensor.to(device).requires_grad_(requires_grad)
 
 
 def reduce_for_many_readers(storage: Any) -> Any:

@@ -22,6 +22,9 @@ _LONGEST_CHAIN = 20
 # Matches the message, since `AttributeError.obj` needs Python 3.10.
 _MISSING_ATTRIBUTE = re.compile(r"(?:partially initialized )?module '|'(\w+)' object has no attribute")
 _NO_MEMORY = re.compile(r"DefaultCPUAllocator: |std::bad_alloc|can't start new thread")
+_DEVICE_SIDE = re.compile(
+    r"(?:CUDA|HIP) error: (?:device-side assert|an illegal|misaligned address|unspecified launch failure)"
+)
 DESCRIPTORS, MEMORY = "file descriptors", "memory"
 
 
@@ -81,6 +84,11 @@ def exhausted_resource(error: BaseException) -> str | None:
         if number == errno.ENOMEM or isinstance(each, MemoryError) or _NO_MEMORY.search(text):
             return MEMORY
     return None
+
+
+def is_device_side(error: BaseException) -> bool:
+    """Whether a GPU kernel has failed, after which every CUDA call in this process fails too."""
+    return any(_DEVICE_SIDE.search(show_error(each)) for each in chain_of(error))
 
 
 def _users_steps(error: BaseException) -> list[tuple[FrameType, int]]:

@@ -7,12 +7,15 @@ import os
 import time
 from typing import Any, Callable
 
+import torch
+
 from .._core.answers import Answer, BatchError, FatalError
 from .._core.backoff import Backoff
 from .._core.faults import ON_A_SAMPLE, Failure, Phase
 from .._core.jobs import Notice
 from .._core.pickled_error import PickledError, add_note
 from .._core.text import duration
+from .._platform import torch_internals
 from .._transport.status_page import BEAT, DRAWS, HAS_HUNG, ITEMS, NOTE, PASSED, PHASE, POSITION, SLOWEST, STOP, Row
 from . import failures, files
 from .spec import LoaderSpec
@@ -39,6 +42,13 @@ class Exhausted(Signal):
 
     def __init__(self, resource: str, error: BaseException) -> None:
         self.resource = resource
+        self.error = error
+
+
+class DeviceLost(Signal):
+    """This worker can no longer use its GPU. It exits, and the sample is judged as after a crash."""
+
+    def __init__(self, error: BaseException) -> None:
         self.error = error
 
 
@@ -94,6 +104,10 @@ class Heartbeat:
         return self.row[PHASE], self.row[POSITION]
 
     @property
+    def uses_cuda(self) -> bool:
+        return self.in_worker and torch.cuda.is_initialized()
+
+    @property
     def has_seen_draws(self) -> bool:
         return bool(self.row[DRAWS])
 
@@ -147,7 +161,10 @@ class Heartbeat:
         if files.opened:
             files.opened.clear()
         try:
-            return action(*arguments), None
+            result = action(*arguments)
+            if self.uses_cuda:  # or a kernel's failure would show on a later sample
+                torch_internals.wait_for_kernels()
+            return result, None
         except Signal:
             raise
         except self.caught as caught:
@@ -166,6 +183,8 @@ class Heartbeat:
             is_on_a_sample = self.row[PHASE] in ON_A_SAMPLE
             # A generator that has raised is finished.
             raise RaiseError(error, self.row[POSITION] if is_on_a_sample else None, is_fatal=self._has_state_to_lose)
+        if failures.is_device_side(error):
+            raise DeviceLost(error) if self.in_worker else RaiseError(error, is_fatal=True)
         resource = failures.exhausted_resource(error)
         has_no_descriptor = resource == failures.DESCRIPTORS and not _can_open_a_file()
         # Replacing the worker may lose a stream's state, so do that only if the item can't be the cause.

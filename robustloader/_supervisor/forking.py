@@ -12,8 +12,9 @@ from typing import Collection
 import psutil
 import torch
 
-from .._platform import descriptors, processes
+from .._platform import descriptors
 from .._platform.generator_states import GENERATOR_TYPES
+from .._platform.openmp import remove_openmp_file
 
 
 def can_fork_after_importing(modules: list[str], passed: Collection[int]) -> bool:
@@ -24,13 +25,12 @@ def can_fork_after_importing(modules: list[str], passed: Collection[int]) -> boo
     for name in modules:
         with contextlib.suppress(Exception):  # the worker will hit the same error, and report it
             importlib.import_module(name)
-    if descriptors.sockets().keys() - set(passed):
+    # `torch.cuda.is_available()` opens the driver, which a forked child can't use, yet doesn't initialise CUDA.
+    if (descriptors.sockets().keys() | descriptors.devices()) - set(passed):
         return False
-    return not (torch.cuda.is_initialized() or _reads_files() or _holds_generators(modules) or _has_threads())
-
-
-def _reads_files() -> bool:
-    return any(file.mode == "r" or "+" in file.mode for file in psutil.Process().open_files() if file.fd > 2)
+    return not (
+        torch.cuda.is_initialized() or descriptors.reads_files() or _holds_generators(modules) or _has_threads()
+    )
 
 
 def _holds_generators(modules: list[str]) -> bool:
@@ -53,5 +53,5 @@ def _has_threads() -> bool:
             if pid == 0:
                 os._exit(0)
             os.waitpid(pid, 0)
-            processes.remove_openmp_file(pid)
+            remove_openmp_file(pid)
     return process.num_threads() > 1

@@ -212,7 +212,7 @@ class MemoryWatch:
         elif self._in_cgroup.is_kept or self._on_host.is_kept:
             cause = "The sender is unknown: the kernel recorded no out-of-memory kill"
         else:
-            cause = "The sender is unknown: this kernel doesn't record out-of-memory kills"
+            cause = "The sender is unknown: this system gives no count of out-of-memory kills"
         return f"was killed by SIGKILL. {cause}{grown}", None
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import linecache
 import os
 import re
@@ -11,6 +10,7 @@ from typing import NamedTuple
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _HARNESS = os.path.join(_PACKAGE, "_tools", "stress")  # the stress harness's datasets count as user code
 _FRAME = re.compile(r'  File "(.*)", line (\d+|\?\?\?) in (.*)')
+_ESCAPE = re.compile(r"\\x[89a-f][0-9a-f]|\\u[0-9a-f]{4}|\\U000[0-9a-f]{5}")
 _THREAD = re.compile(r"^(?=(?:Current thread|Thread|Stack) )", re.MULTILINE)
 
 
@@ -45,7 +45,5 @@ def read_stack(dump: str, crashed: bool = False) -> Stack:
 
 
 def _unescape(path: str) -> str:
-    """faulthandler writes only ASCII."""
-    with contextlib.suppress(UnicodeError):
-        return path.encode("ascii").decode("unicode_escape")
-    return path
+    """faulthandler escapes what isn't ASCII, but not the backslashes of a path on Windows."""
+    return path if os.path.exists(path) else _ESCAPE.sub(lambda match: chr(int(match[0][2:], 16)), path)

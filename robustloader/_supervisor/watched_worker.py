@@ -1,22 +1,22 @@
-"""One worker process, from the supervisor's side."""
+"""One worker process, from the supervisor's side. A subclass has what depends on the system."""
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import dataclasses
+import mmap
 import os
-import signal
 import time
-from typing import Any, Callable
+from typing import Callable, Optional, Tuple
 
 import psutil
 
 from .._core.faults import Death, Phase
 from .._core.hangs import Stall
-from .._platform import descriptions, forks, libc, lifelines, processes, signals
-from .._platform.memory import Gauge, anonymous_bytes
-from .._platform.processes import Descriptor
-from .._transport.channel import close_all, socket_pair
+from .._platform import descriptions
+from .._platform.descriptors import close_all
+from .._platform.memory import Gauge
 from .._transport.status_page import (
     BATCHES,
     BEAT,
@@ -40,17 +40,21 @@ from .._transport.status_page import (
     StatusPage,
     has_unread_message,
 )
-from .._worker.main import work
 from .stacks import Stack, read_stack
 
-_CRASH_SIGNALS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL}
+_CRASH_SIGNALS = {"SIGSEGV", "SIGBUS", "SIGABRT", "SIGFPE", "SIGILL"}
 _TIME_TO_DUMP = 0.5
 _TIME_TO_DIE = 5.0
 _BUSY_SHARE = 0.001  # of a core; a loop that only sleeps uses less
 _LONGEST_DUMP = 1 << 20
 
 
-class WatchedWorker:
+ExplainSigkill = Callable[["WatchedWorker", float], Tuple[str, Optional[str]]]
+
+
+class WatchedWorker(abc.ABC):
+    _stacks: int  # the file to which the worker writes its stack
+
     def __init__(self, worker: int, status_page: StatusPage, stall: Stall, budget: int | None) -> None:
         self.worker = worker
         self.row = status_page.workers[worker]
@@ -65,45 +69,31 @@ class WatchedWorker:
         self._kill_ordered_at = 0.0
         self._dump_read = 0
         self.stack_check: str | None = None  # for a known hang, in this stall: "asked", then "read"
+        self.is_reporting = False  # it has been asked for its stack, for a report of its stall
         self._usage: tuple[float, float, int] | None = None
         self._fds: list[int] = []
 
-    def start(self, method: str, source: Any, status_file: int) -> int:
-        """Returns the trainer's end of the channel."""
+    def _clear_row(self, inherited: int) -> None:
+        """Before the process starts."""
         row = self.row
-        row[PHASE], row[JOB] = Phase.STARTING, -1
+        row[PHASE], row[JOB], row[INHERITED] = Phase.STARTING, -1, inherited
         row[TAKEN] = row[PASSED] = row[BATCHES] = row[NOTE] = row[STOP] = row[HAS_HUNG] = row[SLOWEST] = 0
-        row[INHERITED] = anonymous_bytes(os.getpid()) if method == "fork" else 0
-        with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as always:
-            trainers_end, workers_end = socket_pair()
-            always.callback(os.close, workers_end)
-            self._fds.append(trainers_end)
-            on_failure.callback(self.close)
-            # The supervisor holds both ends, so that its death kills the worker's group even if the worker has gone.
-            read_end, write_end = os.pipe()
-            self._fds += read_end, write_end
-            lifelines.arm(read_end)
-            lifelines.arm(write_end)
-            lifeline = os.dup(read_end)
-            always.callback(os.close, lifeline)
-            self._stacks = libc.memory_file()
-            self._fds.append(self._stacks)
-            workers_stacks = os.dup(self._stacks)
-            always.callback(os.close, workers_stacks)
-            forks.keep_from_children(self)
-            fds = map(Descriptor, (status_file, workers_end, lifeline, workers_stacks))
-            self._child = processes.start(method, f"robustloader-worker-{self.worker}", work, self.worker, source, *fds)
-            lifelines.aim(write_end, -self._child.pid)
-            if method != "fork":  # a spawned worker can't do this itself until it has finished importing
-                lifelines.aim(lifeline, self._child.pid)
-            on_failure.pop_all()
-        self.pid = row[PID] = self._child.pid
-        tolerance = (self._budget or 4 << 30) // 100
-        self._gauge = Gauge(
-            self.pid, row[INHERITED : INHERITED + 1], tolerance, time_share=0.02 if self._budget else 0.002
-        )
-        self._fds.remove(trainers_end)
-        return trainers_end
+
+    def _note_started(self, pid: int) -> None:
+        self.pid = self.row[PID] = pid
+        tolerance, time_share = (self._budget or 4 << 30) // 100, 0.02 if self._budget else 0.002
+        self._gauge = Gauge(pid, self.row[INHERITED : INHERITED + 1], tolerance, time_share)
+
+    @abc.abstractmethod
+    def kill(self) -> None:
+        """Kill the worker, and what it has started."""
+
+    @abc.abstractmethod
+    def _request_stack(self, then_die: bool) -> None: ...
+
+    @abc.abstractmethod
+    def _io_bytes(self, process: psutil.Process) -> int:
+        """A count that grows as the process reads and writes."""
 
     def close(self) -> None:
         fds, self._fds = self._fds, []
@@ -136,18 +126,25 @@ class WatchedWorker:
         return self.row[PHASE] != Phase.IDLE or has_unread_message(self.row)
 
     @property
+    def is_importing(self) -> bool:
+        """Whether it has yet to run any of this package's code, where that is known."""
+        return False
+
+    @property
     def is_stopped(self) -> bool:
-        return process_state(self.pid) == psutil.STATUS_STOPPED
+        with contextlib.suppress(OSError):  # Wine can't tell
+            return process_state(self.pid) == psutil.STATUS_STOPPED
+        return False
 
     def has_been_busy(self, now: float) -> bool:
         """Whether the worker or its children used the CPU or did I/O since the last call."""
         cpu, traffic = 0.0, 0
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):
             root = psutil.Process(self.pid)
             for process in (root, *root.children(recursive=True)):
-                with contextlib.suppress(psutil.Error):
+                with contextlib.suppress(psutil.Error, OSError):
                     cpu += sum(process.cpu_times()[:4])
-                    traffic += processes.io_bytes(process.pid)
+                    traffic += self._io_bytes(process)
         traffic -= os.fstat(self._stacks).st_size  # stack dumps that the supervisor asked for are not activity
         before, self._usage = self._usage, (now, cpu, traffic)
         if before is None:
@@ -159,11 +156,14 @@ class WatchedWorker:
 
     def ask_for_stack(self) -> None:
         self._dump_read = os.fstat(self._stacks).st_size
-        self._child.send(signals.DUMP_STACK)
+        self._request_stack(then_die=False)
 
     def stack(self, crashed: bool = False) -> Stack:
         """The stack that the worker has dumped since the last call."""
-        dump = os.pread(self._stacks, _LONGEST_DUMP, self._dump_read)
+        if os.fstat(self._stacks).st_size <= self._dump_read:
+            return Stack()
+        with mmap.mmap(self._stacks, 0, access=mmap.ACCESS_READ) as pages:  # reading would move the worker's offset
+            dump = pages[self._dump_read : self._dump_read + _LONGEST_DUMP]
         self._dump_read += len(dump)
         return read_stack(dump.decode(errors="replace"), crashed)
 
@@ -171,14 +171,7 @@ class WatchedWorker:
         self.kill_reason = self._death(how, reason, crowded)
         self._kill_ordered_at = time.monotonic()
         self._dump_read = os.fstat(self._stacks).st_size
-        self._child.send(signals.DUMP_STACK_AND_DIE)
-        self._child.send(signal.SIGCONT)
-
-    def kill(self) -> None:
-        """Kill the worker and its process group. The pid can't be reused until the worker is reaped."""
-        self._child.send()
-        with contextlib.suppress(OSError):
-            os.killpg(self.pid, signal.SIGKILL)
+        self._request_stack(then_die=True)
 
     def enforce(self, now: float) -> bool:
         """Follow up an ordered kill with SIGKILL. True if the worker is stuck in the kernel and must be abandoned."""
@@ -187,26 +180,20 @@ class WatchedWorker:
         self.kill()
         return now - self._kill_ordered_at > _TIME_TO_DIE
 
-    def reap(self) -> int | None:
-        """Call this once the worker has exited. Returns its exit status."""
-        self.kill()
-        processes.remove_openmp_file(self.pid)
-        return self._child.poll()
+    def _cause_of(self, status: int, explain_sigkill: ExplainSigkill) -> tuple[str, str | None]:
+        """How it ended, and the quarantine reason if a sample can be to blame."""
+        if status >= 0:
+            return f"exited with status {status}", "crash"
+        name = descriptions.signal_name(-status)
+        if name == "SIGKILL":
+            return explain_sigkill(self, time.monotonic())
+        return (f"crashed with {name}", "crash") if name in _CRASH_SIGNALS else (f"was killed by {name}", None)
 
-    def describe_death(
-        self, status: int | None, explain_sigkill: Callable[[WatchedWorker, float], tuple[str, str | None]]
-    ) -> Death:
+    def describe_death(self, status: int | None, explain_sigkill: ExplainSigkill) -> Death:
         death = self.kill_reason
         if death is None:
             assert status is not None
-            if status >= 0:
-                death = self._death(f"exited with status {status}", "crash")
-            elif -status in _CRASH_SIGNALS:
-                death = self._death(f"crashed with {descriptions.signal_name(-status)}", "crash")
-            elif -status == signal.SIGKILL:
-                death = self._death(*explain_sigkill(self, time.monotonic()))
-            else:
-                death = self._death(f"was killed by {descriptions.signal_name(-status)}", None)
+            death = self._death(*self._cause_of(status, explain_sigkill))
         stack = self.stack(crashed=death.reason == "crash") if death.reason else Stack()
         facts = {"stack": stack.text, "place": stack.place or death.how, "trace": stack.trace}
         return dataclasses.replace(death, draws=bool(self.row[DRAWS]), **facts)  # type: ignore[arg-type]

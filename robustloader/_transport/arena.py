@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import mmap
 import os
-import resource
 import time
 import weakref
 from typing import Any, Callable, Iterable, NamedTuple, Sequence
@@ -91,7 +90,7 @@ def _size_class(size: int) -> int:
 
 def _capacity(size: int) -> int:
     """Room to grow costs only address space, so there is none under `ulimit -v`."""
-    may_grow = size > _SMALLEST_THAT_GROWS and resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY
+    may_grow = size > _SMALLEST_THAT_GROWS and rlimits.unused_pages_are_free()
     roomy = _size_class(size) * _ROOM_TO_GROW
     return roomy if may_grow and roomy <= rlimits.largest_file() else _size_class(size)
 

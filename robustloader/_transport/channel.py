@@ -1,4 +1,4 @@
-"""Messages between two processes, either of which can die at any moment.
+"""Messages between two processes on Linux, either of which can die at any moment.
 
 A message arrives whole or not at all, and nothing here blocks. A message that is too large for a packet goes in a
 memory file, which can be read even if the sender then dies. If a limit rules that out, it goes in pieces.
@@ -11,7 +11,6 @@ import atexit
 import contextlib
 import errno
 import mmap
-import os
 import pickle
 import select
 import socket
@@ -19,8 +18,9 @@ from collections import deque
 from typing import Any, Callable, NamedTuple, Sequence
 
 from .._platform import forks, libc, rlimits
+from .._platform.descriptors import close_all
+from .messages import LARGEST_PACKET
 
-LARGEST_PACKET = 64 << 10
 MOST_DESCRIPTORS = 128
 _IN_FILE, _PIECE, _LAST_PIECE = b"file", b"+", b"."  # no pickle starts with these
 # Shares of the limit on descriptors in flight. Loaders that aren't being read must leave room for the descriptor that a
@@ -36,11 +36,6 @@ _TRUNCATED = int(socket.MSG_CTRUNC)
 def socket_pair() -> tuple[int, int]:
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     return ours.detach(), theirs.detach()
-
-
-def close_all(fds: Sequence[int]) -> None:
-    for fd in fds:
-        os.close(fd)
 
 
 class _Packet(NamedTuple):
@@ -143,11 +138,18 @@ class Channel:
         with rlimits.in_flight_share(packet.share, packet.fds) if self._in_worker else contextlib.nullcontext():
             self._socket.sendmsg(packet.data, rights, _NO_SIGNAL)
 
-    def wait_to_flush(self) -> None:
-        poller = select.poll()
-        if self.is_full:
-            poller.register(self.fd, select.POLLOUT)
-        poller.poll(_FLUSH_INTERVAL * 1000)
+    def finish_sending(self, while_waiting: Callable[[], None]) -> None:
+        while self._outbox:
+            while_waiting()
+            poller = select.poll()
+            if self.is_full:
+                poller.register(self.fd, select.POLLOUT)
+            poller.poll(_FLUSH_INTERVAL * 1000)
+            self.flush()
+
+    def wait(self, seconds: float) -> bool:
+        """Returns whether there is something to read."""
+        return bool(wait_for([self], seconds))
 
     def receive(self) -> tuple[Any, Sequence[int]] | None:
         """The next message and its descriptors, if one is waiting."""

@@ -19,8 +19,8 @@ import torch
 
 from .._platform import torch_internals
 from .arena import SMALLEST_BLOCK, Arena, Block
-from .channel import LARGEST_PACKET
 from .layout import Extent, lay_out, view_of
+from .messages import LARGEST_PACKET
 
 if TYPE_CHECKING:
     from .loans import Loans

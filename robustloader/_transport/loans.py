@@ -7,9 +7,9 @@ from collections import deque
 from typing import Any, Sequence
 
 from .._platform import forks
+from .._platform.descriptors import close_all
 from .._platform.pages import HUGE, Pages, map_shared
 from .arena import Changes
-from .channel import close_all
 
 _MOST_LOANS = 256  # from one worker; a user who holds more is keeping batches
 _MOST_MAPPINGS = 16384  # in this process; Linux allows 65,530 by default
@@ -19,6 +19,16 @@ _mappings: set[weakref.ref[Pages]] = set()
 def may_borrow() -> bool:
     """Whether there is room to keep another block mapped. If not, its content is copied out."""
     return len(_mappings) < _MOST_MAPPINGS
+
+
+def map_blocks(fds: Sequence[int]) -> list[Pages]:
+    """Closes the descriptors."""
+    try:
+        blocks = list(map(map_shared, fds))
+    finally:
+        close_all(fds)
+    _mappings.update(weakref.ref(pages, _mappings.discard) for pages in blocks)
+    return blocks
 
 
 class _Loan(weakref.ref):  # type: ignore[type-arg]
@@ -38,13 +48,8 @@ class Loans:
         self._ended: deque[_Loan] = deque()
         forks.keep_from_children(self)
 
-    def update(self, changes: Changes, fds: Sequence[int]) -> None:
-        try:
-            for number, fd in zip(changes.added, fds):
-                pages = self._blocks[number] = map_shared(fd)
-                _mappings.add(weakref.ref(pages, _mappings.discard))
-        finally:
-            close_all(fds)
+    def update(self, changes: Changes, blocks: Sequence[Pages]) -> None:
+        self._blocks.update(zip(changes.added, blocks))
         self.copies = dict(changes.copies)
         for number in changes.dropped:
             del self._blocks[number]

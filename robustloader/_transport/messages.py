@@ -13,6 +13,8 @@ from .._core.pickled_error import PickledError
 from .._core.rng_state import RngState
 from .._core.stream_history import StreamHistory
 
+LARGEST_PACKET = 64 << 10  # a longer message takes a slower way
+
 
 class SupervisorConfig(NamedTuple):
     """All that the supervisor knows of the loader."""

@@ -1,4 +1,4 @@
-"""Sending the dataset to processes that are not forked from the trainer.
+"""Sending the dataset to a supervisor that is not forked from the trainer.
 
 The dataset is pickled once, at `iter()`, and each worker unpickles its own copy. So no two workers share what
 `__setstate__` opens, and a replacement starts from the same state.
@@ -21,8 +21,9 @@ from typing import Any, Iterator, NamedTuple
 
 from .._core.text import show_error
 from .._platform import libc, rlimits, torch_internals
-from .._platform.processes import Descriptor, main_is_importable
-from .channel import close_all
+from .._platform.descriptors import close_all
+from .._platform.handover import Descriptor
+from .._platform.processes import main_is_importable
 
 _inherited: tuple[int, ...] = ()
 

@@ -21,6 +21,7 @@ DRAWS, SLOWEST, HAS_HUNG = range(19, 22)
 COPIED = 22
 # The trainer writes how many messages it has sent, and the supervisor the rest:
 SENT, PID, STOP = range(16, 19)
+STACK_WANTED = 23  # where no signal can ask for it
 # Memory, in bytes. See `_core.memory.Load` for the first four. The supervisor may write these too.
 SIZE, CLAIM, GROWTH, FRESH, INHERITED, RECYCLE = range(9, 15)
 # The supervisor's own row has STOP too, which the trainer writes, and:
@@ -30,6 +31,8 @@ KEPT = 5  # the trainer writes how many workers have been wanted all along
 
 # Values of STOP and RECYCLE.
 CLOSING, FOR_MEMORY = 1, 2
+# Values of STACK_WANTED.
+THEN_GO_ON, THEN_EXIT = 1, 2
 
 _CELLS = 24
 _ROW_BYTES = 2048  # whole cache lines, so that workers don't slow each other down

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Collection, Mapping
+from typing import Callable, Collection, Mapping
 
 from .._checks import stale_dataset
 from .._checks.copy_on_read import CopyOnRead
@@ -11,14 +11,13 @@ from .._core.checks import Change
 from .._core.jobs import Notice
 from .._platform import descriptors
 from .._sources.spec import LoaderSpec
-from .._transport.channel import Channel
 from .._transport.status_page import Row, StatusPage
 
 
 class WorkerChecks:
-    def __init__(self, spec: LoaderSpec, channel: Channel) -> None:
+    def __init__(self, spec: LoaderSpec, post: Callable[[Notice], None]) -> None:
         self._spec = spec
-        self._channel = channel
+        self._post = post
         self._changes: Mapping[str, Change] = {}
         self._copies: CopyOnRead | None = None
         self.has_work = False  # for `after_batch`
@@ -51,4 +50,4 @@ class WorkerChecks:
             self._copies.after_batch()
 
     def _report(self, check: str, text: str) -> None:
-        self._channel.send(Notice("check", text, check=check))
+        self._post(Notice("check", text, check=check))

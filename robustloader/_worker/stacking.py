@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import operator
-import os
 import threading
 from typing import Any, MutableMapping, Sequence
 
 import numpy as np
 import torch
 
-from .._platform import torch_internals
+from .._platform import forks, torch_internals
 from .._sources.columns import TORCH_DTYPES
 from .._transport.arena import SMALLEST_BLOCK, Arena
 from .._transport.encoding import is_plain
@@ -33,7 +32,7 @@ class Stacker:
     def __init__(self, arena: Arena) -> None:
         self._arena = arena
         self._thread: int | None = None
-        os.register_at_fork(after_in_child=self.__exit__)
+        forks.in_each_child(self.__exit__)
 
     def __enter__(self) -> None:
         self._thread = threading.get_ident()

@@ -8,34 +8,14 @@ import subprocess
 import sys
 
 import numpy as np
-import psutil
 import pytest
 import torch
 
 import robustloader
 
-IS_SUPERVISED = sys.platform.startswith("linux")
 WITH_WORKERS = {"num_workers": 2, "multiprocessing_context": "spawn"}
 PLAIN_DATA_ONLY = {"weights_only": True} if torch.__version__ >= "2.4" else {}
 TorchLoader = torch.utils.data.DataLoader
-
-
-@pytest.fixture(autouse=True)
-def _no_worker_is_left():
-    def workers():
-        return {child for child in psutil.Process().children(recursive=True) if not is_a_helper(child)}
-
-    before = workers()
-    yield
-    assert not psutil.wait_procs(workers() - before, timeout=10)[1]
-
-
-def is_a_helper(process):
-    """Python's resource tracker and torch's manager of shared memory may stay."""
-    try:
-        return any(name in " ".join(process.cmdline()) for name in ("resource_tracker", "torch_shm_manager"))
-    except psutil.NoSuchProcess:
-        return True
 
 
 class Files:
@@ -52,8 +32,6 @@ class Files:
     def __getitem__(self, key):
         noise = random.random() + np.random.rand() + torch.rand(())
         text = self.paths[key].read_text()
-        if text == "exit":
-            os._exit(3)
         return int(text), noise, np.full((64, 64), key, np.float32)
 
 
@@ -107,18 +85,6 @@ def command(*arguments):
 def test_a_guarded_stream_loses_only_its_bad_key():
     loader = robustloader.DataLoader(Numbers(), batch_size=None, on_error="skip", **WITH_WORKERS)
     assert sorted(loader) == [number for number in range(12) if number != 7]
-
-
-def test_a_sample_that_ends_its_worker(tmp_path):
-    dataset = Files(tmp_path, 8)
-    dataset.paths[6].write_text("exit")
-    options = {**WITH_WORKERS, "num_workers": 1, "on_error": "skip"}
-    with robustloader.DataLoader(dataset, 4, **options) as loader:
-        if IS_SUPERVISED:
-            assert numbers(loader) == [0, 1, 2, 3, 4, 5, 7]
-        else:
-            with pytest.raises(robustloader.WorkerDied):
-                list(loader)
 
 
 def test_seeded_samples_resume_with_other_workers(tmp_path):

@@ -38,7 +38,7 @@ from torch.utils import data
 
 from robustloader import LoaderError, TooManyBadSamples, WorkerDied
 from robustloader._core import hangs
-from robustloader._supervisor import main as supervisor
+from robustloader._supervisor import progress
 from robustloader._transport import channel
 
 OPTIONS = {"batch_size": 4, "num_workers": 2}
@@ -323,7 +323,7 @@ def quick_auto(monkeypatch, forking):
     """The real rule on a shorter clock. The supervisor is forked, so it sees these."""
     monkeypatch.setattr(hangs, "FIRST_REPORT", 0.4)
     monkeypatch.setattr(hangs, "IDLE_LIMIT", 1.5)
-    monkeypatch.setattr(supervisor, "_USAGE_INTERVAL", 0.25)
+    monkeypatch.setattr(progress, "_USAGE_INTERVAL", 0.25)
 
 
 def test_auto_explains_a_wait_and_then_ends_it(quick_auto, counter, caplog):
@@ -385,6 +385,47 @@ def test_a_lasting_refusal_names_the_limit(allowed, number, error, text, monkeyp
 
 
 OUT_OF_PINNED = RuntimeError("CUDA error: out of memory")
+
+
+class Kernels(Samples):
+    """As CUDA: a kernel's failure shows only in later calls, and then in every one of that process."""
+
+    has_failed = False
+    failing = 5
+
+    def synchronize(self, device=None):
+        if self.has_failed:
+            raise RuntimeError("CUDA error: device-side assert triggered")
+
+    def start_cuda(self, worker):
+        torch.cuda.is_initialized, torch.cuda.device_count, torch.cuda.synchronize = (
+            lambda: True,
+            lambda: 1,
+            self.synchronize,
+        )
+        torch._C._cuda_hasPrimaryContext = lambda device: True
+
+    def __getitem__(self, key):
+        self.synchronize()
+        self.has_failed = key == self.failing
+        return super().__getitem__(key)
+
+
+@pytest.mark.parametrize("failing", [9, 11], ids=["in mid-batch", "last in its batch"])
+def test_a_device_side_error_costs_one_sample_and_a_new_worker(failing):
+    dataset = Kernels(24)
+    dataset.failing = failing
+    loader = robust(dataset, on_error="skip", worker_init_fn=dataset.start_cuda, **OPTIONS)
+    assert list(itertools.chain(*keys_of(loader))) == [key for key in range(24) if key != failing]
+    (record,) = loader.health.quarantine
+    assert (record.key, record.reason) == (failing, "crash") and "device-side assert" in record.traceback
+
+
+def test_a_device_side_error_in_the_trainer_is_raised_and_blames_no_sample():
+    loader = robust(Kernels(24), batch_size=4)
+    with pytest.raises(RuntimeError, match="device-side assert"):
+        list(loader)
+    assert not loader.health.quarantine
 
 
 class Pinnable:

@@ -122,8 +122,9 @@ def test_a_notebooks_classes(program):
     [
         "pool = ThreadPoolExecutor(1); pool.submit(int).result(); draw = lambda: pool.submit(os.getpid).result()",
         "rng = np.random.default_rng(); draw = lambda: rng.random()",
+        "device, opener = os.openpty(), os.getpid(); draw = lambda: opener",
     ],
-    ids=["thread", "generator"],
+    ids=["thread", "generator", "device"],
 )
 def test_workers_are_spawned_when_a_fork_would_lose_or_share_a_modules_state(state, program):
     source = f"""
@@ -195,17 +196,22 @@ def test_a_script_with_no_main_guard(program):
     assert 'if __name__ == "__main__"' in trainer.err.splitlines()[-1]
 
 
-@pytest.fixture
-def elsewhere(monkeypatch):
-    monkeypatch.setattr(sys, "platform", "freebsd14")
+class OwnMethod(multiprocessing.context.ForkContext):
+    """As loky's context, whose start method is none of Python's."""
+
+    def get_start_method(self, allow_none=False):
+        return "its own"
 
 
-def test_elsewhere_bad_samples_are_handled_and_one_warning_says_what_is_off(elsewhere, caplog):
-    options = {**OPTIONS, "shuffle": True, "multiprocessing_context": "fork"}
+UNSUPERVISED = {**OPTIONS, "multiprocessing_context": OwnMethod()}
+
+
+def test_unsupervised_bad_samples_are_handled_and_one_warning_says_what_is_off(caplog):
+    options = {**UNSUPERVISED, "shuffle": True}
     loader = robust(Samples(), **options)
     assert_same([*loader, *loader], clean_run(Samples(), epochs=2, **options))
-    assert len(caplog.records) == 1 and "not Linux" in caplog.text
-    loader = robust(Samples(6, {0: fail, 1: fail, 3: fail}), batch_size=2, num_workers=2)
+    assert len(caplog.records) == 1 and "not supervised" in caplog.text
+    loader = robust(Samples(6, {0: fail, 1: fail, 3: fail}), **{**UNSUPERVISED, "batch_size": 2})
     assert keys_of(loader) == [[2, 2], [2, 2], [4, 5]]
     with pytest.raises(WorkerDied, match="without a supervisor"):
         list(robust(Samples(always=kill_self), **options))
@@ -230,21 +236,19 @@ def read_a_flaky_file():
         raise OSError("stale file handle")
 
 
-@pytest.mark.usefixtures("elsewhere", "forking")
-def test_elsewhere_unpickling_that_fails_once_leaves_no_trace(capfd):
+def test_unsupervised_unpickling_that_fails_once_leaves_no_trace(capfd):
     def collate(samples):
         return torch.utils.data.default_collate(samples), ReadsAFile(read_a_flaky_file)
 
     read_a_flaky_file.failures = iter([True])
-    loader = robust(Samples(), collate_fn=collate, timeout=10, **OPTIONS)
+    loader = robust(Samples(), collate_fn=collate, timeout=10, **UNSUPERVISED)
     assert_same([batch for batch, _ in loader], clean_run(Samples(), **OPTIONS))
     assert loader.health.as_dict()["retried"] == 1 and "Traceback" not in capfd.readouterr().err
 
 
-@pytest.mark.usefixtures("elsewhere", "forking")
-def test_elsewhere_a_sample_that_cannot_be_unpickled_costs_only_itself():
+def test_unsupervised_a_sample_that_cannot_be_unpickled_costs_only_itself():
     dataset = Samples(12, {5: lambda: (5, ReadsAFile(read_a_missing_file))})
-    options = {"collate_fn": list, "timeout": 10, **OPTIONS}
+    options = {"collate_fn": list, "timeout": 10, **UNSUPERVISED}
     loader = robust(dataset, on_error="skip", **options)
     assert [key for batch in loader for key, _ in batch] == [key for key in range(12) if key != 5]
     assert reasons(loader) == {5: "collate"}
@@ -326,10 +330,10 @@ def interrupt_in(trainer):
         raise KeyboardInterrupt
 
 
-def test_ctrl_c_in_mid_message_ends_an_epoch_that_has_no_supervisor(elsewhere):
+def test_ctrl_c_in_mid_message_ends_an_epoch_that_has_no_supervisor():
     """New workers would repeat the random numbers of the epoch so far."""
     dataset = Samples(faults={5: InterruptsTheTrainer})
-    batches = iter(robust(dataset, batch_size=None, num_workers=1, multiprocessing_context="fork"))
+    batches = iter(robust(dataset, batch_size=None, num_workers=1, multiprocessing_context=OwnMethod()))
     with pytest.raises(KeyboardInterrupt):
         list(batches)
     with pytest.raises(LoaderError, match="Without a supervisor they can't be replaced"):

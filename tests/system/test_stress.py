@@ -214,7 +214,7 @@ def test_a_worker_that_is_already_exiting_is_not_killed(tmp_path):
         batches = iter(loader)
         list(itertools.islice(batches, 8))
         (pid,) = loader.health.worker_pids
-        (status_page,) = loader.health._loader_state.processes._state[1].values()
+        (status_page,) = loader.health._loader_state.processes._state[1]
         os.kill(pid, signal.SIGSTOP)
         wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
         status_page.workers[0][PHASE] = Phase.LEFT  # as it writes in the instant before it exits

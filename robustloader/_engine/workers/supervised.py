@@ -17,117 +17,42 @@ from typing import Any, Iterator
 
 import psutil
 
-from ..._core.faults import Death, Phase
-from ..._core.jobs import Job, Notice
+from ..._core.faults import Death
+from ..._core.jobs import Notice
 from ..._observe.process_stats import ProcessStats
 from ..._platform import libc, lifelines, processes
+from ..._platform.handover import Descriptor
 from ..._platform.pages import map_shared
-from ..._platform.processes import Descriptor
 from ..._sources.interface import Source
 from ..._supervisor.main import supervise
-from ..._transport import encoding, pickled_dataset
-from ..._transport.arena import Changes
+from ..._transport import pickled_dataset
 from ..._transport.channel import Channel, socket_pair, wait_for
-from ..._transport.loans import Loans, may_borrow
 from ..._transport.messages import (
     EnsureWorker,
-    JobMessage,
     KnownHang,
     Refused,
-    Result,
     Stalled,
     Started,
     SupervisorConfig,
 )
 from ..._transport.status_page import (
-    BATCHES,
-    COPIED,
     ENDING,
-    FRESH,
-    JOB,
     KEPT,
-    PASSED,
-    PHASE,
-    PID,
-    SENT,
     TICKS,
-    Row,
     StatusPage,
-    sent_stamp,
     size_for,
 )
 from .interface import Connected, SupervisorLost
+from .links import ChannelLink, LinkedWorkers
 
 _TIME_TO_LEAVE = 1.8
 _SILENCE_IF_STOPPED = 1.0
 _SILENCE = 60.0  # forking a very large trainer takes seconds
 
 
-class ChannelLink:
-    def __init__(self, fd: int, pid: int, row: Row, is_forked: bool) -> None:
-        self.channel = Channel(fd)
-        self.loans = Loans()
-        self._pid = pid
-        self._row = row
-        self._is_forked = is_forked
-        self._results = 0
-
-    def send(self, message: object) -> None:
-        self.channel.send(message)
-        self._row[SENT] = sent_stamp(self._pid, self.channel.sent)
-
-    def send_job(self, job: Job, keys: Any, known_good: Any) -> None:
-        self.send(JobMessage(job, keys, known_good, *self.loans.settle()).flatten())
-
-    def return_blocks(self, keep_all: bool) -> None:
-        self.send(JobMessage(None, None, None, *self.loans.settle(keep_all)).flatten())
-
-    def flush(self) -> None:
-        self.channel.flush()
-        self._row[SENT] = sent_stamp(self._pid, self.channel.sent)
-
-    def receive(self) -> Any:
-        """The next message, or None."""
-        received = self.channel.receive()
-        if received is None or type(received[0]) is not tuple:
-            return received and received[0]
-        result, changes = Result.rebuild(received[0])
-        if self.loans.copies or any(changes):
-            self.loans.update(Changes(*changes), received[1])
-        self._results += 1
-        return result
-
-    @property
-    def has_more_results(self) -> bool:
-        """Saves a read that would find nothing. Any other message makes the channel readable for the next wait."""
-        return self._results < self._row[BATCHES]
-
-    def claim(self, content: Any) -> encoding.Packed:
-        return encoding.unseal(content, self.loans, may_borrow())
-
-    def unpack(self, claimed: encoding.Packed) -> Any:
-        return encoding.unpack(claimed)
-
-    @property
-    def is_setting_up(self) -> bool:
-        return not self._is_forked and self._row[JOB] < 0
-
-    @property
-    def is_starting(self) -> bool:
-        return self._row[JOB] < 0 and self._row[PHASE] == Phase.STARTING
-
-    @property
-    def has_loaded(self) -> bool:
-        return bool(self._row[PASSED])
-
-    def close(self) -> None:
-        self.channel.hang_up()
-        self.loans.close()
-
-
-class SupervisedWorkers:
+class SupervisedWorkers(LinkedWorkers):
     def __init__(self, source: Source, method: str, stats: ProcessStats, workers: int) -> None:
-        self._links: dict[int, ChannelLink] = {}
+        self._links = {}
         self._stats = stats
         self._is_forked = method == "fork"
         self._owner = os.getpid()
@@ -158,29 +83,15 @@ class SupervisedWorkers:
             self._supervisor = processes.start(method, "robustloader-supervisor", supervise, config, given, *fds)
             on_failure.callback(self._supervisor.end)
             lifelines.aim(theirs, self._supervisor.pid)
-            stats.add_supervisor(self._supervisor.pid, self._status)
+            stats.add(self._status, self._supervisor.pid)
             on_failure.pop_all()
         self.supervisor_pid: int | None = self._supervisor.pid
 
     def request(self, worker: int, is_retry: bool) -> None:
         self._channel.send(EnsureWorker(worker, is_retry))
 
-    def forget(self, worker: int) -> None:
-        self._status.supervisor[KEPT] = min(self._status.supervisor[KEPT], worker)
-        row = self._status.workers[worker]
-        row[PID] = row[FRESH] = row[COPIED] = 0
-
     def note_known_hang(self, trace: str) -> None:
         self._channel.send(KnownHang(trace))
-
-    def return_blocks(self, at_end_of_epoch: bool) -> None:
-        """Return large blocks at once: with the next job they would be a batch late, and cost each worker a block.
-
-        At the end of an epoch the workers forget the blocks still in use, which are freed with their last tensor.
-        """
-        for link in self._links.values():
-            if at_end_of_epoch or link.loans.has_large_returns:
-                link.return_blocks(keep_all=at_end_of_epoch)
 
     def flush(self) -> None:
         for link in self._links.values():
@@ -218,17 +129,14 @@ class SupervisedWorkers:
             return
         worker = message.worker
         if isinstance(message, Started):
-            link = self._links[worker] = ChannelLink(fds[0], message.pid, self._status.workers[worker], self._is_forked)
+            row = self._status.workers[worker]
+            link = self._links[worker] = ChannelLink(Channel(fds[0]), message.pid, row, self._is_forked)
             message = Connected(link)
         elif not isinstance(message, Refused):
             yield from self._unread(worker)  # results sent before the worker stalled or ended still count
             if not isinstance(message, Stalled):
                 self._links.pop(worker).close()
         yield worker, message
-
-    def _unread(self, worker: int) -> Iterator[tuple[int, Any]]:
-        while (message := self._links[worker].receive()) is not None:
-            yield worker, message
 
     @property
     def _has_run(self) -> bool:
@@ -269,7 +177,7 @@ class SupervisedWorkers:
                 was_lost = has_ended and not self._status.supervisor[ENDING]
         finally:
             self._channel.hang_up()
-            self._stats.remove_supervisor(self._supervisor.pid)
+            self._stats.remove(self._status)
             self._supervisor.end()  # the kernel then ends any worker that is left
         return [*losses, SupervisorLost(self._supervisor.pid, self._supervisor.poll(), False)] if was_lost else losses
 

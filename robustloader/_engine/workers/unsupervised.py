@@ -1,4 +1,4 @@
-"""Workers with no supervisor, on `multiprocessing` queues: for other systems than Linux, and for contexts of threads.
+"""Workers with no supervisor, on `multiprocessing` queues, for a context that doesn't make ordinary processes.
 
 A dead worker is an error, and nobody notices a hung one.
 """

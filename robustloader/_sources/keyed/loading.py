@@ -71,7 +71,8 @@ class KeyLoader:
 
     def load(self, job: Job, keys: list[Any], start: RngState) -> Draft:
         draft = Draft([], job.avoid, job.once)
-        if job.avoid or job.once or job.check_first or job.redraws or self.first_loads.has_any(keys):
+        is_unusual = job.avoid or job.once or job.check_first or job.redraws or self.first_loads.has_any(keys)
+        if is_unusual or self._heartbeat.uses_cuda:
             return self.load_carefully(job, keys, draft)
         if job.seeds is not None:
             return self._load_seeded(job, keys, draft)

@@ -11,7 +11,7 @@ from .arguments import UsageError
 
 def main(options: argparse.Namespace) -> int:
     if not sys.platform.startswith("linux"):
-        raise UsageError("stress needs Linux, as supervision does")
+        raise UsageError("stress needs Linux")
     sys.dont_write_bytecode = True  # nothing is written beside the user's files
     output.end_on_sigterm_as_on_ctrl_c()
     with output.prints_diverted():

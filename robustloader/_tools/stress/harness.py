@@ -72,7 +72,7 @@ def run(
     on_progress: Callable[[float, int], None] = lambda share, faults: None,
 ) -> Result:
     if not sys.platform.startswith("linux"):
-        raise NotImplementedError("the stress harness needs Linux, as supervision does")
+        raise NotImplementedError("the stress harness needs Linux")
     from .result import Result
     from .rounds import fate_of_torch, play
     from .survey import survey

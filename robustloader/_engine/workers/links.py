@@ -1,0 +1,119 @@
+"""The trainer's connections to workers that have an arena and a row of the status page, on any system."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator, Sequence
+
+from ..._core.faults import Phase
+from ..._core.jobs import Job
+from ..._platform.pages import Pages
+from ..._transport import encoding
+from ..._transport.arena import Changes
+from ..._transport.loans import Loans, map_blocks, may_borrow
+from ..._transport.messages import JobMessage, Result
+from ..._transport.status_page import (
+    BATCHES,
+    COPIED,
+    FRESH,
+    JOB,
+    KEPT,
+    PASSED,
+    PHASE,
+    PID,
+    SENT,
+    Row,
+    StatusPage,
+    sent_stamp,
+)
+
+
+class ChannelLink:
+    """`channel` is the trainer's end of `_transport/channel.py` or `pipes.py`."""
+
+    def __init__(self, channel: Any, pid: int, row: Row, is_forked: bool) -> None:
+        self.channel = channel
+        self.loans = Loans()
+        self._pid = pid
+        self._row = row
+        self._is_forked = is_forked
+        self._results = 0
+
+    def send(self, message: object) -> None:
+        self.channel.send(message)
+        self._row[SENT] = sent_stamp(self._pid, self.channel.sent)
+
+    def send_job(self, job: Job, keys: Any, known_good: Any) -> None:
+        self.send(JobMessage(job, keys, known_good, *self.loans.settle()).flatten())
+
+    def return_blocks(self, keep_all: bool) -> None:
+        self.send(JobMessage(None, None, None, *self.loans.settle(keep_all)).flatten())
+
+    def flush(self) -> None:
+        self.channel.flush()
+        self._row[SENT] = sent_stamp(self._pid, self.channel.sent)
+
+    def receive(self) -> Any:
+        """The next message, or None."""
+        received = self.channel.receive()
+        if received is None or type(received[0]) is not tuple:
+            return received and received[0]
+        result, changes = Result.rebuild(received[0])
+        if self.loans.copies or any(changes):
+            self.loans.update(Changes(*changes), self._blocks_in(received[1]))
+        self._results += 1
+        return result
+
+    def _blocks_in(self, attached: Sequence[Any]) -> Sequence[Pages]:
+        return map_blocks(attached)
+
+    @property
+    def has_more_results(self) -> bool:
+        """Saves a read that would find nothing. Any other message makes the channel readable for the next wait."""
+        return self._results < self._row[BATCHES]
+
+    def claim(self, content: Any) -> encoding.Packed:
+        return encoding.unseal(content, self.loans, may_borrow())
+
+    def unpack(self, claimed: encoding.Packed) -> Any:
+        return encoding.unpack(claimed)
+
+    @property
+    def is_setting_up(self) -> bool:
+        return not self._is_forked and self._row[JOB] < 0
+
+    @property
+    def is_starting(self) -> bool:
+        return self._row[JOB] < 0 and self._row[PHASE] == Phase.STARTING
+
+    @property
+    def has_loaded(self) -> bool:
+        return bool(self._row[PASSED])
+
+    def close(self) -> None:
+        self.channel.hang_up()
+        self.loans.close()
+
+
+class LinkedWorkers:
+    """The part of `Workers` that doesn't depend on who starts and watches the processes."""
+
+    _links: dict[int, ChannelLink]
+    _status: StatusPage
+
+    def forget(self, worker: int) -> None:
+        self._status.supervisor[KEPT] = min(self._status.supervisor[KEPT], worker)
+        row = self._status.workers[worker]
+        row[PID] = row[FRESH] = row[COPIED] = 0
+
+    def return_blocks(self, at_end_of_epoch: bool) -> None:
+        """Return large blocks at once: with the next job they would be a batch late, and cost each worker a block.
+
+        At the end of an epoch the workers forget the blocks still in use, which are freed with their last tensor.
+        """
+        for link in self._links.values():
+            if at_end_of_epoch or link.loans.has_large_returns:
+                link.return_blocks(keep_all=at_end_of_epoch)
+
+    def _unread(self, worker: int) -> Iterator[tuple[int, Any]]:
+        while (message := self._links[worker].receive()) is not None:
+            yield worker, message

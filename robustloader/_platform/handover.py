@@ -1,0 +1,70 @@
+"""Handing an open file to another process. Python has descriptors everywhere, but Windows passes handles."""
+
+from __future__ import annotations
+
+import errno
+import multiprocessing.context
+import os
+import socket
+import struct
+import sys
+from multiprocessing import reduction
+from typing import Any
+
+if sys.platform == "win32":
+    import msvcrt
+
+    _READ_AND_WRITE = 0xC0000000
+
+    def _for_child(fd: int) -> Any:
+        return multiprocessing.context.get_spawning_popen().duplicate_for_child(msvcrt.get_osfhandle(fd))
+
+    def _descriptor_of(native: Any) -> int:
+        return msvcrt.open_osfhandle(native, os.O_NOINHERIT)
+
+    def send_descriptor(connection: Any, fd: int, receiver_pid: int) -> None:
+        """Not `send_handle`, which gives no right to read."""
+        connection.send(reduction.DupHandle(msvcrt.get_osfhandle(fd), _READ_AND_WRITE, receiver_pid))
+
+    def receive_descriptor(connection: Any) -> int:
+        """It arrives even if the sender has died since."""
+        return _descriptor_of(connection.recv().detach())
+
+else:
+    _for_child = reduction.DupFd
+    _FD = struct.Struct("i")
+
+    def _socket_of(connection: Any) -> socket.socket:
+        duplicate = socket.socket(fileno=os.dup(connection.fileno()))
+        duplicate.setblocking(True)  # a default timeout has just made the connection non-blocking too
+        return duplicate
+
+    def send_descriptor(connection: Any, fd: int, receiver_pid: int) -> None:
+        """Not `send_handle`, which may wait for an answer, and breaks under `socket.setdefaulttimeout`."""
+        with _socket_of(connection) as sender:
+            sender.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, _FD.pack(fd))])
+
+    def receive_descriptor(connection: Any) -> int:
+        with _socket_of(connection) as receiver:
+            content, attached, _, _ = receiver.recvmsg(1, socket.CMSG_SPACE(_FD.size))
+        if not content:
+            raise EOFError
+        if not attached or len(attached[0][2]) < _FD.size:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        return _descriptor_of(_FD.unpack_from(attached[0][2])[0])
+
+    def _descriptor_of(native: Any) -> int:
+        fd: int = native if isinstance(native, int) else native.detach()
+        os.set_inheritable(fd, False)
+        return fd
+
+
+class Descriptor(int):
+    """A file descriptor among a new process's arguments, which that process inherits."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _adopt, (_for_child(int(self)),)
+
+
+def _adopt(native: Any) -> Descriptor:
+    return Descriptor(_descriptor_of(native))

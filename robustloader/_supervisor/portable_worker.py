@@ -1,0 +1,95 @@
+"""Starting, ending and reaping one worker process, on systems other than Linux."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+from typing import Any
+
+import psutil
+
+from .._platform import libc
+from .._platform.families import Family
+from .._platform.handover import Descriptor
+from .._platform.surroundings import Surroundings
+from .._transport.pipes import TrainersEnd
+from .._transport.status_page import BEAT, STACK_WANTED, THEN_EXIT, THEN_GO_ON
+from .._worker.portable import work
+from .watched_worker import ExplainSigkill, WatchedWorker
+
+if sys.platform == "win32":
+    from .._platform.windows_processes import start
+else:
+    from .._platform.processes import start
+
+_FIRST_WINDOWS_EXCEPTION = 0x80000000
+_FROM_OUTSIDE = (0xFFFFFFFF, 0xC000013A)  # the statuses from PowerShell's Stop-Process, and from Ctrl-C
+_TIME_TO_DIE = 2.0
+
+
+class PortableWorker(WatchedWorker):
+    def start(
+        self, method: str, source: Any, status_file: int, channel: TrainersEnd, surroundings: Surroundings | None
+    ) -> None:
+        self._clear_row(inherited=0)
+        self.row[BEAT] = self.row[STACK_WANTED] = 0
+        self.channel = channel
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self._stacks = libc.memory_file()
+            self._fds.append(self._stacks)
+            self._family = family = Family()
+            on_failure.callback(family.end)
+            status_file, stacks = Descriptor(status_file), Descriptor(self._stacks)
+            arguments = self.worker, source, status_file, channel.other_end, family.ticket, stacks, surroundings
+            self._process = start(method, f"robustloader-worker-{self.worker}", work, *arguments)
+            on_failure.callback(self.reap)
+            family.admit(self._process)
+            channel.start()
+            on_failure.pop_all()
+        self._note_started(self._process.pid)
+
+    @property
+    def is_importing(self) -> bool:
+        return not self.row[BEAT]
+
+    @property
+    def has_exited(self) -> bool:
+        return self._process.poll() is not None
+
+    def kill(self) -> None:
+        self._process.send()
+        self._family.end()
+
+    def reap(self) -> int | None:
+        """Kill it unless it has exited, and take in its last messages. Returns its exit status."""
+        self.kill()
+        self._process.end()
+        self.channel.finish(_TIME_TO_DIE)
+        return self._process.poll()
+
+    def _request_stack(self, then_die: bool) -> None:
+        self.row[STACK_WANTED] = THEN_EXIT if then_die else THEN_GO_ON
+
+    def _io_bytes(self, process: psutil.Process) -> int:
+        with contextlib.suppress(AttributeError):  # macOS doesn't count them
+            counts = process.io_counters()
+            return counts.read_bytes + counts.write_bytes
+        return 0
+
+    def _cause_of(self, status: int, explain_sigkill: ExplainSigkill) -> tuple[str, str | None]:
+        is_windows = sys.platform == "win32"
+        if 0 < status < _FIRST_WINDOWS_EXCEPTION and self.is_importing:
+            how = f"exited with status {status}. Its error is on standard error. Each worker imports the script"
+            return f'{how}, which must iterate the loader only under `if __name__ == "__main__":`', "crash"
+        if is_windows and status >= _FIRST_WINDOWS_EXCEPTION and status not in _FROM_OUTSIDE:
+            return f"crashed with the Windows exception 0x{status:08X}", "crash"
+        # A worker that ends itself writes its stack first. That is the only sign where the status tells nothing.
+        has_stack = os.fstat(self._stacks).st_size > self._dump_read
+        if is_windows and status >= 0 and not has_stack:
+            return f"was ended with status {status}, probably by another program", None
+        if not is_windows and signal.getsignal(signal.SIGCHLD) is signal.SIG_IGN:
+            return "ended, with a status that is lost since the program ignores SIGCHLD", "crash" if has_stack else None
+        return super()._cause_of(status, explain_sigkill)

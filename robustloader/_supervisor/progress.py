@@ -1,0 +1,109 @@
+"""Watching the workers' heartbeats: reporting a stall, and killing a worker that has hung."""
+
+from __future__ import annotations
+
+from typing import Callable, Collection, TypeVar
+
+from .._core.faults import ON_A_SAMPLE, Phase
+from .._core.hangs import IDLE_LIMIT, Pace, Stall
+from .._core.text import duration
+from .._transport.messages import Stalled, SupervisorConfig
+from .._transport.status_page import HAS_HUNG, JOB, PHASE, POSITION, SLOWEST
+from .watched_worker import WatchedWorker
+
+GRACE = 1.0  # for workers to finish the sample in hand
+_TICK, _SHORTEST_TICK = 0.25, 0.005
+_USAGE_INTERVAL = 10.0
+_W = TypeVar("_W", bound=WatchedWorker)
+
+
+class ProgressWatch:
+    def __init__(self, config: SupervisorConfig, post: Callable[[Stalled], None]) -> None:
+        self._timeout = config.options.sample_timeout
+        self._may_wait_for_data = config.may_wait_for_data
+        self._post = post
+        self._pace = Pace()
+        self._known_hangs: set[str] = set()
+        self.tick = _TICK  # seconds between looks
+        self._look_often(8)
+
+    def _look_often(self, times_in_a_timeout: int) -> None:
+        if isinstance(self._timeout, (int, float)):
+            self.tick = min(self.tick, max(self._timeout / times_in_a_timeout, _SHORTEST_TICK))
+
+    def new_stall(self) -> Stall:
+        return Stall(self._timeout, self._may_wait_for_data, self._pace)
+
+    def note_known_hang(self, trace: str) -> None:
+        self._known_hangs.add(trace)
+        self._look_often(50)
+
+    def look(self, everyone: Collection[_W], elapsed: float, now: float) -> list[_W]:
+        """Returns the workers that are stuck in the kernel, and must be abandoned."""
+        elapsed = min(elapsed, 2 * self.tick)  # a long gap means that this process was suspended, and the job with it
+        for watched in everyone:
+            is_sample = watched.row[PHASE] not in (Phase.STARTING, Phase.IDLE, Phase.LEFT)
+            watched.stall.observe(watched.beat, watched.owes_work, elapsed, now, is_sample)
+            if watched.row[SLOWEST]:
+                self._pace.note(watched.row[SLOWEST] / 1e6, now)
+                watched.row[SLOWEST] = 0
+        stuck = []
+        for watched in everyone:
+            if watched.enforce(now):
+                stuck.append(watched)
+            elif watched.kill_reason is None:
+                self._check_progress(watched, everyone, elapsed, now)
+        return stuck
+
+    def _check_progress(
+        self, watched: WatchedWorker, everyone: Collection[WatchedWorker], elapsed: float, now: float
+    ) -> None:
+        stall = watched.stall
+        if not stall.seconds:
+            watched.forget_usage()
+            watched.stack_check = None
+            watched.is_reporting = False
+            return
+        if watched.row[PHASE] == Phase.LEFT:  # a thread that the dataset started may keep the worker from exiting
+            if stall.seconds > GRACE:
+                watched.kill()
+            return
+        if (stall.seconds - elapsed) // _USAGE_INTERVAL < stall.seconds // _USAGE_INTERVAL and watched.has_been_busy(
+            now
+        ):
+            stall.note_busy()
+        stopped = watched.is_stopped
+        limit = stall.limit(starting=watched.row[PHASE] == Phase.STARTING and not stopped)
+        if watched.is_importing and not stopped:
+            limit = max(limit, IDLE_LIMIT)
+        if stall.seconds >= limit or (not stopped and self._hangs_again(watched)):
+            others = (other for other in everyone if other is not watched)
+            crowded = any(other.stall.seconds >= stall.seconds / 2 for other in others)
+            state = "was frozen by a signal" if stopped else "hung, with no progress"
+            watched.order_kill("hang", f"{state} for {duration(stall.seconds)}, and was killed", crowded)
+        elif watched.is_reporting:  # the worker has had one tick to write its stack
+            watched.is_reporting = False
+            position = watched.row[POSITION] if watched.row[PHASE] in ON_A_SAMPLE else None
+            facts = (stall.seconds, limit, stopped, watched.stack().text)
+            self._post(Stalled(watched.worker, watched.row[JOB], position, *facts))
+        elif stall.report_is_due():
+            if not stopped:
+                watched.ask_for_stack()
+            watched.is_reporting = True
+
+    def _hangs_again(self, watched: WatchedWorker) -> bool:
+        """Whether the worker has stalled past the short limit, on a sample or at a stack that has hung before."""
+        if watched.row[PHASE] not in ON_A_SAMPLE or watched.stall.seconds < watched.stall.short_limit():
+            return False
+        if watched.row[HAS_HUNG]:
+            return True
+        if not self._known_hangs or watched.stack_check == "read":
+            return False
+        if watched.stack_check is None:
+            watched.stack_check = "asked"
+            watched.ask_for_stack()
+            return False
+        stack = watched.stack()
+        if stack.text:  # empty if the worker hasn't written its stack yet
+            watched.stack_check = "read"
+        return stack.trace in self._known_hangs

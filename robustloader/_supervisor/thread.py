@@ -1,0 +1,120 @@
+"""The supervisor on systems other than Linux: a thread of the trainer.
+
+Workers can't be forked there, so a process that held a copy of the dataset would start them no sooner. The trainer
+starts them, and this thread only watches and reaps them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+import time
+from collections import deque
+from typing import Any, Callable
+
+from .._core.faults import Death, Phase
+from .._core.jobs import Notice
+from .._transport.messages import Left, SupervisorConfig
+from .._transport.status_page import PHASE, StatusPage
+from .memory import MemoryWatch
+from .portable_worker import PortableWorker
+from .progress import GRACE, ProgressWatch
+
+_POLL_WHILE_EXITING = 0.005
+
+
+class SupervisorThread:
+    """It appends to `reports` what a supervisor process would send, and then calls `on_news`."""
+
+    def __init__(self, config: SupervisorConfig, status_page: StatusPage, on_news: Callable[[], None]) -> None:
+        self._budget = config.options.budget_bytes
+        self._status_page = status_page
+        self._on_news = on_news
+        self.reports: deque[Any] = deque()
+        self._progress = ProgressWatch(config, self._report)
+        self._memory = MemoryWatch(config, status_page, lambda text: self._report(Notice("memory", text)))
+        self._watched: dict[int, PortableWorker] = {}  # the trainer adds to it, and this thread removes
+        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._is_stopping = False
+        self.error: Exception | None = None  # that ended the thread
+        self._thread = threading.Thread(target=self._run, name="robustloader-supervisor", daemon=True)
+        self._thread.start()
+
+    def new_worker(self, worker: int) -> PortableWorker:
+        return PortableWorker(worker, self._status_page, self._progress.new_stall(), self._budget)
+
+    def watch(self, watched: PortableWorker) -> None:
+        self._watched[watched.worker] = watched
+
+    def note_known_hang(self, trace: str) -> None:
+        self._progress.note_known_hang(trace)
+
+    def wake(self) -> None:
+        self._wake_ups.put(None)
+
+    def _report(self, message: Any) -> None:
+        self.reports.append(message)
+        self._on_news()
+
+    def _run(self) -> None:
+        try:
+            self._keep_watch()
+        except Exception as error:
+            self.error = error
+            self._on_news()
+        self._stop_workers()
+
+    def _keep_watch(self) -> None:
+        watched_at = time.monotonic()
+        while not self._is_stopping:
+            everyone = list(self._watched.values())
+            seconds = min(watched_at + self._progress.tick - time.monotonic(), self._memory.interval(everyone))
+            is_exiting = any(watched.channel.ended for watched in everyone)
+            with contextlib.suppress(queue.Empty):
+                self._wake_ups.get(timeout=max(0.0, min(seconds, _POLL_WHILE_EXITING) if is_exiting else seconds))
+            for watched in everyone:
+                if watched.has_exited:
+                    self._report(self._end(watched))
+            everyone, now = list(self._watched.values()), time.monotonic()
+            at_tick = now - watched_at >= self._progress.tick
+            self._memory.look(everyone, now, at_tick)
+            if at_tick:
+                for stuck in self._progress.look(everyone, now - watched_at, now):
+                    self._report(self._end(stuck))
+                watched_at = now
+
+    def _end(self, watched: PortableWorker) -> Death | Left:
+        del self._watched[watched.worker]
+        status, has_left = watched.reap(), watched.row[PHASE] == Phase.LEFT
+        death = None if has_left else watched.describe_death(status, self._memory.explain_sigkill)
+        watched.release_memory()
+        return death or Left(watched.worker)
+
+    def _stop_workers(self) -> None:
+        self._status_page.order_stop()
+        everyone, deadline = list(self._watched.values()), time.monotonic() + GRACE
+        for watched in everyone:
+            watched.channel.stop_sending()
+        while time.monotonic() < deadline and not all(map(_has_nothing_to_finish, everyone)):
+            time.sleep(_POLL_WHILE_EXITING)
+        for watched in everyone:
+            if watched.has_exited:
+                self._report(self._end(watched))
+            else:
+                del self._watched[watched.worker]
+                watched.reap()
+                watched.close()
+
+    def stop(self) -> None:
+        """End the workers, and wait for that."""
+        self._is_stopping = True
+        self.wake()
+        if threading.current_thread() is not self._thread:  # the garbage collector may call this there
+            self._thread.join()
+            self._stop_workers()  # any that the trainer started as the thread failed
+
+
+def _has_nothing_to_finish(watched: PortableWorker) -> bool:
+    """One that leaves closes its pipe after its exit handlers, and before the slow unloading of torch."""
+    return watched.is_importing or watched.has_exited or (watched.channel.ended and watched.row[PHASE] == Phase.LEFT)

@@ -1,0 +1,87 @@
+"""Sending the dataset to workers that the trainer spawns itself, on systems other than Linux.
+
+It is pickled once, at `iter()`, so that a replacement starts from the same state as the first worker. Objects that
+processes share, such as locks and the storages of tensors, can be pickled only for one process as it starts. They are
+set apart, and go with each.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import mmap
+import os
+import pickle
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
+
+import torch
+
+from .._platform import libc, torch_internals
+from .._platform.handover import Descriptor
+
+_MODULES_OF_SHARED_OBJECTS = ("multiprocessing.", "multiprocess.", "_ctypes", "socket", "robustloader._api.shared_list")
+
+
+class SpawnedDataset(NamedTuple):
+    file: Descriptor
+    shared: list[Any]
+
+    def load(self) -> Any:
+        with mmap.mmap(self.file, 0, access=mmap.ACCESS_READ) as pages:
+            unpickler = _Unpickler(pages)
+            unpickler.shared = self.shared
+            content = unpickler.load()
+        self.close()
+        return content
+
+    def close(self) -> None:
+        os.close(self.file)
+
+
+def _shared(index: int) -> Any:
+    """Stands in the pickle for a shared object. The unpickler looks up its own function instead."""
+    raise pickle.UnpicklingError("this pickle needs its shared objects")
+
+
+class _Unpickler(pickle.Unpickler):
+    shared: list[Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name == "_shared" and module == __name__:
+            return self.shared.__getitem__
+        return super().find_class(module, name)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_shared(kind: type) -> bool:
+    modules = (str(base.__module__) for base in kind.__mro__)
+    return kind is torch_internals.UntypedStorage or any(
+        name.startswith(_MODULES_OF_SHARED_OBJECTS) for name in modules
+    )
+
+
+class _Pickler(ForkingPickler):
+    shared: list[Any]
+    whole: Any = None  # an object to set apart, whatever its type
+
+    def reducer_override(self, obj: Any) -> Any:
+        if obj is self.whole or _is_shared(type(obj)) or (type(obj) is torch.Tensor and obj.is_cuda):  # type: ignore[arg-type]
+            self.shared.append(obj)
+            return _shared, (len(self.shared) - 1,)
+        return NotImplemented
+
+
+def pickle_for_spawning(content: Any) -> SpawnedDataset:
+    try:
+        return _pickle(content, whole=None)
+    except Exception:  # it holds another kind of shared object, or starting a worker will raise the same error
+        return _pickle(content, whole=content)
+
+
+def _pickle(content: Any, whole: Any) -> SpawnedDataset:
+    file = io.BytesIO()
+    pickler = _Pickler(file, 4)
+    pickler.shared, pickler.whole = [], whole
+    pickler.dump(content)
+    return SpawnedDataset(Descriptor(libc.memory_file_of(file.getbuffer())), pickler.shared)

@@ -1,0 +1,255 @@
+"""The work loop: take a job, make the batch, send it."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import time
+from collections import deque
+from typing import Any, Callable, Protocol, Sequence
+
+from .._core.answers import Batch, FatalError, NotReady, Outage
+from .._core.faults import Phase
+from .._core.jobs import Job
+from .._core.pickled_error import PickledError, format_error
+from .._core.rng_state import HELD
+from .._core.text import duration, show_error, size
+from .._platform import descriptors, generators, rlimits
+from .._platform.heap import Heap
+from .._platform.held_generators import HeldGenerators
+from .._platform.memory import anonymous_bytes
+from .._platform.openmp import remove_openmp_file
+from .._platform.system import is_linux
+from .._sources import failures
+from .._sources.attributes import Attributes
+from .._sources.choice import source_for
+from .._sources.heartbeat import CLOSE_FILES, DeviceLost, Exhausted, Heartbeat, Stopped
+from .._sources.outages import fetch_until
+from .._sources.spec import LoaderSpec
+from .._transport import encoding
+from .._transport.arena import Arena
+from .._transport.messages import FindPosition, JobMessage, Recycled, Result, Resume, Retire, Unstartable
+from .._transport.status_page import BATCHES, BEAT, CLOSING, JOB, PHASE, RECYCLE, SIZE, STOP, TAKEN, StatusPage
+from .checks import WorkerChecks
+from .collation import ArenaPackaging
+from .memory_budget import MemoryBudget
+
+_IDLE_BEFORE_TRIM = 10.0
+_BEAT_INTERVAL = 0.02
+
+
+class Channel(Protocol):
+    """The worker's end of `_transport/channel.py` or `pipes.py`."""
+
+    fd: int
+    ended: bool
+
+    def send(
+        self, message: object, fds: Sequence[int] = (), without_fds: Callable[[], object] | None = None
+    ) -> None: ...
+    def finish_sending(self, while_waiting: Callable[[], None]) -> None: ...
+    def receive(self) -> tuple[Any, Sequence[int]] | None: ...
+    def wait(self, seconds: float) -> bool: ...
+    def leave_open_until_exit(self) -> None: ...
+
+
+class Pickled(Protocol):
+    def load(self) -> Any: ...
+
+
+def serve(worker: int, source: LoaderSpec | Pickled, status_page: StatusPage, channel: Channel, stacks: int) -> None:
+    heartbeat = Heartbeat(status_page.workers[worker], True, channel.send, status_page.notes[worker])
+    try:
+        with contextlib.suppress(Stopped):
+            loop, error = heartbeat.attempt(_Loop, worker, source, status_page, heartbeat, channel)
+            if error is None:
+                loop.run()
+            else:
+                _send(channel, heartbeat, Unstartable(PickledError(error)))
+    except BaseException as error:  # such as running out of memory, for the trainer to report
+        with open(stacks, "w", closefd=False, errors="backslashreplace") as file:
+            file.write(format_error(error.error if isinstance(error, DeviceLost) else error))
+        raise SystemExit(1) from None
+    heartbeat.row[PHASE] = Phase.LEFT
+    channel.leave_open_until_exit()
+
+
+class _Loop:
+    def __init__(
+        self,
+        worker: int,
+        source: LoaderSpec | Pickled,
+        status_page: StatusPage,
+        heartbeat: Heartbeat,
+        channel: Channel,
+    ) -> None:
+        shared_files = descriptors.make_offsets_private()
+        sockets = {inode for fd, inode in descriptors.sockets().items() if fd != channel.fd}
+        inherited_bytes = anonymous_bytes(os.getpid()) if isinstance(source, LoaderSpec) else 0
+        spec: LoaderSpec = source if isinstance(source, LoaderSpec) else source.load()
+        self._budget = budget = spec.options.budget_bytes
+        self._heap = Heap(budget and budget // (8 * spec.workers))
+        self._heartbeat = heartbeat
+        self._row = heartbeat.row
+        self._channel = channel
+        self._inbox: deque[Any] = deque()
+        self._born = time.monotonic()
+        self._inherited_attributes = Attributes(spec.dataset)
+        spec.set_up_worker(worker)
+        generators.current.held = HeldGenerators(spec.roots)
+        self._checks = WorkerChecks(spec, channel.send)
+        if spec.options.checks is not None and is_linux():
+            self._checks.watch_inherited(sockets, shared_files, inherited_bytes, self._row, status_page)
+        remove_openmp_file(os.getpid())
+        self._arena = Arena(self._await_returns)
+        self._packaging = ArenaPackaging(self._arena, heartbeat.stopwatch)
+        self._fetcher = source_for(spec).make_fetcher(heartbeat, self._packaging)
+        self._memory_budget = MemoryBudget(status_page, heartbeat, budget) if budget else None
+        self._rng = generators.capture()
+
+    def run(self) -> None:
+        try:
+            while (message := self._receive()) is not None and self._obey(message):
+                pass
+        except Stopped:
+            if self._row[STOP] == CLOSING:
+                return
+            self._make_room()
+        except Exhausted as exhausted:
+            _send(self._channel, self._heartbeat, _recycled_for(exhausted))
+        if not self._channel.ended:  # a new worker will take over
+            self._heartbeat.row[PHASE] = Phase.LEFT
+            del self._fetcher
+            # Close what this worker opened on the dataset, such as an LMDB reader, but nothing inherited.
+            self._inherited_attributes.put_back()
+            gc.collect()
+
+    def _receive(self) -> Any:
+        idle = 0.0
+        while not self._row[RECYCLE]:
+            self._read_ahead()
+            if self._channel.ended:
+                return None
+            if self._inbox:
+                self._row[TAKEN] += 1
+                return self._inbox.popleft()
+            self._heartbeat.beat(Phase.IDLE)
+            seconds = 0.05 if self._budget else 0.5  # another worker may be waiting for this one's memory
+            idle += 0 if self._channel.wait(seconds) else seconds
+            if idle > _IDLE_BEFORE_TRIM:
+                self._arena.trim(0)
+        raise Stopped
+
+    def _read_ahead(self) -> None:
+        """Read waiting messages.
+
+        Read past the next job only if a later message may return a block that it could use.
+        """
+        while (not self._inbox or self._arena.has_large_blocks) and (received := self._channel.receive()) is not None:
+            message = received[0]
+            if type(message) is tuple:
+                message = JobMessage.rebuild(message)
+                self._arena.take_back(message.freed, message.kept)
+            self._inbox.append(message)
+
+    def _await_returns(self, seconds: float) -> bool:
+        self._row[BEAT] += 1
+        self._channel.wait(min(seconds, _BEAT_INTERVAL))
+        self._read_ahead()
+        return not self._channel.ended
+
+    def _obey(self, message: Any) -> bool:
+        """Handle one message. Returns False if this worker should exit and be replaced."""
+        if isinstance(message, Retire):
+            return False
+        if isinstance(message, (Resume, FindPosition)) and message.rng is not None:
+            generators.restore(message.rng)
+            self._rng = message.rng
+        if isinstance(message, Resume):
+            generators.current.held.inherited = message.rng[HELD] if message.rng else ()
+            self._fetcher.inherit_state(message.dataset_state)
+            return True
+        if isinstance(message, FindPosition):
+            self._begin(message.job)
+            answer = self._fetcher.find_position(message, encoding.decode(message.keys), self._rng)
+            result = Result(message.job.serial, answer)
+        else:
+            if message.job is None:
+                return True
+            job = self._begin(message.job)
+            if message.known_good is not None:
+                job = job._replace(**encoding.decode(message.known_good))
+            result = self._do(job, encoding.decode(message.keys))
+        changes, fds = self._arena.end_batch()
+
+        def with_copies() -> object:
+            return result.flatten(self._arena.copy_out(changes))
+
+        _send(self._channel, self._heartbeat, result.flatten(changes), fds, with_copies)
+        return not isinstance(result.answer, (Outage, NotReady))
+
+    def _begin(self, job: Job) -> Job:
+        self._heartbeat.beat(Phase.WAITING)
+        self._row[JOB] = job.serial
+        if self._memory_budget is not None:
+            self._memory_budget.before_batch()
+        return job
+
+    def _do(self, job: Job, keys: Any) -> Result:
+        self._heartbeat.is_replaceable = self._row[BATCHES] > 0 and not job.once
+        if job.changes:
+            self._checks.note_changes(job.changes)
+        stopwatch, batch_bytes = self._heartbeat.stopwatch, 0
+        stopwatch.start()
+        if job.wait:
+            answer = fetch_until(self._fetcher, self._heartbeat, job, keys, job.wait, quiet=True)
+        else:
+            answer = self._fetcher.fetch(job, keys, self._rng)
+        self._row[PHASE] = Phase.BATCH
+        if isinstance(answer, Batch):
+            began = time.perf_counter()
+            answer.content = encoding.seal(answer.content, self._arena)
+            stopwatch.packing += time.perf_counter() - began
+            batch_bytes = len(answer.content) + self._arena.taken_bytes
+            self._packaging.steering.note_batch(self._arena)
+            if self._arena.copied:
+                self._heap.expect(self._arena.copied)
+        cost = stopwatch.stop(batch_bytes)
+        if self._checks.has_work:
+            self._checks.after_batch()
+        moved_to = None
+        if job.seeds is None and (state := generators.capture()) != self._rng:
+            moved_to = self._rng = state
+        if self._memory_budget is not None and (error := self._memory_budget.after_batch()) is not None:
+            answer = FatalError(PickledError(error))
+        self._row[BATCHES] += 1
+        return Result(job.serial, answer, moved_to, self._fetcher.take_progress(), self._fetcher.take_state(), cost)
+
+    def _make_room(self) -> None:
+        row = self._row
+        row[STOP] = 0
+        error = self._memory_budget.after_batch(finished=False) if self._memory_budget is not None else None
+        limit = "memory is nearly used up" if self._budget is None else f"memory_budget is {size(self._budget)}"
+        age = duration(time.monotonic() - self._born)
+        why = f"the worker (pid {os.getpid()}) had grown to {size(row[SIZE])} in {age}, and {limit}"
+        _send(self._channel, self._heartbeat, Recycled(why) if error is None else Unstartable(PickledError(error)))
+
+
+def _recycled_for(exhausted: Exhausted) -> Recycled:
+    why = f"the worker (pid {os.getpid()}) ran out of {exhausted.resource}"
+    if exhausted.resource != failures.DESCRIPTORS:
+        return Recycled(f"{why}: {show_error(exhausted.error)}")
+    limit = rlimits.show_limit("NOFILE")
+    return Recycled(f"{why}, whose limit is {limit}: {show_error(exhausted.error)}", "descriptors", CLOSE_FILES)
+
+
+def _send(
+    channel: Channel,
+    heartbeat: Heartbeat,
+    message: object,
+    fds: Sequence[int] = (),
+    without_fds: Callable[[], object] | None = None,
+) -> None:
+    channel.send(message, fds, without_fds)
+    channel.finish_sending(lambda: heartbeat.beat(Phase.WAITING))

@@ -1,0 +1,236 @@
+"""Dead, hung and leaking workers, on any system. Each new worker imports torch, so a test starts few."""
+
+import ctypes
+import faulthandler
+import multiprocessing
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import robustloader
+
+SPAWN = multiprocessing.get_context("spawn")
+ONE_WORKER = {"num_workers": 1, "multiprocessing_context": "spawn"}
+MIB = 1 << 20
+
+
+def draws():
+    return random.random() + np.random.rand() + torch.rand(()).item()
+
+
+class Frames:
+    """Batches travel in shared memory. `fault` is called on each load of key 6."""
+
+    def __init__(self, fault=None, length=12):
+        self.fault, self.length, self.brightness = fault, length, 0
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, key):
+        if key == 6 and self.fault is not None:
+            self.fault()
+        return key, torch.full((128, 128), float(key + self.brightness))
+
+
+class Augmented(Frames):
+    def __init__(self):
+        super().__init__(length=24)
+        self.loads, self.shared = SPAWN.RawValue("i"), torch.zeros(1).share_memory_()
+
+    def __getitem__(self, key):
+        self.loads.value += 1
+        self.shared += 1
+        return *super().__getitem__(key), draws()
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return ((key, draws()) for key in range(24))
+
+
+def values(batches):
+    return [[field.tolist() for field in batch] for batch in batches]
+
+
+def keys(batches):
+    return [key for batch in batches for key in batch[0].tolist()]
+
+
+def torchs(dataset):
+    return values(torch.utils.data.DataLoader(dataset, 2, generator=torch.Generator().manual_seed(0), **ONE_WORKER))
+
+
+@pytest.mark.parametrize("make", [Augmented, Stream])
+def test_a_killed_worker_is_replaced_exactly(make):
+    dataset, generator = make(), torch.Generator().manual_seed(0)
+    with robustloader.DataLoader(dataset, 2, generator=generator, prefetch_factor=2, **ONE_WORKER) as loader:
+        batches = iter(loader)
+        first = [next(batches) for _ in range(3)]
+        dataset.brightness = 100  # a replacement must not see this
+        psutil.Process(loader.health.worker_pids[0]).kill()
+        assert values([*first, *batches]) == torchs(make())
+        assert loader.health.as_dict()["restarts"] == 1 and not loader.health.quarantine
+    if make is Augmented:
+        assert dataset.loads.value >= 24 and dataset.shared.item() >= 24
+
+
+class Relative(Frames):
+    def __getitem__(self, key):
+        return key, os.path.getsize("data"), int(os.environ["BRIGHTNESS"])
+
+
+def test_a_replacement_has_the_first_workers_folder_and_environment_and_edits_are_reported(
+    tmp_path, monkeypatch, caplog
+):
+    (tmp_path / "data").write_text("abc")
+    (edited := tmp_path / "edited.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "edited", __import__("edited"))
+    monkeypatch.chdir(tmp_path), monkeypatch.setenv("BRIGHTNESS", "1")
+    with robustloader.DataLoader(Relative(), None, prefetch_factor=2, recovery_timeout=5, **ONE_WORKER) as loader:
+        batches = iter(loader)
+        first = next(batches)
+        monkeypatch.chdir(tmp_path.parent), monkeypatch.setenv("BRIGHTNESS", "2"), edited.write_text("GAMMA = 2")
+        psutil.Process(loader.health.worker_pids[0]).kill()
+        assert [first, *batches] == [[key, 3, 1] for key in range(12)]
+    assert f"edited since the workers started: {edited}." in caplog.text
+
+
+class Captioned(Frames):
+    def __getitem__(self, key):
+        socket.setdefaulttimeout(30)
+        return *super().__getitem__(key), "x" * 300_000
+
+
+def test_a_default_timeout_for_sockets_changes_nothing():
+    socket.setdefaulttimeout(30)
+    try:
+        with robustloader.DataLoader(Captioned(length=40), 2, **ONE_WORKER) as loader:
+            assert keys(loader) == list(range(40)) and not loader.health.restarts
+    finally:
+        socket.setdefaulttimeout(None)
+
+
+if sys.platform != "win32":
+
+    def test_only_a_kill_ends_a_worker_and_is_no_samples_fault_though_sigchld_is_ignored(caplog):
+        before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        try:
+            with robustloader.DataLoader(Frames(), 1, prefetch_factor=2, **ONE_WORKER) as loader:
+                batches = iter(loader)
+                (pid,) = loader.health.worker_pids
+                os.kill(pid, signal.SIGINT)  # while it imports
+                first = [next(batches)]
+                os.kill(pid, signal.SIGTERM)
+                first += [next(batches) for _ in range(4)]
+                assert not loader.health.restarts
+                os.kill(pid, signal.SIGKILL)
+                assert keys([*first, *batches]) == list(range(12)) and loader.health.restarts == 1
+        finally:
+            signal.signal(signal.SIGCHLD, before)
+        assert "ignores SIGCHLD" in caplog.text
+
+
+def crash():
+    faulthandler._sigsegv()
+
+
+def exit_abruptly():
+    os._exit(3)
+
+
+def hang():
+    threading.Event().wait()
+
+
+@pytest.mark.parametrize(("fault", "reason"), [(crash, "crash"), (exit_abruptly, "crash"), (hang, "hang")])
+def test_a_sample_that_ends_its_worker_is_named_with_its_line(fault, reason):
+    timeout = 3 if fault is hang else "auto"
+    with robustloader.DataLoader(Frames(fault), 4, on_error="skip", sample_timeout=timeout, **ONE_WORKER) as loader:
+        assert keys(loader) == [key for key in range(12) if key != 6]
+        (record,) = loader.health.quarantine
+    assert (record.key, record.reason) == (6, reason) and f"in {fault.__name__}" in record.traceback
+    assert f'File "{__file__}"' in record.traceback
+
+
+class Leaking:
+    leaked = []
+
+    def __len__(self):
+        return 14
+
+    def __getitem__(self, key):
+        self.leaked.append(np.ones(50 * MIB, np.uint8))
+        return key, 50 * len(self.leaked)
+
+
+def test_a_leaking_worker_is_recycled_within_its_budget():
+    with robustloader.DataLoader(Leaking(), 1, memory_budget=700 * MIB, **ONE_WORKER) as loader:
+        batches = list(loader)
+        assert keys(batches) == list(range(14)) and not loader.health.quarantine
+    assert max(leaked.item() for _, leaked in batches) < 650
+
+
+class StartsAProgramAndHangs:
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, key):
+        program = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+        print(os.getpid(), program.pid, flush=True)
+        if sys.platform == "win32":  # either call holds the GIL
+            ctypes.PyDLL("kernel32").Sleep(600_000)
+        else:
+            ctypes.PyDLL(None).sleep(600)
+
+
+def script(source, folder, **streams):
+    path = folder / "train.py"
+    path.write_text(source)
+    roots = os.path.dirname(os.path.dirname(robustloader.__file__)), os.path.dirname(__file__)
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(roots)}
+    return subprocess.Popen([sys.executable, str(path)], env=environment, text=True, **streams)
+
+
+def is_running(process):
+    try:
+        return process.is_running() and (psutil.WINDOWS or process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_nothing_outlives_a_killed_trainer(tmp_path):
+    source = """
+if __name__ == "__main__":
+    from test_supervision import *
+    list(robustloader.DataLoader(StartsAProgramAndHangs(), **ONE_WORKER))
+"""
+    with script(source, tmp_path, stdout=subprocess.PIPE) as trainer:
+        try:
+            worker, program = (psutil.Process(int(pid)) for pid in trainer.stdout.readline().split())
+        finally:
+            trainer.kill()
+    deadline = time.monotonic() + 30
+    while is_running(worker) or is_running(program):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_a_script_with_no_main_guard_is_told_so(tmp_path):
+    source = (
+        "import robustloader\nlist(robustloader.DataLoader(range(4), num_workers=1, multiprocessing_context='spawn'))"
+    )
+    with script(source, tmp_path, stderr=subprocess.PIPE) as trainer:
+        output = trainer.stderr.read()
+    assert trainer.returncode == 1 and 'if __name__ == "__main__"' in output.splitlines()[-1]
