@@ -51,9 +51,10 @@ test-hosts: .venv/ready-to-test
 	$(BIN)/python -m pytest tests/system/hosts
 
 # The sandbox keeps its writes to itself. Without --basetemp, pytest would take minutes to clear earlier runs' folders.
+# It lists addresses in a random order, so gloo's ranks agree on IPv4 only if the sandbox has no IPv6.
 test-gvisor: .venv/ready-to-test
 	$(GVISOR) $(BIN)/python -m pytest --basetemp /tmp/robustloader-gvisor --timeout 900 $(CORE_TESTS) </dev/null
-	$(GVISOR) $(BIN)/python -m robustloader stress --seed 1 --faults 100 </dev/null
+	$(GVISOR) sh -c 'ip address del ::1/128 dev lo && $(BIN)/python -m robustloader stress --seed 1 --faults 100' </dev/null
 
 test-wine:
 	tests/wine.sh
