@@ -27,7 +27,9 @@ lint: .venv/ready-to-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+# pip has compiled the peers. Under PYTHONDONTWRITEBYTECODE, compiling at each import would add to our memory alone.
 bench: .venv-bench/ready
+	.venv-bench/bin/python -m compileall -q robustloader
 	.venv-bench/bin/python benchmarks/run.py $(ARGS)
 
 # The peers are kept from the tests, whose frameworks behave differently when torchdata is there.
