@@ -122,7 +122,8 @@ def under_gvisor(tmp_path):
         pytest.skip(f"runsc can't start a sandbox here: {trial.stderr.strip()}")
 
     def run(source):
-        python = ["/usr/bin/env", f"PYTHONPATH={program_environment()['PYTHONPATH']}", sys.executable]
+        path = f"PYTHONPATH={program_environment()['PYTHONPATH']}"
+        python = ["/usr/bin/env", path, "KMP_TOPOLOGY_METHOD=flat", sys.executable]  # or conda's OpenMP aborts
         done = subprocess.run([*sandbox, *python, "-c", source], **options)
         assert done.returncode == 0, done.stderr[-2000:]
 
