@@ -42,6 +42,9 @@ class LinuxWorker(WatchedWorker):
             forks.keep_from_children(self)
             fds = map(Descriptor, (status_file, workers_end, lifeline, workers_stacks))
             self._child = processes.start(method, f"robustloader-worker-{self.worker}", work, self.worker, source, *fds)
+            # The worker does this too, but later. If it were stopped first, gVisor would send the trainer SIGHUP.
+            with contextlib.suppress(OSError):  # a spawned one can no longer be moved
+                os.setpgid(self._child.pid, self._child.pid)
             lifelines.aim(write_end, -self._child.pid)
             if method != "fork":  # a spawned worker can't do this itself until it has finished importing
                 lifelines.aim(lifeline, self._child.pid)

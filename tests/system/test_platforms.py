@@ -164,3 +164,36 @@ def test_under_gvisor_a_mapped_file_is_not_counted_against_the_budget_and_a_leak
         leaky = robust(Rows(40, lambda key: leaked.append(np.ones(8 * MIB, np.uint8)) or key), **options)
         assert list(leaky) == list(range(40)) and leaky.health.restarts > 0
     """)
+
+
+@pytest.mark.extras
+def test_under_gvisor_a_worker_that_is_stopped_as_it_starts_does_not_end_the_trainer(under_gvisor):
+    """gVisor sends SIGHUP to a session leader's group if one member ends while another is stopped."""
+    under_gvisor("""if True:
+        import subprocess
+        from support import *
+
+        def hold_up_workers():
+            if os.getppid() != trainer:
+                wait_until(lambda: os.path.exists("go"))
+
+        def train():
+            loader = robust(Samples(4), num_workers=1, multiprocessing_context="fork")
+            batches = iter(loader)
+            wait_until(lambda: loader.health.worker_pids)
+            worker = psutil.Process(loader.health.worker_pids[0])
+            worker.suspend()
+            wait_until(lambda: worker.status() == psutil.STATUS_STOPPED)
+            subprocess.run(["touch", "go"])
+            worker.resume()
+            assert keys_of(batches) == [[0], [1], [2], [3]]
+
+        if os.fork():
+            status = os.wait()[1]
+            assert status == 0, status
+        else:
+            os.setsid()
+            trainer = os.getpid()
+            os.register_at_fork(after_in_child=hold_up_workers)
+            train()
+    """)
