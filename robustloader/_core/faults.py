@@ -90,6 +90,7 @@ class Death:
     place: str = ""  # the innermost frame, or failing that `how`
     trace: str = ""  # all the frames of the user's code, which tell two callers of one library function apart
     draws: bool = False  # the dataset was seen to draw random numbers
+    importing: bool = False  # it was still importing the script, and had run none of the dataset's code
 
     def between_jobs(self) -> Death:
         """A copy for a worker that had sent its last result, so that the phase in its heartbeat was stale."""

@@ -54,7 +54,7 @@ def interruption(summary: str) -> Failure:
 def final_error(origin: str, death: Death, verdict: Verdict, may_be_the_fork: bool) -> WorkerDied:
     if verdict is Verdict.CANNOT_START:
         why = "This happened twice before any sample was loaded"
-        why += "." if "__main__" in death.how else ": check worker_init_fn and the dataset's __iter__."
+        why += "." if death.importing else ": check worker_init_fn and the dataset's __iter__."
     elif verdict is Verdict.NOTHING_LOADS:
         why = (
             f"Different samples ended at this line before any batch was done, so they are not to blame: {death.place}."

@@ -1,11 +1,12 @@
-"""The file descriptors that a process has inherited. Only Linux lists them."""
+"""Closing file descriptors, and finding those that a process has inherited. Only Linux lists them."""
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import stat
-from typing import Iterator, Sequence, Tuple
+from typing import Callable, Iterator, Sequence, Tuple
 
 from .system import is_linux
 
@@ -16,6 +17,19 @@ Identity = Tuple[int, int, int]  # of an open file: its descriptor, device and i
 def close_all(fds: Sequence[int]) -> None:
     for fd in fds:
         os.close(fd)
+
+
+def close_after_exit_handlers(close: Callable[[], None]) -> None:
+    """atexit releases its arguments once every handler has run, which is before the slow unloading of torch."""
+    atexit.register(id, _Closer(close))
+
+
+class _Closer:
+    def __init__(self, close: Callable[[], None]) -> None:
+        self._close = close
+
+    def __del__(self) -> None:
+        self._close()
 
 
 def _open_descriptors() -> Iterator[tuple[int, os.stat_result]]:

@@ -12,7 +12,6 @@ import gc
 import io
 import itertools
 import logging
-import os
 import types
 from collections import deque
 from typing import Any, Iterable, Iterator, Mapping, Tuple
@@ -21,6 +20,7 @@ import numpy as np
 import torch
 
 from .generator_states import GENERATOR_TYPES
+from .surroundings import is_users_file
 
 SCALARS = (str, bytes, int, float, complex, type(None), np.generic)
 CONTAINERS = (dict, list, tuple, deque)
@@ -37,7 +37,6 @@ _CLOSED: tuple[Any, ...] = (
 )
 _PLAIN_PACKAGES = ("builtins", "abc", "typing", "collections", "torch", "numpy")
 _PLAIN_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _Part = Tuple[str, Any, Any, Any]  # the step, key, value and holder of a `Member`
 
 
@@ -149,17 +148,10 @@ def _is_plain(kind: type) -> bool:
     return str(vars(kind).get("__module__", "builtins")).partition(".")[0] in _PLAIN_PACKAGES
 
 
-@functools.lru_cache(maxsize=1024)
-def _is_users_file(path: str) -> bool:
-    is_installed = f"{os.sep}site-packages{os.sep}" in path or f"{os.sep}dist-packages{os.sep}" in path
-    ours = os.path.dirname(os.path.dirname(__file__)) + os.sep
-    return not is_installed and not path.startswith((_STANDARD_LIBRARY, ours, "<frozen"))
-
-
 def _globals_used_by(functions: Iterable[types.FunctionType]) -> Iterator[_Part]:
     """Only for the user's own code: a library's globals, such as its generator of file names, are its own affair."""
     for function in functions:
-        if _is_users_file(function.__code__.co_filename):
+        if is_users_file(function.__code__.co_filename):
             scope = function.__globals__
             yield from (("global", name, scope[name], scope) for name in names_in(function.__code__) if name in scope)
 

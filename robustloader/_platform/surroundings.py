@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
-import sysconfig
 from typing import NamedTuple
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_THIS_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Surroundings(NamedTuple):
@@ -30,13 +33,18 @@ class Surroundings(NamedTuple):
         sys.path[:] = self.import_path
 
 
+@functools.lru_cache(maxsize=1024)
+def is_users_file(path: str) -> bool:
+    is_installed = f"{os.sep}site-packages{os.sep}" in path or f"{os.sep}dist-packages{os.sep}" in path
+    return not is_installed and not path.startswith((_STANDARD_LIBRARY, _THIS_PACKAGE, "<frozen"))
+
+
 class SourceFiles:
     """The program's own modules, as they are on disk. Installed packages are left out, since they are many."""
 
     def __init__(self) -> None:
-        installed = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
         paths = (vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is type(sys))
-        own = (os.path.abspath(path) for path in paths if isinstance(path, str) and not path.startswith(installed))
+        own = (os.path.abspath(path) for path in paths if isinstance(path, str) and is_users_file(path))
         self._versions = {path: _version_of(path) for path in own}
 
     def newly_edited(self) -> list[str]:

@@ -196,7 +196,8 @@ class WatchedWorker(abc.ABC):
             death = self._death(*self._cause_of(status, explain_sigkill))
         stack = self.stack(crashed=death.reason == "crash") if death.reason else Stack()
         facts = {"stack": stack.text, "place": stack.place or death.how, "trace": stack.trace}
-        return dataclasses.replace(death, draws=bool(self.row[DRAWS]), **facts)  # type: ignore[arg-type]
+        flags = {"draws": bool(self.row[DRAWS]), "importing": self.is_importing}
+        return dataclasses.replace(death, **facts, **flags)  # type: ignore[arg-type]
 
     def _death(self, how: str, reason: str | None, crowded: bool = False) -> Death:
         row = self.row

@@ -7,7 +7,6 @@ memory file, which can be read even if the sender then dies. If a limit rules th
 from __future__ import annotations
 
 import array
-import atexit
 import contextlib
 import errno
 import mmap
@@ -18,7 +17,7 @@ from collections import deque
 from typing import Any, Callable, NamedTuple, Sequence
 
 from .._platform import forks, libc, rlimits
-from .._platform.descriptors import close_all
+from .._platform.descriptors import close_after_exit_handlers, close_all
 from .messages import LARGEST_PACKET
 
 MOST_DESCRIPTORS = 128
@@ -196,25 +195,14 @@ class Channel:
         self.close()
 
     def leave_open_until_exit(self) -> None:
-        """Close the channel at exit, since the other end takes the close to mean that this process has finished.
-
-        atexit releases its arguments once every handler has run, which is before the slow unloading of torch.
-        """
-        atexit.register(id, _Closer(self))
+        """Close the channel at exit, since the other end takes the close to mean that this process has finished."""
+        close_after_exit_handlers(self.close)
 
     def close(self) -> None:
         self.ended = True
         self._socket.close()
         while self._outbox:
             close_all(self._outbox.popleft().fds)
-
-
-class _Closer:
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-
-    def __del__(self) -> None:
-        self._channel.close()
 
 
 def wait_for(channels: Sequence[Channel], seconds: float, also: int | None = None) -> set[int]:

@@ -21,6 +21,7 @@ from .._platform import torch_internals
 from .arena import SMALLEST_BLOCK, Arena, Block
 from .layout import Extent, lay_out, view_of
 from .messages import LARGEST_PACKET
+from .parts import load_with_parts, set_apart
 
 if TYPE_CHECKING:
     from .loans import Loans
@@ -39,30 +40,21 @@ class Packed(NamedTuple):
 Sealed = Union[bytes, Tuple[int, int]]  # a pickle, or the block that holds it and its length
 
 
-def _part(index: int) -> Any:
-    """Stands in the pickle for a tensor or array. The unpickler looks up its own function instead."""
-    raise pickle.UnpicklingError("this pickle needs its tensors and arrays")
-
-
 def pack(batch: Any) -> Packed:
     parts: list[Any] = []
-
-    def set_apart(part: Any) -> Any:
-        parts.append(part)
-        return _part, (len(parts) - 1,)
 
     def reduce_tensor(tensor: torch.Tensor) -> Any:
         if not is_plain(tensor):
             return torch_internals.reduce_unusual_tensor(tensor)
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.resolve_conj().resolve_neg()
-        return set_apart(tensor)
+        return set_apart(parts, tensor)
 
     def reduce_array(array: np.ndarray) -> Any:
         dtype = array.dtype
         if array.nbytes < SMALLEST_BLOCK or dtype.kind not in "biufc" or not dtype.isnative or dtype.metadata:
             return array.__reduce__()
-        return set_apart(array if array.flags.f_contiguous else np.ascontiguousarray(array))
+        return set_apart(parts, array if array.flags.f_contiguous else np.ascontiguousarray(array))
 
     file = io.BytesIO()
     pickler = pickle.Pickler(file, PROTOCOL)
@@ -162,15 +154,6 @@ def _lend(place: tuple[Block, int, int], arena: Arena) -> bytes | tuple[int, int
     return block.number, offset, size
 
 
-class _Unpickler(pickle.Unpickler):
-    parts: list[Any]
-
-    def find_class(self, module: str, name: str) -> Any:
-        if name == "_part" and module == __name__:
-            return self.parts.__getitem__
-        return super().find_class(module, name)
-
-
 def unseal(sealed: Sealed, loans: Loans | None, borrow: bool = True) -> Packed:
     """Rebuild the batch's tensors and arrays, taking over all its blocks. This runs none of the user's code."""
     if sealed[:1] == _SIMPLE:
@@ -203,9 +186,7 @@ def _memory_at(place: bytes | tuple[int, int, int], loans: Loans | None, borrow:
 def unpack(packed: Packed) -> Any:
     if not packed.parts:
         return pickle.loads(packed.skeleton)
-    unpickler = _Unpickler(io.BytesIO(packed.skeleton))
-    unpickler.parts = packed.parts
-    return unpickler.load()
+    return load_with_parts(io.BytesIO(packed.skeleton), packed.parts)
 
 
 def encode(content: Any) -> Sealed:

@@ -6,7 +6,6 @@ suspended. Sockets would need no threads, but Windows discards what a socket's d
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import multiprocessing
 import os
@@ -18,7 +17,7 @@ from collections import deque
 from typing import Any, Callable, NamedTuple, Sequence
 
 from .._platform import forks
-from .._platform.descriptors import close_all
+from .._platform.descriptors import close_after_exit_handlers, close_all
 from .._platform.handover import receive_descriptor, send_descriptor
 from .._platform.pages import Pages
 from .loans import map_blocks
@@ -159,13 +158,4 @@ class WorkersEnd:
         return True
 
     def leave_open_until_exit(self) -> None:
-        """As `Channel`'s: the pipe closes itself when atexit lets go of it, after every handler has run."""
-        atexit.register(id, _Closer(self._pipes))
-
-
-class _Closer:
-    def __init__(self, pipes: WorkersPipes) -> None:
-        self._pipes = pipes
-
-    def __del__(self) -> None:
-        self._pipes.close()
+        close_after_exit_handlers(self._pipes.close)

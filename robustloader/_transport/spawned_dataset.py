@@ -11,7 +11,6 @@ import functools
 import io
 import mmap
 import os
-import pickle
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ import torch
 
 from .._platform import libc, torch_internals
 from .._platform.handover import Descriptor
+from .parts import load_with_parts, set_apart
 
 _MODULES_OF_SHARED_OBJECTS = ("multiprocessing.", "multiprocess.", "_ctypes", "socket", "robustloader._api.shared_list")
 
@@ -29,28 +29,12 @@ class SpawnedDataset(NamedTuple):
 
     def load(self) -> Any:
         with mmap.mmap(self.file, 0, access=mmap.ACCESS_READ) as pages:
-            unpickler = _Unpickler(pages)
-            unpickler.shared = self.shared
-            content = unpickler.load()
+            content = load_with_parts(pages, self.shared)
         self.close()
         return content
 
     def close(self) -> None:
         os.close(self.file)
-
-
-def _shared(index: int) -> Any:
-    """Stands in the pickle for a shared object. The unpickler looks up its own function instead."""
-    raise pickle.UnpicklingError("this pickle needs its shared objects")
-
-
-class _Unpickler(pickle.Unpickler):
-    shared: list[Any]
-
-    def find_class(self, module: str, name: str) -> Any:
-        if name == "_shared" and module == __name__:
-            return self.shared.__getitem__
-        return super().find_class(module, name)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -67,8 +51,7 @@ class _Pickler(ForkingPickler):
 
     def reducer_override(self, obj: Any) -> Any:
         if obj is self.whole or _is_shared(type(obj)) or (type(obj) is torch.Tensor and obj.is_cuda):  # type: ignore[arg-type]
-            self.shared.append(obj)
-            return _shared, (len(self.shared) - 1,)
+            return set_apart(self.shared, obj)
         return NotImplemented
 
 
