@@ -3,7 +3,7 @@
     python tests/versions.py [PAIR ...] [-- PYTEST_ARGUMENTS]
 
 It needs micromamba, mamba or conda. The package runs uninstalled. The newest torch is pip's, a CUDA build
-of several GB, since conda-forge has none for the newest Python.
+of several GB, since conda-forge has none for the newest Python, which also needs a C compiler.
 """
 
 from __future__ import annotations
@@ -75,6 +75,8 @@ class Environment:
         packages = [f"python={self.pair.python}", "pip"]
         if self.pair.from_conda:
             packages += [f"pytorch={self.pair.torch}=cpu*", "numpy<2"]
+        else:
+            packages.append("hdf5=1.14")  # pip compiles h5py while it has no wheel for this Python
         channel = ["--override-channels", "--channel", "conda-forge"]
         subprocess.check_call([conda, "create", "--yes", "--quiet", "--prefix", self.prefix, *channel, *packages])
 
@@ -94,7 +96,7 @@ class Environment:
 
     def _install(self, *arguments: str | Path) -> None:
         command = [self.python, "-m", "pip", "install", "--quiet", "--prefer-binary", "--no-compile", *arguments]
-        subprocess.check_call(command, env={**ENV, "READTHEDOCS": "1"})
+        subprocess.check_call(command, env={**ENV, "READTHEDOCS": "1", "HDF5_DIR": str(self.prefix)})
 
 
 def verdict_on(pair: Pair, arguments: list[str]) -> str:
