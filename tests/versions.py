@@ -30,7 +30,7 @@ class Pair(NamedTuple):
     python: str
     torch: str
     torchvision: str
-    limits: str = ""  # the last releases that work with this torch, which not all of them declare
+    limits: str = ""  # for pip: the releases that work with this pair, which not all of them declare
     from_conda: bool = True
 
     @property
@@ -42,7 +42,8 @@ class Pair(NamedTuple):
 FOR_OLD_DATASETS = "multiprocess==0.70.16 dill==0.3.8"
 FOR_3_9 = f"numpy<2 transformers<4.47 accelerate<1.3 {FOR_OLD_DATASETS}"
 PAIRS = [
-    Pair("3.15", "2.16.0", "0.29.2", from_conda=False),
+    # lmdb's wheel for every Python lacks the C files that it needs.
+    Pair("3.15", "2.16.0", "0.29.2", "--no-binary=lmdb", from_conda=False),
     Pair("3.9", "2.0.0", "0.15.1", f"lightning==2.3.* {FOR_3_9}"),
     Pair("3.9", "1.12.1", "0.13.1", f"lightning==2.1.* {FOR_3_9}"),
     Pair("3.8", "1.13.1", "0.14.1", "lightning==2.2.*"),

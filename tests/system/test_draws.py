@@ -27,7 +27,12 @@ from torch.utils.data import default_collate
 
 from robustloader import guarded
 
-GENERATORS = {"random": random.random, "numpy": np.random.rand, "torch": lambda: torch.rand(1).item()}
+# Not the bound methods themselves: pickling one for a spawned worker would copy its generator.
+GENERATORS = {
+    "random": lambda: random.random(),
+    "numpy": lambda: np.random.rand(),
+    "torch": lambda: torch.rand(1).item(),
+}
 
 
 class Together(Rows):
@@ -35,7 +40,7 @@ class Together(Rows):
         return [self[key] for key in keys]
 
 
-def unlucky(rate, fault=fail, draw=random.random):
+def unlucky(rate, fault=fail, draw=GENERATORS["random"]):
     return lambda key: fault() if draw() < rate else key
 
 

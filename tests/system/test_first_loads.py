@@ -12,6 +12,7 @@ from robustloader import all_finite
 @pytest.fixture(params=["shared", "copied"])
 def boxes(request):
     """Makes a dataset whose samples are all 50 at their first load. They share the stored array, or don't."""
+    is_shared = request.param == "shared"
 
     def make(length, fault, draws=True):
         stored = [np.full(4, 0.5) for _ in range(length)]
@@ -21,7 +22,7 @@ def boxes(request):
             if (spoiled := fault(key)) is not False:
                 return spoiled
             stored[key] *= 100
-            return {"boxes": stored[key] if request.param == "shared" else torch.tensor(stored[key]), "noise": noise}
+            return {"boxes": stored[key] if is_shared else torch.tensor(stored[key]), "noise": noise}
 
         return Rows(length, load)
 

@@ -35,8 +35,9 @@ class Photos:
 def photos():
     return torch.utils.data.DataLoader(Photos(), 4, num_workers=1)
 
+opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
 def fetch(key):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     reply = opener.open(f"http://127.0.0.1:{os.environ['PORT']}/{key}")  # <b>$slow$</b>
     return reply.read()
 

@@ -171,7 +171,9 @@ def test_accelerate_on_two_ranks(program, tmp_path):
 @needs_cpu_ranks
 def test_the_hugging_face_trainer_on_two_ranks(program, tmp_path):
     body = """
-        import transformers
+        import multiprocessing, transformers
+
+        multiprocessing.set_start_method("fork")  # `collate` exists only in the main process
 
         class Model(torch.nn.Linear):
             def forward(self, keys, rows):

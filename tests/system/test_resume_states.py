@@ -351,8 +351,9 @@ def test_a_generator_that_is_made_on_first_use_goes_on():
 @pytest.mark.extras
 def test_hugging_face_streams_between_epochs(program):
     source = """
-        import datasets
+        import datasets, multiprocessing
 
+        multiprocessing.set_start_method("fork")  # or each of 100 workers would import datasets
         datasets.logging.set_verbosity_error()  # it warns whenever a shuffled stream's state is loaded
         for options, sets_epoch in itertools.product(
             [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], [True, False]

@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 import torch
 from support import (
-    NONE,
     Generated,
     Samples,
     assert_same,
@@ -489,9 +488,9 @@ def test_such_an_outage_that_lasts_blames_no_item(form, workers, tmp_path):
     assert not loader.health.quarantine
 
 
-@pytest.mark.parametrize("bad", [NONE, (-1, torch.zeros(3))], ids=["none", "invalid"])
+@pytest.mark.parametrize("bad", [give_none, lambda: (-1, torch.zeros(3))], ids=["none", "invalid"])
 def test_a_long_run_of_bad_items_is_not_an_outage(bad, workers):
-    samples = Samples(60, dict.fromkeys([0, *range(10, 30), 58, 59], lambda: bad))
+    samples = Samples(60, dict.fromkeys([0, *range(10, 30), 58, 59], bad))
     options = {"batch_size": 4, "on_error": "skip", "max_bad": 23, "validate": lambda item: item[0] >= 0}
     loader = robust(mapped(samples), num_workers=workers, recovery_timeout=1, **options)
     assert list(itertools.chain(*keys_of(loader))) == [*range(1, 10), *range(30, 58)]

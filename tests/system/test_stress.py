@@ -185,6 +185,7 @@ def test_with_seeded_samples_a_good_one_that_changes_after_a_bad_one_is_caught()
     assert any(breach.promise == 3 and "the good samples" in breach.text for breach in breaches), breaches
 
 
+@pytest.mark.usefixtures("forking")  # the injector counts in memory that only a fork shares
 def test_kills_stop_short_of_the_loaders_limit_until_the_worker_makes_progress(tmp_path):
     kills = [Fault(Kind.KILL, 0, 0, 0, 0.0)] * 6
     injector = FaultInjector(kills, {}, workload.builtin(), str(tmp_path), 64)

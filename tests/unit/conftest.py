@@ -1,5 +1,6 @@
 """A unit test fails if it starts a process."""
 
+import multiprocessing.forkserver
 import multiprocessing.util
 import sys
 
@@ -31,7 +32,7 @@ def _guard():
 def process_guard(_guard, monkeypatch):
     # `spawn` and `forkserver` raise no audit event, and a running fork server needs no more than a message.
     monkeypatch.setattr(multiprocessing.util, "spawnv_passfds", lambda *_: _guard.refuse("multiprocessing"))
-    monkeypatch.setattr(multiprocessing.process.BaseProcess, "start", lambda _: _guard.refuse("multiprocessing"))
+    monkeypatch.setattr(multiprocessing.forkserver, "connect_to_new_process", lambda _: _guard.refuse("forkserver"))
     _guard.is_on, _guard.attempts = True, []
     yield _guard
     _guard.is_on = False
