@@ -6,7 +6,7 @@ GPU_TOOLS := multiprocess tblib psutil tqdm pyinstrument pytest pytest-timeout h
 GVISOR := runsc --network=none --ignore-cgroups --root .venv/runsc do
 
 .PHONY: programs demo test test-unit test-unprivileged lint bench test-versions
-.PHONY: test-platforms test-hosts test-gvisor test-wine test-gpu
+.PHONY: test-platforms test-hosts test-gvisor test-portable test-wine test-gpu
 
 demo: .venv/ready
 	$(BIN)/python examples/digits.py
@@ -47,7 +47,7 @@ test-versions:
 # It needs root on Debian, and micromamba.
 test-platforms:
 	apt-get update -qq && apt-get install -y -qq iproute2 user-mode-linux runsc wine wine64 >/dev/null
-	$(MAKE) test-hosts test-gvisor test-wine
+	$(MAKE) test-hosts test-gvisor test-portable test-wine
 
 test-hosts: .venv/ready-to-test
 	$(BIN)/python -m pytest tests/system/hosts
@@ -58,8 +58,12 @@ test-gvisor: .venv/ready-to-test
 	$(GVISOR) $(BIN)/python -m pytest --basetemp /tmp/robustloader-gvisor --timeout 900 $(CORE_TESTS) </dev/null
 	$(GVISOR) sh -c 'ip address del ::1/128 dev lo && $(BIN)/python -m robustloader stress --seed 1 --faults 100' </dev/null
 
+# The code for Windows and macOS, on Linux, where it can fork and so run nearly every core test in minutes.
+test-portable: .venv/ready-to-test
+	_ROBUSTLOADER_AVOID_LINUX=1 $(BIN)/python -m pytest --numprocesses 4 --dist worksteal $(CORE_TESTS)
+
 test-wine:
-	tests/wine.sh
+	tests/wine.sh --numprocesses 2 --dist worksteal --timeout 900 --one-case tests/portable $(CORE_TESTS)
 
 # It uses the torch that $(PYTHON) has, which must be a CUDA build, and installs the rest beside it.
 test-gpu:

@@ -3,10 +3,12 @@
 import contextlib
 import ctypes
 import dataclasses
+import faulthandler
 import inspect
 import logging
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -22,10 +24,14 @@ import psutil
 import torch
 
 import robustloader
+from robustloader._platform.system import is_linux
 
 TorchLoader = torch.utils.data.DataLoader
 HAS_IN_ORDER = "in_order" in inspect.signature(TorchLoader.__init__).parameters
 HAS_GETITEMS = torch.__version__ >= "2"
+SIGKILL = signal.SIGTERM if psutil.WINDOWS else signal.SIGKILL  # on Windows, no process can handle SIGTERM
+# Names in /proc/PID/maps. The code for other systems keeps its blocks in nameless temporary files.
+BLOCK_NAME = re.compile("memfd:robustloader" if is_linux() else r"/#\d+ \(deleted\)")
 
 
 def draws():
@@ -113,7 +119,7 @@ def fail():
 
 
 def segfault():
-    ctypes.string_at(0)
+    faulthandler._read_null() if psutil.WINDOWS else ctypes.string_at(0)  # ctypes would catch it on Windows
 
 
 def exit_abruptly():
@@ -121,16 +127,16 @@ def exit_abruptly():
 
 
 def kill_self():
-    os.kill(os.getpid(), signal.SIGKILL)
+    os.kill(os.getpid(), SIGKILL)
 
 
 def freeze():
-    os.kill(os.getpid(), signal.SIGSTOP)
+    psutil.Process().suspend()
 
 
 def hang_holding_the_gil():
     while True:
-        ctypes.PyDLL(None).sleep(1000)
+        ctypes.PyDLL("kernel32").Sleep(1000_000) if psutil.WINDOWS else ctypes.PyDLL(None).sleep(1000)
 
 
 def wait_until(condition, seconds=30):
@@ -158,16 +164,16 @@ def is_fork_server(pid):
         return True
 
 
-def kill(pid, number=signal.SIGKILL):
-    with contextlib.suppress(ProcessLookupError):
+def kill(pid, number=SIGKILL):
+    with contextlib.suppress(OSError if psutil.WINDOWS else ProcessLookupError):
         os.kill(pid, number)
 
 
 def mapped_blocks(pid="self"):
     """The sizes of the shared blocks that a process maps, by inode."""
     blocks = {}
-    for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
-        if "memfd:robustloader" in line:
+    for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if psutil.LINUX else ():
+        if BLOCK_NAME.search(line):
             start, end = (int(address, 16) for address in line.split()[0].split("-"))
             blocks[line.split()[4]] = end - start
     return blocks
@@ -190,7 +196,7 @@ def robust(dataset, **options):
 
 def torch_loader(dataset, **options):
     """Its batches are the same under any start method, but only under `fork` does it take closures."""
-    options.setdefault("multiprocessing_context", "fork" if options.get("num_workers") else None)
+    options.setdefault("multiprocessing_context", "fork" if options.get("num_workers") and psutil.LINUX else None)
     return TorchLoader(dataset, **options)
 
 

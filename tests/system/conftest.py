@@ -9,10 +9,11 @@ import multiprocessing.forkserver
 import multiprocessing.resource_sharer
 import multiprocessing.resource_tracker
 import os
-import resource
 import signal
 import threading
 import time
+import types
+from multiprocessing.reduction import ForkingPickler
 
 import preloaded
 import psutil
@@ -21,6 +22,7 @@ import torch
 from support import Counter, Program, is_fork_server, mapped_blocks, program_environment
 
 from robustloader._platform import libc
+from robustloader._platform.system import is_linux
 
 os.environ.update(GLOO_SOCKET_IFNAME="lo", DO_NOT_TRACK="1", OMP_NUM_THREADS="1")
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
@@ -35,13 +37,48 @@ PRELOADED = [
 ]
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Those that import large packages into this process go last, since every later fork pays for them."""
     items.sort(key=lambda item: item.path.stem in ("test_guarded", "test_minerl") and "extras" in item.keywords)
+    kept = list(filter(_applies_here, items))
+    kept = _one_case_of_each(kept) if config.getoption("one_case") else kept
+    if len(kept) < len(items):
+        config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+        items[:] = kept
+
+
+def _applies_here(item):
+    needs_linux = "linux_system" in item.keywords or {"forking", "program"} & set(item.fixturenames)
+    return (is_linux() or "linux_code" not in item.keywords) and (psutil.LINUX or not needs_linux)
+
+
+def _one_case_of_each(items):
+    """Cases with no workers are quick, and all stay."""
+    firsts = {}
+    for item in items:
+        is_inline = hasattr(item, "callspec") and item.callspec.params.get("workers") == 0
+        firsts.setdefault(item if is_inline or item.path.parent.name != "system" else item.function, item)
+    return list(firsts.values())
+
+
+def _local_code_by_value(pickler, obj):
+    """Lets the tests' closures and local classes reach spawned workers."""
+    if isinstance(obj, (type, types.FunctionType)) and str(obj.__module__).startswith(("test_", "support")):
+        import cloudpickle
+
+        return cloudpickle.loads, (cloudpickle.dumps(obj),)
+    return NotImplemented
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _session():
+    torch.set_num_threads(1)
+    if psutil.WINDOWS:
+        ForkingPickler.reducer_override = _local_code_by_value
+        yield
+        return
+    import resource  # Windows lacks it
+
     libc.adopt_orphans()  # so that a leaked grandchild still counts as ours
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -50,7 +87,6 @@ def _session():
     multiprocessing.resource_tracker.ensure_running()  # these two stay for good
     multiprocessing.forkserver.ensure_running()
     multiprocessing.Value("i")  # and so does its heap's file
-    torch.set_num_threads(1)
     gc.collect()
     gc.freeze()  # makes each test's collection quick
     with preloaded.serving(program_environment()):
@@ -59,7 +95,7 @@ def _session():
 
 def _descriptors():
     found = set()
-    for name in os.listdir("/proc/self/fd"):
+    for name in os.listdir("/proc/self/fd") if psutil.LINUX else ():
         with contextlib.suppress(FileNotFoundError):
             found.add(os.readlink(f"/proc/self/fd/{name}"))
     return {target for target in found if not target.startswith("/proc/")}

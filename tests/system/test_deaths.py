@@ -38,12 +38,23 @@ from torch.utils import data
 
 from robustloader import LoaderError, TooManyBadSamples, WorkerDied
 from robustloader._core import hangs
+from robustloader._platform.system import is_linux
 from robustloader._supervisor import progress
-from robustloader._transport import channel
+
+if is_linux():
+    from robustloader._transport.channel import Channel as WorkersEnd
+else:
+    from robustloader._transport.pipes import WorkersEnd
 
 OPTIONS = {"batch_size": 4, "num_workers": 2}
 CRASHES = [segfault, os.abort, exit_abruptly]
 HANGS = [freeze, hang_holding_the_gil]
+KILLED, SEGFAULT = ("another program", "0xC0000005") if psutil.WINDOWS else ("SIGKILL", "SIGSEGV")
+
+
+def with_its_stack(hang):
+    """Only Linux's code gets a stack from a worker that is frozen or holds the GIL."""
+    return pytest.param(hang, marks=pytest.mark.linux_code)
 
 
 def timeout_for(fault):
@@ -109,7 +120,7 @@ def test_a_kill_halfway_through_a_send(moment, counter):
             return str, ("tripwire",)
 
     def trap_sending(worker):
-        send = channel.Channel.send
+        send = WorkersEnd.send
 
         def deadly_send(self, *message):
             if moment == "queued":  # the trainer hasn't read it yet
@@ -121,7 +132,7 @@ def test_a_kill_halfway_through_a_send(moment, counter):
             else:
                 send(self, *message)
 
-        channel.Channel.send = deadly_send
+        WorkersEnd.send = deadly_send
 
     def collate(samples):
         return data.default_collate(samples), bytes(300_000), Tripwire()
@@ -131,7 +142,7 @@ def test_a_kill_halfway_through_a_send(moment, counter):
     assert loader.health.restarts == 1
 
 
-@pytest.mark.parametrize("fault", CRASHES + HANGS)
+@pytest.mark.parametrize("fault", [*CRASHES, *map(with_its_stack, HANGS)])
 def test_twice_on_one_sample_and_on_two_new_draws_quarantines_it(fault, counter):
     tries = counter()
     loader = robust(Samples(12, {6: tries.counting(fault)}), sample_timeout=timeout_for(fault), **OPTIONS)
@@ -156,7 +167,7 @@ def test_five_deaths_without_progress(counter):
     tries = counter()
     loader = robust(Samples(40, {22: tries.counting(kill_self)}), **OPTIONS)
     seen = []
-    with pytest.raises(WorkerDied, match=r"SIGKILL.*5 times in a row"):
+    with pytest.raises(WorkerDied, match=rf"{KILLED}.*5 times in a row"):
         seen.extend(loader)
     assert (len(seen), tries.value, len(loader.health.quarantine)) == (5, 5, 0)
 
@@ -168,6 +179,7 @@ def test_restarts_with_progress_between_them_are_not_limited(counter):
     assert loader.health.restarts == 16
 
 
+@pytest.mark.linux_code
 def test_an_idle_worker_is_replaced_while_the_trainer_is_away():
     with robust(Samples(8), persistent_workers=True, **OPTIONS) as loader:
         batches = list(loader)
@@ -179,6 +191,7 @@ def test_an_idle_worker_is_replaced_while_the_trainer_is_away():
     assert_same(batches, clean_run(Samples(8), epochs=2, persistent_workers=True, **OPTIONS))
 
 
+@pytest.mark.linux_system
 def test_a_frozen_idle_worker_is_replaced_once_it_has_work():
     with robust(Samples(8), persistent_workers=True, sample_timeout=1, **OPTIONS) as loader:
         list(loader)
@@ -216,7 +229,7 @@ def test_a_deadly_sample_alone_in_the_first_batch():
 def test_a_deadly_sample_under_raise():
     batches = iter(robust(Samples(12, {6: segfault}), on_error="raise", **OPTIONS))
     next(batches)
-    with pytest.raises(WorkerDied, match=r"(?s)SIGSEGV.*in segfault"):
+    with pytest.raises(WorkerDied, match=rf"(?s){SEGFAULT}.*in segfault"):
         next(batches)
     assert keys_of(batches) == [[8, 9, 10, 11]]
 
@@ -230,7 +243,7 @@ def test_deadly_samples_count_against_max_bad(counter):
 
 
 def test_dying_while_starting():
-    with pytest.raises(WorkerDied, match=r"(?s)SIGSEGV while starting.*worker_init_fn.*in segfault"):
+    with pytest.raises(WorkerDied, match=rf"(?s){SEGFAULT} while starting.*worker_init_fn.*in segfault"):
         list(robust(Samples(), worker_init_fn=lambda _: segfault(), **OPTIONS))
 
 
@@ -239,7 +252,7 @@ def test_one_kill_while_starting_is_survived(counter):
     assert_same(list(robust(Samples(), worker_init_fn=lambda _: once(), **OPTIONS)), clean_run(Samples(), **OPTIONS))
 
 
-@pytest.mark.parametrize("fault", [segfault, hang_holding_the_gil])
+@pytest.mark.parametrize("fault", [segfault, with_its_stack(hang_holding_the_gil)])
 @pytest.mark.usefixtures("forking")
 def test_when_no_sample_survives_spawn_is_suggested(fault):
     loader = robust(Samples(always=fault), sample_timeout=0.5, max_bad=0, **OPTIONS)
@@ -267,8 +280,10 @@ def test_a_lock_held_by_a_killed_worker(counter):
     assert not loader.health.quarantine
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_lost_supervisor(number, caplog):
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGSTOP"])
+@pytest.mark.linux_code
+def test_a_lost_supervisor(name, caplog):
+    number = getattr(signal, name)
     loader = robust(Augmented(80), prefetch_factor=2, **OPTIONS)  # or the rest may be made before the second loss
     batches = []
     for batch in loader:
@@ -286,6 +301,7 @@ def test_a_lost_supervisor(number, caplog):
     assert caplog.text.count("from the dataset as it is now") == 2
 
 
+@pytest.mark.linux_code
 def test_a_supervisor_that_is_lost_after_the_last_batch_is_logged():
     events = []
     loader = robust(Samples(4), batch_size=4, num_workers=1, on_event=events.append)
@@ -295,6 +311,7 @@ def test_a_supervisor_that_is_lost_after_the_last_batch_is_logged():
     assert (events[0].kind, events[0].details["pid"]) == ("supervisor", pid) and "SIGKILL" in events[0].message
 
 
+@pytest.mark.linux_code
 def test_a_supervisor_that_keeps_dying():
     with pytest.raises(WorkerDied, match=r"supervisor.*SIGKILL"):
         list(robust(Samples(always=lambda: (kill(os.getppid()), hang_holding_the_gil())), batch_size=4, num_workers=1))
@@ -326,6 +343,7 @@ def quick_auto(monkeypatch, forking):
     monkeypatch.setattr(progress, "_USAGE_INTERVAL", 0.25)
 
 
+@pytest.mark.linux_code
 def test_auto_explains_a_wait_and_then_ends_it(quick_auto, counter, caplog):
     loader = robust(Samples(8, {0: counter().first(1, hang_holding_the_gil)}), **OPTIONS)
     assert len(list(loader)) == 2 and loader.health.restarts == 1

@@ -30,7 +30,7 @@ from support import (
 from robustloader import LoaderError
 
 OPTIONS = {"batch_size": 4, "num_workers": 2}
-FORK = multiprocessing.get_context("fork")
+FORK = multiprocessing.get_context("fork") if psutil.LINUX else None
 
 
 def crew_of(loader):
@@ -38,6 +38,7 @@ def crew_of(loader):
 
 
 @pytest.mark.usefixtures("forking")  # or the fork server is its parent
+@pytest.mark.linux_code
 def test_the_supervisor_is_the_workers_parent():
     loader = robust(Samples(always=lambda: (os.getpid(), os.getppid())), num_workers=3)
     batches = iter(loader)
@@ -47,6 +48,7 @@ def test_the_supervisor_is_the_workers_parent():
 
 
 @pytest.mark.parametrize("ending", ["exhaustion", "break", "exception", "loader error", "close", "with"])
+@pytest.mark.linux_code
 def test_the_workers_have_gone_when_the_loop_has_ended(ending):
     loader = robust(Samples(400, {40: fail} if ending == "loader error" else {}), on_error="raise", **OPTIONS)
     gc.disable()
@@ -129,6 +131,7 @@ TRAINER = """
         ("kill -9", "forkserver"),
     ],
 )
+@pytest.mark.linux_code
 def test_nothing_outlives_the_trainer(ending, method, program, tmp_path):
     shared_memory = set(os.listdir("/dev/shm"))
     trainer = program(TRAINER, ending, method, fresh=method != "fork")
@@ -160,6 +163,7 @@ def test_nothing_outlives_the_trainer(ending, method, program, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.linux_code
 def test_a_workers_subprocesses_end_if_the_supervisor_dies_before_it_has_seen_the_worker_go(method, program):
     trainer = program(TRAINER, "kill -9 of the job", method, fresh=method != "fork")
     trainer.wait_for("ready")
@@ -175,6 +179,7 @@ def test_a_workers_subprocesses_end_if_the_supervisor_dies_before_it_has_seen_th
     wait_until(lambda: all(map(is_gone, family)))
 
 
+@pytest.mark.linux_code
 def test_a_stopped_supervisor_ends_with_its_trainer(program):
     trainer = program(TRAINER, "kill -9", "fork")
     trainer.wait_for("ready")
@@ -190,6 +195,7 @@ def test_a_stopped_supervisor_ends_with_its_trainer(program):
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.linux_code
 def test_a_signal_to_every_process_is_the_trainers_to_handle(name, persistent, counter):
     number, gate, reached = getattr(signal, name), counter(), counter()
     dataset = Samples(40, {9: reached.counting(lambda: wait_until(lambda: gate.value) and None)})
@@ -294,6 +300,7 @@ def test_time_spent_suspended_is_not_a_hang(program, tmp_path):
     assert trainer.succeed().endswith("4 0\n")
 
 
+@pytest.mark.linux_system
 def test_the_trainer_gets_no_handler_and_keeps_its_children(counter):
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
     with subprocess.Popen(["sh", "-c", "exit 7"]) as child:
@@ -304,6 +311,7 @@ def test_the_trainer_gets_no_handler_and_keeps_its_children(counter):
     assert not signal.pthread_sigmask(signal.SIG_BLOCK, ())
 
 
+@pytest.mark.linux_system
 def test_a_trainer_that_ignores_sigchld(counter):
     before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     try:
@@ -320,6 +328,7 @@ def test_the_thread_that_called_iter_may_end():
     assert len(list(made[0])) == 100 and loader.health.restarts == 0
 
 
+@pytest.mark.linux_system
 def test_workers_may_start_pools_and_programs_which_obey_sigterm():
     def use_children():
         with FORK.Pool(1) as pool:  # leaving it sends SIGTERM
@@ -337,6 +346,7 @@ def test_workers_may_start_pools_and_programs_which_obey_sigterm():
 
 
 @pytest.mark.parametrize("victim", ["worker", "supervisor"])
+@pytest.mark.linux_code
 def test_a_workers_children_end_with_it(victim):
     def start_child():
         return subprocess.Popen(["sleep", "100"], start_new_session=victim == "worker").pid
@@ -349,6 +359,7 @@ def test_a_workers_children_end_with_it(victim):
         assert victim == "supervisor" or not is_gone(second)
 
 
+@pytest.mark.linux_system
 def test_the_trainer_may_be_a_daemon():
     def train():
         assert_same(list(robust(Samples(), **OPTIONS)), expected)
@@ -381,6 +392,7 @@ def test_no_child_runs_the_trainers_finalisers(counter):
         gc.enable()
 
 
+@pytest.mark.linux_system
 def test_a_forked_child_that_drops_the_iterator_leaves_the_workers_alone():
     loader = robust(Large(400), **OPTIONS)
     batches = iter(loader)
@@ -411,6 +423,7 @@ def test_managers_and_queues_in_a_dataset():
     queue.join_thread()
 
 
+@pytest.mark.linux_code
 def test_it_needs_no_temporary_folder(monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", "/nonexistent/" + "long" * 40)
     assert len(list(robust(Large(), **OPTIONS))) == 10

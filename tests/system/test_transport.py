@@ -3,7 +3,6 @@
 import gc
 import io
 import os
-import resource
 import threading
 
 import numpy as np
@@ -12,7 +11,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import MIB, Large, Samples, assert_same, clean_run, mapped_blocks, robust, wait_until
+from support import BLOCK_NAME, MIB, Large, Samples, assert_same, clean_run, mapped_blocks, robust, wait_until
 from torch.utils import data
 
 from robustloader._transport import loans
@@ -23,7 +22,7 @@ OPTIONS = {"batch_size": 4, "num_workers": 2}
 
 def in_arena(address):
     with open("/proc/self/maps") as maps:
-        spans = [line.split()[0].split("-") for line in maps if "memfd:robustloader" in line]
+        spans = [line.split()[0].split("-") for line in maps if BLOCK_NAME.search(line)]
     return any(int(start, 16) <= address < int(end, 16) for start, end in spans)
 
 
@@ -33,6 +32,7 @@ def through_a_worker(make):
 
 @pytest.mark.skipif(torch.__version__ < "1.13", reason="this torch's default_collate has no rules to replace")
 @pytest.mark.parametrize("convert", [torch.clone, torch.Tensor.numpy])
+@pytest.mark.linux_system
 def test_collation_writes_straight_into_the_arena(convert):
     def collate(samples):
         images = data.default_collate([convert(image) for image, _ in samples])
@@ -43,6 +43,7 @@ def test_collation_writes_straight_into_the_arena(convert):
     assert not in_arena(data.default_collate([torch.ones(99999)]).data_ptr())
 
 
+@pytest.mark.linux_system
 def test_blocks_are_reused():
     seen = set()
     for _ in robust(Large(800), prefetch_factor=2, **OPTIONS):
@@ -61,6 +62,7 @@ def test_a_delivered_batch_never_changes(keep):
     assert [each.tolist() for each in kept] == [each.tolist() for each in expected]
 
 
+@pytest.mark.linux_system
 def test_a_view_of_a_numpy_batch_keeps_its_block():
     def collate(samples):
         return np.stack([image.numpy() for image, _ in samples])
@@ -90,6 +92,7 @@ def test_a_batch_that_worker_code_keeps_and_changes():
         assert torch.equal(images, first_seen + 1000) and earlier == (4 * index - 4 if index else None)
 
 
+@pytest.mark.linux_code
 def test_each_tensor_has_its_own_storage_and_labels_pin_no_block():
     labels = [keys for _, keys in robust(Large(), **OPTIONS)]
     file = io.BytesIO()
@@ -97,6 +100,7 @@ def test_each_tensor_has_its_own_storage_and_labels_pin_no_block():
     assert file.tell() < 4096 and not mapped_blocks()
 
 
+@pytest.mark.linux_system
 def test_a_forked_child_keeps_its_batch():
     batches = iter(robust(Large(400), **OPTIONS))
     images, _ = next(batches)
@@ -113,6 +117,7 @@ def test_a_forked_child_keeps_its_batch():
 
 
 @pytest.mark.parametrize("room", [None, 20])
+@pytest.mark.linux_code
 def test_keeping_every_batch_costs_its_memory_and_no_descriptor(room, monkeypatch):
     if room:
         monkeypatch.setattr(loans, "_MOST_MAPPINGS", room)
@@ -127,6 +132,7 @@ def test_keeping_every_batch_costs_its_memory_and_no_descriptor(room, monkeypatc
     assert sum(mapped_blocks().values()) == BLOCK
 
 
+@pytest.mark.linux_system
 def test_idle_persistent_workers_do_not_hold_dropped_batches():
     with robust(Large(400), persistent_workers=True, **OPTIONS) as loader:
         assert len(list(loader)) == 100
@@ -134,6 +140,7 @@ def test_idle_persistent_workers_do_not_hold_dropped_batches():
         wait_until(lambda: all(len(mapped_blocks(pid)) < 10 for pid in pids))
 
 
+@pytest.mark.linux_system
 def test_changing_shapes_reuse_a_bounded_arena_that_shrinks_again():
     sizes = np.random.default_rng(0).integers(100_000, 400_000, 600)
     sizes[500:] = 10_000
@@ -150,6 +157,7 @@ def test_changing_shapes_reuse_a_bounded_arena_that_shrinks_again():
     assert max(totals) < 10 * 1_600_000 and totals[-1] < 1_000_000
 
 
+@pytest.mark.linux_code
 def test_a_large_block_grows_to_fit_a_larger_batch():
     sizes = [(5 + step // 4) << 20 for step in range(40)]
 
@@ -171,10 +179,11 @@ def test_a_trainer_that_keeps_every_large_batch_is_not_waited_for_for_ever():
     assert [(batch.min(), batch.max()) for batch in batches] == [(key, key) for key in range(12)]
 
 
+@pytest.mark.linux_system
 def test_it_runs_under_an_address_space_limit():
     def limit(_):
         size = psutil.Process().memory_info().vms + (200 << 20)
-        resource.setrlimit(resource.RLIMIT_AS, (size, size))
+        psutil.Process().rlimit(psutil.RLIMIT_AS, (size, size))
 
     before = psutil.Process().memory_info().vms
     loader = robust(Large(80), worker_init_fn=limit, **OPTIONS)
@@ -182,9 +191,10 @@ def test_it_runs_under_an_address_space_limit():
     assert loader.health.restarts == 0
 
 
+@pytest.mark.linux_code
 def test_a_large_block_reserves_nothing_under_an_address_space_limit():
     def limit(_):
-        resource.setrlimit(resource.RLIMIT_AS, (1 << 44, 1 << 44))
+        psutil.Process().rlimit(psutil.RLIMIT_AS, (1 << 44, 1 << 44))
 
     (batch,) = robust([0], num_workers=1, worker_init_fn=limit, collate_fn=lambda _: np.ones(8 << 20, np.uint8))
     assert list(mapped_blocks().values()) == [batch.nbytes]
@@ -342,6 +352,7 @@ NOT_STEERED = {
 
 @pytest.mark.skipif(torch.__version__ < "2", reason="this torch has no function modes")
 @pytest.mark.parametrize("name", [*BUILDERS, *NOT_STEERED])
+@pytest.mark.linux_system
 def test_what_a_collate_fn_builds_is_steered_into_the_arena_and_is_still_torchs(name):
     build = {**BUILDERS, **NOT_STEERED}[name]
 
@@ -355,6 +366,7 @@ def test_what_a_collate_fn_builds_is_steered_into_the_arena_and_is_still_torchs(
 
 
 @pytest.mark.skipif(torch.__version__ < "2", reason="this torch has no function modes")
+@pytest.mark.linux_system
 def test_large_samples_are_steered_from_the_first_batch():
     def collate(samples):
         return in_arena(torch.stack([image for image, _ in samples]).data_ptr())
@@ -362,6 +374,7 @@ def test_large_samples_are_steered_from_the_first_batch():
     assert list(robust(Large(32), batch_size=16, num_workers=1, collate_fn=collate)) == [True, True]
 
 
+@pytest.mark.linux_system
 def test_a_collate_fns_temporaries_share_blocks():
     def collate(samples):
         batch = torch.empty(0)
@@ -451,6 +464,7 @@ def test_a_steered_tensor_that_the_collate_fn_reuses_never_changes_after_deliver
 
 
 @pytest.mark.parametrize("size", [(2 << 20) - 1, 2 << 20, (5 << 20) + 3])
+@pytest.mark.linux_code
 def test_sizes_around_a_huge_page(size):
     arrived = through_a_worker(lambda: np.arange(size).astype(np.uint8))
     assert np.array_equal(arrived, np.arange(size).astype(np.uint8))
