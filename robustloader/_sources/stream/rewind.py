@@ -32,7 +32,7 @@ from .waiting import Waiting, missing_folder
 
 _SECONDS_TO_SEARCH = 1.0
 _CHANGES_IN_AN_OUTAGE = 3  # storage that is coming back can make a few replays differ from each other
-_DIFFERS = "the stream repeats itself, but no longer gives the items that it had delivered"
+_DIFFERS = "the stream gives the same items on each replay, but they are not those that it had delivered"
 
 
 class Delivered(Enum):
