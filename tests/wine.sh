@@ -9,7 +9,8 @@ done
 folder=$PWD/.venv-wine
 export WINEPREFIX=$folder/prefix WINEDEBUG=-all
 # Microsoft's C++ runtime, which comes with Python here. With Wine 8's own, torch crashes after any error that it raises.
-export WINEDLLOVERRIDES=vcruntime140,vcruntime140_1,msvcp140=n,b
+# Its debugger would hold up each crash for seconds.
+export WINEDLLOVERRIDES="vcruntime140,vcruntime140_1,msvcp140=n,b;winedbg.exe=d"
 
 install() {
     python3 -m pip install --quiet --no-warn-conflicts --platform win_amd64 --python-version 3.11 --only-binary=:all: \

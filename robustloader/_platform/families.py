@@ -1,6 +1,6 @@
 """Ending a worker with everything that it has started, on systems that lack Linux's `lifelines`.
 
-It happens when the trainer says so or dies. The worker runs no code for it, so it may be hung.
+It happens when the trainer says so or dies. Once the worker has joined, it runs no code for this, so it may be hung.
 """
 
 from __future__ import annotations
@@ -54,13 +54,13 @@ else:
             forks.keep_from_children(self._lifeline)
 
         def admit(self, process: Any) -> None:
-            self.ticket.close()
+            """The worker joins by itself."""
 
         def end(self) -> None:
-            self.ticket.close()
             with contextlib.suppress(OSError):
                 os.write(self._lifeline.fileno(), b"\n")
             self._lifeline.close()
+            self.ticket.close()  # only now, or a write to a dead worker's pipe would bring SIGPIPE
 
     _shells: list[subprocess.Popen[bytes]] = []  # dropping a running one would warn
 

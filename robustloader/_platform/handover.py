@@ -22,6 +22,18 @@ if sys.platform == "win32":
     def _descriptor_of(native: Any) -> int:
         return msvcrt.open_osfhandle(native, os.O_NOINHERIT)
 
+    class _InheritedPipe:
+        """multiprocessing's own pickling leaves a handle open here for good, if the child dies before it unpickles."""
+
+        def __init__(self, pipe: Any) -> None:
+            self._pipe = pipe
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            handle = multiprocessing.context.get_spawning_popen().duplicate_for_child(self._pipe.fileno())
+            return type(self._pipe), (handle, self._pipe.readable, self._pipe.writable)
+
+    pipe_for_child = _InheritedPipe
+
     def send_descriptor(connection: Any, fd: int, receiver_pid: int) -> None:
         """Not `send_handle`, which gives no right to read."""
         connection.send(reduction.DupHandle(msvcrt.get_osfhandle(fd), _READ_AND_WRITE, receiver_pid))
@@ -33,6 +45,9 @@ if sys.platform == "win32":
 else:
     _for_child = reduction.DupFd
     _FD = struct.Struct("i")
+
+    def pipe_for_child(pipe: Any) -> Any:
+        return pipe
 
     def _socket_of(connection: Any) -> socket.socket:
         duplicate = socket.socket(fileno=os.dup(connection.fileno()))

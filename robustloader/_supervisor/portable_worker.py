@@ -6,6 +6,7 @@ import contextlib
 import os
 import signal
 import sys
+from functools import partial
 from typing import Any
 
 import psutil
@@ -13,9 +14,11 @@ import psutil
 from .._platform import libc
 from .._platform.families import Family
 from .._platform.handover import Descriptor
+from .._platform.spawning import TwoSteps
 from .._platform.surroundings import Surroundings
 from .._transport.pipes import TrainersEnd
-from .._transport.status_page import BEAT, STACK_WANTED, THEN_EXIT, THEN_GO_ON
+from .._transport.status_page import BEAT, STACK_END, STACK_WANTED, THEN_EXIT, THEN_GO_ON
+from .._worker.before_imports import set_up
 from .._worker.portable import work
 from .watched_worker import ExplainSigkill, WatchedWorker
 
@@ -25,7 +28,8 @@ else:
     from .._platform.processes import start
 
 _FIRST_WINDOWS_EXCEPTION = 0x80000000
-_FROM_OUTSIDE = (0xFFFFFFFF, 0xC000013A)  # the statuses from PowerShell's Stop-Process, and from Ctrl-C
+# The statuses from PowerShell's Stop-Process, from Ctrl-C, and from psutil and `os.kill`.
+_FROM_OUTSIDE = (0xFFFFFFFF, 0xC000013A, signal.SIGTERM)
 _TIME_TO_DIE = 2.0
 
 
@@ -34,7 +38,7 @@ class PortableWorker(WatchedWorker):
         self, method: str, source: Any, status_file: int, channel: TrainersEnd, surroundings: Surroundings | None
     ) -> None:
         self._clear_row(inherited=0)
-        self.row[BEAT] = self.row[STACK_WANTED] = 0
+        self.row[BEAT] = self.row[STACK_END] = self.row[STACK_WANTED] = 0
         self.channel = channel
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
@@ -43,8 +47,10 @@ class PortableWorker(WatchedWorker):
             self._family = family = Family()
             on_failure.callback(family.end)
             status_file, stacks = Descriptor(status_file), Descriptor(self._stacks)
-            arguments = self.worker, source, status_file, channel.other_end, family.ticket, stacks, surroundings
-            self._process = start(method, f"robustloader-worker-{self.worker}", work, *arguments)
+            first = partial(set_up, family.ticket, surroundings)
+            then = partial(work, self.worker, source, status_file, channel.other_end, stacks)
+            with contextlib.closing(TwoSteps(f"robustloader-worker-{self.worker}", first, then)) as steps:
+                self._process = start(method, steps.name, steps)
             on_failure.callback(self.reap)
             family.admit(self._process)
             channel.start()
@@ -81,15 +87,18 @@ class PortableWorker(WatchedWorker):
 
     def _cause_of(self, status: int, explain_sigkill: ExplainSigkill) -> tuple[str, str | None]:
         is_windows = sys.platform == "win32"
+        from_outside = f"was ended with status {status}, probably by another program", None
+        if is_windows and status in _FROM_OUTSIDE:
+            return from_outside
         if 0 < status < _FIRST_WINDOWS_EXCEPTION and self.is_importing:
             how = f"exited with status {status}. Its error is on standard error. Each worker imports the script"
             return f'{how}, which must iterate the loader only under `if __name__ == "__main__":`', "crash"
-        if is_windows and status >= _FIRST_WINDOWS_EXCEPTION and status not in _FROM_OUTSIDE:
+        if is_windows and status >= _FIRST_WINDOWS_EXCEPTION:
             return f"crashed with the Windows exception 0x{status:08X}", "crash"
         # A worker that ends itself writes its stack first. That is the only sign where the status tells nothing.
-        has_stack = os.fstat(self._stacks).st_size > self._dump_read
+        has_stack = os.fstat(self._stacks).st_size > max(self._dump_read, self.row[STACK_END])
         if is_windows and status >= 0 and not has_stack:
-            return f"was ended with status {status}, probably by another program", None
+            return from_outside
         if not is_windows and signal.getsignal(signal.SIGCHLD) is signal.SIG_IGN:
             return "ended, with a status that is lost since the program ignores SIGCHLD", "crash" if has_stack else None
         return super()._cause_of(status, explain_sigkill)

@@ -1,7 +1,7 @@
 """The channel between the trainer and a worker on systems other than Linux, over `multiprocessing` pipes.
 
 Those block, so the trainer's end has a thread for each direction. A worker then waits only for a trainer that is
-suspended. Sockets would need no threads, but Windows discards what a socket's dead peer had already sent.
+suspended or holds the GIL. Sockets would need no threads, but Windows discards what a socket's dead peer had sent.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 
 from .._platform import forks
 from .._platform.descriptors import close_after_exit_handlers, close_all
-from .._platform.handover import receive_descriptor, send_descriptor
+from .._platform.handover import pipe_for_child, receive_descriptor, send_descriptor
 from .._platform.pages import Pages
 from .loans import map_blocks
 
@@ -30,6 +30,9 @@ class WorkersPipes(NamedTuple):
     jobs: Any
     results: Any
     trainer_pid: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WorkersPipes, (pipe_for_child(self.jobs), pipe_for_child(self.results), self.trainer_pid)
 
     def close(self) -> None:
         self.jobs.close()

@@ -11,6 +11,8 @@ import functools
 import io
 import mmap
 import os
+import pickle
+import types
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
@@ -45,26 +47,36 @@ def _is_shared(kind: type) -> bool:
     )
 
 
+def _can_be_pickled_now(obj: Any) -> bool:
+    """Whatever its members may do."""
+    try:
+        pickle.dumps(obj) if isinstance(obj, (type, types.FunctionType)) else obj.__reduce_ex__(4)
+    except Exception:
+        return False
+    return True
+
+
 class _Pickler(ForkingPickler):
     shared: list[Any]
-    whole: Any = None  # an object to set apart, whatever its type
+    tries_each_object = False
 
     def reducer_override(self, obj: Any) -> Any:
-        if obj is self.whole or _is_shared(type(obj)) or (type(obj) is torch.Tensor and obj.is_cuda):  # type: ignore[arg-type]
+        is_shared = _is_shared(type(obj)) or (type(obj) is torch.Tensor and obj.is_cuda)  # type: ignore[arg-type]
+        if is_shared or (self.tries_each_object and not _can_be_pickled_now(obj)):
             return set_apart(self.shared, obj)
         return NotImplemented
 
 
 def pickle_for_spawning(content: Any) -> SpawnedDataset:
     try:
-        return _pickle(content, whole=None)
+        return _pickle(content, tries_each_object=False)
     except Exception:  # it holds another kind of shared object, or starting a worker will raise the same error
-        return _pickle(content, whole=content)
+        return _pickle(content, tries_each_object=True)
 
 
-def _pickle(content: Any, whole: Any) -> SpawnedDataset:
+def _pickle(content: Any, tries_each_object: bool) -> SpawnedDataset:
     file = io.BytesIO()
     pickler = _Pickler(file, 4)
-    pickler.shared, pickler.whole = [], whole
+    pickler.shared, pickler.tries_each_object = [], tries_each_object
     pickler.dump(content)
     return SpawnedDataset(Descriptor(libc.memory_file_of(file.getbuffer())), pickler.shared)

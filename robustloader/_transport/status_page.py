@@ -22,6 +22,7 @@ COPIED = 22
 # The trainer writes how many messages it has sent, and the supervisor the rest:
 SENT, PID, STOP = range(16, 19)
 STACK_WANTED = 23  # where no signal can ask for it
+STACK_END = 15  # the size of the worker's file of stacks after it last answered that
 # Memory, in bytes. See `_core.memory.Load` for the first four. The supervisor may write these too.
 SIZE, CLAIM, GROWTH, FRESH, INHERITED, RECYCLE = range(9, 15)
 # The supervisor's own row has STOP too, which the trainer writes, and:

@@ -5,41 +5,24 @@ from __future__ import annotations
 import _thread
 import faulthandler
 import os
-import signal
 import sys
 import time
 from typing import Any
 
-from .._platform import families
 from .._platform.pages import map_shared
-from .._platform.surroundings import Surroundings
 from .._transport.pipes import WorkersEnd, WorkersPipes
-from .._transport.status_page import BEAT, STACK_WANTED, THEN_EXIT, Row, StatusPage
+from .._transport.status_page import BEAT, STACK_END, STACK_WANTED, THEN_EXIT, Row, StatusPage
 from .loop import serve
 from .stack_dumps import record_last_stack
 
 _POLL = 0.05
 
 
-def work(
-    worker: int,
-    source: Any,
-    status_file: int,
-    pipes: WorkersPipes,
-    ticket: Any,
-    stacks: int,
-    surroundings: Surroundings | None,
-) -> None:
-    if sys.platform == "win32":
-        for number in (signal.SIGINT, signal.SIGBREAK):  # they go to every process of the console
-            signal.signal(number, signal.SIG_IGN)
-    else:
+def work(worker: int, source: Any, status_file: int, pipes: WorkersPipes, stacks: int) -> None:
+    if sys.platform != "win32":
         from .._platform import signals
 
         signals.set_for_a_worker()
-    families.join(ticket)
-    if surroundings is not None:
-        surroundings.restore()
     status_page = StatusPage(map_shared(status_file).handle())
     os.close(status_file)
     row = status_page.workers[worker]
@@ -51,7 +34,7 @@ def work(
 
 
 def _dump_stacks_on_request(row: Row, stacks: int, exit_now: Any) -> None:
-    """Windows has no signal for this. A hang that holds the GIL leaves no stack."""
+    """It polls, since Windows has no signal to ask for a stack with. A hang that holds the GIL leaves no stack."""
     while True:
         time.sleep(_POLL)
         if request := row[STACK_WANTED]:
@@ -59,3 +42,4 @@ def _dump_stacks_on_request(row: Row, stacks: int, exit_now: Any) -> None:
             faulthandler.dump_traceback(stacks)
             if request == THEN_EXIT:
                 exit_now(1)
+            row[STACK_END] = os.fstat(stacks).st_size

@@ -18,6 +18,7 @@ import pytest
 import torch
 
 import robustloader
+from robustloader._core import hangs
 
 SPAWN = multiprocessing.get_context("spawn")
 ONE_WORKER = {"num_workers": 1, "multiprocessing_context": "spawn"}
@@ -43,9 +44,18 @@ class Frames:
         return key, torch.full((128, 128), float(key + self.brightness))
 
 
+class Handle:
+    """As another library's lock or queue, it can be pickled only for a process that is starting."""
+
+    def __getstate__(self):
+        multiprocessing.context.assert_spawning(self)
+        return {}
+
+
 class Augmented(Frames):
     def __init__(self):
         super().__init__(length=24)
+        self.handle = Handle()
         self.loads, self.shared = SPAWN.RawValue("i"), torch.zeros(1).share_memory_()
 
     def __getitem__(self, key):
@@ -141,6 +151,25 @@ if sys.platform != "win32":
             signal.signal(signal.SIGCHLD, before)
         assert "ignores SIGCHLD" in caplog.text
 
+    def test_a_stack_that_was_asked_for_and_came_late_does_not_make_a_kill_a_crash(tmp_path, monkeypatch):
+        """With SIGCHLD ignored, as always on Windows, a stack is the only sign that a worker ended itself."""
+
+        def stall_and_be_killed():
+            if (kills := len(os.listdir(tmp_path))) < 4:
+                (tmp_path / str(kills)).touch()
+                ctypes.PyDLL(None).usleep(1_700_000)  # holding the GIL delays the answer
+                time.sleep(0.15)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        monkeypatch.setattr(hangs, "FIRST_REPORT", 1.0)
+        before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        try:
+            options = {"num_workers": 1, "multiprocessing_context": "fork"}
+            with robustloader.DataLoader(Frames(stall_and_be_killed), **options) as loader:
+                assert keys(loader) == list(range(12)) and not loader.health.quarantine
+        finally:
+            signal.signal(signal.SIGCHLD, before)
+
 
 def crash():
     faulthandler._sigsegv()
@@ -210,11 +239,14 @@ def is_running(process):
         return False
 
 
-def test_nothing_outlives_a_killed_trainer(tmp_path):
-    source = """
+@pytest.mark.parametrize("hangs_in_import", [False, True])
+def test_nothing_outlives_a_killed_trainer(hangs_in_import, tmp_path):
+    source = f"""
+from test_supervision import *
 if __name__ == "__main__":
-    from test_supervision import *
     list(robustloader.DataLoader(StartsAProgramAndHangs(), **ONE_WORKER))
+elif {hangs_in_import}:
+    StartsAProgramAndHangs()[0]
 """
     with script(source, tmp_path, stdout=subprocess.PIPE) as trainer:
         try:
@@ -234,3 +266,44 @@ def test_a_script_with_no_main_guard_is_told_so(tmp_path):
     with script(source, tmp_path, stderr=subprocess.PIPE) as trainer:
         output = trainer.stderr.read()
     assert trainer.returncode == 1 and 'if __name__ == "__main__"' in output.splitlines()[-1]
+
+
+def test_a_replacement_imports_the_script_in_the_first_workers_folder_and_environment(tmp_path):
+    source = """
+import os
+AT_IMPORT = os.environ.get("BRIGHTNESS", "unset"), os.getcwd()
+
+def collate(keys):
+    return AT_IMPORT
+
+if __name__ == "__main__":
+    from test_supervision import *
+    loader = robustloader.DataLoader(range(8), collate_fn=collate, prefetch_factor=1, **ONE_WORKER)
+    batches = iter(loader)
+    next(batches)
+    os.environ["BRIGHTNESS"] = "2"
+    os.chdir("..")
+    psutil.Process(loader.health.worker_pids[0]).kill()
+    assert list(batches) == [AT_IMPORT] * 7 and loader.health.restarts == 1
+"""
+    with script(source, tmp_path, cwd=tmp_path) as trainer:
+        assert trainer.wait() == 0
+
+
+def test_a_worker_that_dies_while_importing_is_reported_however_much_it_was_sent(tmp_path):
+    source = """
+import os, signal
+if __name__ != "__main__":
+    os._exit(3)
+from test_supervision import *
+
+if hasattr(signal, "SIGPIPE"):
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+list(robustloader.DataLoader([SPAWN.RawValue("i") for _ in range(5000)], **ONE_WORKER))
+"""
+    with script(source, tmp_path, stderr=subprocess.PIPE) as trainer:
+        try:
+            output = trainer.communicate(timeout=200)[1]
+        finally:
+            trainer.kill()
+    assert trainer.returncode == 1 and "exited with status 3" in output.splitlines()[-1]

@@ -435,6 +435,7 @@ def test_two_iterators_of_one_loader():
         assert_same(first, second)
 
 
+@pytest.mark.linux_system
 def test_a_worker_that_leaves_closes_what_it_opened_and_nothing_else(counter):
     closed_here, closed_inherited, opened = counter(), counter(), counter()
 

@@ -1,0 +1,69 @@
+"""Running this package's code in a spawned process before the script is imported there.
+
+multiprocessing imports the script first, which takes seconds, and only then reads the process's arguments from a pipe.
+Meanwhile nothing ends the process with its parent, and a parent with large arguments waits: for ever, if the process
+dies. So the import is put off, and the arguments go in a file. This module must stay quick to import.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+import pickle
+from multiprocessing import spawn
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, Callable
+
+from . import libc
+from .handover import Descriptor
+
+_KEYS_OF_THE_SCRIPT = ("init_main_from_name", "init_main_from_path")
+
+
+class _Name(str):
+    """The name of a process whose import is put off. It is all that multiprocessing passes to `_preparation_data`."""
+
+    script: dict[str, Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+def _preparation_data(name: str, original: Callable[[str], dict[str, Any]] = spawn.get_preparation_data) -> Any:
+    data = original(name)
+    if isinstance(name, _Name):
+        name.script = {key: data.pop(key) for key in _KEYS_OF_THE_SCRIPT if key in data}
+    return data
+
+
+spawn.get_preparation_data = _preparation_data  # it has no hook, and for other processes this changes nothing
+
+
+class TwoSteps:
+    """The target of a process named `self.name`. A spawned one imports the script between `first` and `then`."""
+
+    def __init__(self, name: str, first: Callable[[], None], then: Callable[[], None]) -> None:
+        self.name = _Name(name)
+        self._first, self._then = first, then
+        self._file: int | None = None
+
+    def __call__(self) -> None:
+        self._first()
+        self._then()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._file = libc.memory_file_of(ForkingPickler.dumps(self._then))  # shared objects can be pickled only now
+        return _import_and_load, (self._first, self.name.script, Descriptor(self._file))
+
+    def close(self) -> None:
+        """Call it once the process has started."""
+        if self._file is not None:
+            os.close(self._file)
+
+
+def _import_and_load(first: Callable[[], None], script: dict[str, Any], file: int) -> Any:
+    first()
+    spawn.prepare(script)
+    with mmap.mmap(file, 0, access=mmap.ACCESS_READ) as pages:
+        os.close(file)
+        return pickle.loads(pages)
