@@ -21,6 +21,10 @@ COMMON = """
         dist.all_gather_object(values, value)
         return values
 
+    def finish():
+        dist.barrier()  # right after a gather, torch 2.0 can deadlock as it frees the group
+        dist.destroy_process_group()
+
     def assert_ranks_differ(batches):
         first, second = of_all_ranks(torch.cat([rows for _, rows in batches]))
         assert not torch.isin(first, second).any()
@@ -55,7 +59,7 @@ def test_from_three_ranks_to_two_and_then_one(program, tmp_path):
         saved["seen"] += sum(of_all_ranks(pairs_in(itertools.islice(loader, steps))), [])
         if dist.get_rank() == dist.get_world_size() - 1:
             torch.save({**saved, "loader": loader.state_dict()}, path)
-        dist.destroy_process_group()
+        finish()
     """
     source, path = textwrap.dedent(COMMON) + as_main(body), tmp_path / "checkpoint.pt"
     for ranks, workers, steps in ((3, 2, 3), (2, 3, 4), (1, 0, 99)):
@@ -208,6 +212,6 @@ def test_the_hugging_face_trainer_on_two_ranks(program, tmp_path):
                     rest = fit(kind, folder, step)
                     assert keys_of(rest) == keys_of(whole[step:]), (kind, step)
                     assert_ranks_differ(rest)
-        dist.destroy_process_group()
+        finish()
     """
     succeed(by_hand(program, textwrap.dedent(COMMON) + as_main(body), 2, tmp_path))
