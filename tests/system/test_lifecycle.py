@@ -410,14 +410,15 @@ def test_managers_and_queues_in_a_dataset():
     queue = multiprocessing.Queue()
     queue.put("from the trainer")  # so that its feeder thread exists before the fork
     with multiprocessing.Manager() as manager:
-        table = manager.dict({key: -key for key in range(40)})
 
         class Shared(Samples):
             def __getitem__(self, key):
-                queue.put(key)
-                return table[key]
+                self.queue.put(key)
+                return self.table[key]
 
-        assert list(robust(Shared(), batch_size=None, num_workers=2)) == [-key for key in range(40)]
+        dataset = Shared()
+        dataset.queue, dataset.table = queue, manager.dict({key: -key for key in range(40)})
+        assert list(robust(dataset, batch_size=None, num_workers=2)) == [-key for key in range(40)]
     assert {queue.get(timeout=10) for _ in range(41)} == {"from the trainer", *range(40)}
     queue.close()
     queue.join_thread()
