@@ -228,6 +228,8 @@ MONAI = """
 def test_transforms_are_exact_after_a_kill_and_reported_only_if_they_repeat(library, program):
     if library is ALBUMENTATIONS and sys.version_info < (3, 9):
         pytest.skip("the last albumentations for Python 3.8 holds no generator")
+    if library is MONAI and not hasattr(torch.jit, "interface"):
+        pytest.skip("MONAI needs torch.jit.interface, which this torch has dropped")
     assert set(program(TRANSFORMS + library).succeed().split()) == {"True", "False"}
 
 
