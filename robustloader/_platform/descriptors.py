@@ -1,22 +1,35 @@
-"""Closing file descriptors, and finding those that a process has inherited. Only Linux lists them."""
+"""Setting up and closing file descriptors, and finding those that a process has inherited. Only Linux lists them."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
 import os
+import signal
 import stat
-from typing import Callable, Iterator, Sequence, Tuple
+import sys
+from typing import Any, Callable, Iterator, Sequence, Tuple
 
 from .system import is_linux
 
 _MEMORY_DEVICES = 1  # their major number
+_F_SETNOSIGPIPE = 73  # on macOS
 Identity = Tuple[int, int, int]  # of an open file: its descriptor, device and inode
 
 
 def close_all(fds: Sequence[int]) -> None:
     for fd in fds:
         os.close(fd)
+
+
+def avoid_sigpipe(pipe: Any) -> None:
+    """This thread's writes to a pipe with no reader will only raise, even if the program lets SIGPIPE end it."""
+    if sys.platform == "darwin":  # it signals the process, not the thread
+        import fcntl
+
+        fcntl.fcntl(pipe, _F_SETNOSIGPIPE, 1)
+    elif sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
 
 
 def close_after_exit_handlers(close: Callable[[], None]) -> None:

@@ -16,8 +16,11 @@ if sys.platform == "win32":
 
     _READ_AND_WRITE = 0xC0000000
 
+    def _handle_for_child(handle: int) -> Any:
+        return multiprocessing.context.get_spawning_popen().duplicate_for_child(handle)
+
     def _for_child(fd: int) -> Any:
-        return multiprocessing.context.get_spawning_popen().duplicate_for_child(msvcrt.get_osfhandle(fd))
+        return _handle_for_child(msvcrt.get_osfhandle(fd))
 
     def _descriptor_of(native: Any) -> int:
         return msvcrt.open_osfhandle(native, os.O_NOINHERIT)
@@ -29,8 +32,8 @@ if sys.platform == "win32":
             self._pipe = pipe
 
         def __reduce__(self) -> tuple[Any, ...]:
-            handle = multiprocessing.context.get_spawning_popen().duplicate_for_child(self._pipe.fileno())
-            return type(self._pipe), (handle, self._pipe.readable, self._pipe.writable)
+            pipe = self._pipe
+            return type(pipe), (_handle_for_child(pipe.fileno()), pipe.readable, pipe.writable)
 
     pipe_for_child = _InheritedPipe
 

@@ -11,6 +11,7 @@ import queue
 import threading
 import time
 from collections import deque
+from functools import partial
 from typing import Any, Callable
 
 from .._core.faults import Death, Phase
@@ -32,8 +33,9 @@ class SupervisorThread:
         self._status_page = status_page
         self._on_news = on_news
         self.reports: deque[Any] = deque()
-        self._progress = ProgressWatch(config, self._report)
-        self._memory = MemoryWatch(config, status_page, lambda text: self._report(Notice("memory", text)))
+        self._report = report = partial(_report, self.reports, on_news)  # a method would make a cycle with the watches
+        self._progress = ProgressWatch(config, report)
+        self._memory = MemoryWatch(config, status_page, lambda text: report(Notice("memory", text)))
         self._watched: dict[int, PortableWorker] = {}  # the trainer adds to it, and this thread removes
         self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._is_stopping = False
@@ -52,10 +54,6 @@ class SupervisorThread:
 
     def wake(self) -> None:
         self._wake_ups.put(None)
-
-    def _report(self, message: Any) -> None:
-        self.reports.append(message)
-        self._on_news()
 
     def _run(self) -> None:
         try:
@@ -113,6 +111,11 @@ class SupervisorThread:
         if threading.current_thread() is not self._thread:  # the garbage collector may call this there
             self._thread.join()
             self._stop_workers()  # any that the trainer started as the thread failed
+
+
+def _report(reports: deque[Any], on_news: Callable[[], None], message: Any) -> None:
+    reports.append(message)
+    on_news()
 
 
 def _has_nothing_to_finish(watched: PortableWorker) -> bool:

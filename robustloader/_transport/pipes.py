@@ -17,7 +17,7 @@ from collections import deque
 from typing import Any, Callable, NamedTuple, Sequence
 
 from .._platform import forks
-from .._platform.descriptors import close_after_exit_handlers, close_all
+from .._platform.descriptors import avoid_sigpipe, close_after_exit_handlers, close_all
 from .._platform.handover import pipe_for_child, receive_descriptor, send_descriptor
 from .._platform.pages import Pages
 from .loans import map_blocks
@@ -40,12 +40,12 @@ class WorkersPipes(NamedTuple):
 
 
 class TrainersEnd:
-    """`on_news` is called, on another thread, after each message and at the end."""
+    """On another thread, `on_message` is called after each message, and `on_end` after the last."""
 
     backlog = 0  # the sending thread does the flushing
 
-    def __init__(self, on_news: Callable[[], None]) -> None:
-        self._on_news = on_news
+    def __init__(self, on_message: Callable[[], None], on_end: Callable[[], None]) -> None:
+        self._on_message, self._on_end = on_message, on_end
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._inbox: deque[tuple[memoryview, list[Pages]] | Exception] = deque()
         jobs, self._jobs = multiprocessing.Pipe(duplex=False)
@@ -84,6 +84,7 @@ class TrainersEnd:
 
     def _keep_sending(self) -> None:
         with self._jobs, contextlib.suppress(OSError):  # the worker is dead, which is reported in another way
+            avoid_sigpipe(self._jobs)
             for content in iter(self._outbox.get, None):
                 self._jobs.send_bytes(content)
 
@@ -95,8 +96,9 @@ class TrainersEnd:
         except Exception as error:  # such as running out of descriptors
             if str(error) != "got end of file during message":
                 self._inbox.append(error)
+                self._on_message()
         self.ended = True
-        self._on_news()
+        self._on_end()
 
     def _receive_one(self) -> bool:
         was_hung_up = self._is_hung_up
@@ -106,7 +108,7 @@ class TrainersEnd:
         for _ in range(content[0]):  # mapped at once, since macOS allows few open files
             blocks += map_blocks([receive_descriptor(self._results)])
         self._inbox.append((content[1:], blocks))
-        self._on_news()
+        self._on_message()
         return True
 
     def stop_sending(self) -> None:

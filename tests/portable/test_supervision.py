@@ -1,5 +1,6 @@
 """Dead, hung and leaking workers, on any system. Each new worker imports torch, so a test starts few."""
 
+import contextlib
 import ctypes
 import faulthandler
 import multiprocessing
@@ -95,6 +96,14 @@ def test_a_killed_worker_is_replaced_exactly(make):
         assert dataset.loads.value >= 24 and dataset.shared.item() >= 24
 
 
+def test_a_worker_killed_while_importing_leaves_no_thread_writing_its_jobs():
+    with robustloader.DataLoader(range(200_000), 100_000, **ONE_WORKER) as loader:  # a job overfills the pipe
+        batches = iter(loader)
+        psutil.Process(loader.health.worker_pids[0]).kill()
+        assert torch.cat(list(batches)).equal(torch.arange(200_000)) and loader.health.restarts == 1
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("robustloader")]
+
+
 class Relative(Frames):
     def __getitem__(self, key):
         return key, os.path.getsize("data"), int(os.environ["BRIGHTNESS"])
@@ -150,6 +159,20 @@ if sys.platform != "win32":
         finally:
             signal.signal(signal.SIGCHLD, before)
         assert "ignores SIGCHLD" in caplog.text
+
+    def test_a_job_for_a_dead_worker_does_not_end_a_trainer_that_takes_sigpipe(tmp_path):
+        source = """
+import signal
+from robustloader._transport.pipes import TrainersEnd
+
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+channel = TrainersEnd(on_message=print, on_end=print)
+channel.start()  # no process has the other end
+channel.send("job")
+channel.finish(60)
+"""
+        with script(source, tmp_path) as trainer:
+            assert trainer.wait(200) == 0
 
     def test_a_stack_that_was_asked_for_and_came_late_does_not_make_a_kill_a_crash(tmp_path, monkeypatch):
         """With SIGCHLD ignored, as always on Windows, a stack is the only sign that a worker ended itself."""
@@ -224,12 +247,17 @@ class StartsAProgramAndHangs:
             ctypes.PyDLL(None).sleep(600)
 
 
+@contextlib.contextmanager
 def script(source, folder, **streams):
     path = folder / "train.py"
     path.write_text(source)
     roots = os.path.dirname(os.path.dirname(robustloader.__file__)), os.path.dirname(__file__)
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(roots)}
-    return subprocess.Popen([sys.executable, str(path)], env=environment, text=True, **streams)
+    with subprocess.Popen([sys.executable, str(path)], env=environment, text=True, **streams) as trainer:
+        try:
+            yield trainer
+        finally:
+            trainer.kill()
 
 
 def is_running(process):
@@ -249,10 +277,7 @@ elif {hangs_in_import}:
     StartsAProgramAndHangs()[0]
 """
     with script(source, tmp_path, stdout=subprocess.PIPE) as trainer:
-        try:
-            worker, program = (psutil.Process(int(pid)) for pid in trainer.stdout.readline().split())
-        finally:
-            trainer.kill()
+        worker, program = (psutil.Process(int(pid)) for pid in trainer.stdout.readline().split())
     deadline = time.monotonic() + 30
     while is_running(worker) or is_running(program):
         assert time.monotonic() < deadline
@@ -264,7 +289,7 @@ def test_a_script_with_no_main_guard_is_told_so(tmp_path):
         "import robustloader\nlist(robustloader.DataLoader(range(4), num_workers=1, multiprocessing_context='spawn'))"
     )
     with script(source, tmp_path, stderr=subprocess.PIPE) as trainer:
-        output = trainer.stderr.read()
+        output = trainer.communicate(timeout=200)[1]
     assert trainer.returncode == 1 and 'if __name__ == "__main__"' in output.splitlines()[-1]
 
 
@@ -287,7 +312,7 @@ if __name__ == "__main__":
     assert list(batches) == [AT_IMPORT] * 7 and loader.health.restarts == 1
 """
     with script(source, tmp_path, cwd=tmp_path) as trainer:
-        assert trainer.wait() == 0
+        assert trainer.wait(200) == 0
 
 
 def test_a_worker_that_dies_while_importing_is_reported_however_much_it_was_sent(tmp_path):
@@ -302,8 +327,5 @@ if hasattr(signal, "SIGPIPE"):
 list(robustloader.DataLoader([SPAWN.RawValue("i") for _ in range(5000)], **ONE_WORKER))
 """
     with script(source, tmp_path, stderr=subprocess.PIPE) as trainer:
-        try:
-            output = trainer.communicate(timeout=200)[1]
-        finally:
-            trainer.kill()
+        output = trainer.communicate(timeout=200)[1]
     assert trainer.returncode == 1 and "exited with status 3" in output.splitlines()[-1]

@@ -137,7 +137,6 @@ def _nothing_left_behind(request, _session):
         if isinstance(process, psutil.Process):
             process.kill()
     assert not left
-    gc.collect()  # what a loader's finaliser let go of in the last collection
     assert not mapped_blocks().keys() - blocks.keys()
     gc.freeze()  # again, for the libraries that this test imported
 

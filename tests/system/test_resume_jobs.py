@@ -174,18 +174,17 @@ def test_accelerate_on_two_ranks(program, tmp_path):
 @pytest.mark.extras
 @needs_cpu_ranks
 def test_the_hugging_face_trainer_on_two_ranks(program, tmp_path):
+    for_workers = """
+    def collate(samples):
+        return dict(zip(("keys", "rows"), torch.utils.data.default_collate(samples)))
+    """
     body = """
-        import multiprocessing, transformers
-
-        multiprocessing.set_start_method("fork")  # `collate` exists only in the main process
+        import transformers
 
         class Model(torch.nn.Linear):
             def forward(self, keys, rows):
                 seen.append([keys, rows])
                 return {"loss": super().forward(rows.float()).sum()}
-
-        def collate(samples):
-            return dict(zip(("keys", "rows"), torch.utils.data.default_collate(samples)))
 
         class Own(transformers.Trainer):
             def get_train_dataloader(self):
@@ -214,4 +213,4 @@ def test_the_hugging_face_trainer_on_two_ranks(program, tmp_path):
                     assert_ranks_differ(rest)
         finish()
     """
-    succeed(by_hand(program, textwrap.dedent(COMMON) + as_main(body), 2, tmp_path))
+    succeed(by_hand(program, textwrap.dedent(COMMON + for_workers) + as_main(body), 2, tmp_path))

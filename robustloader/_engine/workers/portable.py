@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import queue
+from functools import partial
 from typing import Any, Iterator, NamedTuple, Sequence
 
 from ..._core.faults import Death
@@ -43,6 +44,9 @@ class PortableWorkers(LinkedWorkers):
         self._links = {}
         self._owner = os.getpid()
         self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wake = partial(
+            self._wake_ups.put, None
+        )  # a method would make a cycle, and keep memory until a collection
         spec, self._method, self._is_forked = source.spec, method, method == "fork"
         self._surroundings = Surroundings.now()
         self._source_files = None if self._is_forked else SourceFiles()
@@ -67,16 +71,8 @@ class PortableWorkers(LinkedWorkers):
                 self._start(worker)
             self._cleanup = cleanup.pop_all()
 
-    def _wake(self) -> None:
-        self._wake_ups.put(None)
-
     def _start(self, worker: int) -> None:
-        def on_news() -> None:
-            self._wake()
-            if channel.ended:
-                self._supervisor.wake()
-
-        channel, watched = TrainersEnd(on_news), self._supervisor.new_worker(worker)
+        channel, watched = TrainersEnd(self._wake, self._supervisor.wake), self._supervisor.new_worker(worker)
         to_restore = None if Surroundings.now() == self._surroundings else self._surroundings
         watched.start(self._method, self._dataset, self._status_file, channel, to_restore)
         link = _PipeLink(channel, watched.pid, watched.row, self._is_forked)
