@@ -98,6 +98,8 @@ def describe_supervisor(pid: int, status: int | None) -> str:
     """`status` is None if the supervisor is still running."""
     if status is None:
         return f"the supervisor (pid {pid}) stopped responding"
+    if status == 0:  # which is also given for a status that is lost
+        return f"the supervisor (pid {pid}) ended"
     how = f"was killed by {descriptions.signal_name(-status)}" if status < 0 else f"exited with status {status}"
     return f"the supervisor (pid {pid}) {how}"
 

@@ -51,11 +51,17 @@ def memory_file(size: int = 0) -> int:
 
 def _temporary_file(size: int) -> int:
     """Written out in full, so that a full disk raises here, and doesn't crash whoever writes to a mapping of it."""
-    with tempfile.TemporaryFile(prefix="robustloader-") as file:
-        for start in range(0, size, _CHUNK):
-            file.write(bytes(min(_CHUNK, size - start)))
-        file.seek(0)
-        return os.dup(file.fileno())
+    try:
+        with tempfile.TemporaryFile(prefix="robustloader-") as file:
+            for start in range(0, size, _CHUNK):
+                file.write(bytes(min(_CHUNK, size - start)))
+            file.seek(0)
+            return os.dup(file.fileno())
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        where = f"in the temporary folder, {tempfile.gettempdir()}. Free some, or set TMPDIR"
+        raise OSError(errno.ENOSPC, f"No space is left for the workers' shared memory {where}") from None
 
 
 def memory_file_of(data: bytes | memoryview) -> int:

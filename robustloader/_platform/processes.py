@@ -10,6 +10,8 @@ import contextlib
 import gc
 import importlib
 import multiprocessing
+import multiprocessing.connection
+import multiprocessing.forkserver
 import multiprocessing.util
 import os
 import re
@@ -17,6 +19,8 @@ import signal
 import sys
 import time
 from typing import Any, Callable, Iterator
+
+import psutil
 
 from . import signals
 
@@ -31,19 +35,36 @@ class Child:
         self.pid = pid
         self._popen = popen
         self._status: int | None = None
+        self._orphan: psutil.Process | None = None  # the process, once its fork server has died
+        self.why_status_is_lost: str | None = None
 
     def poll(self) -> int | None:
-        """The exit status, negative for a signal, once it has ended."""
+        """The exit status, negative for a signal, once it has ended. 0 if that is lost."""
         if self._status is None:
-            self._status = self._popen.poll() if self._popen and self._popen.method == "forkserver" else self._reap()
+            is_served = self._popen and self._popen.method == "forkserver"
+            self._status = self._ask_fork_server() if is_served else self._reap()
             if self._status is not None and self._popen:
                 self._popen.close()
         return self._status
 
+    def _ask_fork_server(self) -> int | None:
+        """Not `Popen.poll`, which takes the server's death for the child's. A job-wide signal kills the server."""
+        if not multiprocessing.connection.wait([self._popen.sentinel], 0):
+            return None
+        with contextlib.suppress(EOFError):
+            return int(multiprocessing.forkserver.read_signed(self._popen.sentinel))
+        self.why_status_is_lost = "multiprocessing's fork server has died"
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._orphan = self._orphan or psutil.Process(self.pid)
+            if self._orphan.is_running() and self._orphan.status() != psutil.STATUS_ZOMBIE:
+                return None
+        return 0
+
     def _reap(self) -> int | None:
         try:
             pid, status = os.waitpid(self.pid, os.WNOHANG)
-        except ChildProcessError:  # the program ignores SIGCHLD, or waits for any child
+        except ChildProcessError:
+            self.why_status_is_lost = "the program ignores SIGCHLD or waits for any child"
             return 0
         if pid == 0:
             return None
@@ -70,7 +91,7 @@ def start(method: str, name: str, target: Callable[..., None], *arguments: Any) 
     # Start multiprocessing's helper processes first: later, they would inherit the signal mask or undo it.
     importlib.import_module("multiprocessing.resource_tracker").ensure_running()
     if method == "forkserver":
-        importlib.import_module("multiprocessing.forkserver").ensure_running()
+        multiprocessing.forkserver.ensure_running()
     with signals.held_back(), _without_unreadable_main():
         popen = process._Popen(process)
     return Child(popen.pid, popen)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import multiprocessing.process
 import os
 import sys
-from typing import NamedTuple
+from typing import Iterator, Mapping, NamedTuple
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _THIS_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -14,23 +15,46 @@ _THIS_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 class Surroundings(NamedTuple):
     folder: str | None  # None if it has been deleted
-    environment: dict[str, str]
+    environment: dict[str, str] | None  # None if it is the fork server's
     import_path: list[str]
 
     @classmethod
-    def now(cls) -> Surroundings:
-        folder = None
+    def now(cls, method: str) -> Surroundings:
+        """As a process that started now by this method would have them."""
+        folder, import_path = None, list(sys.path)
         with contextlib.suppress(OSError):
             folder = os.getcwd()
-        return cls(folder, dict(os.environ), list(sys.path))
+        if method != "fork" and "" in import_path:
+            import_path[import_path.index("")] = multiprocessing.process.ORIGINAL_DIR  # type: ignore[attr-defined]
+        return cls(folder, None if method == "forkserver" else dict(os.environ), import_path)
+
+    @contextlib.contextmanager
+    def for_a_new_python(self) -> Iterator[None]:
+        """Python reads variables such as PYTHONHASHSEED before `restore` can run, so the parent must have them."""
+        own = dict(os.environ)
+        try:
+            _set_pythons_variables(own if self.environment is None else self.environment)
+            yield
+        finally:
+            _set_pythons_variables(own)
 
     def restore(self) -> None:
         if self.folder is not None:
             with contextlib.suppress(OSError):
                 os.chdir(self.folder)
-        os.environ.clear()
-        os.environ.update(self.environment)
+        if self.environment is not None:
+            os.environ.clear()
+            os.environ.update(self.environment)
         sys.path[:] = self.import_path
+
+
+def _set_pythons_variables(environment: Mapping[str, str]) -> None:
+    for name in {*os.environ, *environment}:
+        if name.startswith("PYTHON") and os.environ.get(name) != environment.get(name):
+            if name in environment:
+                os.environ[name] = environment[name]
+            else:
+                del os.environ[name]
 
 
 @functools.lru_cache(maxsize=1024)

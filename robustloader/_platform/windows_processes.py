@@ -9,6 +9,8 @@ _TIME_TO_DIE = 2.0
 
 
 class Child:
+    why_status_is_lost = None  # Windows keeps it
+
     def __init__(self, popen: Any) -> None:
         self._popen = popen
         self.pid: int = popen.pid

@@ -49,7 +49,10 @@ class PortableWorker(WatchedWorker):
             status_file, stacks = Descriptor(status_file), Descriptor(self._stacks)
             first = partial(set_up, family.ticket, surroundings)
             then = partial(work, self.worker, source, status_file, channel.other_end, stacks)
-            with contextlib.closing(TwoSteps(f"robustloader-worker-{self.worker}", first, then)) as steps:
+            steps = TwoSteps(f"robustloader-worker-{self.worker}", first, then)
+            with contextlib.closing(
+                steps
+            ), surroundings.for_a_new_python() if surroundings else contextlib.nullcontext():
                 self._process = start(method, steps.name, steps)
             on_failure.callback(self.reap)
             family.admit(self._process)
@@ -99,6 +102,6 @@ class PortableWorker(WatchedWorker):
         has_stack = os.fstat(self._stacks).st_size > max(self._dump_read, self.row[STACK_END])
         if is_windows and status >= 0 and not has_stack:
             return from_outside
-        if not is_windows and signal.getsignal(signal.SIGCHLD) is signal.SIG_IGN:
-            return "ended, with a status that is lost since the program ignores SIGCHLD", "crash" if has_stack else None
+        if why := self._process.why_status_is_lost:
+            return f"ended, with a status that is lost since {why}", "crash" if has_stack else None
         return super()._cause_of(status, explain_sigkill)

@@ -10,10 +10,16 @@ from .._platform import families
 from .._platform.surroundings import Surroundings
 
 
-def set_up(ticket: Any, surroundings: Surroundings | None) -> None:
+def ignore_terminal() -> None:
     if sys.platform == "win32":
         for number in (signal.SIGINT, signal.SIGBREAK):  # they go to every process of the console
             signal.signal(number, signal.SIG_IGN)
+    else:
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # or a print could stop it, once it has left the foreground
+
+
+def set_up(ticket: Any, surroundings: Surroundings | None) -> None:
+    ignore_terminal()
     families.join(ticket)
     if surroundings is not None:
         surroundings.restore()

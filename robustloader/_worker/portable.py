@@ -12,6 +12,7 @@ from typing import Any
 from .._platform.pages import map_shared
 from .._transport.pipes import WorkersEnd, WorkersPipes
 from .._transport.status_page import BEAT, STACK_END, STACK_WANTED, THEN_EXIT, Row, StatusPage
+from .before_imports import ignore_terminal
 from .loop import serve
 from .stack_dumps import record_last_stack
 
@@ -19,6 +20,7 @@ _POLL = 0.05
 
 
 def work(worker: int, source: Any, status_file: int, pipes: WorkersPipes, stacks: int) -> None:
+    ignore_terminal()  # the script may have set handlers as it was imported
     if sys.platform != "win32":
         from .._platform import signals
 

@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 
@@ -174,6 +175,27 @@ channel.finish(60)
         with script(source, tmp_path) as trainer:
             assert trainer.wait(200) == 0
 
+    def test_a_worker_may_print_as_it_imports_on_a_terminal_that_stops_background_writers(tmp_path):
+        source = """
+import fcntl, termios
+if __name__ != "__main__":
+    print("importing", flush=True)
+else:
+    from test_supervision import *
+    fcntl.ioctl(1, termios.TIOCSCTTY, 0)
+    modes = termios.tcgetattr(1)
+    modes[3] |= termios.TOSTOP
+    termios.tcsetattr(1, termios.TCSANOW, modes)
+    assert keys(robustloader.DataLoader(Frames(), timeout=100, **ONE_WORKER)) == list(range(12))
+"""
+        screen, terminal = os.openpty()
+        try:
+            with script(source, tmp_path, stdout=terminal, start_new_session=True) as trainer:
+                assert trainer.wait(200) == 0
+                assert os.read(screen, 100).split() == [b"importing"]
+        finally:
+            os.close(screen), os.close(terminal)
+
     def test_a_stack_that_was_asked_for_and_came_late_does_not_make_a_kill_a_crash(tmp_path, monkeypatch):
         """With SIGCHLD ignored, as always on Windows, a stack is the only sign that a worker ended itself."""
 
@@ -192,6 +214,15 @@ channel.finish(60)
                 assert keys(loader) == list(range(12)) and not loader.health.quarantine
         finally:
             signal.signal(signal.SIGCHLD, before)
+
+
+if psutil.LINUX:
+
+    def test_a_full_temporary_folder_is_named(monkeypatch):
+        monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: open("/dev/full", "r+b"))  # noqa: SIM115
+        with pytest.raises(OSError, match="set TMPDIR") as raised:
+            list(robustloader.DataLoader(Frames(), **ONE_WORKER))
+        assert tempfile.gettempdir() in str(raised.value)
 
 
 def crash():
@@ -248,12 +279,13 @@ class StartsAProgramAndHangs:
 
 
 @contextlib.contextmanager
-def script(source, folder, **streams):
+def script(source, folder, as_command=False, **streams):
     path = folder / "train.py"
     path.write_text(source)
+    command = [sys.executable, "-c", source] if as_command else [sys.executable, str(path)]
     roots = os.path.dirname(os.path.dirname(robustloader.__file__)), os.path.dirname(__file__)
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(roots)}
-    with subprocess.Popen([sys.executable, str(path)], env=environment, text=True, **streams) as trainer:
+    with subprocess.Popen(command, env=environment, text=True, **streams) as trainer:
         try:
             yield trainer
         finally:
@@ -293,25 +325,68 @@ def test_a_script_with_no_main_guard_is_told_so(tmp_path):
     assert trainer.returncode == 1 and 'if __name__ == "__main__"' in output.splitlines()[-1]
 
 
-def test_a_replacement_imports_the_script_in_the_first_workers_folder_and_environment(tmp_path):
-    source = """
+START_METHODS = sorted(set(multiprocessing.get_all_start_methods()) - {"fork"})
+
+
+@pytest.mark.parametrize("method", START_METHODS)
+def test_a_replacement_imports_the_script_in_the_first_workers_folder_and_environment(method, tmp_path):
+    source = f"""
 import os
-AT_IMPORT = os.environ.get("BRIGHTNESS", "unset"), os.getcwd()
+AT_IMPORT = os.environ.get("BRIGHTNESS", "unset"), os.getcwd(), hash("cat")
 
 def collate(keys):
-    return AT_IMPORT
+    return AT_IMPORT, os.environ.get("BRIGHTNESS")
 
 if __name__ == "__main__":
     from test_supervision import *
-    loader = robustloader.DataLoader(range(8), collate_fn=collate, prefetch_factor=1, **ONE_WORKER)
+    if {method == "forkserver"}:
+        __import__("multiprocessing.forkserver").forkserver.ensure_running()
+    os.environ.update(BRIGHTNESS="1", PYTHONHASHSEED="1")
+    options = dict(num_workers=1, multiprocessing_context={method!r})
+    loader = robustloader.DataLoader(range(8), collate_fn=collate, prefetch_factor=1, **options)
     batches = iter(loader)
-    next(batches)
-    os.environ["BRIGHTNESS"] = "2"
+    first = next(batches)
+    os.environ.update(BRIGHTNESS="2", PYTHONHASHSEED="2")
     os.chdir("..")
     psutil.Process(loader.health.worker_pids[0]).kill()
-    assert list(batches) == [AT_IMPORT] * 7 and loader.health.restarts == 1
+    assert list(batches) == [first] * 7 and loader.health.restarts == 1
+    assert first[0][1] == AT_IMPORT[1] and os.environ["PYTHONHASHSEED"] == "2"
 """
     with script(source, tmp_path, cwd=tmp_path) as trainer:
+        assert trainer.wait(200) == 0
+
+
+def test_a_replacement_imports_from_the_folder_where_an_interactive_program_began(tmp_path):
+    (tmp_path / "beside.py").write_text("def collate(keys): return keys[0]")
+    source = """
+from test_supervision import *
+import beside
+os.chdir("..")
+loader = robustloader.DataLoader(range(8), collate_fn=beside.collate, prefetch_factor=1, **ONE_WORKER)
+batches = iter(loader)
+first = next(batches)
+os.environ["BRIGHTNESS"] = "2"
+psutil.Process(loader.health.worker_pids[0]).kill()
+assert [first, *batches] == list(range(8))
+"""
+    with script(source, tmp_path, as_command=True, cwd=tmp_path) as trainer:
+        assert trainer.wait(200) == 0
+
+
+def test_a_handler_that_the_script_sets_at_import_does_not_run_in_workers(tmp_path):
+    source = """
+import signal, sys
+signal.signal(signal.SIGINT, lambda *_: sys.exit("Ctrl-C is the trainer's to handle"))
+
+def collate(keys):
+    signal.raise_signal(signal.SIGINT)
+    return keys[0]
+
+if __name__ == "__main__":
+    from test_supervision import *
+    assert list(robustloader.DataLoader(range(3), collate_fn=collate, on_error="raise", **ONE_WORKER)) == [0, 1, 2]
+"""
+    with script(source, tmp_path) as trainer:
         assert trainer.wait(200) == 0
 
 

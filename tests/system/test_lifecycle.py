@@ -193,6 +193,33 @@ def test_a_stopped_supervisor_ends_with_its_trainer(program):
         kill(supervisor.pid, signal.SIGCONT)
 
 
+def test_the_fork_servers_death_is_not_taken_for_its_childrens(program):
+    """A scheduler's signal to every process of the job kills it."""
+    source = """
+        import multiprocessing.forkserver, threading
+        from support import *
+
+        if __name__ == "__main__":
+            with robust(Samples(80), batch_size=4, num_workers=1, multiprocessing_context="forkserver") as loader:
+                batches = iter(loader)
+                keys = next(batches)[0].tolist()
+                server = multiprocessing.forkserver._forkserver._forkserver_pid
+                kill(server, signal.SIGTERM)
+                wait_until(lambda: psutil.Process(server).status() == psutil.STATUS_ZOMBIE)
+                (worker,) = loader.health.worker_pids
+                kill(worker, signal.SIGSTOP)  # a trainer that waits asks after its children
+                threading.Timer(0.7, kill, (worker, signal.SIGCONT)).start()
+                keys += [key for _ in range(8) for key in next(batches)[0].tolist()]
+                assert not loader.health.restarts
+                kill(loader.health.supervisor_pid or worker)
+                keys += [key for batch in batches for key in batch[0].tolist()]
+                assert keys == list(range(80)) and loader.health.restarts == 1 and not loader.health.quarantine
+    """
+    job = program(source)
+    assert job.finish() == 0, job.err
+    assert ") ended" in job.err and "status 255" not in job.err
+
+
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.linux_code

@@ -48,7 +48,7 @@ class PortableWorkers(LinkedWorkers):
             self._wake_ups.put, None
         )  # a method would make a cycle, and keep memory until a collection
         spec, self._method, self._is_forked = source.spec, method, method == "fork"
-        self._surroundings = Surroundings.now()
+        self._surroundings = Surroundings.now(method)
         self._source_files = None if self._is_forked else SourceFiles()
         config = SupervisorConfig(
             self._owner, method, workers, source.may_wait_for_data, source.workers_hold_data, spec.options
@@ -73,7 +73,7 @@ class PortableWorkers(LinkedWorkers):
 
     def _start(self, worker: int) -> None:
         channel, watched = TrainersEnd(self._wake, self._supervisor.wake), self._supervisor.new_worker(worker)
-        to_restore = None if Surroundings.now() == self._surroundings else self._surroundings
+        to_restore = None if Surroundings.now(self._method) == self._surroundings else self._surroundings
         watched.start(self._method, self._dataset, self._status_file, channel, to_restore)
         link = _PipeLink(channel, watched.pid, watched.row, self._is_forked)
         self._supervisor.reports.append(_Started(worker, link))  # before the supervisor can report its end
