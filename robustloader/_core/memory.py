@@ -95,11 +95,12 @@ class Trend:
     def has_begun(self) -> bool:
         return self._start is not None
 
-    def note(self, now: float, total: int) -> None:
+    def note(self, now: float, total: int, room_lost: float = float("inf")) -> None:
+        """`total` jumps when copied pages are counted, late. So a burst is no more than the free memory lost."""
         if self._start is None:
             self._start = total
         elif now > self._latest[0]:
-            self.burst = (total - self._latest[1]) / (now - self._latest[0])
+            self.burst = min(total - self._latest[1], room_lost) / (now - self._latest[0])
         self._latest = (now, total)
         if not self._points or now - self._points[-1][0] >= min(now - self._points[0][0], _TREND_SECONDS) / 16:
             self._points.append(self._latest)

@@ -119,7 +119,7 @@ class _Supervisor:
                 self._obey(order)
             now = time.monotonic()
             at_tick = now - watched_at >= self._progress.tick
-            self._memory.look(self._watched_workers.values(), now, at_tick)
+            self._memory.look(self._watched_workers.values(), at_tick)
             if at_tick:
                 trainer = process_state(self._config.trainer_pid)
                 if trainer in _GONE:

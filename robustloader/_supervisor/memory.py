@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import time
 from typing import Callable, Collection
 
 from .._core import memory
@@ -87,7 +88,7 @@ class MemoryWatch:
             _BUSY_INTERVAL if any(watched.row[PHASE] != Phase.IDLE for watched in watched_workers) else _IDLE_INTERVAL
         )
 
-    def look(self, watched_workers: Collection[WatchedWorker], now: float, at_tick: bool) -> None:
+    def look(self, watched_workers: Collection[WatchedWorker], at_tick: bool) -> None:
         if self._budget is not None:
             self._keep_to_budget(watched_workers, self._budget, at_tick)
         elif at_tick:
@@ -96,7 +97,7 @@ class MemoryWatch:
                 if watched.row[BATCHES] and not watched.row[FRESH]:
                     watched.row[FRESH] = max(watched.size, 1)  # 0 would mean that it has not been measured
         if at_tick:
-            self._follow_limits(watched_workers, now)
+            self._follow_limits(watched_workers, time.monotonic())  # measuring may have taken a while
 
     def _keep_to_budget(self, watched_workers: Collection[WatchedWorker], budget: int, at_tick: bool) -> None:
         """Handle unexpected growth during a batch. Between batches, the workers enforce the budget themselves."""
@@ -134,12 +135,15 @@ class MemoryWatch:
 
     def _follow_limits(self, watched_workers: Collection[WatchedWorker], now: float) -> None:
         total = sum(watched.size for watched in watched_workers)
-        if all(watched.row[BATCHES] for watched in watched_workers) or self._trend.has_begun:
-            self._trend.note(now, total)
-        moved = self._limit is not None and abs(total - self._total_then) > self._limit.room / 50
+        before, room_lost = self._limit, math.inf
+        moved = before is not None and abs(total - self._total_then) > before.room / 50
         if moved or now - self._read_at >= _LIMITS_INTERVAL:
             self._read_limits(now)
             self._total_then = total
+            if before is not None and self._limit is not None:
+                room_lost = before.room - self._limit.room
+        if all(watched.row[BATCHES] for watched in watched_workers) or self._trend.has_begun:
+            self._trend.note(now, total, room_lost)
         limit = self._limit
         if not self._acts or limit is None:
             return

@@ -76,7 +76,7 @@ class SupervisorThread:
                     self._report(self._end(watched))
             everyone, now = list(self._watched.values()), time.monotonic()
             at_tick = now - watched_at >= self._progress.tick
-            self._memory.look(everyone, now, at_tick)
+            self._memory.look(everyone, at_tick)
             if at_tick:
                 for stuck in self._progress.look(everyone, now - watched_at, now):
                     self._report(self._end(stuck))

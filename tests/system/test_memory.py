@@ -208,6 +208,14 @@ def test_auto_warns_early_and_recycles_at_the_brink(file, container):
     assert loader.health.restarts <= 2
 
 
+def test_auto_takes_no_jump_in_a_workers_size_for_fast_growth_unless_the_room_falls_too(container):
+    """Copied pages are counted only now and then, long after the cgroup was charged for them."""
+    container.others = 700 * MIB
+    dataset = Samples(48, {24: lambda: leak(100 * MIB)}, always=lambda: time.sleep(0.04))
+    loader = robust(dataset, **container.options)
+    assert len(list(loader)) == 12 and loader.health.restarts == 0
+
+
 @pytest.mark.parametrize("why", ["wouldn't help", "could lose its state", None])
 def test_auto_does_not_always_recycle_at_the_brink(why, container, caplog):
     container.others = 1000 * MIB
