@@ -119,7 +119,7 @@ class Blame:
                 # The good sample gets new random numbers each time, and the draw may be what crashed.
                 return Verdict.REDO
             evidence.strikes.clear()
-            is_on_a_lock = death.reason == "hang" and _PYTHONS_LOCKS in death.place
+            is_on_a_lock = death.reason == "hang" and _PYTHONS_LOCKS in death.place.replace("\\", "/")
             return Verdict.LOCK_HELD if is_on_a_lock else Verdict.OUTAGE  # a killed process never releases its lock
         if death.phase is Phase.STARTING and death.reason is not None:
             self._start_crashes[worker] += 1

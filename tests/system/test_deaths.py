@@ -318,8 +318,10 @@ def test_a_supervisor_that_keeps_dying():
 
 
 def test_timeout_bounds_next_and_loses_nothing(counter):
-    gate = counter()
-    batches = iter(robust(Samples(8, {5: lambda: wait_until(lambda: gate.value) and None}), timeout=2, **OPTIONS))
+    gate, started = counter(), counter()
+    dataset = Samples(8, {5: lambda: wait_until(lambda: gate.value, 120) and None})
+    batches = iter(robust(dataset, timeout=2, worker_init_fn=lambda _: started.bump(), **OPTIONS))
+    wait_until(lambda: started.value == 2, 120)  # a spawned worker's imports take longer than the timeout
     next(batches)
     with pytest.raises(RuntimeError, match="timed out after 2 seconds"):
         next(batches)

@@ -80,7 +80,12 @@ def test_one_death_is_enough_at_a_stack_with_three_convictions(convicted, trace,
 
 
 @pytest.mark.parametrize(
-    ("place", "is_lock"), [("x.py, in acquire with self.lock:", False), ("multiprocessing/synchronize.py", True)]
+    ("place", "is_lock"),
+    [
+        ("x.py, in acquire with self.lock:", False),
+        ("multiprocessing/synchronize.py", True),
+        (r"C:\Lib\multiprocessing\synchronize.py", True),
+    ],
 )
 def test_a_lock_is_told_by_pythons_own_code_and_by_no_name_of_the_users(place, is_lock):
     assert verdicts(death("hang", Phase.KNOWN_GOOD, place=place)) == ["LOCK_HELD" if is_lock else "OUTAGE"]
