@@ -52,7 +52,8 @@ class TwoSteps:
         self._then()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self._file = libc.memory_file_of(ForkingPickler.dumps(self._then))  # shared objects can be pickled only now
+        pickled = bytes(ForkingPickler.dumps(self._then))  # shared objects can be pickled only now
+        self._file = libc.memory_file_of(pickled)
         return _import_and_load, (self._first, self.name.script, Descriptor(self._file))
 
     def close(self) -> None:

@@ -113,7 +113,7 @@ def _pickle_to_files(content: Any, by_value: bool) -> PickledDataset:
     file = io.BytesIO()
     with _collecting() as collector:
         _pickler(file, by_value, inspect).dump((content, from_main))  # pickling `content` fills `from_main`
-        pickled = _files_of(file.getbuffer())
+        pickled = _files_of(memoryview(file.getvalue()))  # with `getbuffer`, freeing a traceback could warn
     return PickledDataset(pickled, by_value, tuple(collector.descriptors), list(modules))
 
 

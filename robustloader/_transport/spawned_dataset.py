@@ -79,4 +79,4 @@ def _pickle(content: Any, tries_each_object: bool) -> SpawnedDataset:
     pickler = _Pickler(file, 4)
     pickler.shared, pickler.tries_each_object = [], tries_each_object
     pickler.dump(content)
-    return SpawnedDataset(Descriptor(libc.memory_file_of(file.getbuffer())), pickler.shared)
+    return SpawnedDataset(Descriptor(libc.memory_file_of(file.getvalue())), pickler.shared)

@@ -1,3 +1,5 @@
+import gc
+
 import psutil
 import pytest
 
@@ -17,6 +19,7 @@ def _no_worker_is_left():
 
     before = workers()
     yield
+    gc.collect()  # so that an error in a finaliser fails this test, and not a later one
     assert not psutil.wait_procs(workers() - before, timeout=10)[1]
 
 
