@@ -200,7 +200,8 @@ def test_the_fork_servers_death_is_not_taken_for_its_childrens(program):
         from support import *
 
         if __name__ == "__main__":
-            with robust(Samples(80), batch_size=4, num_workers=1, multiprocessing_context="forkserver") as loader:
+            options = {"prefetch_factor": 2, "multiprocessing_context": "forkserver"}
+            with robust(Samples(80), batch_size=4, num_workers=1, **options) as loader:
                 batches = iter(loader)
                 keys = next(batches)[0].tolist()
                 server = multiprocessing.forkserver._forkserver._forkserver_pid
@@ -212,6 +213,7 @@ def test_the_fork_servers_death_is_not_taken_for_its_childrens(program):
                 keys += [key for _ in range(8) for key in next(batches)[0].tolist()]
                 assert not loader.health.restarts
                 kill(loader.health.supervisor_pid or worker)
+                wait_until(lambda: is_gone(worker))  # or it might finish the epoch first
                 keys += [key for batch in batches for key in batch[0].tolist()]
                 assert keys == list(range(80)) and loader.health.restarts == 1 and not loader.health.quarantine
     """
