@@ -50,9 +50,8 @@ class PortableWorker(WatchedWorker):
             first = partial(set_up, family.ticket, surroundings)
             then = partial(work, self.worker, source, status_file, channel.other_end, stacks)
             steps = TwoSteps(f"robustloader-worker-{self.worker}", first, then)
-            with contextlib.closing(
-                steps
-            ), surroundings.for_a_new_python() if surroundings else contextlib.nullcontext():
+            pythons_variables = surroundings.for_a_new_python() if surroundings else contextlib.nullcontext()
+            with contextlib.closing(steps), pythons_variables:
                 self._process = start(method, steps.name, steps)
             on_failure.callback(self.reap)
             family.admit(self._process)

@@ -44,9 +44,8 @@ class PortableWorkers(LinkedWorkers):
         self._links = {}
         self._owner = os.getpid()
         self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._wake = partial(
-            self._wake_ups.put, None
-        )  # a method would make a cycle, and keep memory until a collection
+        # A method would make a cycle, and keep memory until a collection.
+        self._wake = partial(self._wake_ups.put, None)
         spec, self._method, self._is_forked = source.spec, method, method == "fork"
         self._surroundings = Surroundings.now(method)
         self._source_files = None if self._is_forked else SourceFiles()
