@@ -163,6 +163,20 @@ def test_a_restore_does_not_start_from_the_beginning(kind, counter):
     assert 2000 < loads.value < 2500
 
 
+class SlowToSave(Stateful):
+    def state_dict(self):
+        self.calls.bump()
+        time.sleep(0.1)
+        return super().state_dict()
+
+
+def test_a_slow_state_dict_is_called_seldom(counter):
+    dataset = SlowToSave(Samples(800))
+    dataset.calls = counter()
+    assert len(list(robust(dataset, **OPTIONS))) == 200
+    assert 0 < dataset.calls.value < 30  # 100 if it were called as often as a quick one
+
+
 class SlowToUnpickle(Ordered):
     def __setstate__(self, state):
         time.sleep(2)

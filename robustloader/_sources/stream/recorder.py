@@ -6,6 +6,7 @@ import time
 from typing import Sequence
 
 from ..._core.answers import Answer, EndOfStream, StreamProgress
+from ..._core.checkpoint_pace import CheckpointPace
 from ..._core.faults import Phase
 from ..._core.stream_history import ITEMS_TO_CHECK, RAISED, Checkpoint, Step
 from ..._platform import generators
@@ -17,8 +18,6 @@ from .guard import Guard
 from .resumption import Resumption
 
 _FINGERPRINT_ALL_BEFORE = 64  # enough to detect a queue; later, each batch's first and last items are enough
-_CHECKPOINT_SHARE = 0.02  # the share of the time that `state_dict` may take
-_NEGLIGIBLE = 0.0002  # seconds
 
 
 class Recorder:
@@ -32,7 +31,7 @@ class Recorder:
         self._cursor = cursor
         self._stream = stream
         self._guard = guard
-        self._checkpoint_at, self._checkpoint_after = 0.0, 0
+        self._pace, self._checkpoint_after = CheckpointPace(), 0
 
     def fingerprints(self, slots: list[Slot]) -> list[tuple[int, int]]:
         first, last = self._stream.history.position, len(slots) - 1
@@ -83,11 +82,10 @@ class Recorder:
         if stream.history.is_random:
             self._checkpoint_after = position + ITEMS_TO_CHECK
             return Checkpoint(position, generators.capture())
-        if not self._cursor.is_stateful or (began := time.monotonic()) < self._checkpoint_at:
+        if not self._cursor.is_stateful or (began := time.monotonic()) < self._pace.next_at:
             return None
         self._heartbeat.beat(Phase.BATCH)
         state = self._cursor.state()
-        cost = time.monotonic() - began
-        self._checkpoint_at = began + cost / _CHECKPOINT_SHARE if cost > _NEGLIGIBLE else 0.0
+        self._pace.note(began, time.monotonic() - began)
         self._checkpoint_after = position + ITEMS_TO_CHECK
         return None if state is None else Checkpoint(position, generators.capture(), state)
