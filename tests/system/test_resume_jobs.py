@@ -10,19 +10,22 @@ from test_distributed import by_hand, torchrun
 from test_frameworks import LIGHTNING
 
 COMMON = """
-    import itertools, warnings
+    import itertools, pickle, warnings
     import torch.distributed as dist
     from support import *
     from robustloader import StatefulDataLoader
     warnings.simplefilter("ignore")
 
+    exchanges = itertools.count()
+
     def of_all_ranks(value):
-        values = [None] * dist.get_world_size()
-        dist.all_gather_object(values, value)
-        return values
+        # Not a gather: torch 2.0 deadlocks if the group is destroyed while gloo's thread frees a gather's tensors.
+        store = dist.PrefixStore(f"exchange{next(exchanges)}", dist.distributed_c10d._get_default_store())
+        store.set(str(dist.get_rank()), pickle.dumps(value))
+        return [pickle.loads(store.get(str(rank))) for rank in range(dist.get_world_size())]
 
     def finish():
-        dist.barrier()  # right after a gather, torch 2.0 can deadlock as it frees the group
+        dist.barrier()  # the others may still be reading from the store
         dist.destroy_process_group()
 
     def assert_ranks_differ(batches):
