@@ -5,7 +5,15 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from ._core.errors import CheckFailed, LoaderError, RankFailed, RemoteError, StreamBroken, TooManyBadSamples, WorkerDied
+from ._faults.errors import (
+    CheckFailed,
+    LoaderError,
+    RankFailed,
+    RemoteError,
+    StreamBroken,
+    TooManyBadSamples,
+    WorkerDied,
+)
 
 if TYPE_CHECKING:
     from . import minerl as minerl

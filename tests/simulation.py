@@ -16,11 +16,11 @@ from types import SimpleNamespace
 from torch.utils.data._utils import worker as torch_worker
 
 from robustloader import _sources
-from robustloader._core import backoff, pickled_error
 from robustloader._core.answers import NotReady, Outage
-from robustloader._core.faults import Death, Phase
 from robustloader._engine import choice, epochs, iterator, pool, worker_actions
 from robustloader._engine.workers.interface import Connected, SupervisorLost
+from robustloader._faults import backoff, pickled_error
+from robustloader._faults.records import Death, Phase
 from robustloader._platform import generators
 from robustloader._sources import failures
 from robustloader._sources.assembly import Packaging

@@ -6,10 +6,10 @@ import logging
 from typing import Any, Iterator
 
 from .._core.bottleneck import Diagnosis
-from .._core.quarantine import Record
-from .._core.text import show_key
+from .._faults.quarantine import Record
 from .._observe.loader_state import LoaderState
 from .._observe.summary import summary_of
+from .._text import show_key
 
 
 class Quarantine:

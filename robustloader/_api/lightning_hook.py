@@ -7,8 +7,8 @@ import sys
 import traceback
 from typing import Any
 
-from .._core.budget import length_of
 from .._engine.resume.keeper import Loaded
+from .._faults.budget import length_of
 
 _FRAMES_SEARCHED = 16
 

@@ -15,7 +15,7 @@ from multiprocessing import reduction
 from pickle import loads
 from typing import Any, BinaryIO, Iterable, Iterator, Sequence, TypeVar, overload
 
-from .._core.text import show_error
+from .._text import show_error
 
 _T = TypeVar("_T")
 _WORD = 8  # the bytes of an offset

@@ -7,11 +7,11 @@ import numbers
 from typing import Any, TypeVar
 
 from .._core.options import read_options
-from .._core.text import show_key
 from .._engine.resume.fit import shape_of
 from .._engine.resume.iterator import ResumableIterator
 from .._engine.resume.keeper import StateKeeper, report_changes
 from .._engine.resume.versions import in_latest_format
+from .._text import show_key
 from .lightning_hook import FitLoop
 from .loader import DataLoader
 from .signatures import extends

@@ -20,10 +20,10 @@ from .._core.answers import Batch
 from .._core.checks import EpochRecord
 from .._core.rng_state import HELD, HeldStates
 from .._core.tasks import Task
-from .._core.text import one_line
 from .._platform.generator_states import KINDS
 from .._platform.held_generators import HeldGenerators
 from .._sources.spec import LoaderSpec
+from .._text import one_line
 from .epochs import repeats
 
 _WORKERS_WATCHED = 2

@@ -13,9 +13,9 @@ from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
 
-from .._core.text import one_line, size
 from .._platform import memory
 from .._platform.members import CONTAINERS, Member, attributes_of, first_items, length_of_container, members
+from .._text import one_line, size
 from .._transport.status_page import COPIED, Row
 
 NAME = "copy_on_read"

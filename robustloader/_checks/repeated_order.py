@@ -6,8 +6,8 @@ import contextlib
 from typing import Any, Sequence
 
 from .._core.checks import EpochRecord
-from .._core.keys import identify
 from .._core.tasks import Task
+from .._faults.keys import identify
 from .._platform.members import attributes_of, has_method
 from .epochs import repeats
 

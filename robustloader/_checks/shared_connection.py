@@ -15,9 +15,9 @@ import socket
 import sys
 from typing import Any, Callable, Collection, Mapping
 
-from .._core.text import one_line
 from .._platform import descriptors
 from .._platform.members import Member, members
+from .._text import one_line
 
 NAME = "shared_connection"
 _RECEIVING, _SENDING = ("recv", "recv_into", "read"), ("send", "sendall", "write")

@@ -19,7 +19,6 @@ import numpy as np
 import torch
 
 from .._core.checks import Change
-from .._core.text import cut, one_line
 from .._platform import torch_internals
 from .._platform.generator_states import GENERATOR_TYPES
 from .._platform.members import (
@@ -33,6 +32,7 @@ from .._platform.members import (
     members,
     names_in,
 )
+from .._text import cut, one_line
 
 NAME = "stale_dataset"
 _MOST_CHANGES = 16

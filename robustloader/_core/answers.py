@@ -8,8 +8,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Mapping, NamedTuple, Sequence, Union
 
-from .faults import Failure
-from .pickled_error import PickledError
+from .._faults.pickled_error import PickledError
+from .._faults.records import Failure
 
 
 @dataclass

@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Hashable
 
-from .faults import CONVICTIONS_AT_A_LINE, ON_A_SAMPLE, WHOLE_BATCH, Death, Phase
+from .._faults.records import CONVICTIONS_AT_A_LINE, ON_A_SAMPLE, WHOLE_BATCH, Death, Phase
 
 DEATHS_WITHOUT_PROGRESS = 5
 _CRASHES_WHILE_STARTING = 2

@@ -6,9 +6,9 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from .._faults.keys import identify
+from .._text import count, show_key
 from .cores import Cores, workers_to_fill
-from .keys import identify
-from .text import count, show_key
 from .timings import Timings
 
 _NEGLIGIBLE_WAIT = 0.1  # of the time

@@ -5,8 +5,8 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import Any, Collection, Mapping, NamedTuple, Sequence, Tuple
 
+from .._faults.records import Failure
 from .checks import Change
-from .faults import Failure
 from .stream_history import BadKey
 
 # For `seeding="sample"`: the epoch's seed, the position of the batch's first sample, and the step to the next one's.

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .keys import identify
+from .._faults.keys import identify
 
 _CELLS = 1 << 24  # one byte each; untouched pages take no memory
 _KEYS_AT_ONCE = 4096

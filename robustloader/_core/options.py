@@ -9,8 +9,8 @@ import re
 from dataclasses import dataclass
 from typing import Any, Callable
 
+from .._text import show_key
 from .batch_rules import RULES, BatchRules
-from .text import show_key
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(ib|i|b)?|b|bytes)?")
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, Iterator, NamedTuple, Sequence
 
-from .text import one_line
+from .._text import one_line
 
 _DEEPEST = 12
 _ITEMS_OUTLINED = 32

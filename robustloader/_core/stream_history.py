@@ -12,7 +12,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, Hashable, Mapping, NamedTuple, Sequence
 
-from .faults import Failure
+from .._faults.records import Failure
 
 RAISED = -1  # the fingerprint of a position at which the iterator raised, or which a replay must not check
 MOST_RNGS = 256  # RNG states kept for a replay, about 10 KB each

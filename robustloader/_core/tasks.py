@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any, Collection, Hashable, Mapping, Sequence
 
+from .._faults.budget import Budget
+from .._faults.quarantine import Record
+from .._faults.records import Failure
 from .answers import Answer, StreamProgress
 from .batch_rules import Ruling
 from .blame import Evidence
-from .budget import Budget
 from .costs import Cost
-from .faults import Failure
 from .jobs import Job
-from .quarantine import Record
 from .rng_state import RngState
 
 

@@ -8,12 +8,12 @@ from collections import deque
 from typing import Any, Iterator, Mapping
 
 from .._core.answers import BatchError
-from .._core.budget import Budget
 from .._core.checks import Change
 from .._core.jobs import Job, Purpose, Seeds
-from .._core.pickled_error import PickledError
 from .._core.tasks import Task
 from .._core.timings import Timings
+from .._faults.budget import Budget
+from .._faults.pickled_error import PickledError
 from .._observe.loader_state import LoaderState
 from .._platform import torch_internals
 from .._sources.choice import source_for

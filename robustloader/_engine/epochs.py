@@ -15,8 +15,8 @@ from typing import Any, Callable, Iterator, Protocol
 from .._checks.stale_dataset import StaleDataset
 from .._checks.watcher import EpochWatcher
 from .._core.batch_rules import RULES, Ruling
-from .._core.budget import Budget
 from .._core.options import Options, error_classes, read_options
+from .._faults.budget import Budget
 from .._observe.dataset_identity import unwrap_subsets
 from .._observe.epoch_log import EpochLog, begin_epoch_log
 from .._observe.loader_state import LoaderState

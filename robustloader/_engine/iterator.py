@@ -10,12 +10,12 @@ from typing import Any, Hashable, Sequence
 
 from .._core.answers import Batch
 from .._core.batch_rules import Ruling
-from .._core.errors import CheckFailed, LoaderError
 from .._core.jobs import Purpose
 from .._core.tasks import Fatal, Task
-from .._core.text import count, show_error
+from .._faults.errors import CheckFailed, LoaderError
 from .._observe.event_log import details_of
 from .._platform import torch_internals
+from .._text import count, show_error
 from .epochs import EpochLifecycle
 from .pinning import Pinner, Pinning
 from .scheduler import Scheduler

@@ -9,10 +9,10 @@ import time
 from concurrent import futures
 from typing import Any, Callable
 
-from .._core.backoff import Backoff
-from .._core.pickled_error import add_note
-from .._core.text import duration
+from .._faults.backoff import Backoff
+from .._faults.pickled_error import add_note
 from .._platform import torch_internals
+from .._text import duration
 
 
 class Pinning:

@@ -13,22 +13,22 @@ import weakref
 from typing import Any, Callable, NamedTuple, Sequence
 
 from .._core.answers import BatchError, NoBatchYet, NotReady, Outage, Ready, WorkerFailed
-from .._core.backoff import Backoff
 from .._core.blame import DEATHS_WITHOUT_PROGRESS
-from .._core.errors import LoaderError
-from .._core.faults import Death, Phase
 from .._core.hangs import FIRST_ITEM_WAIT, FIRST_REPORT
 from .._core.jobs import Job, Notice
-from .._core.pickled_error import PickledError
 from .._core.rng_state import RngState
 from .._core.saved_worker import SavedWorker
 from .._core.tasks import Fatal, Task, first_finished
-from .._core.text import duration, show_error
 from .._core.worker_state import Event, State
+from .._faults.backoff import Backoff
+from .._faults.errors import LoaderError
+from .._faults.pickled_error import PickledError
+from .._faults.records import Death, Phase
 from .._observe import death_messages
 from .._observe.loader_state import LoaderState
 from .._observe.reporter import Reporter
 from .._sources.interface import Restoration, Source
+from .._text import duration, show_error
 from .._transport.messages import Left, Recycled, Refused, Result, Stalled, Unstartable
 from .pinning import Pinner
 from .scheduler import Scheduler

@@ -10,11 +10,11 @@ from typing import Sequence
 from .._core.autotune import Autotuner, Period
 from .._core.costs import Cost
 from .._core.look_ahead import LookAhead
-from .._core.text import count
 from .._observe.loader_state import LoaderState
 from .._observe.reporter import Reporter
 from .._platform import cpus
 from .._sources.spec import LoaderSpec
+from .._text import count
 from .worker_slot import WorkerSlot
 
 _SHORTEST_PERIOD = 0.1

@@ -19,18 +19,18 @@ from .._core.answers import (
     shows_that_samples_load,
 )
 from .._core.blame import Evidence, Verdict
-from .._core.faults import ON_A_SAMPLE, Death, Failure, Phase
-from .._core.pickled_error import add_note
 from .._core.round_robin import RoundRobin
 from .._core.tasks import Fatal
-from .._core.text import duration
 from .._core.worker_state import TRANSITIONS, Event, State
+from .._faults.pickled_error import add_note
+from .._faults.records import ON_A_SAMPLE, Death, Failure, Phase
 from .._observe import death_messages
 from .._observe.error_notes import final_error, fit_to_raise, original_error, outage_error
 from .._observe.loader_state import LoaderState
 from .._observe.reporter import NO_KEY, Reporter
 from .._sources.heartbeat import describe_outage
 from .._sources.interface import Circumstances, Source
+from .._text import duration
 from .._transport.messages import Recycled, Refused, Result, Retire, Stalled, Unstartable
 from .pinning import Pinner
 from .worker_slot import OutageWait, Process, WorkerSlot

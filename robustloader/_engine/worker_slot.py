@@ -6,12 +6,12 @@ from collections import deque
 from typing import Any, Callable
 
 from .._core.answers import Answer, Batch, Unreadable, as_flawed
-from .._core.backoff import Backoff
-from .._core.faults import WHOLE_BATCH
 from .._core.jobs import Job
-from .._core.pickled_error import PickledError
 from .._core.tasks import Task
 from .._core.worker_state import State
+from .._faults.backoff import Backoff
+from .._faults.pickled_error import PickledError
+from .._faults.records import WHOLE_BATCH
 from .._observe.loader_state import LoaderState
 from .._sources.failures import from_error
 from .._sources.interface import WorkerPosition

@@ -17,8 +17,8 @@ from typing import Any, Hashable, Iterator, Sequence
 import numpy as np
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
-from .._core.budget import length_of
-from .._core.keys import identify
+from .._faults.budget import length_of
+from .._faults.keys import identify
 from .._platform.members import attributes_of
 from .dataset_digest import ARRAYS, Digester, captured_by, is_dataset, state_of_file
 from .quarantine_file import Header

@@ -6,11 +6,11 @@ import errno
 import math
 
 from .._core.blame import DEATHS_WITHOUT_PROGRESS, Verdict
-from .._core.errors import LoaderError, WorkerDied
-from .._core.faults import Death, Failure, Phase
-from .._core.pickled_error import PickledError
-from .._core.text import duration
+from .._faults.errors import LoaderError, WorkerDied
+from .._faults.pickled_error import PickledError
+from .._faults.records import Death, Failure, Phase
 from .._platform import descriptions, rlimits
+from .._text import duration
 from .._transport.messages import Stalled
 
 _SPAWN = (

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from .._core.errors import RemoteError
-from .._core.faults import Failure
-from .._core.pickled_error import PickledError, add_note, format_error
-from .._core.text import duration
+from .._faults.errors import RemoteError
+from .._faults.pickled_error import PickledError, add_note, format_error
+from .._faults.records import Failure
+from .._text import duration
 
 
 def fit_to_raise(error: BaseException, may_stop: bool = False) -> BaseException:

@@ -9,7 +9,7 @@ import threading
 import time
 from typing import Any, Callable, Iterator, NamedTuple
 
-from .._core.text import cut, show_key
+from .._text import cut, show_key
 from . import json_keys, json_lines
 from .json_lines import Damaged, Problem, Refused, field
 

@@ -12,11 +12,11 @@ import time
 from typing import Any, Protocol, Sequence
 
 from .._core.bottleneck import Diagnosis
-from .._core.pickled_error import format_error
-from .._core.quarantine import QuarantineList
-from .._core.text import one_line, show_error
 from .._core.timings import Timings
+from .._faults.pickled_error import format_error
+from .._faults.quarantine import QuarantineList
 from .._platform import exit_error
+from .._text import one_line, show_error
 from .event_file import NO_KEY, Entry, Writer
 from .process_stats import ProcessStats
 from .quarantine_store import QuarantineStore, Say

@@ -6,9 +6,9 @@ import logging
 import time
 from typing import Any, Callable, Mapping
 
-from .._core.faults import Failure
 from .._core.tasks import Task
-from .._core.text import show_key
+from .._faults.records import Failure
+from .._text import show_key
 from .loader_state import LoaderState
 from .reporter import Reporter
 

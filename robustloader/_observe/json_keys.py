@@ -7,8 +7,8 @@ import numbers
 from pathlib import PurePath
 from typing import Any
 
-from .._core.keys import identify
-from .._core.text import show_key
+from .._faults.keys import identify
+from .._text import show_key
 from .json_lines import DEEPEST, Damaged, dump
 
 _LONGEST = 16 << 10  # characters

@@ -9,7 +9,7 @@ import os
 import re
 from typing import Any, Iterator, NamedTuple
 
-from .._core.text import one_line, show_key
+from .._text import one_line, show_key
 
 LONGEST_LINE = 256 << 10  # characters
 DEEPEST = 32

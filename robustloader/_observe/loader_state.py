@@ -14,9 +14,9 @@ from typing import Any, Iterable, Sequence
 from .._core.bottleneck import Diagnosis, diagnose
 from .._core.checks import EpochRecord
 from .._core.loaded_keys import LoadedKeys
-from .._core.quarantine import QuarantineList
 from .._core.repeats import Tally
 from .._core.timings import Timings
+from .._faults.quarantine import QuarantineList
 from .._platform import cpus
 from .event_log import EventLog
 from .process_stats import ProcessStats

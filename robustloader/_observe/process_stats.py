@@ -6,7 +6,7 @@ import itertools
 import threading
 from typing import Any
 
-from .._core.faults import Phase
+from .._faults.records import Phase
 from .._platform.memory import young_process_bytes
 from .._transport.status_page import FRESH, INHERITED, KEPT, LIMIT, PHASE, PID, RESTARTS, ROOM, SIZE, StatusPage
 

@@ -8,10 +8,10 @@ import re
 import sys
 from typing import Any, Callable, Collection, Hashable, Iterator, NamedTuple
 
-from .._core.keys import identify
-from .._core.quarantine import Record
-from .._core.text import cut, show_key
+from .._faults.keys import identify
+from .._faults.quarantine import Record
 from .._platform.file_locks import locked
+from .._text import cut, show_key
 from . import json_keys, json_lines
 from .json_lines import Damaged, Problem, Refused, field
 

@@ -10,10 +10,10 @@ import time
 from dataclasses import replace
 from typing import Any, Callable, Hashable, Sequence
 
-from .._core.faults import DEADLY_REASONS
-from .._core.keys import identify
-from .._core.quarantine import QuarantineList
-from .._core.text import count, one_line, show_key
+from .._faults.keys import identify
+from .._faults.quarantine import QuarantineList
+from .._faults.records import DEADLY_REASONS
+from .._text import count, one_line, show_key
 from . import quarantine_file
 from .dataset_identity import DatasetIdentity
 from .json_keys import Unstorable

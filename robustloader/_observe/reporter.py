@@ -8,11 +8,11 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, Callable, Sequence
 
-from .._core.faults import Failure
 from .._core.jobs import Notice
-from .._core.keys import identify
 from .._core.repeats import Tally
-from .._core.text import lines, show_key
+from .._faults.keys import identify
+from .._faults.records import Failure
+from .._text import lines, show_key
 from .dataset_identity import underlying_key
 from .event_file import NO_KEY as NO_KEY
 from .event_log import EventLog

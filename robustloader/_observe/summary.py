@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 
-from .._core.quarantine import Entry
-from .._core.text import count, one_line, show_keys
+from .._faults.quarantine import Entry
+from .._text import count, one_line, show_keys
 from .loader_state import LoaderState
 
 _INCIDENTS_SHOWN = 5

@@ -10,8 +10,8 @@ from typing import Any, Sequence
 
 import torch.distributed as dist
 
-from .._core.text import show_error
 from .._platform.torch_internals import peek
+from .._text import show_error
 
 INTERFACE_ADVICE = (
     "lockstep uses gloo, which picks its network interface by the host's name. If the ranks can't reach each other "

@@ -20,9 +20,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .._core.text import duration, lines, one_line
 from .._observe.reporter import logger
 from .._platform import torch_internals
+from .._text import duration, lines, one_line
 from .shared_notices import Post, SharedNotices
 from .stuck import StuckClock
 

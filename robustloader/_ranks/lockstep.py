@@ -14,7 +14,7 @@ from typing import Any, Callable, NamedTuple
 import torch
 import torch.distributed as dist
 
-from .._core.errors import RankFailed
+from .._faults.errors import RankFailed
 from .._platform import torch_internals
 from .connection import Connection
 

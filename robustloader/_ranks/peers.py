@@ -9,11 +9,11 @@ from typing import Any, Callable
 import torch.distributed as dist
 
 from .._core.batch_rules import BatchRules, Ruling
-from .._core.errors import LoaderError, RankFailed
 from .._core.hangs import FIRST_REPORT
-from .._core.pickled_error import add_note
-from .._core.text import duration, show_error
+from .._faults.errors import LoaderError, RankFailed
+from .._faults.pickled_error import add_note
 from .._observe.reporter import Reporter
+from .._text import duration, show_error
 from .connection import INTERFACE_ADVICE
 from .failure_watcher import failure_watcher
 from .lockstep import Ballot, Vote, vote_group_of

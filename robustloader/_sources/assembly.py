@@ -12,11 +12,11 @@ import torch
 
 from .._core import shapes
 from .._core.answers import Answer, Batch, BatchError, NoGoodSample, as_flawed
-from .._core.faults import WHOLE_BATCH, Failure, Phase
-from .._core.pickled_error import PickledError, add_note
 from .._core.rng_state import RngState
-from .._core.text import show_error, show_key
+from .._faults.pickled_error import PickledError, add_note
+from .._faults.records import WHOLE_BATCH, Failure, Phase
 from .._platform import generators, torch_internals
+from .._text import show_error, show_key
 from . import failures
 from .attempts import new_draws
 from .draft import Draft, duplicate

@@ -12,10 +12,10 @@ import time
 from collections import Counter, defaultdict
 from typing import Any, Callable, Hashable, Iterator, NamedTuple, Sequence
 
-from .._core.backoff import retry_pause
-from .._core.faults import CONVICTIONS_AT_A_LINE, Failure, Phase
-from .._core.keys import identify, identify_all
 from .._core.rng_state import RngState
+from .._faults.backoff import retry_pause
+from .._faults.keys import identify, identify_all
+from .._faults.records import CONVICTIONS_AT_A_LINE, Failure, Phase
 from .._platform import generators
 from . import failures
 from .heartbeat import Heartbeat, StorageDown

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from .._core.answers import Batch, Faults, FlawedBatch
-from .._core.faults import Failure
 from .._core.rng_state import RngState
+from .._faults.records import Failure
 
 
 class Draft:

@@ -12,9 +12,9 @@ from types import FrameType
 
 from torch.utils.data import Dataset
 
-from .._core.faults import Failure
-from .._core.pickled_error import PickledError, format_error
-from .._core.text import one_line, show_error
+from .._faults.pickled_error import PickledError, format_error
+from .._faults.records import Failure
+from .._text import one_line, show_error
 from .files import files_behind
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep

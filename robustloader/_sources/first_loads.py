@@ -12,8 +12,8 @@ from typing import Any, Callable, ContextManager, Hashable, Iterator, NamedTuple
 import numpy as np
 import torch
 
-from .._core.keys import identify, identify_all
 from .._core.shapes import form_of
+from .._faults.keys import identify, identify_all
 from .._platform import generators
 from .draft import duplicate
 from .fingerprint import fingerprint

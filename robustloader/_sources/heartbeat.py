@@ -10,12 +10,12 @@ from typing import Any, Callable
 import torch
 
 from .._core.answers import Answer, BatchError, FatalError
-from .._core.backoff import Backoff
-from .._core.faults import ON_A_SAMPLE, Failure, Phase
 from .._core.jobs import Notice
-from .._core.pickled_error import PickledError, add_note
-from .._core.text import duration
+from .._faults.backoff import Backoff
+from .._faults.pickled_error import PickledError, add_note
+from .._faults.records import ON_A_SAMPLE, Failure, Phase
 from .._platform import torch_internals
+from .._text import duration
 from .._transport.status_page import BEAT, DRAWS, HAS_HUNG, ITEMS, NOTE, PASSED, PHASE, POSITION, SLOWEST, STOP, Row
 from . import failures, files
 from .spec import LoaderSpec

@@ -17,13 +17,13 @@ from typing import Any, Callable, NamedTuple, Sequence
 
 from .._core.answers import Answer, StreamProgress
 from .._core.blame import Blame, Evidence, Verdict
-from .._core.budget import Budget
-from .._core.faults import Death, Failure
 from .._core.jobs import Job
 from .._core.rng_state import RngState
 from .._core.saved_worker import SavedWorker
 from .._core.stream_history import BadKey
 from .._core.tasks import Task
+from .._faults.budget import Budget
+from .._faults.records import Death, Failure
 from .._observe.loader_state import LoaderState
 from .._observe.reporter import Reporter
 from .._transport.messages import FindPosition, Resume

@@ -10,18 +10,18 @@ from typing import Any, Hashable, Iterator, Mapping, Protocol
 
 from .._core.answers import Answer, BatchError, FatalError, Faults, OutageTimedOut, WorkerFailed
 from .._core.batch_rules import Ruling
-from .._core.budget import Budget
-from .._core.errors import RemoteError, TooManyBadSamples
-from .._core.faults import Failure
-from .._core.keys import identify
-from .._core.pickled_error import PickledError, add_note
-from .._core.quarantine import Record
 from .._core.tasks import Fatal, Task
-from .._core.text import count
+from .._faults.budget import Budget
+from .._faults.errors import RemoteError, TooManyBadSamples
+from .._faults.keys import identify
+from .._faults.pickled_error import PickledError, add_note
+from .._faults.quarantine import Record
+from .._faults.records import Failure
 from .._observe.error_notes import final_error, fit_to_raise, outage_error
 from .._observe.incidents import KNOWN, Incidents
 from .._observe.loader_state import LoaderState, Substitutions
 from .._observe.reporter import NO_KEY, Reporter
+from .._text import count
 from .sampling import is_unshuffled
 from .spec import LoaderSpec
 

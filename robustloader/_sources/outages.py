@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from .._core.answers import Answer, Outage, OutageTimedOut
-from .._core.backoff import Backoff
 from .._core.jobs import Job
+from .._faults.backoff import Backoff
 from .._platform import generators
 from .heartbeat import Heartbeat
 from .interface import Fetcher

@@ -12,7 +12,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from .._core.budget import length_of
+from .._faults.budget import length_of
 
 
 def is_unshuffled(sampler: Any) -> bool:

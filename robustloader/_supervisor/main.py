@@ -14,8 +14,8 @@ from typing import Any
 
 import psutil
 
-from .._core.faults import Phase
 from .._core.jobs import Notice
+from .._faults.records import Phase
 from .._platform import descriptors, forks, libc, lifelines, signals
 from .._platform.descriptors import close_all
 from .._platform.heap import return_freed_memory

@@ -8,9 +8,9 @@ import time
 from typing import Callable, Collection
 
 from .._core import memory
-from .._core.faults import ON_A_SAMPLE, Phase
-from .._core.text import duration, size
+from .._faults.records import ON_A_SAMPLE, Phase
 from .._platform.limits import Limit, Limits
+from .._text import duration, size
 from .._transport.messages import SupervisorConfig
 from .._transport.status_page import (
     BATCHES,

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Callable, Collection, TypeVar
 
-from .._core.faults import ON_A_SAMPLE, Phase
 from .._core.hangs import IDLE_LIMIT, Pace, Stall
-from .._core.text import duration
+from .._faults.records import ON_A_SAMPLE, Phase
+from .._text import duration
 from .._transport.messages import Stalled, SupervisorConfig
 from .._transport.status_page import HAS_HUNG, JOB, PHASE, POSITION, SLOWEST
 from .watched_worker import WatchedWorker

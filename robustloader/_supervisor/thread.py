@@ -14,8 +14,8 @@ from collections import deque
 from functools import partial
 from typing import Any, Callable
 
-from .._core.faults import Death, Phase
 from .._core.jobs import Notice
+from .._faults.records import Death, Phase
 from .._transport.messages import Left, SupervisorConfig
 from .._transport.status_page import PHASE, StatusPage
 from .memory import MemoryWatch

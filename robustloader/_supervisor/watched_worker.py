@@ -12,8 +12,8 @@ from typing import Callable, Optional, Tuple
 
 import psutil
 
-from .._core.faults import Death, Phase
 from .._core.hangs import Stall
+from .._faults.records import Death, Phase
 from .._platform import descriptions
 from .._platform.descriptors import close_all
 from .._platform.memory import Gauge

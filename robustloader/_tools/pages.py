@@ -13,7 +13,7 @@ import jinja2
 import matplotlib
 from matplotlib.figure import Figure
 
-from .._core.text import cut
+from .._text import cut
 
 _STYLE: Any = {"svg.fonttype": "none", "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 _COLOURS = ("#1f78b4", "#d95f02", "#7570b3", "#1b9e77", "#e7298a", "#c9ced4")

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from .._core.answers import Answer, Batch, StreamProgress
 from .._core.costs import Cost
-from .._core.faults import Failure
 from .._core.jobs import Job
 from .._core.options import Options
-from .._core.pickled_error import PickledError
 from .._core.rng_state import RngState
 from .._core.stream_history import StreamHistory
+from .._faults.pickled_error import PickledError
+from .._faults.records import Failure
 
 LARGEST_PACKET = 64 << 10  # a longer message takes a slower way
 

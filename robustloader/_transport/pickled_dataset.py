@@ -19,11 +19,11 @@ import types
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Iterator, NamedTuple
 
-from .._core.text import show_error
 from .._platform import libc, rlimits, torch_internals
 from .._platform.descriptors import close_all
 from .._platform.handover import Descriptor
 from .._platform.processes import main_is_importable
+from .._text import show_error
 
 _inherited: tuple[int, ...] = ()
 

@@ -10,11 +10,10 @@ from collections import deque
 from typing import Any, Callable, Protocol, Sequence
 
 from .._core.answers import Batch, FatalError, NotReady, Outage
-from .._core.faults import Phase
 from .._core.jobs import Job
-from .._core.pickled_error import PickledError, format_error
 from .._core.rng_state import HELD
-from .._core.text import duration, show_error, size
+from .._faults.pickled_error import PickledError, format_error
+from .._faults.records import Phase
 from .._platform import descriptors, generators, rlimits
 from .._platform.heap import Heap
 from .._platform.held_generators import HeldGenerators
@@ -27,6 +26,7 @@ from .._sources.choice import source_for
 from .._sources.heartbeat import CLOSE_FILES, DeviceLost, Exhausted, Heartbeat, Stopped
 from .._sources.outages import fetch_until
 from .._sources.spec import LoaderSpec
+from .._text import duration, show_error, size
 from .._transport import encoding
 from .._transport.arena import Arena
 from .._transport.messages import FindPosition, JobMessage, Recycled, Result, Resume, Retire, Unstartable

@@ -6,11 +6,11 @@ import os
 import time
 
 from .._core import memory
-from .._core.errors import LoaderError
-from .._core.text import size
+from .._faults.errors import LoaderError
 from .._platform.heap import return_freed_memory
 from .._platform.memory import Gauge
 from .._sources.heartbeat import Heartbeat, Stopped
+from .._text import size
 from .._transport.status_page import BATCHES, CLAIM, FOR_MEMORY, FRESH, GROWTH, INHERITED, RECYCLE, SIZE, StatusPage
 
 # Avoids deadlock: the worker to be recycled may be waiting for the trainer, and the trainer for this worker.

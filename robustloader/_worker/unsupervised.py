@@ -9,7 +9,7 @@ import queue
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from .._core.pickled_error import PickledError
+from .._faults.pickled_error import PickledError
 from .._sources.assembly import Packaging
 from .._sources.choice import source_for
 from .._sources.heartbeat import Heartbeat

@@ -30,7 +30,7 @@ from support import (
 from test_streams import Sampler, Stateful
 
 from robustloader import LoaderError, WorkerDied
-from robustloader._core import quarantine
+from robustloader._faults import quarantine
 from robustloader._platform.memory import anonymous_bytes
 from robustloader._supervisor import memory as watch
 

@@ -13,7 +13,7 @@ from commands import Forked, assert_usage_error, command, start
 from support import Rows, is_gone, wait_until
 
 from robustloader import DataLoader
-from robustloader._core.faults import Phase
+from robustloader._faults.records import Phase
 from robustloader._tools.stress import harness, rounds, trial, workload
 from robustloader._tools.stress.faulty import FaultInjector
 from robustloader._tools.stress.killer import Killer

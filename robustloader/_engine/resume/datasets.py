@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from ..._core.rng_state import HeldStates
-from ..._core.text import show_error
 from ..._observe.reporter import logger
 from ..._platform.held_generators import HeldGenerators
 from ..._sources.counters import epochs_among, read_counts, write_counts
 from ..._sources.state_dicts import has_state
+from ..._text import show_error
 from . import own_states
 from .plain import held_from, plain_held
 

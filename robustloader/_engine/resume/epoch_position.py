@@ -7,11 +7,11 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from ..._core.answers import Batch, faults_of
-from ..._core.budget import Budget
-from ..._core.keys import identify
 from ..._core.rng_state import RngState
 from ..._core.saved_worker import SavedWorker
 from ..._core.tasks import Task
+from ..._faults.budget import Budget
+from ..._faults.keys import identify
 from ..._platform import generators
 from ..._sources.fingerprint import fingerprint
 from .plain import NotPlain, plain_key, plain_rng, rng_from

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ..._core.budget import length_of
+from ..._faults.budget import length_of
 from ..._platform import torch_internals
 from ..._sources.sampling import distributed_sampler_of
 from .sharing import share_of

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Iterator
 
-from ..._core.errors import LoaderError
 from ..._core.rng_state import HELD, RngState
 from ..._core.saved_worker import SavedWorker
 from ..._core.tasks import Task
+from ..._faults.errors import LoaderError
 from ..._platform import generators, torch_internals
 from ..epochs import Settings
 from ..iterator import LoaderIterator

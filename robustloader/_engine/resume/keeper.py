@@ -8,12 +8,12 @@ import logging
 import time
 from typing import Any, NamedTuple
 
-from ..._core.quarantine import Record
 from ..._core.rng_state import HeldStates
-from ..._core.text import count
+from ..._faults.quarantine import Record
 from ..._observe.loader_state import LoaderState
 from ..._observe.reporter import logger
 from ..._platform import generators, torch_internals
+from ..._text import count
 from . import order_generators
 from .datasets import TrainersDataset
 from .epoch_position import EpochPosition

@@ -10,8 +10,8 @@ import contextlib
 import itertools
 from typing import Any, Callable, Iterator, Protocol
 
-from ..._core.budget import length_of
 from ..._core.tasks import Task
+from ..._faults.budget import length_of
 from ..._platform import generators
 from ..._sources.fingerprint import fingerprint
 from . import order_generators

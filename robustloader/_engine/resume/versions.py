@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..._core.text import show_key
+from ..._text import show_key
 
 FORMAT, VERSION = "robustloader.StatefulDataLoader", 2
 _TORCHDATAS_KEYS = {"_snapshot", "_index_sampler_state", "_sampler_iter_yielded", "_steps_since_snapshot"}

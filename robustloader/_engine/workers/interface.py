@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Iterator, NamedTuple, Protocol
 
-from ..._core.faults import Death
 from ..._core.jobs import Job
+from ..._faults.records import Death
 
 
 class Link(Protocol):

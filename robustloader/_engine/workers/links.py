@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Iterator, Sequence
 
-from ..._core.faults import Phase
 from ..._core.jobs import Job
+from ..._faults.records import Phase
 from ..._platform.pages import Pages
 from ..._transport import encoding
 from ..._transport.arena import Changes

@@ -11,8 +11,8 @@ import queue
 from functools import partial
 from typing import Any, Iterator, NamedTuple, Sequence
 
-from ..._core.faults import Death
 from ..._core.jobs import Notice
+from ..._faults.records import Death
 from ..._observe.process_stats import ProcessStats
 from ..._platform import libc
 from ..._platform.pages import Pages, map_shared

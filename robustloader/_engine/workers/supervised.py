@@ -17,8 +17,8 @@ from typing import Any, Iterator
 
 import psutil
 
-from ..._core.faults import Death
 from ..._core.jobs import Notice
+from ..._faults.records import Death
 from ..._observe.process_stats import ProcessStats
 from ..._platform import libc, lifelines, processes
 from ..._platform.handover import Descriptor

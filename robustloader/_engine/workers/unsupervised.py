@@ -15,9 +15,9 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any, Iterator
 
 from ..._core.answers import Batch
-from ..._core.errors import WorkerDied
-from ..._core.faults import Death
 from ..._core.jobs import Job
+from ..._faults.errors import WorkerDied
+from ..._faults.records import Death
 from ..._sources.spec import LoaderSpec
 from ..._transport import queue_encoding
 from ..._transport.messages import Result

@@ -15,9 +15,9 @@ import torch
 
 from ..._api.health import Health
 from ..._api.loader import DataLoader
-from ..._core.errors import LoaderError
-from ..._core.text import count, one_line, show_key
+from ..._faults.errors import LoaderError
 from ..._observe.reporter import logger
+from ..._text import count, one_line, show_key
 from .arrays import shapes_in, usual_layout
 from .listing import Listing
 from .recordings import Recordings

@@ -5,9 +5,9 @@ from __future__ import annotations
 import pickle
 from typing import Any
 
-from ..._core.faults import Phase
-from ..._core.text import show_error
+from ..._faults.records import Phase
 from ..._platform import generators
+from ..._text import show_error
 from ..heartbeat import Heartbeat, RaiseError
 from ..spec import LoaderSpec
 from ..state_dicts import are_equal, has_state

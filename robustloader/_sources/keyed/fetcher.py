@@ -20,11 +20,11 @@ from ..._core.answers import (
     TrialResult,
     as_flawed,
 )
-from ..._core.budget import length_of
-from ..._core.faults import WHOLE_BATCH, Phase
 from ..._core.jobs import Job, Purpose
-from ..._core.pickled_error import PickledError
 from ..._core.rng_state import RngState
+from ..._faults.budget import length_of
+from ..._faults.pickled_error import PickledError
+from ..._faults.records import WHOLE_BATCH, Phase
 from ..._platform import generators
 from ..._transport.messages import FindPosition
 from .. import failures

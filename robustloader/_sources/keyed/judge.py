@@ -16,14 +16,14 @@ from ..._core.answers import (
     faults_of,
 )
 from ..._core.batch_rules import Ruling
-from ..._core.budget import Budget
-from ..._core.errors import TooManyBadSamples
-from ..._core.faults import DEADLY_REASONS, FAILURES_BEFORE_SEARCH, WHOLE_BATCH, Failure
 from ..._core.tasks import Fatal, Task
-from ..._core.text import duration, show_key
+from ..._faults.budget import Budget
+from ..._faults.errors import TooManyBadSamples
+from ..._faults.records import DEADLY_REASONS, FAILURES_BEFORE_SEARCH, WHOLE_BATCH, Failure
 from ..._observe.error_notes import original_error
 from ..._observe.loader_state import LoaderState, RecentKeys
 from ..._observe.reporter import Reporter
+from ..._text import duration, show_key
 from ..failures import from_error
 from ..judge import Judge, SideJobRunner, recalled
 from ..spec import LoaderSpec

@@ -11,11 +11,11 @@ import operator
 from time import perf_counter
 from typing import Any, Callable
 
-from ..._core.backoff import retry_pause
-from ..._core.faults import FAILURES_BEFORE_SEARCH, WHOLE_BATCH, Phase
 from ..._core.jobs import Job, Seeds
-from ..._core.keys import identify, identify_all
 from ..._core.rng_state import RngState
+from ..._faults.backoff import retry_pause
+from ..._faults.keys import identify, identify_all
+from ..._faults.records import FAILURES_BEFORE_SEARCH, WHOLE_BATCH, Phase
 from ..._platform import generators, torch_internals
 from ..._platform.seeder import Seeder
 from ..._transport.status_page import PASSED, POSITION, STOP

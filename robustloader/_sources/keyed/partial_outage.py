@@ -11,14 +11,14 @@ from collections import Counter
 from typing import Any, Mapping
 
 from ..._core.answers import Answer
-from ..._core.budget import Budget
-from ..._core.faults import Failure
 from ..._core.jobs import Purpose
-from ..._core.keys import identify
 from ..._core.tasks import Fatal, Task
-from ..._core.text import count, duration
+from ..._faults.budget import Budget
+from ..._faults.keys import identify
+from ..._faults.records import Failure
 from ..._observe.loader_state import LoaderState
 from ..._observe.reporter import Reporter
+from ..._text import count, duration
 from .side_jobs import SideJobs
 
 # A wait ends at the first load that works, and storage may fail again at once. So a batch waits for a key several

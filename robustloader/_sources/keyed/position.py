@@ -10,13 +10,13 @@ from typing import Any
 
 from ..._core.answers import Batch, BatchError, Faults, NoGoodSample, TrialResult, faults_of
 from ..._core.blame import Blame, Evidence, Verdict
-from ..._core.faults import WHOLE_BATCH, Death, Failure, Phase
 from ..._core.jobs import Job, Purpose
-from ..._core.keys import identify
 from ..._core.tasks import Task
-from ..._core.text import count
+from ..._faults.keys import identify
+from ..._faults.records import WHOLE_BATCH, Death, Failure, Phase
 from ..._observe import death_messages
 from ..._observe.reporter import NO_KEY
+from ..._text import count
 from ..failures import chain_of
 from ..interface import Circumstances, WorkerPosition
 from .spread import keys_elsewhere

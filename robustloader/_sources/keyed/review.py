@@ -12,9 +12,9 @@ import random
 from dataclasses import replace
 from typing import Any, Callable, Iterable, Sequence
 
-from ..._core.faults import Failure, Phase
 from ..._core.jobs import Job
 from ..._core.rng_state import RngState
+from ..._faults.records import Failure, Phase
 from ..._platform import generators
 from .. import failures
 from ..assembly import Assembler

@@ -11,10 +11,10 @@ from collections import deque
 from typing import Any, Hashable, Iterator
 
 from ..._core.answers import Batch, BatchError, NoGoodSample, SpareBatch, as_flawed
-from ..._core.faults import FAILURES_BEFORE_SEARCH
 from ..._core.jobs import Purpose
-from ..._core.keys import identify
-from ..._core.pickled_error import PickledError
+from ..._faults.keys import identify
+from ..._faults.pickled_error import PickledError
+from ..._faults.records import FAILURES_BEFORE_SEARCH
 from ..._observe.loader_state import LoaderState
 from .side_jobs import SideJobs
 from .spread import spread_keys

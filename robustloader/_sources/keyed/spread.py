@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Sequence
 
-from ..._core.budget import length_of
-from ..._core.keys import identify
+from ..._faults.budget import length_of
+from ..._faults.keys import identify
 
 _GOLDEN_RATIO = 0.6180339887
 

@@ -8,8 +8,8 @@ from typing import Any, Callable
 
 from ..._core import shapes
 from ..._core.answers import Answer, Batch, BatchError, FlawedBatch, NoGoodSample, faults_of
-from ..._core.faults import FAILURES_BEFORE_SEARCH, LONGEST_BAD_START
 from ..._core.stream_history import RAISED
+from ..._faults.records import FAILURES_BEFORE_SEARCH, LONGEST_BAD_START
 from ..._platform import generators
 from ..assembly import Assembler
 from ..draft import Draft, duplicate

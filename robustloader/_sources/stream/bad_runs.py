@@ -10,8 +10,8 @@ import time
 from typing import Callable
 
 from ..._core.answers import Answer, Batch, BatchError, faults_of
-from ..._core.faults import Failure
 from ..._core.stream_history import RAISED, Checkpoint
+from ..._faults.records import Failure
 from .. import failures
 from ..heartbeat import Heartbeat
 from ..spec import LoaderSpec

@@ -8,8 +8,8 @@ import pickle
 import traceback
 from typing import Any, Iterator, NamedTuple
 
-from ..._core.faults import Failure, Phase
 from ..._core.stream_history import RAISED
+from ..._faults.records import Failure, Phase
 from ..._platform import generators, torch_internals
 from .. import failures
 from ..attributes import Attributes, Changes

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import pickle
 
-from ..._core.faults import Phase
 from ..._core.rng_state import RngState
 from ..._core.stream_history import RAISED, EpochState
+from ..._faults.records import Phase
 from ..._platform import generators
 from ..state_dicts import are_equal
 from .cursor import Cursor, Finished

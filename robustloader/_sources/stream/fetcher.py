@@ -18,10 +18,10 @@ from ..._core.answers import (
     StreamProgress,
     faults_of,
 )
-from ..._core.faults import Failure, Phase
 from ..._core.jobs import Job
 from ..._core.rng_state import RngState
 from ..._core.stream_history import MOST_RNGS, Checkpoint, EpochState, StreamHistory
+from ..._faults.records import Failure, Phase
 from ..._platform import generators
 from ..._transport.messages import FindPosition
 from ..assembly import Assembler, Packaging

@@ -10,16 +10,16 @@ import zlib
 from typing import Any, Callable, Hashable, Iterable, Iterator, Sequence
 
 from ..._core.answers import KeyReport, OutageTimedOut, TooManyBadKeys
-from ..._core.backoff import Backoff
-from ..._core.budget import Budget, length_of
-from ..._core.errors import LoaderError
-from ..._core.faults import DEADLY_REASONS, FAILURES_BEFORE_SEARCH, LONGEST_BAD_START, Phase
-from ..._core.keys import identify
-from ..._core.quarantine import RETRY_INTERVAL
 from ..._core.rng_state import RngState
 from ..._core.stream_history import BadKey
-from ..._core.text import show_key
+from ..._faults.backoff import Backoff
+from ..._faults.budget import Budget, length_of
+from ..._faults.errors import LoaderError
+from ..._faults.keys import identify
+from ..._faults.quarantine import RETRY_INTERVAL
+from ..._faults.records import DEADLY_REASONS, FAILURES_BEFORE_SEARCH, LONGEST_BAD_START, Phase
 from ..._platform import generators
+from ..._text import show_key
 from ..._transport.status_page import LONGEST_NOTE
 from .. import failures
 from ..attempts import Attempts, KnownGoodKeys, Loaded, is_storage

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from ..._core.answers import Answer, FatalError
-from ..._core.errors import StreamBroken
-from ..._core.faults import Failure
-from ..._core.pickled_error import PickledError
+from ..._faults.errors import StreamBroken
+from ..._faults.pickled_error import PickledError
+from ..._faults.records import Failure
 from ..heartbeat import Signal
 
 USE_GUARDED = "To lose only the bad record, load each one through robustloader.guarded(load, keys) in __iter__."

@@ -17,10 +17,10 @@ from ..._core.answers import (
     faults_of,
 )
 from ..._core.batch_rules import Ruling
-from ..._core.errors import StreamBroken, TooManyBadSamples
-from ..._core.faults import FAILURES_BEFORE_SEARCH, LONGEST_BAD_START, Failure
-from ..._core.keys import identify
 from ..._core.tasks import Fatal, Task
+from ..._faults.errors import StreamBroken, TooManyBadSamples
+from ..._faults.keys import identify
+from ..._faults.records import FAILURES_BEFORE_SEARCH, LONGEST_BAD_START, Failure
 from ..._observe.error_notes import original_error
 from ..._observe.incidents import NEIGHBOUR, RESAMPLED
 from ..judge import Judge, SideJobRunner

@@ -7,13 +7,13 @@ from collections import deque
 from typing import Any, Callable
 
 from ..._core.blame import DEATHS_WITHOUT_PROGRESS, Blame, Verdict
-from ..._core.errors import StreamDied
-from ..._core.faults import Failure
 from ..._core.jobs import Job
-from ..._core.keys import identify
 from ..._core.saved_worker import SavedWorker
 from ..._core.stream_history import BadKey
 from ..._core.tasks import Fatal, Task
+from ..._faults.errors import StreamDied
+from ..._faults.keys import identify
+from ..._faults.records import Failure
 from ..._observe import death_messages
 from ..._observe.loader_state import LoaderState
 from ..._observe.reporter import NO_KEY, Reporter

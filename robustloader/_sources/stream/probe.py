@@ -11,8 +11,8 @@ import contextlib
 import time
 from typing import Any, Callable, Collection, MutableSequence, Sequence
 
-from ..._core.faults import FAILURES_BEFORE_SEARCH, LONGEST_BAD_START, Failure, Phase
 from ..._core.rng_state import RngState
+from ..._faults.records import FAILURES_BEFORE_SEARCH, LONGEST_BAD_START, Failure, Phase
 from ..._platform import generators
 from ..counters import Counts
 from .cursor import Cursor, Finished, Slot

@@ -7,8 +7,8 @@ from typing import Sequence
 
 from ..._core.answers import Answer, EndOfStream, StreamProgress
 from ..._core.checkpoint_pace import CheckpointPace
-from ..._core.faults import Phase
 from ..._core.stream_history import ITEMS_TO_CHECK, RAISED, Checkpoint, Step
+from ..._faults.records import Phase
 from ..._platform import generators
 from ..counters import epochs_among
 from ..heartbeat import Heartbeat

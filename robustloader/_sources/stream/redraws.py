@@ -5,10 +5,10 @@ from __future__ import annotations
 import time
 from typing import Sequence
 
-from ..._core.budget import length_of
-from ..._core.faults import DEADLY_REASONS, Failure
 from ..._core.rng_state import RngState
 from ..._core.stream_history import Checkpoint
+from ..._faults.budget import length_of
+from ..._faults.records import DEADLY_REASONS, Failure
 from ..._platform import generators
 from ..counters import epochs_among
 from ..heartbeat import Heartbeat

@@ -8,12 +8,12 @@ from collections import deque
 from enum import Enum, auto
 from typing import Any, Callable, Mapping
 
-from ..._core.faults import Failure, Phase
 from ..._core.hangs import FIRST_REPORT
 from ..._core.rng_state import RngState
 from ..._core.stream_history import RAISED, Checkpoint, StreamHistory
-from ..._core.text import duration
+from ..._faults.records import Failure, Phase
 from ..._platform import generators
+from ..._text import duration
 from ..heartbeat import Heartbeat
 from .cursor import Cursor, Finished, Slot
 from .probe import first_good_item

@@ -5,10 +5,10 @@ The stream's own iterator is set aside, and is taken up again if the stream turn
 
 from __future__ import annotations
 
-from ..._core.faults import Failure
 from ..._core.stream_history import RAISED, Checkpoint
-from ..._core.text import count
+from ..._faults.records import Failure
 from ..._platform import generators
+from ..._text import count
 from ..heartbeat import Heartbeat
 from .cursor import Cursor, SetAside, Slot
 from .probe import first_good_item

@@ -11,14 +11,14 @@ import os
 from typing import Callable
 
 from ..._core.answers import FatalError
-from ..._core.backoff import retry_pause
-from ..._core.errors import LoaderError, StreamDied
-from ..._core.faults import Failure, Phase
-from ..._core.pickled_error import PickledError
 from ..._core.rng_state import RngState
 from ..._core.stream_history import Checkpoint, StreamHistory
-from ..._core.text import duration
+from ..._faults.backoff import retry_pause
+from ..._faults.errors import LoaderError, StreamDied
+from ..._faults.pickled_error import PickledError
+from ..._faults.records import Failure, Phase
 from ..._platform import generators
+from ..._text import duration
 from ..heartbeat import Heartbeat
 from ..spec import LoaderSpec
 from .cursor import Cursor, Finished, Slot

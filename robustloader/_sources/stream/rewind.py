@@ -17,9 +17,9 @@ import time
 from enum import Enum, auto
 from typing import Any, Callable
 
-from ..._core.budget import length_of
-from ..._core.faults import Failure, Phase
 from ..._core.stream_history import MOST_RNGS, Checkpoint
+from ..._faults.budget import length_of
+from ..._faults.records import Failure, Phase
 from ..._platform import generators
 from ..heartbeat import Heartbeat
 from ..spec import LoaderSpec

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..._core.blame import Blame
-from ..._core.budget import Budget, length_of
+from ..._faults.budget import Budget, length_of
 from ..._observe.loader_state import LoaderState
 from ..._observe.reporter import Reporter
 from ..assembly import Packaging

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
-from ..._core.faults import Failure, Phase
+from ..._faults.records import Failure, Phase
 from ..._platform import generators
 from .. import failures
 from ..assembly import Assembler

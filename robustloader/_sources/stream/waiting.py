@@ -6,10 +6,10 @@ import os
 import time
 
 from ..._core.answers import NeverYielded, NotReady, OutageTimedOut
-from ..._core.backoff import Backoff
-from ..._core.faults import Failure
 from ..._core.hangs import FIRST_ITEM_WAIT
-from ..._core.text import duration
+from ..._faults.backoff import Backoff
+from ..._faults.records import Failure
+from ..._text import duration
 from ..heartbeat import Heartbeat
 from .cursor import Cursor
 from .halt import Halt, broken

@@ -9,7 +9,7 @@ import os
 import sys
 from typing import Sequence
 
-from ..._core.text import one_line
+from ..._text import one_line
 from .arguments import UsageError, parse
 
 

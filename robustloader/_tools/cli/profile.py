@@ -7,7 +7,7 @@ import os
 import time
 import warnings
 
-from ..._core.text import show_error
+from ..._text import show_error
 from . import output, targets
 from .arguments import UsageError
 

@@ -6,7 +6,7 @@ import argparse
 import os
 import sys
 
-from ..._core.text import count
+from ..._text import count
 from ..report.account import account_of
 from ..report.tally import Tally
 from ..report.text import as_text

@@ -14,10 +14,10 @@ from typing import Any
 import torch.utils.data
 
 from ..._api.health import Health
-from ..._core.text import one_line
 from ..._integrations.patching import patch
 from ..._observe.reporter import logger
 from ..._platform import torch_internals
+from ..._text import one_line
 
 _MOST_DIAGNOSES = 8
 

@@ -12,9 +12,9 @@ import time
 import warnings
 from typing import Any, Iterator
 
-from ..._core.pickled_error import format_error
-from ..._core.text import count, duration, one_line, show_error, show_key, users_frames
+from ..._faults.pickled_error import format_error
 from ..._observe.event_file import storable
+from ..._text import count, duration, one_line, show_error, show_key, users_frames
 from ..scan.findings import Findings
 from . import output, targets
 from .arguments import UsageError, loader_options

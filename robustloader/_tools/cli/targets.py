@@ -12,7 +12,7 @@ import traceback
 from types import ModuleType
 from typing import Any, Iterator
 
-from ..._core.text import show_error
+from ..._text import show_error
 from .arguments import UsageError
 
 _MOST_SPLITS = 8

@@ -8,7 +8,7 @@ import torch.utils.data
 
 from ..._api.loader import DataLoader
 from ..._api.protection import Protection
-from ..._core.budget import length_of
+from ..._faults.budget import length_of
 
 _BATCH_SIZE = 16  # for a dataset that comes without a loader
 _KEPT_OPTIONS = ("validate", "retries", "raise_on", "seeding", "memory_budget", "stream_recovery", "max_workers")

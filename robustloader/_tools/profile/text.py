@@ -6,7 +6,7 @@ import os
 from typing import Any, Iterator
 
 from ..._core.bottleneck import short_time
-from ..._core.text import count
+from ..._text import count
 
 _LEAST_SHARE = 0.005
 

@@ -12,8 +12,8 @@ from typing import Any, Callable, Iterator
 from ..._api.loader import DataLoader
 from ..._checks.duplicate_stream import DuplicateStream
 from ..._core.bottleneck import as_arguments
-from ..._core.text import one_line
 from ..._platform import cpus
+from ..._text import one_line
 from . import lines
 from .target import Target
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..._core.text import one_line, show_key, show_keys, users_frames
 from ..._observe.event_file import storable, text_in
+from ..._text import one_line, show_key, show_keys, users_frames
 from .diagnosis import diagnose, summary_of, title_of
 from .slowness import headline, slow_rank, slowness_of
 from .tally import Group, Quarantined, Tally

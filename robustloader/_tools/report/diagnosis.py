@@ -13,8 +13,8 @@ import re
 import time
 from typing import NamedTuple
 
-from ..._core.text import count, duration, one_line, show_keys, size
 from ..._observe.event_file import Entry, number_in, text_in
+from ..._text import count, duration, one_line, show_keys, size
 from .processes import Process
 from .tally import TITLES, Group, Tally, vitals_of
 

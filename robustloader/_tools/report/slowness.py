@@ -5,8 +5,8 @@ from __future__ import annotations
 import statistics
 from typing import Any, Iterable
 
-from ..._core.text import one_line
 from ..._observe.event_file import Entry, number_in, text_in
+from ..._text import one_line
 
 STAGES = ("samples", "collate", "transfer", "sampler", "startup")
 _LEAST_LAG = 0.1  # of the time, beyond the other ranks' waiting

@@ -10,12 +10,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..._core.keys import identify
-from ..._core.quarantine import Record
-from ..._core.text import cut, one_line, show_key
+from ..._faults.keys import identify
+from ..._faults.quarantine import Record
 from ..._observe import event_file, quarantine_file
 from ..._observe.event_file import NO_KEY, Entry, number_in, text_in
 from ..._observe.json_lines import Problem, Refused
+from ..._text import cut, one_line, show_key
 from .bins import Bins
 from .processes import Processes
 

@@ -6,7 +6,7 @@ import itertools
 import textwrap
 from typing import Any, Iterator, Sequence
 
-from ..._core.text import count, duration, size
+from ..._text import count, duration, size
 from .account import totals_in
 from .diagnosis import NOTHING, moment
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Hashable, Iterator, NamedTuple, Tuple
 
 from ..._core import shapes
-from ..._core.keys import identify
+from ..._faults.keys import identify
 
 Outline = Tuple[Tuple[str, str], ...]
 _MOST_OUTLINES = 1000

@@ -17,9 +17,9 @@ import torch.utils.data
 
 from ..._api.loader import DataLoader
 from ..._core import shapes
-from ..._core.budget import length_of
-from ..._core.errors import LoaderError, TooManyBadSamples
-from ..._core.keys import identify
+from ..._faults.budget import length_of
+from ..._faults.errors import LoaderError, TooManyBadSamples
+from ..._faults.keys import identify
 from ..._observe.reporter import Event, Reporter, logger
 from ..._platform import torch_internals
 from ..._sources import failures

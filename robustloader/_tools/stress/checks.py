@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Iterator, NamedTuple
 
-from ..._core.text import count, duration, one_line, show_key
+from ..._text import count, duration, one_line, show_key
 from .faulty import STORAGE_DOWN
 from .schedule import DEATHS, REASONS, STREAM, Kind, Round
 from .trainers import TIME_TO_LEAVE, Verdict

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 from ..._api.loader import DataLoader
-from ..._core.text import show_key
+from ..._text import show_key
 from ..scan.scanner import Data
 from .schedule import ROUNDS_IN_A_CYCLE, Kind, round_at
 from .workload import builtin

@@ -7,7 +7,7 @@ import textwrap
 from collections import Counter, defaultdict
 from typing import Any, Iterator
 
-from ..._core.text import count, duration, one_line
+from ..._text import count, duration, one_line
 from .checks import PROMISES, Breach
 from .schedule import LAYOUTS, Kind, Round, span_of
 from .trial import Observation

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..._core.text import count, duration, one_line
+from ..._text import count, duration, one_line
 from .checks import Breach, breaches_in
 from .schedule import Kind, Round, round_of_one
 from .trainers import TIME_TO_LEAVE, supervise

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from ..._core.text import count, lines, show_error, show_key
 from ..._platform.memory import private_bytes
+from ..._text import count, lines, show_error, show_key
 from ..scan.scanner import Data, Scanner
 from .digest import digest
 from .faulty import Numbered, NumberedStream, shared_array

@@ -21,7 +21,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 import psutil
 import torch
 
-from ..._core.pickled_error import format_error
+from ..._faults.pickled_error import format_error
 from ..._observe.reporter import logger
 from ..._platform import libc, processes, signals
 from .faulty import shared_array

@@ -20,8 +20,8 @@ import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
 from ..._api.loader import DataLoader
-from ..._core.text import show_error
 from ..._platform import generators
+from ..._text import show_error
 from .digest import digest
 from .faulty import FaultInjector, Numbered, NumberedStream
 from .killer import Killer

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from robustloader._core.blame import Blame, Evidence, Verdict
-from robustloader._core.faults import Death, Phase
+from robustloader._faults.records import Death, Phase
 
 
 def death(reason="crash", phase=Phase.LOADING, position=1, **facts):

@@ -7,8 +7,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, Hashable, Iterator, Sequence
 
-from .faults import DEADLY_REASONS, Failure
 from .keys import identify, identify_all
+from .records import DEADLY_REASONS, Failure
 
 RETRY_INTERVAL = 600.0
 _MOST_POSITIONS = 1000

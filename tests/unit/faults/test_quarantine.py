@@ -5,8 +5,8 @@ import copy
 import numpy as np
 import pytest
 
-from robustloader._core.faults import Failure
-from robustloader._core.quarantine import QuarantineList
+from robustloader._faults.quarantine import QuarantineList
+from robustloader._faults.records import Failure
 
 
 def test_when_a_quarantined_sample_is_due():

@@ -1,6 +1,6 @@
 import pytest
 
-from robustloader._core.text import size
+from robustloader._text import size
 
 
 @pytest.mark.parametrize(

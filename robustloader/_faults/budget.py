@@ -7,7 +7,7 @@ import math
 from collections import Counter, OrderedDict
 from typing import Any, Callable, Hashable, Iterable
 
-from .faults import Failure
+from .records import Failure
 
 _LEAST_FOR_A_SHARE = 10
 _EXPECTED_IN_WINDOW = 100  # with no epoch length, count within a sliding window in which `max_bad` allows this many

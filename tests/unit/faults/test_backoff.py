@@ -2,7 +2,7 @@
 
 import pytest
 
-from robustloader._core.backoff import Backoff
+from robustloader._faults.backoff import Backoff
 
 
 def test_patience_tries_until_the_limit_and_no_longer():

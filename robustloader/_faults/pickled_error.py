@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, Tuple, cast
 
 import tblib
 
+from .._text import show_error
 from .errors import RemoteError
-from .text import show_error
 
 _Frame = Tuple[str, str, int]  # file, function, line
 _FRAMES_AT_EACH_END = 100  # tblib recurses once per frame
