@@ -32,7 +32,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     """torch's DataLoader, with supervised workers. It takes all of torch's arguments, and these:
 
     Args:
-        on_error: For a bad sample: "replace" it, "skip" it, or "raise" at once as torch does.
+        on_error: For a bad sample: "replace" it, "skip" it, or "raise" at once as torch does. "auto" replaces it,
+            except in inference, where it raises if the sample stays bad.
         max_bad: The distinct bad samples allowed in an epoch: a count, a share, or None for any number.
         retries: Further tries for a sample that raises.
         raise_on: An exception class, or a tuple of them, to raise at once and hold against no sample.
@@ -78,7 +79,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self,
         dataset: Any,
         *args: Any,
-        on_error: Literal["replace", "skip", "raise"] = "replace",
+        on_error: Literal["auto", "replace", "skip", "raise"] = "auto",
         max_bad: float | None = 0.01,
         retries: int = 2,
         raise_on: type[BaseException] | Sequence[type[BaseException]] = (),

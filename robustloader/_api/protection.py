@@ -12,7 +12,7 @@ from .health import Health
 
 @dataclass(frozen=True)
 class Protection:
-    on_error: str = "replace"
+    on_error: str = "auto"
     max_bad: float | None = 0.01
     retries: int = 2
     validate: Callable[[Any], Any] | None = None

@@ -6,8 +6,9 @@
 | "skip"     | It is left out                | It is dropped               |
 | "raise"    | Its error is raised, at once  | Can't happen                |
 
-Under "raise" nothing is retried, waited for or quarantined, as in torch. Other code asks these rules, and
-never compares `on_error` itself.
+Under "raise" nothing is retried, waited for or quarantined, as in torch. "auto" is "replace", except that in inference
+the trainer raises a bad sample's error in place of its batch. Other code asks these rules, and never compares
+`on_error` itself.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ class Ruling(NamedTuple):
 class BatchRules(NamedTuple):
     raises: bool
     replaces: bool
+    raises_in_inference: bool = False
 
     @property
     def may_drop_batches(self) -> bool:
@@ -54,6 +56,7 @@ class BatchRules(NamedTuple):
 
 
 RULES = {
+    "auto": BatchRules(raises=False, replaces=True, raises_in_inference=True),
     "replace": BatchRules(raises=False, replaces=True),
     "skip": BatchRules(raises=False, replaces=False),
     "raise": BatchRules(raises=True, replaces=False),

@@ -112,7 +112,7 @@ _CALLBACK = (lambda value: value is None or callable(value), "a function of one 
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "on_error": (
         lambda value: _is_word(value, *RULES),
-        '"replace", "skip" or "raise"',
+        '"auto", "replace", "skip" or "raise"',
     ),
     "max_bad": (
         lambda value: value is None or _is_count(value) or _is_number(value, 0, 1),

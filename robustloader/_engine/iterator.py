@@ -15,6 +15,7 @@ from .._core.tasks import Fatal, Task
 from .._faults.errors import CheckFailed, LoaderError
 from .._observe.event_log import details_of
 from .._platform import torch_internals
+from .._sources.inference import note_read
 from .._text import count, show_error
 from .epochs import EpochLifecycle
 from .pinning import Pinner, Pinning
@@ -38,6 +39,7 @@ class LoaderIterator(EpochLifecycle):
 
     def _fill_next_batch(self) -> list[Any]:
         """The next batch, in a one-item list. The batch stays due until it is popped, so Ctrl-C can't lose it."""
+        note_read()
         began = self._began = time.monotonic()
         self._deadline = began + self._timeout if self._timeout else math.inf
         with self._inside:

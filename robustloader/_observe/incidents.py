@@ -58,8 +58,9 @@ class Incidents:
         if has_substituted and self._unshuffled and self._reporter.is_first("duplicates"):
             self._reporter.report(
                 "notice",
-                "this loader isn't shuffled, so it may be an evaluation, whose metrics will now count duplicates. "
-                'Mask them with loader.health.substituted(batch_index), or pass on_error="skip" or max_bad=0.',
+                "this loader isn't shuffled, so it may be for an evaluation, whose metrics will now count duplicates, "
+                "or for predictions, where a bad sample's row now gets another row's result. Mask those rows with "
+                "loader.health.substituted(batch_index), or pass max_bad=0 to stop at a bad sample.",
             )
         return lost
 

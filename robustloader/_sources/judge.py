@@ -22,7 +22,7 @@ from .._observe.incidents import KNOWN, Incidents
 from .._observe.loader_state import LoaderState, Substitutions
 from .._observe.reporter import NO_KEY, Reporter
 from .._text import count
-from .sampling import is_unshuffled
+from .inference import is_unshuffled, refusal, sign_of_inference
 from .spec import LoaderSpec
 
 
@@ -63,6 +63,7 @@ class Judge(ABC):
         self._loader_state = loader_state
         self._reporter = reporter
         self._budget = budget
+        self._dataset, self._sampler = spec.dataset, sampler
         self._delivered = 0
         self._substitutions = loader_state.substitutions = Substitutions()
         loader_state.epochs += 1
@@ -94,6 +95,16 @@ class Judge(ABC):
         error = fit_to_raise(answer.error.open(), may_stop=self._rules.raises)
         add_note(error, f"Raised in {origin}.")
         return error
+
+    def _refusal(
+        self, task: Task, failures: Mapping[int, Failure], has_stand_ins: bool = False
+    ) -> BaseException | None:
+        """The error to raise in place of this batch, if it is for inference and would have substitutes."""
+        if not (self._rules.raises_in_inference and (failures or has_stand_ins)):
+            return None
+        sign = sign_of_inference(self._dataset, self._sampler, self._loader_state.recent_keys, task.keys)
+        bad = [(task.keys[position], failure) for position, failure in sorted(failures.items())]
+        return refusal(self._reporter.origin(task.worker, bad[0][0] if bad else NO_KEY), bad, sign) if sign else None
 
     def _deliver(self, batch: Any) -> Ruling:
         state = self._loader_state

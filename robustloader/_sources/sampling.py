@@ -15,14 +15,6 @@ from torch.utils.data import (
 from .._faults.budget import length_of
 
 
-def is_unshuffled(sampler: Any) -> bool:
-    for _ in range(4):  # through batch samplers and frameworks' wrappers
-        if isinstance(sampler, (SequentialSampler, range)) or getattr(sampler, "shuffle", None) is False:
-            return True
-        sampler = getattr(sampler, "sampler", None)
-    return False
-
-
 def distributed_sampler_of(sampler: Any) -> Any:
     """torch's `DistributedSampler`, if it is this sampler or the one that this batches. Otherwise None."""
     for each in (sampler, getattr(sampler, "sampler", None)):

@@ -160,6 +160,8 @@ class KeyedJudge(Judge):
     def _rule_on_faults(self, side_jobs: SideJobs, answer: Answer) -> Ruling:
         task, has_loaded = side_jobs.task, self._loader_state.has_loaded
         failures, seen = _failures_of(task, answer), self._budget.seen + len(task.keys)
+        if (error := self._refusal(task, failures)) is not None:
+            return Ruling(error=error)
         batch, good_keys, stand_ins = None, [], {}
         if has_loaded or isinstance(answer, Batch) or task.over_budget:
             self._charge(task, failures, seen)

@@ -79,7 +79,9 @@ class StreamJudge(Judge):
         state.samples += progress.size
         has_faults = isinstance(answer, (FlawedBatch, NoGoodSample, TooManyBadKeys))
         if has_faults or progress.key_reports or progress.stand_ins or self._held:
-            self._settle_faults(task, answer, progress)
+            error = self._settle_faults(task, answer, progress)
+            if error is not None:
+                return Ruling(error=error)
         return self._deliver(answer.content) if isinstance(answer, Batch) else Ruling(dropped=True)
 
     def _is_keyed_by_position(self, failure: Failure) -> bool:
@@ -138,7 +140,8 @@ class StreamJudge(Judge):
         error.__cause__ = failure.error.open()
         return error
 
-    def _settle_faults(self, task: Task, answer: Answer, progress: StreamProgress) -> None:
+    def _settle_faults(self, task: Task, answer: Answer, progress: StreamProgress) -> BaseException | None:
+        """Returns an error if one is to be raised in place of the batch."""
         first = progress.step[0] - progress.size
         gave_up = isinstance(answer, TooManyBadKeys)
         task.keys = [(task.worker or 0, first + position) for position in range(progress.size)]
@@ -146,7 +149,7 @@ class StreamJudge(Judge):
         stand_ins: dict[int, Any] = dict.fromkeys(progress.stand_ins, NEIGHBOUR)
         if isinstance(answer, FlawedBatch):
             stand_ins.update((position, task.keys[source]) for position, source in answer.substitutes.items())
-        self._substitutions.add(self._delivered, stand_ins)
+        substituted = list(stand_ins)
         self._record_cures(task, faults_of(answer), failures)
         for report in answer.keys if isinstance(answer, TooManyBadKeys) else progress.key_reports:
             if report.kind == "cured":
@@ -160,13 +163,18 @@ class StreamJudge(Judge):
                 if report.replaced:
                     stand_ins[len(task.keys)] = NEIGHBOUR
                 task.keys.append(report.key)
+        if (error := self._refusal(task, failures, bool(substituted))) is not None:
+            if gave_up:
+                raise Fatal(error)
+            return error
+        self._substitutions.add(self._delivered, substituted)
         if not self._loader_state.has_loaded:
             if failures:
                 self._held = self._held or _BadStart()
                 self._held.add(task, failures)
             if self._held is not None and (self._held.is_hopeless or gave_up):
                 raise Fatal(self._hopeless())
-            return
+            return None
         held, self._held = self._held, None
         for earlier, its in held.batches if held else ():
             self._charge(earlier, its, self._budget.seen)
@@ -174,6 +182,7 @@ class StreamJudge(Judge):
         task.over_budget = gave_up
         self._charge(task, failures, self._budget.seen)
         self._record(task, failures, stand_ins)
+        return None
 
     def _hopeless(self) -> BaseException:
         assert self._held is not None

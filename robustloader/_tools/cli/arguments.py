@@ -15,7 +15,10 @@ from ..._core.options import problem_with
 _DATASET = "module:name or file.py:name, of a dataset, a DataLoader, or a function or class that makes one"
 _LOADER_FLAGS = {
     "log_dir": ("DIR", "a folder for the event log and the saved quarantine (default: $ROBUSTLOADER_LOG_DIR)"),
-    "on_error": ("ACTION", "for a bad sample: replace (the default), skip or raise"),
+    "on_error": (
+        "ACTION",
+        "for a bad sample: replace, skip, raise, or auto (the default): replace, but raise in inference",
+    ),
     "max_bad": ("N", "the bad samples allowed in an epoch: a count, a share (default: 0.01), or none"),
     "retries": ("N", "further tries for a sample that raises (default: 2)"),
     "sample_timeout": ("SECONDS", "without progress, before a worker counts as hung; or auto, or none"),
