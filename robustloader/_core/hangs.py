@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from enum import Enum, auto
 
 FIRST_REPORT = 30.0
 FIRST_ITEM_WAIT = 5.0  # seconds that a stream's replacement worker keeps its turn while it has no item
@@ -13,6 +14,14 @@ START_ALLOWANCE = 10.0  # a tight limit for samples isn't meant for worker_init_
 _SLOWEST_FACTOR = 20
 _SHORTER_BY = 10
 _RECENT = 3600.0
+
+
+class Activity(Enum):
+    """What a stalled worker and its children did between two looks."""
+
+    NONE = auto()
+    CPU = auto()  # and nothing else
+    IO = auto()
 
 
 class Pace:
@@ -44,6 +53,7 @@ class Stall:
         self._is_sample = True
         self._next_report = FIRST_REPORT
         self._last_busy = 0.0
+        self.is_busy = False  # at the latest look, it was doing something that earns the long limit
         self.seconds = 0.0
 
     def observe(self, beat: object, owes_work: bool, elapsed: float, now: float, is_sample: bool = True) -> None:
@@ -56,23 +66,30 @@ class Stall:
         self._is_sample = is_sample
         self._beat = beat if owes_work else None
         self.seconds = self._last_busy = 0.0
+        self.is_busy = False
         self._next_report = FIRST_REPORT
 
-    def note_busy(self) -> None:
-        """The worker or its children used the CPU or did I/O."""
-        self._last_busy = self.seconds
+    def note_activity(self, activity: Activity, is_first_sample: bool) -> None:
+        """A first sample may compile code or build a cache. A later one that only computes is taken to be looping."""
+        self.is_busy = activity is Activity.IO or (activity is Activity.CPU and is_first_sample)
+        if self.is_busy:
+            self._last_busy = self.seconds
 
     def limit(self, starting: bool = False) -> float:
-        """The value of `seconds` at which the worker is to be killed."""
+        """The value of `seconds` at which the worker is to be killed, if it goes on as it is."""
         if isinstance(self._timeout, (int, float)):
             return max(self._timeout, START_ALLOWANCE) if starting else self._timeout
         if self._timeout is None or self._may_wait_for_data:
             return math.inf
-        return max(min(self._last_busy + IDLE_LIMIT, BUSY_LIMIT), _SLOWEST_FACTOR * self._pace.slowest)
+        return self._automatic_limit(math.inf if self.is_busy else self._last_busy)
+
+    def _automatic_limit(self, busy_until: float) -> float:
+        return max(min(busy_until + IDLE_LIMIT, BUSY_LIMIT), _SLOWEST_FACTOR * self._pace.slowest)
 
     def short_limit(self) -> float:
-        """Like `limit`, for a stall at a line where samples are already known to hang."""
-        limit = self.limit()
+        """Like `limit`, for a sample that has hung before, or a line where others have. Being busy earns nothing."""
+        is_automatic = self._timeout == "auto" and not self._may_wait_for_data
+        limit = self._automatic_limit(0.0) if is_automatic else self.limit()
         return min(limit, max(limit / _SHORTER_BY, _SLOWEST_FACTOR * self._pace.slowest))
 
     def report_is_due(self) -> bool:

@@ -91,6 +91,8 @@ class Death:
     trace: str = ""  # all the frames of the user's code, which tell two callers of one library function apart
     draws: bool = False  # the dataset was seen to draw random numbers
     importing: bool = False  # it was still importing the script, and had run none of the dataset's code
+    deadlocked: bool = False  # it hung, and provably would never have run again
+    stalled: float = 0.0  # for a hang, the seconds without progress
 
     def between_jobs(self) -> Death:
         """A copy for a worker that had sent its last result, so that the phase in its heartbeat was stale."""

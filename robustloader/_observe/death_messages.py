@@ -86,9 +86,12 @@ def fork_hint(death: Death) -> str:
 
 def describe_stall(stall: Stalled, may_be_the_fork: bool) -> str:
     text = f"no progress for {duration(stall.seconds)}"
-    text += ": the process is stopped by a signal." if stall.stopped else "."
+    if stall.stopped:
+        text += ": the process is stopped by a signal."
+    else:
+        text += ", though the worker is busy." if stall.busy else "."
     if math.isfinite(stall.limit):
-        text += f" Unless that changes it will be replaced in {duration(stall.limit - stall.seconds)}."
+        text += f" If it goes on like this it will be replaced in {duration(max(0.0, stall.limit - stall.seconds))}."
     if may_be_the_fork and not stall.stopped:
         text += f" No batch has been delivered yet. {_SPAWN}"
     return text

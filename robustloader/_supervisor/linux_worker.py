@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from .._platform import forks, libc, lifelines, processes, signals
+from .._platform import descriptors, forks, libc, lifelines, processes, signals, threads
 from .._platform.handover import Descriptor
 from .._platform.memory import anonymous_bytes
 from .._platform.openmp import remove_openmp_file
@@ -26,6 +26,7 @@ class LinuxWorker(WatchedWorker):
         with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as always:
             trainers_end, workers_end = socket_pair()
             always.callback(os.close, workers_end)
+            self._channel_inode = os.fstat(workers_end).st_ino
             self._fds.append(trainers_end)
             on_failure.callback(self.close)
             # The supervisor holds both ends, so that its death kills the worker's group even if the worker has gone.
@@ -52,6 +53,7 @@ class LinuxWorker(WatchedWorker):
                 lifelines.start_shell(read_end, self._child.pid, {OWNER_VARIABLE: str(self._child.pid)})
             on_failure.pop_all()
         self._note_started(self._child.pid)
+        self._proof = threads.DeadlockProof(self.pid)
         self._fds.remove(trainers_end)
         return trainers_end
 
@@ -62,6 +64,14 @@ class LinuxWorker(WatchedWorker):
 
     def _io_bytes(self, process: psutil.Process) -> int:
         return processes.io_bytes(process.pid)
+
+    def _socket_waits(self, process: psutil.Process) -> int:
+        """Linux counts no bytes for `recv` and `send`. A process that has opened a socket may be waiting for it."""
+        inherited = {self._channel_inode, *descriptors.sockets().values()}
+        return threads.count_waits(process.pid) if threads.sockets_of(process.pid) - inherited else 0
+
+    def is_deadlocked(self) -> bool:
+        return self._proof.look()
 
     def kill(self) -> None:
         """Kill the worker and its process group. The pid can't be reused until the worker is reaped."""

@@ -84,7 +84,8 @@ class PortableWorker(WatchedWorker):
     def _io_bytes(self, process: psutil.Process) -> int:
         with contextlib.suppress(AttributeError):  # macOS doesn't count them
             counts = process.io_counters()
-            return counts.read_bytes + counts.write_bytes
+            # Windows counts a socket's traffic as "other".
+            return counts.read_bytes + counts.write_bytes + getattr(counts, "other_bytes", 0)
         return 0
 
     def _cause_of(self, status: int, explain_sigkill: ExplainSigkill) -> tuple[str, str | None]:

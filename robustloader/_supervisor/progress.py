@@ -14,6 +14,7 @@ from .watched_worker import WatchedWorker
 GRACE = 1.0  # for workers to finish the sample in hand
 _TICK, _SHORTEST_TICK = 0.25, 0.005
 _USAGE_INTERVAL = 10.0
+_DEADLOCKED = "was deadlocked, with each of its threads waiting for a lock or for another thread, and was killed"
 _W = TypeVar("_W", bound=WatchedWorker)
 
 
@@ -68,10 +69,11 @@ class ProgressWatch:
             if stall.seconds > GRACE:
                 watched.kill()
             return
-        if (stall.seconds - elapsed) // _USAGE_INTERVAL < stall.seconds // _USAGE_INTERVAL and watched.has_been_busy(
-            now
-        ):
-            stall.note_busy()
+        if self._timeout is not None and stall.seconds >= _TICK and watched.is_deadlocked():
+            watched.order_kill("hang", _DEADLOCKED, deadlocked=True)
+            return
+        if (stall.seconds - elapsed) // _USAGE_INTERVAL < stall.seconds // _USAGE_INTERVAL:
+            stall.note_activity(watched.activity(now), watched.is_on_first_sample)
         stopped = watched.is_stopped
         limit = stall.limit(starting=watched.row[PHASE] == Phase.STARTING and not stopped)
         if watched.is_importing and not stopped:
@@ -83,21 +85,31 @@ class ProgressWatch:
             watched.order_kill("hang", f"{state} for {duration(stall.seconds)}, and was killed", crowded)
         elif watched.is_reporting:  # the worker has had one tick to write its stack
             watched.is_reporting = False
-            position = watched.row[POSITION] if watched.row[PHASE] in ON_A_SAMPLE else None
-            facts = (stall.seconds, limit, stopped, watched.stack().text)
-            self._post(Stalled(watched.worker, watched.row[JOB], position, *facts))
+            self._report(watched, limit, stopped)
         elif stall.report_is_due():
             if not stopped:
                 watched.ask_for_stack()
             watched.is_reporting = True
 
+    def _report(self, watched: WatchedWorker, limit: float, stopped: bool) -> None:
+        stall, stack = watched.stall, watched.stack()
+        is_at_a_known_hang = self._may_be_at_a_known_hang(watched) and stack.trace in self._known_hangs
+        if not stopped and (watched.row[HAS_HUNG] or is_at_a_known_hang):
+            limit = stall.short_limit()
+        position = watched.row[POSITION] if watched.row[PHASE] in ON_A_SAMPLE else None
+        facts = (stall.seconds, limit, stall.is_busy, stopped, stack.text)
+        self._post(Stalled(watched.worker, watched.row[JOB], position, *facts))
+
+    def _may_be_at_a_known_hang(self, watched: WatchedWorker) -> bool:
+        return bool(self._known_hangs) and watched.row[PHASE] in ON_A_SAMPLE and watched.stack_check != "read"
+
     def _hangs_again(self, watched: WatchedWorker) -> bool:
-        """Whether the worker has stalled past the short limit, on a sample or at a stack that has hung before."""
-        if watched.row[PHASE] not in ON_A_SAMPLE or watched.stall.seconds < watched.stall.short_limit():
+        """Whether the worker has stalled past the short limit, in a step or at a stack that has hung before."""
+        if watched.stall.seconds < watched.stall.short_limit():
             return False
         if watched.row[HAS_HUNG]:
             return True
-        if not self._known_hangs or watched.stack_check == "read":
+        if not self._may_be_at_a_known_hang(watched):
             return False
         if watched.stack_check is None:
             watched.stack_check = "asked"

@@ -8,11 +8,11 @@ import dataclasses
 import mmap
 import os
 import time
-from typing import Callable, Optional, Tuple
+from typing import Callable, NamedTuple, Optional, Tuple
 
 import psutil
 
-from .._core.hangs import Stall
+from .._core.hangs import Activity, Stall
 from .._faults.records import Death, Phase
 from .._platform import descriptions
 from .._platform.descriptors import close_all
@@ -52,6 +52,15 @@ _LONGEST_DUMP = 1 << 20
 ExplainSigkill = Callable[["WatchedWorker", float], Tuple[str, Optional[str]]]
 
 
+class _Usage(NamedTuple):
+    """Totals for a worker and its children."""
+
+    when: float
+    cpu: float
+    traffic: int  # 0 where the system doesn't count it
+    socket_waits: int
+
+
 class WatchedWorker(abc.ABC):
     _stacks: int  # the file to which the worker writes its stack
 
@@ -70,7 +79,7 @@ class WatchedWorker(abc.ABC):
         self._dump_read = 0
         self.stack_check: str | None = None  # for a known hang, in this stall: "asked", then "read"
         self.is_reporting = False  # it has been asked for its stack, for a report of its stall
-        self._usage: tuple[float, float, int] | None = None
+        self._usage: _Usage | None = None
         self._fds: list[int] = []
 
     def _clear_row(self, inherited: int) -> None:
@@ -94,6 +103,14 @@ class WatchedWorker(abc.ABC):
     @abc.abstractmethod
     def _io_bytes(self, process: psutil.Process) -> int:
         """A count that grows as the process reads and writes."""
+
+    def _socket_waits(self, process: psutil.Process) -> int:
+        """A count that grows as the process uses a socket, where `_io_bytes` leaves those out."""
+        return 0
+
+    def is_deadlocked(self) -> bool:
+        """Whether that is proved, which takes two calls."""
+        return False
 
     def close(self) -> None:
         fds, self._fds = self._fds, []
@@ -126,6 +143,11 @@ class WatchedWorker(abc.ABC):
         return self.row[PHASE] != Phase.IDLE or has_unread_message(self.row)
 
     @property
+    def is_on_first_sample(self) -> bool:
+        """Or still starting."""
+        return not self.row[BATCHES] and not self.row[PASSED]
+
+    @property
     def is_importing(self) -> bool:
         """Whether it has yet to run any of this package's code, where that is known."""
         return False
@@ -136,20 +158,30 @@ class WatchedWorker(abc.ABC):
             return process_state(self.pid) == psutil.STATUS_STOPPED
         return False
 
-    def has_been_busy(self, now: float) -> bool:
-        """Whether the worker or its children used the CPU or did I/O since the last call."""
-        cpu, traffic = 0.0, 0
+    def activity(self, now: float) -> Activity:
+        """What the worker and its children have done since the last call."""
+        before, usage = self._usage, self._measure_usage(now)
+        self._usage = usage
+        if before is None:
+            return Activity.NONE
+        if usage.traffic != before.traffic:
+            return Activity.IO
+        if abs(usage.cpu - before.cpu) <= max(0.015, _BUSY_SHARE * (now - before.when)):
+            return Activity.NONE
+        may_hide_io = not usage.traffic or usage.socket_waits != before.socket_waits
+        return Activity.IO if may_hide_io else Activity.CPU
+
+    def _measure_usage(self, now: float) -> _Usage:
+        cpu, traffic, socket_waits = 0.0, 0, 0
         with contextlib.suppress(psutil.Error, OSError):
             root = psutil.Process(self.pid)
             for process in (root, *root.children(recursive=True)):
                 with contextlib.suppress(psutil.Error, OSError):
                     cpu += sum(process.cpu_times()[:4])
                     traffic += self._io_bytes(process)
-        traffic -= os.fstat(self._stacks).st_size  # stack dumps that the supervisor asked for are not activity
-        before, self._usage = self._usage, (now, cpu, traffic)
-        if before is None:
-            return False
-        return traffic != before[2] or abs(cpu - before[1]) > max(0.015, _BUSY_SHARE * (now - before[0]))
+                    socket_waits += self._socket_waits(process)
+        dumps = os.fstat(self._stacks).st_size  # the supervisor asked for these, so they are not activity
+        return _Usage(now, cpu, max(0, traffic - dumps), socket_waits)
 
     def forget_usage(self) -> None:
         self._usage = None
@@ -167,8 +199,11 @@ class WatchedWorker(abc.ABC):
         self._dump_read += len(dump)
         return read_stack(dump.decode(errors="replace"), crashed)
 
-    def order_kill(self, reason: str, how: str, crowded: bool = False) -> None:
-        self.kill_reason = self._death(how, reason, crowded)
+    def order_kill(self, reason: str, how: str, crowded: bool = False, deadlocked: bool = False) -> None:
+        stalled = self.stall.seconds if reason == "hang" else 0.0
+        self.kill_reason = dataclasses.replace(
+            self._death(how, reason), crowded=crowded, deadlocked=deadlocked, stalled=stalled
+        )
         self._kill_ordered_at = time.monotonic()
         self._dump_read = os.fstat(self._stacks).st_size
         self._request_stack(then_die=True)
@@ -199,13 +234,13 @@ class WatchedWorker(abc.ABC):
         flags = {"draws": bool(self.row[DRAWS]), "importing": self.is_importing}
         return dataclasses.replace(death, **facts, **flags)  # type: ignore[arg-type]
 
-    def _death(self, how: str, reason: str | None, crowded: bool = False) -> Death:
+    def _death(self, how: str, reason: str | None) -> Death:
         row = self.row
         phase = Phase(row[PHASE])
         passed = row[PASSED] if phase in (Phase.LOADING, Phase.SIFTING) else 0
         note = bytes(self._note[: row[NOTE]]) if phase is Phase.LOADING else b""
         return Death(
-            self.worker, self.pid, how, reason, phase, row[JOB], row[POSITION], passed, crowded, note, row[ITEMS]
+            self.worker, self.pid, how, reason, phase, row[JOB], row[POSITION], passed, note=note, items=row[ITEMS]
         )
 
 

@@ -69,7 +69,8 @@ class Stalled(NamedTuple):
     job: int
     position: int | None
     seconds: float
-    limit: float
+    limit: float  # the value of `seconds` at which it will be killed, if it goes on as it is
+    busy: bool
     stopped: bool
     stack: str
 

@@ -354,7 +354,7 @@ def test_auto_explains_a_wait_and_then_ends_it(quick_auto, counter, caplog):
     assert "doesn't survive fork" in warning
 
 
-def test_auto_spares_a_worker_whose_child_is_busy(quick_auto):
+def test_auto_spares_a_first_sample_whose_child_is_busy(quick_auto):
     def spin():
         until = time.monotonic() + 3
         while time.monotonic() < until:
@@ -365,7 +365,7 @@ def test_auto_spares_a_worker_whose_child_is_busy(quick_auto):
         child.start()
         child.join()
 
-    loader = robust(Samples(8, {5: build_cache}), **OPTIONS)
+    loader = robust(Samples(8, {4: build_cache}), **OPTIONS)
     assert len(list(loader)) == 2 and loader.health.restarts == 0
 
 

@@ -2,7 +2,9 @@
 
 import math
 
-from robustloader._core.hangs import Pace, Stall
+import pytest
+
+from robustloader._core.hangs import Activity, Pace, Stall
 
 
 def test_the_short_limit_is_a_tenth_but_allows_for_slow_samples():
@@ -12,19 +14,45 @@ def test_the_short_limit_is_a_tenth_but_allows_for_slow_samples():
     assert [Stall(timeout, False, pace).short_limit() for timeout in ("auto", 5, 1)] == [24, 2, 1]
 
 
-def seconds_until_killed(stall, busy=False):
+def seconds_until_killed(stall, activity=Activity.NONE, is_first_sample=False, active_for=math.inf):
     stall.observe("beat", True, 1, 0)
     while stall.seconds < min(stall.limit(), 10_000):
         stall.observe("beat", True, 1, stall.seconds)
-        if busy:
-            stall.note_busy()
+        stall.note_activity(activity if stall.seconds <= active_for else Activity.NONE, is_first_sample)
     return stall.seconds
 
 
-def test_when_a_stall_is_a_hang():
-    assert seconds_until_killed(Stall("auto", False, Pace())) == 240
-    assert seconds_until_killed(Stall("auto", False, Pace()), busy=True) == 1800
-    assert seconds_until_killed(Stall(7, True, Pace()), busy=True) == 7
+@pytest.mark.parametrize(
+    ("activity", "is_first_sample", "seconds"),
+    [
+        (Activity.NONE, False, 240),
+        (Activity.NONE, True, 240),
+        (Activity.CPU, False, 240),
+        (Activity.CPU, True, 1800),
+        (Activity.IO, False, 1800),
+        (Activity.IO, True, 1800),
+    ],
+)
+def test_the_automatic_limit_is_known_from_the_start(activity, is_first_sample, seconds):
+    assert seconds_until_killed(Stall("auto", False, Pace()), activity, is_first_sample) == seconds
+    stall = Stall("auto", False, Pace())
+    stall.note_activity(activity, is_first_sample)
+    assert (stall.limit(), stall.short_limit()) == (seconds, 24)
+
+
+def test_a_worker_that_goes_idle_gets_the_idle_limit_from_then():
+    assert seconds_until_killed(Stall("auto", False, Pace()), Activity.IO, active_for=100) == 340
+
+
+def test_progress_ends_the_long_limit():
+    stall = Stall("auto", False, Pace())
+    stall.note_activity(Activity.IO, False)
+    stall.observe("next beat", True, 1, 0)
+    assert stall.limit() == 240
+
+
+def test_a_number_always_holds_and_a_stream_may_wait():
+    assert seconds_until_killed(Stall(7, True, Pace()), Activity.IO) == 7
     assert Stall("auto", True, Pace()).limit() == Stall(None, False, Pace()).limit() == math.inf
 
 
