@@ -28,6 +28,10 @@ def can_fork_after_importing(modules: list[str], passed: Collection[int]) -> boo
     # `torch.cuda.is_available()` opens the driver, which a forked child can't use, yet doesn't initialise CUDA.
     if (descriptors.sockets().keys() | descriptors.devices()) - set(passed):
         return False
+    # Once numba has loaded this, a parallel function in a forked child only raises SIGTERM, which workers outlive,
+    # and returns with nothing computed.
+    if "numba.np.ufunc.omppool" in sys.modules:
+        return False
     return not (
         torch.cuda.is_initialized() or descriptors.reads_files() or _holds_generators(modules) or _has_threads()
     )
