@@ -36,6 +36,7 @@ SECTIONS = (
     "minerl_speed",
     "lockstep",
     "logs",
+    "quarantine",
     "checks",
     "seeding",
     "advice",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from typing import Any, Iterator
 
@@ -26,7 +27,7 @@ class Quarantine:
         return iter(self._quarantine)
 
     def __repr__(self) -> str:
-        shown = ", ".join(f"{show_key(record.key)}: {record.reason}" for record in list(self)[:10])
+        shown = ", ".join(f"{show_key(record.key)}: {record.reason}" for record in itertools.islice(self, 10))
         return f"<quarantine of {len(self)}: {shown}{', ...' * (len(self) > 10)}>" if shown else "<empty quarantine>"
 
     def release(self, key: Any) -> bool:

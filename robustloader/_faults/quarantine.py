@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import sys
+import functools
+import re
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, Hashable, Iterator, Sequence
@@ -12,6 +13,7 @@ from .records import DEADLY_REASONS, Failure
 
 RETRY_INTERVAL = 600.0
 _MOST_POSITIONS = 1000
+_FRAMES_OR_END = re.compile(r"((?:\n  .*)+\n|\n\Z)")
 
 
 @dataclass(frozen=True)
@@ -24,17 +26,41 @@ class Record:
     traceback: str = field(repr=False)
 
 
-@dataclass
+@functools.lru_cache(maxsize=1024)
+def _shared(text: str) -> str:
+    """One copy of a text that recurs. `sys.intern` would never free those that don't, under Python 3.12."""
+    return text
+
+
 class Entry:
-    record: Record
-    after: int | None
-    tried_in: int
-    tried_at: float
-    accepted: bool = False  # by the user, after a scan: the sample isn't retried, warned about or counted
-    cause: str = ""  # the same for samples that fail in the same way
-    summary: str = ""  # the error without file names
-    file: str | None = None
-    dataset_key: Any = None  # if the dataset's key differs from the loader's, as under a Subset
+    """A record and its state, kept small since there may be a hundred thousand."""
+
+    __slots__ = (
+        *("key", "reason", "error", "_traceback", "after", "tried_in", "tried_at"),
+        *("accepted", "cause", "summary", "file", "dataset_key"),
+    )
+
+    def __init__(self, record: Record, after: int | None, tried_in: int, tried_at: float) -> None:
+        self.key, self.reason, self.error = record.key, _shared(record.reason), _shared(record.error)
+        # In pieces, since samples that fail alike have the same frames and differ only in their messages.
+        self._traceback = tuple(map(_shared, _FRAMES_OR_END.split(record.traceback)))
+        self.after, self.tried_in, self.tried_at = after, tried_in, tried_at
+        self.accepted = False  # by the user, after a scan: the sample isn't retried, warned about or counted
+        self.cause = ""  # the same for samples that fail in the same way
+        self.summary = ""  # the error without file names
+        self.file: str | None = None
+        self.dataset_key: Any = None  # if the dataset's key differs from the loader's, as under a Subset
+
+    @property
+    def record(self) -> Record:
+        return Record(self.key, self.reason, self.error, "".join(self._traceback))
+
+    def is_due(self, epoch: int, now: float, has_workers: bool) -> bool:
+        if self.accepted:
+            return False
+        if self.reason in DEADLY_REASONS:  # a try may cost a worker, or with no workers the trainer
+            return has_workers and self.tried_in != epoch
+        return self.tried_in != epoch or now - self.tried_at >= RETRY_INTERVAL
 
 
 class QuarantineList:
@@ -53,7 +79,10 @@ class QuarantineList:
         return len(self._entries)
 
     def __iter__(self) -> Iterator[Record]:
-        return iter([entry.record for entry in list(self._entries.values())])
+        return (entry.record for entry in self.snapshot())
+
+    def snapshot(self) -> list[Entry]:
+        return list(self._entries.values())
 
     def admit(
         self, key: Any, failure: Failure, epoch: int, now: float, positional: bool = False, dataset_key: Any = None
@@ -64,15 +93,15 @@ class QuarantineList:
         """
         identity = identify(key)
         known = self._entries.get(identity)
-        record = Record(key, failure.reason, failure.line, sys.intern(failure.traceback))
-        self._entries[identity] = Entry(
-            record, failure.after, epoch, now, False, failure.kind, failure.summary, failure.sole_file, dataset_key
-        )
+        entry = Entry(Record(key, failure.reason, failure.line, failure.traceback), failure.after, epoch, now)
+        entry.cause, entry.summary = _shared(failure.kind), _shared(failure.summary)
+        entry.file, entry.dataset_key = failure.sole_file, dataset_key
+        self._entries[identity] = entry
         if positional and known is None:
             self._positions.append(identity)
             if len(self._positions) > _MOST_POSITIONS:
                 self._entries.pop(self._positions.popleft(), None)
-        is_new = known is None or known.record.reason != record.reason
+        is_new = known is None or known.reason != entry.reason
         if is_new and not positional:
             self.changes[identity] = [key]
         return is_new
@@ -84,7 +113,7 @@ class QuarantineList:
 
     def entries(self) -> list[tuple[Record, int | None, int]]:
         """Each record with what `reinstate` needs."""
-        return [(entry.record, entry.after, entry.tried_in) for entry in list(self._entries.values())]
+        return [(entry.record, entry.after, entry.tried_in) for entry in self.snapshot()]
 
     def reinstate(self, record: Record, after: int | None, tried_in: int, now: float) -> None:
         self._entries[identify(record.key)] = Entry(record, after, tried_in, now)
@@ -98,14 +127,6 @@ class QuarantineList:
     def is_accepted(self, key: Any) -> bool:
         entry = self.entry_of(key)
         return entry is not None and entry.accepted
-
-    def incidents(self) -> list[list[Entry]]:
-        """The entries by cause and file, the largest group first."""
-        groups: dict[tuple[str, str | None], list[Entry]] = {}
-        for entry in list(self._entries.values()):
-            if not entry.accepted:
-                groups.setdefault((entry.cause or entry.record.error, entry.file), []).append(entry)
-        return sorted(groups.values(), key=len, reverse=True)
 
     def entry_of(self, key: Any) -> Entry | None:
         return self._entries.get(identify(key))
@@ -125,7 +146,9 @@ class QuarantineList:
         self.changes[identify(key)] = [key]  # the saved quarantine may have it, and not have been read yet
         return entry is not None
 
-    def screen(self, keys: Sequence[Any], epoch: int, now: float) -> tuple[dict[int, Record], set[int]]:
+    def screen(
+        self, keys: Sequence[Any], epoch: int, now: float, has_workers: bool
+    ) -> tuple[dict[int, Record], set[int]]:
         """Return the positions to leave unloaded and the positions to retry once. Records those retries as made."""
         avoid: dict[int, Record] = {}
         once: set[int] = set()
@@ -136,8 +159,7 @@ class QuarantineList:
             entry = self._entries.get(identity)
             if entry is None:
                 continue
-            due = entry.tried_in != epoch or now - entry.tried_at >= RETRY_INTERVAL
-            if due and entry.record.reason not in DEADLY_REASONS and not entry.accepted:
+            if entry.is_due(epoch, now, has_workers):
                 entry.tried_in, entry.tried_at = epoch, now
                 once.add(position)
             else:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .pickled_error import PickledError
 
-# Samples quarantined for these reasons are not retried, since each try would cost a worker.
+# To try a sample that was quarantined for one of these reasons may cost a worker.
 DEADLY_REASONS = frozenset({"crash", "hang", "memory"})
 # If this many distinct keys fail before any has loaded, keys from all over the dataset are tried.
 FAILURES_BEFORE_SEARCH = 32

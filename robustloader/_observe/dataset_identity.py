@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import functools
 import itertools
 import operator
 import os
 import threading
 import types
-from typing import Any, Hashable, Iterator, Sequence
+from typing import Any, Callable, Hashable, Iterator, Sequence
 
 import numpy as np
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
@@ -66,30 +67,38 @@ class DatasetIdentity:
             pairs = [(at, found[listed[at]]) for at in places]
         return pairs
 
-    def stamp(self, key: Any) -> str | None:
-        """A digest of the dataset's entries for this key, and of the size and mtime of the files that they name.
+    def stamps(self, keys: Sequence[Any]) -> list[str | None]:
+        """For each key, a digest of the dataset's entries for it, and of the size and mtime of the files they name.
 
         None if the storage doesn't respond: a file that hung a worker must not hang the trainer.
         """
-        stamps: list[str] = []
-        if not self._storage_hangs:
-            thread = threading.Thread(target=lambda: stamps.append(self._stamp(key)), daemon=True)
+        stamps: list[str | None] = []
+        if keys and not self._storage_hangs:
+            thread = threading.Thread(target=self._add_stamps, args=(keys, stamps), daemon=True)
             with contextlib.suppress(RuntimeError):  # no thread starts while Python is ending
                 thread.start()
-                thread.join(_TIME_TO_STAT)
+                done = -1
+                while thread.is_alive() and done < (done := len(stamps)):
+                    thread.join(_TIME_TO_STAT)
             self._storage_hangs = thread.is_alive()
-        return next(iter(stamps), None)
+        return (stamps + [None] * len(keys))[: len(keys)]
 
-    def _stamp(self, key: Any) -> str:
+    def _add_stamps(self, keys: Sequence[Any], stamps: list[str | None]) -> None:
+        is_folder = functools.lru_cache(maxsize=1024)(os.path.isdir)
+        for key in itertools.takewhile(lambda _: not self._storage_hangs, keys):
+            stamps.append(self._stamp(key, is_folder))
+
+    def _stamp(self, key: Any, is_folder: Callable[[str], bool]) -> str:
         listed: list[Any] = []
         folders = [""]
         for dataset, own_key in _holders_of(self._dataset, key, 0):
+            length = length_of(dataset)
             for value in [dataset] if type(dataset) in (list, dict) else attributes_of(dataset).values():
                 with contextlib.suppress(Exception):
                     if isinstance(value, (str, os.PathLike)):
-                        folders += filter(os.path.isdir, [os.fsdecode(value)])
+                        folders += filter(is_folder, [os.fsdecode(value)])
                     else:
-                        listed.append(self._entry_in(value, own_key, length_of(dataset)))
+                        listed.append(self._entry_in(value, own_key, length))
         names = itertools.islice(_paths_in([key, *listed], 0), _MOST_PATHS)
         paths = [os.path.join(folder, name) for name in names for folder in folders[:_MOST_PATHS]]
         return self._digester.digest([listed, list(map(state_of_file, paths))])

@@ -37,7 +37,7 @@ def begin_epoch_log(
     event_log.note_begin(loader_state.epochs, workers)
     epoch_log = EpochLog(iterator, event_log, options.budget_bytes, loader_state, reporter)
     if loader_state.recalls_saved_quarantine and not options.rules.raises:
-        event_log.store.recall(reporter.say)
+        event_log.store.recall(reporter.say, workers > 0)
     return epoch_log
 
 

@@ -134,7 +134,7 @@ class EventLog:
             self._write_diagnosis(loader_state)
         self.store.check_keys(loader_state.latest_good, say)
         # Saving with each vitals entry also restores the quarantine if the folder has been deleted.
-        if (loader_state.quarantine.changes or vitals_are_due) and now >= self.store.next_save:
+        if (loader_state.quarantine.changes or vitals_are_due) and self.store.is_due(now):
             self.store.save(say)
 
     def before_stopping(self, loader_state: Progress, budget: int | None, failed: bool) -> None:

@@ -20,6 +20,8 @@ class Unstorable(ValueError):
 
 
 def encode(key: Any) -> Any:
+    if type(key) is int and key.bit_length() <= 64:  # the usual case, which needs no trial
+        return key
     try:
         encoded = _encode(key, 0)
         text = dump(encoded)

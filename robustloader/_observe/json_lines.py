@@ -17,6 +17,7 @@ _LONGEST_SKIP = 256  # times the longest line, after which the rest of the file 
 _STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*(?:"|\\?$)')
 _BRACKET = re.compile(r"[\[\]{}]")
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
 
 
 class Problem(NamedTuple):
@@ -42,7 +43,7 @@ class Refused(Exception):
 
 def dump(record: Any) -> str:
     """One line of JSON. Non-ASCII letters stay readable, and control characters are escaped."""
-    text = json.dumps(record, ensure_ascii=False, allow_nan=False)
+    text = _ENCODER.encode(record)
     return text if text.isprintable() else "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in text)
 
 

@@ -1,6 +1,7 @@
 """What a loader writes to its log folder, and what a later one takes from it."""
 
 import dataclasses
+import json
 import logging
 import os
 import pickle
@@ -19,7 +20,7 @@ from support import Samples, TorchLoader, assert_same, clean_run, fail, keys_of,
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from robustloader import DataLoader, StatefulDataLoader, guarded, patch
-from robustloader._observe import dataset_identity, event_file
+from robustloader._observe import dataset_identity, event_file, quarantine_store
 from robustloader._observe.dataset_identity import DatasetIdentity
 
 
@@ -143,14 +144,40 @@ def test_a_folder_that_cannot_be_written_warns_once(logs, obstacle):
     assert not list(logs.glob(".draft*"))
 
 
-def test_a_restarted_job_avoids_what_crashed_and_retries_what_raised(tmp_path, logs, epoch, caplog):
+def test_a_restarted_job_with_no_workers_avoids_what_crashed(tmp_path, logs, epoch, caplog):
     first = epoch(Files(tmp_path / "data", at0="boom", at5="fail"))
     assert first.health.restarts == 4 and saved_in(logs) == {0: "crash", 5: "error"}
     caplog.clear()
-    again = epoch(Files(tmp_path / "data"))
-    assert (again.keys, again.health.restarts, reasons(again)) == (first.keys, 0, reasons(first))
-    assert "lists 2 bad samples" in caplog.text
+    again = epoch(Files(tmp_path / "data"), num_workers=0)
+    assert (again.keys, reasons(again)) == (first.keys, reasons(first))
+    assert "lists 2 bad samples" in caplog.text and "won't be loaded" in caplog.text
     assert "string_at" in next(record.traceback for record in again.health.quarantine if record.key == 0)
+
+
+class Flagged:
+    """Its repair changes nothing that a stamp covers."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, key):
+        return segfault() if (self.folder / f"bad{key}").exists() else (key, 0)
+
+
+def test_workers_try_what_crashed_again_in_each_run_and_epoch(tmp_path, logs, epoch, caplog):
+    (tmp_path / "bad2").touch(), (tmp_path / "bad5").touch()
+    epoch(Flagged(tmp_path))
+    (tmp_path / "bad2").unlink()
+    assert reasons(epoch(Flagged(tmp_path), num_workers=0)) == saved_in(logs) == {2: "crash", 5: "crash"}
+    caplog.clear()
+    again = epoch(Flagged(tmp_path))
+    assert again.keys == [0, 1, 2, 3, 4, 6, 7] and reasons(again) == saved_in(logs) == {5: "crash"}
+    assert "tried once in each epoch" in caplog.text and "won't be loaded" not in caplog.text
+    (tmp_path / "bad5").unlink()
+    assert keys_of(again) == [[0, 1, 2, 3], [4, 5, 6, 7]] and reasons(again) == saved_in(logs) == {}
 
 
 def test_it_is_saved_by_the_time_the_batch_is_delivered(tmp_path, logs):
@@ -172,16 +199,85 @@ def test_it_holds_only_for_the_dataset_that_it_came_from(tmp_path, logs, epoch):
     train.paths = train.paths[::-1][1:]
     assert 3 in epoch(train).keys
     whole = Files(tmp_path / "train")
-    split, other = epoch(Subset(Subset(whole, torch.arange(2, 9)), [4, 1, 0])), epoch(Subset(whole, [7, 8, 9, 10]))
-    assert (split.keys, reasons(split), split.health.restarts) == ([6, 2], {1: "crash"}, 0)
-    assert other.keys == [7, 8, 9, 10]
+    split = epoch(Subset(Subset(whole, torch.arange(2, 9)), [4, 1, 0]), num_workers=0)
+    assert (split.keys, reasons(split)) == ([6, 2], {1: "crash"})
+    assert epoch(Subset(whole, [7, 8, 9, 10])).keys == [7, 8, 9, 10]
 
 
-def test_a_repaired_file_is_loaded_again(tmp_path, logs, epoch):
+def cropped(size, faults=(), length=40):
+    dataset = Samples(length, dict.fromkeys(faults, fail))
+    dataset.crop = size
+    return dataset
+
+
+def test_a_file_that_is_passed_over_is_named_once_and_its_lines_can_be_moved(logs, epoch, caplog):
+    assert Forked(lambda: epoch(cropped(64, [3]), num_workers=0) and 0).finish().status == 0
+    (path,) = logs.glob("quarantine-*")
+    epoch(cropped(224, length=41), num_workers=0), epoch(Wrapper(cropped(224)), num_workers=0)
+    assert not caplog.text
+    train, _ = epoch(cropped(224), num_workers=0), epoch(cropped(256), num_workers=0)
+    list(train)
+    (warning,) = caplog.messages
+    own_name = DatasetIdentity(cropped(224)).header.file_name
+    assert str(path) in warning and own_name in warning and "robustloader_id" in warning
+    (logs / own_name).write_text(path.read_text().splitlines()[-1])
+    batches = iter(train)
+    assert reasons(train) == {3: "error"} and len(list(batches)) == 10
+
+
+def test_a_file_that_is_empty_or_in_use_is_not_named(logs, epoch, caplog):
+    def find_and_release():
+        epoch(cropped(64, [3]), num_workers=0).health.quarantine.release(3)
+
+    assert Forked(find_and_release).finish().status == 0
+    (logs / "quarantine-Samples-0.txt").mkdir(), (logs / "quarantine-Samples-1.txt").write_bytes(b"\xff{")
+    train = epoch(cropped(224, [5]), num_workers=0)
+    epoch(cropped(256), num_workers=0), list(train)
+    assert len(list(logs.glob("quarantine-*"))) == 4 and "not using" not in caplog.text
+
+
+class Photos:
+    robustloader_id = "1"
+
+    def __init__(self, bad):
+        self.bad = bad
+
+    def __len__(self):
+        return 3000
+
+    def __getitem__(self, key):
+        if key == 2999 and key in self.bad:
+            raise EOFError("another cause")
+        if key in self.bad:
+            raise ValueError(f"photo {key} is cut short")
+        return key, 0
+
+
+def test_many_bad_samples_are_saved_with_few_tracebacks_and_heal(logs, epoch):
+    bad, options = range(1, 3000, 2), {"batch_size": 100, "num_workers": 0, "retries": 0, "max_bad": None}
+    for _ in range(2):
+        records = list(epoch(Photos(bad), **options).health.quarantine)
+        assert [record.key for record in records] == list(bad)
+        assert all("__getitem__" in each.traceback and each.traceback.endswith(f"{each.error}\n") for each in records)
+        (path,) = logs.glob("quarantine-*")
+        lines = list(map(json.loads, path.read_text().splitlines()[2:]))
+        assert [(line["key"], line["error"]) for line in lines] == [(each.key, each.error) for each in records]
+        assert [line["key"] for line in lines if "traceback" in line] == [*bad[:1000], 2999]
+    assert len(epoch(Photos([7]), **options).keys) == 2999 and saved_in(logs) == {7: "error"}
+
+
+def test_a_long_backlog_is_saved_however_slow_saving_is(logs, monkeypatch):
+    monkeypatch.setattr(quarantine_store, "_TIME_SHARE", 1e-9)
+    monkeypatch.setattr(quarantine_store, "_LONGEST_BACKLOG", 100)
+    loader = DataLoader(Photos(range(1, 3000, 2)), 20, sampler=range(600), retries=0, max_bad=None, log_dir=logs)
+    assert 10 < max(len(loader.health.quarantine) - len(saved_in(logs)) for _ in loader) < 100
+
+
+def test_a_repaired_file_is_loaded_again(tmp_path, logs, epoch, workers):
     dataset = Files(tmp_path / "data", at3="boom", at4="boom")
     epoch(dataset)
     dataset.paths[3].write_text("good")  # of the same size
-    assert reasons(epoch(dataset)) == saved_in(logs) == {4: "crash"}
+    assert reasons(epoch(dataset, num_workers=workers)) == saved_in(logs) == {4: "crash"}
 
 
 def test_releases_and_edits_are_kept(tmp_path, logs, epoch, caplog):
@@ -197,6 +293,33 @@ def test_releases_and_edits_are_kept(tmp_path, logs, epoch, caplog):
     released_early = DataLoader(dataset, sampler=[9], log_dir=logs)
     released_early.health.quarantine.release(9)
     assert keys_of(released_early) == [[9]] and saved_in(logs) == {3: "error"}
+
+
+@pytest.mark.parametrize("key", [7, -7, 2**70, "é", 'a", "reason', [7, "a"], {"path": "a"}, None], ids=repr)
+def test_a_release_removes_every_spelling_of_its_line_and_nothing_else(key, logs):
+    running = DataLoader(ByAnyKey(), sampler=["good", "bad"], on_error="skip", log_dir=logs)
+    list(running)
+    (path,) = logs.glob("quarantine-*")
+    line, key_as_given = {"key": key, "reason": "hang"}, Path("a") if isinstance(key, dict) else key
+    spellings = [json.dumps(line), json.dumps(line, separators=",:"), json.dumps(dict(reversed(line.items())))]
+    others = [json.dumps(line)[:-1], json.dumps({**line, "reason": "boredom"}), f"# {json.dumps(line)}", '{"key": [[']
+    kept = [*path.read_text().splitlines(), *others, '{"key": 77, "reason": "hang"}', '{"key": "7", "reason": "hang"}']
+    for has_read_them in (False, True):
+        path.write_text("\n".join([*kept, *spellings[::-1]]))
+        path.chmod(0o600)
+        if has_read_them:
+            iter(running)
+        running.health.quarantine.release(key_as_given)
+        assert path.read_text().splitlines() == kept and path.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_running_job_picks_up_added_and_changed_lines(logs, epoch):
+    loader = epoch(Samples(8, {1: fail, 2: fail}), num_workers=0)
+    (path,) = logs.glob("quarantine-*")
+    edited = path.read_text().replace('"key": 2,', '"key": 2, "accepted": true,')
+    path.write_text(edited + '{"key": 5, "reason": "hang"}')
+    assert keys_of(loader) == [[0, 3], [4, 6, 7]] and "Bad: key 1 (" in str(loader.health)
+    assert "key 2" not in str(loader.health) and saved_in(logs) == {1: "error", 2: "error", 5: "hang"}
 
 
 class ByNumberOrName:
@@ -370,7 +493,8 @@ def test_a_quarantine_of_version_1_still_finds_its_dataset(logs):
     dataset = Clips()
     dataset.rows = [(f"{key}.jpg", key / 4, {"mask": None}) for key in range(400)]
     dataset.more = {"root": Path("nowhere"), "ids": np.arange(1000), "tags": {"a", "b"}, "mean": torch.ones(2, 3)}
-    assert (DatasetIdentity(dataset).header.id, DatasetIdentity(dataset).stamp(7)) == ("b89a23201e19", "a90d1ff6646c")
+    source = DatasetIdentity(dataset)
+    assert (source.header.id, source.stamps([7])) == ("b89a23201e19", ["a90d1ff6646c"])
 
 
 class Wrapper:
@@ -393,7 +517,7 @@ def test_a_repair_is_seen_through_wrappers_and_overrules_a_checkpoint(tmp_path, 
     files.paths[3].write_text("good")
     (path,) = logs.glob("quarantine-*")
     path.write_text("".join(line for line in path.read_text().splitlines(True) if not line.startswith('{"key": 5')))
-    resumed = StatefulDataLoader(dataset, 1, num_workers=1, collate_fn=len, log_dir=logs, prefetch_factor=1)
+    resumed = StatefulDataLoader(dataset, 1, collate_fn=len, log_dir=logs)
     resumed.load_state_dict(first.state_dict())
     iter(resumed)
     assert reasons(resumed) == {6: "crash"}
@@ -437,5 +561,5 @@ def test_storage_that_hangs_does_not_hang_the_trainer(tmp_path, monkeypatch):
     source, mounted = DatasetIdentity(Files(tmp_path)), threading.Event()
     monkeypatch.setattr(dataset_identity, "state_of_file", lambda path: mounted.wait())
     monkeypatch.setattr(dataset_identity, "_TIME_TO_STAT", 0.01)
-    assert source.stamp(1) is None
+    assert source.stamps([1, 2]) == [None, None]
     mounted.set()

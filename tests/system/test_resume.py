@@ -120,7 +120,7 @@ def test_it_gives_torchs_batches_and_only_it_has_a_state(workers):
     assert not hasattr(DataLoader(Samples()), "state_dict") and not hasattr(DataLoader, "load_state_dict")
 
 
-def test_skipped_samples_are_not_loaded_and_deadly_ones_not_tried(counter):
+def test_skipped_samples_are_not_loaded_and_deadly_ones_wait_for_the_next_epoch(counter):
     loads = counter()
 
     def make():
@@ -132,7 +132,8 @@ def test_skipped_samples_are_not_loaded_and_deadly_ones_not_tried(counter):
     before, resumed = loads.value, make()
     resumed.load_state_dict(loader.state_dict())
     assert len(list(resumed)) == 3 and loads.value - before == 12
-    assert len(list(resumed)) == 10 and resumed.health.restarts == 0 and reasons(resumed) == {2: "crash"}
+    assert resumed.health.restarts == 0 and reasons(resumed) == {2: "crash"}
+    assert len(list(resumed)) == 10 and resumed.health.restarts > 0 and reasons(resumed) == {2: "crash"}
 
 
 def test_workers_may_die_on_either_side_of_the_save():

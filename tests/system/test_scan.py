@@ -147,8 +147,8 @@ def test_ctrl_c_keeps_the_findings_and_a_terminal_shows_progress(scan, tmp_path)
 def test_training_starts_from_a_scan_and_a_new_scan_releases(scan, tmp_path):
     def train():
         sys.path.insert(0, ".")
-        loader = robustloader.DataLoader(__import__("my_data").Marked(), 4, num_workers=2, log_dir="logs")
-        return 10 * loader.health.restarts + len(loader.health.quarantine) if len(list(loader)) == 10 else 99
+        loader = robustloader.DataLoader(__import__("my_data").Marked(), 4, log_dir="logs")
+        return len(loader.health.quarantine) if len(list(loader)) == 10 else 99
 
     (tmp_path / "bad3").touch(), (tmp_path / "bad33").touch()
     assert "A run with this log folder starts from it" in scan("Marked", "--log-dir", "logs").out

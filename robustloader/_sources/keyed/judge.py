@@ -41,6 +41,7 @@ class KeyedJudge(Judge):
     ) -> None:
         super().__init__(spec, loader_state, reporter, budget, sampler)
         self._dataset = spec.dataset
+        self._has_workers = spec.workers > 0
         self._spares = Spares(spec.dataset, loader_state)
         self._outage = PartialOutage(loader_state, reporter, budget, spec.options.recovery_timeout)
         self._recent_keys = loader_state.recent_keys = RecentKeys()
@@ -57,7 +58,7 @@ class KeyedJudge(Judge):
     def prepare(self, task: Task) -> None:
         quarantine = self._loader_state.quarantine
         if quarantine and not self._rules.raises:
-            known, once = quarantine.screen(task.keys, self.epoch, time.monotonic())
+            known, once = quarantine.screen(task.keys, self.epoch, time.monotonic(), self._has_workers)
             if known or once:
                 task.known, task.job = known, task.job._replace(avoid=set(known), once=once)
 
