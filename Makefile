@@ -5,14 +5,17 @@ CORE_TESTS := $(foreach name,bad_samples deaths lifecycle transport,tests/system
 GPU_TOOLS := multiprocess tblib psutil tqdm pyinstrument pytest pytest-timeout hypothesis pillow
 GVISOR := runsc --network=none --ignore-cgroups --root .venv/runsc do
 
-.PHONY: programs demo test test-unit test-unprivileged lint bench test-versions
+.PHONY: programs demo test test-slow test-unit test-unprivileged lint bench test-versions
 .PHONY: test-platforms test-hosts test-gvisor test-portable test-wine test-gpu
 
 demo: .venv/ready
 	$(BIN)/python examples/digits.py
 
 test: .venv/ready-to-test programs
-	$(BIN)/python -m pytest --numprocesses 4 --dist worksteal
+	$(BIN)/python -m pytest --numprocesses 4 --dist worksteal -m "not slow"
+
+test-slow: .venv/ready-to-test programs
+	$(BIN)/python -m pytest --numprocesses 4 --dist worksteal -m slow
 	$(MAKE) test-unprivileged
 
 test-unprivileged: .venv/ready-to-test

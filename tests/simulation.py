@@ -26,7 +26,6 @@ from robustloader._sources import failures
 from robustloader._sources.assembly import Packaging
 from robustloader._sources.choice import source_for
 from robustloader._sources.heartbeat import Heartbeat, Signal
-from robustloader._sources.outages import fetch_until
 from robustloader._transport.messages import FindPosition, JobMessage, Left, Result, Resume
 from robustloader._transport.status_page import DRAWS, ITEMS, JOB, NOTE, PASSED, PHASE, POSITION, private_row
 
@@ -76,8 +75,8 @@ class Process:
     def send(self, message):
         self.inbox.append(copied(message))
 
-    def send_job(self, job, keys, known_good):
-        self.send(JobMessage(job, keys, known_good, [], []))
+    def send_job(self, job, keys, known):
+        self.send(JobMessage(job, keys, known, [], []))
 
     def claim(self, content):
         return content
@@ -119,26 +118,23 @@ class Process:
         if isinstance(message, FindPosition):
             result = Result(job.serial, self._fetcher.find_position(message, keys, self._rng))
         else:
-            result = self._do(job._replace(**pickle.loads(message.known_good)) if message.known_good else job, keys)
+            result = self._do(job._replace(**pickle.loads(message.known)) if message.known else job, keys)
         self._generators = generators.capture()
         self._post(copied(result))
         return not isinstance(result.answer, (Outage, NotReady))
 
     def _do(self, job, keys):
-        if job.wait:
-            answer = fetch_until(self._fetcher, self._heartbeat, job, keys, job.wait, quiet=True)
-        else:
-            answer = self._fetcher.fetch(job, keys, self._rng)
+        answer = self._fetcher.fetch(job, keys, self._rng)
         before, self._rng = self._rng, generators.capture()
-        return Result(job.serial, answer, self._rng if self._rng != before else None, self._fetcher.take_progress())
+        rng, progress = self._rng if self._rng != before else None, self._fetcher.take_progress()
+        return Result(job.serial, answer, rng, progress, landmark=self._fetcher.take_landmark())
 
     def death(self, reason):
         """What the supervisor would read from the heartbeat."""
         row, phase = self._row, Phase(self._row[PHASE])
-        passed = row[PASSED] if phase in (Phase.LOADING, Phase.SIFTING) else 0
         note = bytes(self._note[: row[NOTE]]) if phase is Phase.LOADING else b""
         facts = {"note": note, "items": row[ITEMS], "draws": bool(row[DRAWS]), "place": "one line"}
-        return Death(self._worker, 1, "died", reason, phase, row[JOB], row[POSITION], passed, **facts)
+        return Death(self._worker, 1, "died", reason, phase, row[JOB], row[POSITION], row[PASSED], **facts)
 
 
 class SimulatedWorkers:
@@ -187,7 +183,7 @@ class SimulatedWorkers:
                 self._news.append((None, SupervisorLost(self.supervisor_pid, -9, never_ran=False)))
                 return
             self._news.append((worker, death))
-            if death.reason is None or death.phase not in (Phase.STARTING, Phase.KNOWN_GOOD):
+            if death.reason is None or death.phase not in (Phase.STARTING, Phase.CONTROL):
                 self.request(worker, is_retry=False)  # the supervisor doesn't wait to be asked
 
     def messages(self):

@@ -86,6 +86,7 @@ class Health:
             "skipped": loader_state.skipped,
             "retried": loader_state.retried,
             "restarts": self.restarts,
+            "inexact_recoveries": loader_state.inexact_recoveries,
             "wait_seconds": loader_state.wait_seconds,
             "worker_memory_bytes": loader_state.processes.worker_memory(),
         }

@@ -35,7 +35,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         on_error: For a bad sample: "replace" it, "skip" it, or "raise" at once as torch does. "auto" replaces it,
             except in inference, where it raises if the sample stays bad.
         max_bad: The distinct bad samples allowed in an epoch: a count, a share, or None for any number.
-        retries: Further tries for a sample that raises.
+        retries: Further tries for a sample that fails.
         raise_on: An exception class, or a tuple of them, to raise at once and hold against no sample.
         validate: Called with each sample, in the worker. Raising or returning False marks it bad.
         sample_timeout: Seconds without progress before a worker counts as hung; "auto"; or None for never.

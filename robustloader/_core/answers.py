@@ -19,7 +19,7 @@ class Faults:
     bad: dict[int, Failure] = field(default_factory=dict)
     cured: list[tuple[int, Failure]] = field(default_factory=list)  # failed, then loaded on a retry
     redrawn: list[tuple[int, Failure]] = field(default_factory=list)  # failed, then loaded on a new random draw
-    forms: Mapping[int, dict[str, str]] = field(default_factory=dict)  # the samples' shapes, if those were compared
+    inexact: str = ""  # why this batch or later ones may differ from a clean run's, though no sample is bad
 
 
 @dataclass
@@ -38,16 +38,15 @@ class FlawedBatch(Batch):
 
 
 @dataclass
-class SpareBatch(Batch):
-    """A batch of samples that the worker had kept, because loading the requested spare keys again would change them."""
-
-    keys: Sequence[Any]
+class NoGoodSample:
+    faults: Faults
 
 
 @dataclass
-class NoGoodSample:
+class Undecided:
+    """No sample loaded, and the worker had no control with which to rule out an outage."""
+
     faults: Faults
-    unchecked: bool = False  # the worker knew no good sample with which to rule out an outage
 
 
 @dataclass
@@ -56,8 +55,6 @@ class BatchError:
 
     error: PickledError
     position: int | None = None  # of the sample that raised it
-    forms: Mapping[int, dict[str, str]] = field(default_factory=dict)  # the samples' shapes, if they differ
-    unchecked: bool = False  # as in `NoGoodSample`
 
 
 class Unreadable(BatchError):
@@ -65,16 +62,8 @@ class Unreadable(BatchError):
 
 
 @dataclass
-class TrialResult:
-    """The answer for keys that were loaded only to see whether they load."""
-
-    faults: Faults
-    any_loaded: bool
-
-
-@dataclass
 class Outage:
-    """Known good samples fail too, so the job is not done. The worker exits, in case the process itself is at fault."""
+    """The controls fail too, so the job is not done. The worker exits, in case the process itself is at fault."""
 
     failure: Failure
 
@@ -137,7 +126,7 @@ Answer = Union[
     Batch,
     NoGoodSample,
     BatchError,
-    TrialResult,
+    Undecided,
     Outage,
     OutageTimedOut,
     FatalError,
@@ -167,15 +156,14 @@ class StreamProgress(NamedTuple):
     size: int  # how many positions the job took up
     stand_ins: Sequence[int] = ()  # positions in the batch that were filled from outside it
     key_reports: Sequence[KeyReport] = ()
-    known_good_keys: Sequence[tuple[str, Any]] = ()  # keys that `guarded` has loaded, each with its `load`'s name
+    controls: Sequence[tuple[str, Any]] = ()  # keys that `guarded` has loaded, each with its `load`'s name
     restarts: Sequence[Failure] = ()  # the cause of each restart that lost the stream's state
     failed_draws: Sequence[tuple[int, Failure]] = ()  # a random sampler's failed draws, by stream position
+    keys_met: int = 0  # by `guarded`
 
 
 def faults_of(answer: Answer) -> Faults:
-    if isinstance(answer, (FlawedBatch, NoGoodSample, TrialResult)):
-        return answer.faults
-    return Faults(forms=answer.forms) if isinstance(answer, BatchError) else Faults()
+    return answer.faults if isinstance(answer, (FlawedBatch, NoGoodSample, Undecided)) else Faults()
 
 
 def as_flawed(batch: Batch) -> FlawedBatch:
@@ -185,6 +173,4 @@ def as_flawed(batch: Batch) -> FlawedBatch:
 
 def shows_that_samples_load(answer: Answer) -> bool:
     """Whether the worker got through the job with something other than bad samples."""
-    if isinstance(answer, TrialResult):
-        return answer.any_loaded
-    return not isinstance(answer, (NoGoodSample, NoBatchYet, TooManyBadKeys))
+    return not isinstance(answer, (NoGoodSample, Undecided, NoBatchYet, TooManyBadKeys))

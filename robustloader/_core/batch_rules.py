@@ -47,13 +47,6 @@ class BatchRules(NamedTuple):
         substitutes = self.substitutes(size, bad)
         return [substitutes.get(position, position) for position in range(size) if position not in bad or substitutes]
 
-    def needs_spares(self, anything_has_loaded: bool) -> bool:
-        """Whether a batch with no good sample needs spare samples.
-
-        Even "skip" looks for spares until something has loaded, or it could drop the whole epoch unnoticed.
-        """
-        return self.replaces or not anything_has_loaded
-
 
 RULES = {
     "auto": BatchRules(raises=False, replaces=True, raises_in_inference=True),

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from enum import IntEnum
 from typing import Any, Collection, Mapping, NamedTuple, Sequence, Tuple
 
+from .._faults.ladder import Attempt, Patience
 from .._faults.records import Failure
 from .checks import Change
+from .rng_state import RngState
 from .stream_history import BadKey
 
 # For `seeding="sample"`: the epoch's seed, the position of the batch's first sample, and the step to the next one's.
 Seeds = Tuple[int, int, int]
 
 
-class Purpose(IntEnum):
-    """What a job's keys are loaded for."""
+class Landmark(NamedTuple):
+    """One of a worker's latest samples, by which its successor can tell whether it has the same dataset."""
 
-    BATCH = 0
-    SPARES = 1  # a batch to stand in for one that has no good sample
-    TRIAL = 2  # no batch: only find out which keys load, and their shapes
-    AWAIT = 3  # no batch: the answer is an outage unless one of the keys loads
-    PAUSE = 4  # no keys: only let time pass, in a way that `timeout` can interrupt
+    keys: Sequence[Any]  # to load in one call; the sample is the last. A worker gives their positions in its batch.
+    rng: RngState  # before that call
+    fingerprint: int
+    first: int  # the fingerprint of the worker's first sample
 
 
 class Job(NamedTuple):
@@ -31,26 +31,27 @@ class Job(NamedTuple):
     shared_seed: int | None = None
     has_loaded: bool = False  # the loader has had a good sample
     seeds: Seeds | None = None
-    is_first_batch: bool = False  # give up early if its first keys all fail
-    purpose: int = 0  # a `Purpose`; a plain int pickles faster
-    side_seed: int | None = None  # for a side job: draw from this seed, then restore the generators
+    patience: Patience | None = None
     changes: Mapping[str, Change] | None = None  # to the trainer's dataset, in a persistent worker's later epochs
+
     # From the quarantine:
     avoid: Collection[int] = ()  # positions that are not to be loaded
-    once: Collection[int] = ()  # already quarantined: try once, and skip the check for an outage
+    once: Collection[int] = ()  # already quarantined, and due one try
     bad_keys: Sequence[BadKey] = ()  # the quarantine of `guarded`, in a stream's first job of each epoch
-    # For a process that has loaded nothing yet:
-    known_good_keys: Sequence[Any] = ()  # keys that have loaded
-    good_batch: Sequence[Any] = ()  # keys that have passed every step together
+
+    # Only when the process lacks them:
+    controls: Sequence[Any] = ()  # keys from delivered batches
+    good_batch: Sequence[Any] = ()  # keys that have passed every step together, perhaps in an earlier epoch
+    landmark: Landmark | None = None
+
     # After a failure:
-    check_first: bool = False  # load a known good key before anything else
-    after_outage: bool = False  # if that key fails, answer that the outage continues
+    attempts: Mapping[Any, Sequence[Attempt]] | None = None  # that ended in deaths, by position
+    is_split: bool = False  # take each sample through the batch-wide steps alone first
     wait: float = 0  # seconds for which to wait out an outage in this process
-    pause: float = 0  # seconds, for `Purpose.PAUSE`
-    sift: bool = False  # first take each sample through every step alone
-    usual_form: dict[str, str] | None = None  # the dataset's usual sample shapes, to tell which samples are odd
+    side_seed: int | None = None  # for a job out of turn: draw from this seed, then restore the generators
+    storage_is_up: bool = False  # a later batch has loaded, which answers for the controls
+    copies_first: bool = False  # keep copies of the samples, in case the `collate_fn` edits them and fails
     round_trip: bool = False  # first check that each sample can be unpickled
-    redraws: Mapping[int, tuple[int, str]] | None = None  # position -> (number of the new draw, reason for the death)
 
 
 class Notice(NamedTuple):

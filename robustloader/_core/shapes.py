@@ -102,17 +102,6 @@ def usual_form(outlines: Sequence[dict[str, str]]) -> dict[str, str]:
     return dict(field for field, votes in tally.items() if votes >= max(2, _USUAL_SHARE * len(outlines)))
 
 
-def unusual_ones(outlines: Mapping[int, dict[str, str]], usual: dict[str, str]) -> dict[int, str]:
-    """How each sample differs from the usual form, in the fields where its batch has both that form and another."""
-    odd: dict[int, str] = {}
-    for name, form in usual.items():
-        forms = {position: each.get(name, _MISSING) for position, each in outlines.items()}
-        for position, own in forms.items() if form in forms.values() else ():
-            if own != form:
-                odd.setdefault(position, one_line(f"{name} is {own}; the others are {form}"))
-    return odd if len(odd) < len(outlines) else {}
-
-
 def _family(value: Any) -> str:
     if value is None:
         return "None"

@@ -12,6 +12,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, Hashable, Mapping, NamedTuple, Sequence
 
+from .._faults.ladder import Attempt
 from .._faults.records import Failure
 
 RAISED = -1  # the fingerprint of a position at which the iterator raised, or which a replay must not check
@@ -43,7 +44,7 @@ class BadKey(NamedTuple):
     due: bool = False  # due one more try
     known: bool = False  # from an earlier epoch
     has_drawn: bool = False  # the failed load drew random numbers, so skipping the key must move the generators too
-    redraw: int = 0  # if nonzero: the key has killed workers but isn't bad yet, and gets this new draw
+    deaths: Sequence[Attempt] = ()  # if any: the key has killed workers, but isn't bad yet
 
 
 class Step(NamedTuple):

@@ -11,19 +11,21 @@ from .answers import Answer, StreamProgress
 from .batch_rules import Ruling
 from .blame import Evidence
 from .costs import Cost
-from .jobs import Job
+from .jobs import Job, Landmark
 from .rng_state import RngState
 
 
 class Task:
     index = -1  # the order in which its keys were drawn, for a loader that can save its state
     worker: int | None = None
+    controls: Sequence[Any] = ()  # for its job; a new list whenever they change
     encoded: Any = None  # the keys, encoded for sending to a worker
     known: Mapping[int, Record] = {}  # the positions that are in quarantine, and are not to be loaded
     # Once it is done:
     answer: Answer | None = None
     rng: RngState | None = None  # the worker's generators afterwards, if the job moved them
     dataset_state: bytes | None = None  # see `SavedWorker`
+    landmark: Landmark | None = None
     progress: StreamProgress | None = None
     cost: Cost | None = None
     ruling: Ruling | None = None
@@ -33,11 +35,6 @@ class Task:
     convicted: Mapping[int, Failure] = {}  # the positions whose samples kill workers
     redrawn: Mapping[int, Failure] = {}  # the positions that got new random numbers
     over_budget: bool = False  # abandoned, since more of its samples kill workers than `max_bad` allows
-    # After an outage of part of the storage:
-    redone: Answer | None = None
-    awaits_redo = False
-    redone_at = -1  # a job serial taken when the batch was redone
-    waited_for: tuple[Hashable, ...] = ()  # a key's identity, once for each wait for it that has ended
 
     def __init__(self, job: Job, given: Any, keys: list[Any], budget: Budget) -> None:
         self.job = job
@@ -48,9 +45,10 @@ class Task:
     def avoid(self, positions: Collection[int]) -> None:
         self.job = self.job._replace(avoid={*self.job.avoid, *positions})
 
-    def acquit(self, positions: Collection[int]) -> None:
-        self.convicted = {at: failure for at, failure in self.convicted.items() if at not in positions}
-        self.job = self.job._replace(avoid=set(self.job.avoid).difference(positions))
+    def acquit(self) -> None:
+        """Forget the deaths on this job."""
+        self.job = self.job._replace(avoid=set(self.job.avoid).difference(self.convicted))
+        self.evidence, self.convicted, self.redrawn = None, {}, {}
 
 
 class Fatal(Exception):

@@ -9,7 +9,7 @@ from typing import Any, Iterator, Mapping
 
 from .._core.answers import BatchError
 from .._core.checks import Change
-from .._core.jobs import Job, Purpose, Seeds
+from .._core.jobs import Job, Seeds
 from .._core.tasks import Task
 from .._core.timings import Timings
 from .._faults.budget import Budget
@@ -45,7 +45,7 @@ class KeyDrawer(torch_internals.BaseIterator):
     _changes: Mapping[str, Change] | None
     _epoch: int
     _tasks: deque[Task]  # submitted, in order
-    _drawn: deque[Task]  # drawn early, in a search for substitutes
+    _drawn: deque[Task]  # not yet submitted
     _empty_draws: int  # torch asks a sampler that has ended again, once for each batch
     _early_batches: float  # how many of the epoch's may be drawn before torch would
     _drawing: bool
@@ -114,11 +114,11 @@ class KeyDrawer(torch_internals.BaseIterator):
             if given is END:
                 return None
             seeds = None if seeding is None else seeding.seeds_after(size.keys_drawn)
-            if size.batches_drawn:
-                task = self._make_task(given, seeds)
-            else:
-                is_first_batch = not self._loader_state.has_loaded
-                task = self._make_task(given, seeds, is_first_batch=is_first_batch, changes=self._changes)
+            task = (
+                self._make_task(given, seeds)
+                if size.batches_drawn
+                else self._make_task(given, seeds, changes=self._changes)
+            )
         except Exception as error:  # raised in its turn, after the batches before it
             task = Task(Job(-1), [], [], self._budget)
             task.answer = BatchError(PickledError(error))
@@ -128,32 +128,18 @@ class KeyDrawer(torch_internals.BaseIterator):
         return task
 
     def _make_task(self, given: Any, seeds: Seeds | None, **job: Any) -> Task:
-        if not self._spec.batched and job.get("purpose", 0) < Purpose.TRIAL:
+        if not self._spec.batched:
             keys = [given.copy() if type(given) is list else given]  # a sampler may fill one list again
             given = keys[0]
         else:
             keys = list(given)
             if type(given) is list or isinstance(given, Iterator):
                 given = keys
-        seed = getattr(self, "_shared_seed", None)
+        seed, state = getattr(self, "_shared_seed", None), self._loader_state
+        patience = state.patience if state.patience.as_of else None
         return Task(
-            Job(next(self._serials), self._epoch, seed, self._loader_state.has_loaded, seeds, **job),
+            Job(next(self._serials), self._epoch, seed, state.has_loaded, seeds, patience, **job),
             given,
             keys,
             self._budget,
         )
-
-    def _next_serial(self) -> int:
-        return next(self._serials)
-
-    def _upcoming_batches(self, task: Task) -> Iterator[list[Any]]:
-        for other in (*self._tasks, *self._drawn):
-            if other is not task:
-                yield other.keys
-        while not self._empty_draws:
-            self._drawing = True
-            drew = self._draw()
-            self._drawing = False
-            if not drew or self._drawn[-1].answer is not None:
-                return
-            yield self._drawn[-1].keys

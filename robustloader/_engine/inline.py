@@ -15,7 +15,6 @@ from .._platform import generators
 from .._platform.held_generators import HeldGenerators
 from .._sources.heartbeat import Heartbeat
 from .._sources.interface import Source
-from .._sources.outages import fetch_unsupervised
 from .._transport.messages import FindPosition
 from .._transport.status_page import private_row
 from .inline_collate import InlinePackaging
@@ -34,8 +33,7 @@ class InlineRunner:
         self._held = HeldGenerators(source.spec.roots)
         self._fetcher = self._with_held_generators(source.make_fetcher, self._heartbeat, InlinePackaging())
         self._position = source.make_position(0, loader_state, reporter)  # only a saved state ever moves it
-        self._limit = source.spec.options.recovery_timeout
-        self._loader_state = loader_state
+        self._controls: Sequence[Any] = ()
         self._is_restored = self._has_begun = self._has_ended = False
 
     def submit(self, task: Task) -> bool:
@@ -64,10 +62,12 @@ class InlineRunner:
     def _do(self, task: Task) -> None:
         job, answer, stopwatch = task.job, None, self._heartbeat.stopwatch
         stopwatch.start()
+        if task.controls is not self._controls:
+            self._controls, job = task.controls, job._replace(controls=task.controls)
         if not self._has_begun:
-            job = job._replace(**self._loader_state.known_good, bad_keys=self._position.bad_keys())
+            job = job._replace(**self._position.known(), bad_keys=self._position.bad_keys())
             answer = self._restore(job, task.given)
-        answer = answer or fetch_unsupervised(self._fetcher, self._heartbeat, job, task.given, self._limit)
+        answer = answer or self._fetcher.fetch(job, task.given, generators.capture())
         task.cost, task.progress = stopwatch.stop(), self._fetcher.take_progress()
         if self._held.found and job.seeds is None:
             task.rng = generators.capture()

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate, get_worker_info
 
+from .._faults import causes
 from .._platform import torch_internals
+from .._platform.signal_handlers import handlers_code
 from .._sources.assembly import Packaging
 from .._sources.columns import TORCH_DTYPES, Column, ColumnCollate
 
@@ -30,8 +32,9 @@ class InlinePackaging(Packaging):
         if is_default and type(samples) is list:
             try:
                 return self._columns.collate(samples)
-            except Exception:
-                pass  # the user should see the error that torch's own code gives
+            except Exception as error:  # the user should see the error that torch's own code gives
+                if causes.passed_through(error, handlers_code()):
+                    raise
         return collate_fn(samples)
 
 

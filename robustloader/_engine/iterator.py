@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
 import os
 import time
-from typing import Any, Hashable, Sequence
+from typing import Any, Hashable, Iterator, Sequence
 
 from .._core.answers import Batch
 from .._core.batch_rules import Ruling
-from .._core.jobs import Purpose
+from .._core.blame import Evidence
 from .._core.tasks import Fatal, Task
 from .._faults.errors import CheckFailed, LoaderError
 from .._observe.event_log import details_of
 from .._platform import torch_internals
+from .._sources.draft import duplicate
 from .._sources.inference import note_read
 from .._text import count, show_error
 from .epochs import EpochLifecycle
@@ -149,7 +151,7 @@ class LoaderIterator(EpochLifecycle):
                 self._next_batch, self._next_batch_task = [ruling.batch], task
                 if isinstance(task.answer, Batch):  # so that only the user refers to the batch
                     task.answer.content = None
-                task.ruling = task.side_jobs = task.redone = None
+                task.ruling = task.side_jobs = None
             if not ruling.dropped:
                 return ruling
             if self._epoch_log is not None:
@@ -197,19 +199,34 @@ class LoaderIterator(EpochLifecycle):
         failure = ruling.batch.future.exception()
         return Ruling(ruling.batch.future.result()) if failure is None else Ruling(error=failure)
 
-    def _run_side_job(self, task: Task, label: Hashable, keys: list[Any], **job: Any) -> Task:
+    def _run_side_job(
+        self, task: Task, label: Hashable, keys: list[Any], evidence: Evidence | None, **job: Any
+    ) -> Task:
         assert self._runner is not None
         task.side_jobs = task.side_jobs or {}
         side_job = task.side_jobs.get(label)  # there already if `timeout` cut the wait short
         if side_job is None:
-            is_one_key = not self._spec.batched and job.get("purpose", 0) < Purpose.TRIAL
-            given = keys[0] if is_one_key else keys
+            given, controls = keys if self._spec.batched else keys[0], job.pop("controls")
             side_job = self._make_task(given, task.job.seeds, side_seed=self._judge.side_job_seed, **job)
-            side_job.worker = task.worker
+            side_job.worker, side_job.controls, side_job.evidence = task.worker, controls, evidence
             self._runner.submit(side_job)
             task.side_jobs[label] = side_job
             self._runner.dispatch()
         return self._wait((side_job,))
+
+    def _later_tasks(self, task: Task) -> Iterator[Task]:
+        assert self._runner is not None
+        for at in itertools.count():
+            self._top_up(self._runner, at + 1 + self._runner.window)
+            if at >= len(self._tasks):
+                return
+            if self._tasks[at] is not task:
+                yield self._wait((self._tasks[at],))
+
+    def _copy_of_batch(self, task: Task) -> Any:
+        assert isinstance(task.answer, Batch)
+        batch = task.answer.content
+        return duplicate(batch.future.result() if isinstance(batch, Pinning) else batch)
 
     def _shutdown_workers(self) -> None:
         """Frameworks call this by torch's name. Safe to call from any thread, and from a signal handler."""

@@ -143,7 +143,7 @@ class Pool:
             if slot.state is _WORKING and self._is_surplus(slot):
                 self._actions.feed(slot, Event.RETIRED)
             if slot.state is _WORKING and slot.process is not None and slot.process.jobs < len(slot.pending):
-                slot.send_jobs(self._platform.encode, self._loader_state)
+                slot.send_jobs(self._platform.encode)
         workers.flush()
         self._mid_update = False
 
@@ -266,6 +266,8 @@ class Pool:
                 self._actions.feed(slot, _EVENT_FOR_ANSWER.get(type(message.answer), _ANSWERED), message)
             else:
                 self._handle_message(worker, message)
+        if self._actions.must_fork_again:
+            self._fork_again()
         self._mid_update = False
         self.dispatch()
         self._timings.receiving += time.monotonic() - self._listened_at
@@ -342,6 +344,15 @@ class Pool:
         self._reporter.report(
             "supervisor", f"{why}. Starting new ones, from the dataset as it is now; no batch is lost."
         )
+
+    def _fork_again(self) -> None:
+        self._actions.must_fork_again = False
+        self._shut_down("the workers were forked again after a deadlock", by_force=True)
+        for slot in self._in_use:
+            for task in slot.pending:
+                task.acquit()
+        self._loader_state.processes.add_restarts(len(self._in_use))
+        self._launch()
 
     def _replace_supervisor(self, loss: SupervisorLost) -> None:
         self._shut_down("the worker was lost with its supervisor", by_force=True)

@@ -14,7 +14,6 @@ from .._core.answers import (
     Outage,
     OutageTimedOut,
     TooManyBadKeys,
-    TrialResult,
     WorkerFailed,
     shows_that_samples_load,
 )
@@ -37,9 +36,11 @@ from .worker_slot import OutageWait, Process, WorkerSlot
 from .workers.interface import Connected, Workers
 
 _NOT_READY_INTERVAL = 2.0
-_RESTARTS_BEFORE_WAITING_IN_PLACE = 3
 _LONGEST_WAIT_IN_PLACE = 30.0
-_TIMES_OVERRULED = 3
+_FORKING_AGAIN = (
+    "Other workers have deadlocked there too, so a lock may have been held at the moment of the fork. Forking once "
+    "more, from the dataset as it is now."
+)
 
 
 class WorkerActions:
@@ -61,6 +62,7 @@ class WorkerActions:
         ]
         self.turns = RoundRobin(spec.first_workers)
         self.epoch = -1
+        self.must_fork_again = False  # for the pool to act on
         self.waited = 0.0  # the clock of `recovery_timeout`, which runs only while the trainer waits
 
     def feed(self, slot: WorkerSlot, event: Event, data: Any = None) -> None:
@@ -98,6 +100,8 @@ class WorkerActions:
 
     def report_recycling(self, slot: WorkerSlot, message: Recycled) -> None:
         self.note_interruption(slot, message.why)
+        if message.cause == "collate":
+            slot.pending[0].job = slot.pending[0].job._replace(copies_first=True)
         self._reporter.report(
             "recycle", f"{message.why}. Recycled. {message.advice}".rstrip(), slot.worker, cause=message.cause
         )
@@ -113,7 +117,7 @@ class WorkerActions:
     def accept_answer(self, slot: WorkerSlot, result: Result) -> None:
         task = slot.accept(result, self._pinner)
         self._blame.note_result(slot.worker, shows_that_samples_load(result.answer))
-        slot.position.note_answer(task)
+        slot.position.note_answer(task, self._may_be_the_fork)
         if slot.wait.backoff.tries:
             waited = self.waited - (slot.wait.backoff.since or 0)
             slot.wait = OutageWait(self._limit)
@@ -153,19 +157,24 @@ class WorkerActions:
     def assign_blame(self, slot: WorkerSlot, death: Death) -> None:
         circumstances = self._circumstances_of(death, slot)
         death, blame = circumstances.death, self._blame
-        verdict = slot.position.weigh(circumstances, blame)
-        slot.restart_at = 0.0
+        # A death that comes with the one for which the trainer is about to fork again says nothing new.
+        verdict = Verdict.REDO if self.must_fork_again else slot.position.weigh(circumstances, blame)
+        stalled = min(death.stalled, self.waited - slot.died_at)
+        slot.restart_at, slot.died_at = 0.0, self.waited
         slot.position.interrupt(death_messages.failure_of(death, again=False))
-        if death.reason == "hang" and blame.is_known(death):
+        if death.reason == "hang" and blame.is_familiar(death):
             self.workers.note_known_hang(death.trace)
         if verdict is Verdict.OUTAGE:
-            self._wait_out(slot, death_messages.failure_of(death, again=False))
+            self._wait_out(slot, death_messages.failure_of(death, again=False), stalled)
+        elif verdict is Verdict.FORK_AGAIN:
+            self.must_fork_again = True
+            self.report_death(death, _FORKING_AGAIN, circumstances.key)
         elif verdict.ends_the_run:
             origin = self._reporter.origin(slot.worker, circumstances.key)
             self.give_up(slot, death_messages.final_error(origin, death, verdict, self._may_be_the_fork))
         else:
             try:
-                what_was_done = slot.position.act_on(verdict, circumstances, slot.pending, blame)
+                what_was_done = slot.position.act_on(verdict, circumstances, slot.pending)
             except Fatal as fatal:
                 self.give_up(slot, fatal.error)
                 return
@@ -184,7 +193,7 @@ class WorkerActions:
             task.evidence = task.evidence or Evidence()
             if task.job.serial != death.job and death.phase is not Phase.STARTING:
                 death = death.between_jobs()
-        return Circumstances(death, task, key, had_work)
+        return Circumstances(death, task, key, had_work, self._may_be_the_fork)
 
     def _key_at(self, slot: WorkerSlot, job: int, position: int | None) -> Any:
         if position is None or not slot.pending or slot.pending[0].job.serial != job:
@@ -253,39 +262,18 @@ class WorkerActions:
         assert isinstance(result.answer, Outage)
         self._wait_out(slot, result.answer.failure)
 
-    def _wait_out(self, slot: WorkerSlot, failure: Failure) -> None:
-        origin, backoff = self._reporter.origin(slot.worker), slot.wait.backoff
-        if self._only_new_workers_fail(slot, failure):
-            note = f"Raised in {origin}. {death_messages.ONLY_NEW_WORKERS_FAIL}"
-            self.give_up(slot, original_error(failure, note))
+    def _wait_out(self, slot: WorkerSlot, failure: Failure, already: float = 0.0) -> None:
+        """`already` is how long the trainer has waited for a control that hung."""
+        backoff = slot.wait.backoff
+        if backoff.since is None:
+            backoff.since = self.waited - already
+        if (already and already >= self._limit) or (wait := self._back_off(slot)) is None:
+            self.give_up(slot, outage_error(failure, self._reporter.origin(slot.worker), self._limit))
             return
-        if (wait := self._back_off(slot)) is None:
-            self.give_up(slot, outage_error(failure, origin, self._limit))
-            return
-        # Restarts haven't helped, and more may use up a resource, so the next process waits out the outage itself.
-        if backoff.tries > _RESTARTS_BEFORE_WAITING_IN_PLACE:
-            left = backoff.time_left(self.waited)
-            slot.wait.seconds_in_place = max(0.0, min(self._limit - left, left - wait, _LONGEST_WAIT_IN_PLACE))
+        # Each restart may use up a resource, so the processes wait ever longer themselves.
+        left = backoff.time_left(self.waited)
+        slot.wait.seconds_in_place = max(0.01, min(2.0**backoff.tries, left - wait, _LONGEST_WAIT_IN_PLACE))
         if slot.pending:
-            task = slot.pending[0]
-            task.evidence = task.evidence or Evidence()
-            task.acquit(task.evidence.note_outage())
-            task.redrawn = {}
+            slot.pending[0].redrawn = {}
         if text := describe_outage(backoff, self.waited):
             self._reporter.report_failure("outage", failure, text, slot.worker)
-
-    def _only_new_workers_fail(self, slot: WorkerSlot, failure: Failure) -> bool:
-        """Whether a running worker has loaded the same keys on which this worker's new processes keep failing."""
-        wait, trial = slot.wait, slot.wait.second_opinion
-        if not slot.pending or wait.backoff.tries < 2 or (trial is not None and trial.answer is None):
-            return False
-        if trial is not None:
-            has_loaded = isinstance(trial.answer, TrialResult) and not trial.answer.faults.bad and not trial.convicted
-            wait.times_overruled = wait.times_overruled + 1 if has_loaded else 0
-        if wait.times_overruled >= _TIMES_OVERRULED:
-            return True
-        others = [other for other in self.slots if other.state is State.WORKING and not other.wait.backoff.tries]
-        wait.second_opinion = slot.position.second_opinion(slot.pending[0], failure, self._blame) if others else None
-        if wait.second_opinion is not None:
-            others[0].pending.append(wait.second_opinion)
-        return False

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 from .._core.answers import Answer, Batch, Unreadable, as_flawed
 from .._core.jobs import Job
 from .._core.tasks import Task
 from .._core.worker_state import State
+from .._faults import causes
 from .._faults.backoff import Backoff
 from .._faults.pickled_error import PickledError
 from .._faults.records import WHOLE_BATCH
-from .._observe.loader_state import LoaderState
+from .._platform.signal_handlers import handlers_code
 from .._sources.failures import from_error
 from .._sources.interface import WorkerPosition
 from .._transport.messages import Result
 from .pinning import Pinner
 from .workers.interface import Link
-
-_ALL_KNOWN_GOOD = 2
 
 
 class Process:
@@ -29,7 +28,7 @@ class Process:
         self.link = link
         self.jobs = 0  # how many of the slot's pending tasks have been sent
         self.epoch = -1  # of the last job
-        self.known_good = 0  # 0: nothing sent; 1: known good keys sent; 2: a good batch sent too
+        self.controls: Sequence[Any] = ()
         self.is_retired = False
         self.asked_at: float | None = None  # when it was asked to find its position, until it has
 
@@ -40,8 +39,6 @@ class OutageWait:
     def __init__(self, recovery_timeout: float) -> None:
         self.backoff = Backoff(recovery_timeout)
         self.seconds_in_place = 0.0  # how long the next process waits out the outage itself before it is replaced too
-        self.second_opinion: Task | None = None  # a trial of the same keys on another worker
-        self.times_overruled = 0  # how many such trials in a row have loaded the keys
 
 
 class WorkerSlot:
@@ -54,6 +51,7 @@ class WorkerSlot:
         self.restart_at = 0.0  # the end of BACKING_OFF
         self.error: BaseException | None = None  # once FAILED
         self.wait = OutageWait(recovery_timeout)
+        self.died_at = 0.0  # on the clock of `recovery_timeout`
 
     @property
     def is_ready(self) -> bool:
@@ -62,31 +60,28 @@ class WorkerSlot:
             return self.state is State.FAILED
         return not self.process.link.is_starting
 
-    def send_jobs(self, encode: Callable[[Any], Any], loader_state: LoaderState) -> None:
+    def send_jobs(self, encode: Callable[[Any], Any]) -> None:
         process = self.process
         assert process is not None
         while process.jobs < len(self.pending):
             task = self.pending[process.jobs]
-            job, known_good = task.job if task.evidence is None else self._job_after_failure(task), None
+            job, known = task.job if task.evidence is None else self._job_after_deaths(task), None
+            if process.epoch < 0:
+                job, known = job._replace(wait=self.wait.seconds_in_place), self.position.known()
             if process.epoch != job.epoch:
                 process.epoch, job = job.epoch, job._replace(bad_keys=self.position.bad_keys())
-            if process.known_good < _ALL_KNOWN_GOOD:
-                level = bool(loader_state.latest_good) + bool(loader_state.good_batch)
-                if level > process.known_good:
-                    process.known_good, known_good = level, encode(loader_state.known_good)
-            process.link.send_job(job, task.encoded or encode(task.given), known_good)
+            if task.controls is not process.controls and task.controls:
+                process.controls, known = task.controls, {**(known or {}), "controls": task.controls}
+            process.link.send_job(job, task.encoded or encode(task.given), encode(known) if known else None)
             process.jobs += 1
 
-    def _job_after_failure(self, task: Task) -> Job:
+    @staticmethod
+    def _job_after_deaths(task: Task) -> Job:
         evidence = task.evidence
         assert evidence is not None
-        return task.job._replace(
-            sift=evidence.sift,
-            check_first=evidence.check_first,
-            redraws=evidence.redraws or None,
-            after_outage=task.job.after_outage or evidence.after_outage,
-            wait=self.wait.seconds_in_place if evidence.after_outage else 0,
-        )
+        if not evidence.attempts and not evidence.of_controls:
+            return task.job
+        return task.job._replace(attempts=evidence.attempts, is_split=evidence.is_split)
 
     def accept(self, result: Result, pinner: Pinner | None) -> Task:
         """Give the result to its task."""
@@ -95,7 +90,7 @@ class WorkerSlot:
         if isinstance(answer, Batch):
             answer = _unpacked(answer, process.link, pinner)
         task.rng, task.progress, task.dataset_state = result.rng, result.progress, result.dataset_state
-        task.cost, task.answer = result.cost, answer
+        task.cost, task.landmark, task.answer = result.cost, result.landmark, answer
         process.jobs -= 1
         self.drop_finished()
         return task
@@ -119,6 +114,8 @@ def _unpacked(batch: Batch, link: Link, pinner: Pinner | None) -> Answer:
     try:
         batch.content = link.unpack(claimed)
     except Exception as error:
+        if causes.passed_through(error, handlers_code()):
+            raise
         try:
             batch.content = link.unpack(claimed)
         except Exception:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter, OrderedDict
-from typing import Any, Callable, Hashable, Iterable
+from typing import Any, Callable, Hashable
 
 from .records import Failure
 
@@ -29,6 +29,7 @@ class Budget:
         self._examples: dict[str, Failure] = {}
         self.seen = 0
         self.lost_draws = 0  # draws of bad samples, which were substituted or skipped
+        self.redraws = 0  # samples that loaded only with new random numbers, which count as lost draws too
 
     def charge(self, identity: Hashable, failure: Failure) -> None:
         if self._max_bad is None or identity in self._met_at:
@@ -38,16 +39,6 @@ class Budget:
             self._examples.setdefault(failure.kind, failure)
             self._kinds[identity] = failure.kind
             self._counts[failure.kind] += 1
-
-    def refund(self, identity: Hashable) -> None:
-        if identity in self._met_at:
-            self.lost_draws -= self.lost_draws // len(self._met_at)  # this sample's average share
-            del self._met_at[identity]
-        if identity in self._kinds:
-            self._counts -= Counter([self._kinds.pop(identity)])
-
-    def spent_with(self, identities: Iterable[Hashable]) -> int:
-        return self.spent + sum(identity not in self._met_at for identity in identities)
 
     @functools.cached_property
     def epoch_size(self) -> int | None:
@@ -62,7 +53,7 @@ class Budget:
         if isinstance(share, int) or share == 0:
             return int(share)
         if self.epoch_size is not None:
-            return max(_LEAST_FOR_A_SHARE, math.floor(round(share * self.epoch_size, 6)))
+            return allowed_among(self.epoch_size, share)
         expected = min(share * self.seen, _EXPECTED_IN_WINDOW)
         return max(_LEAST_FOR_A_SHARE, math.floor(expected + _MARGIN * math.sqrt(expected)))
 
@@ -71,7 +62,8 @@ class Budget:
         if not isinstance(self._max_bad, float):
             return math.inf
         share = _DRAWS_PER_SHARE * self._max_bad
-        return max(_LEAST_LOST_DRAWS - 1, math.floor(round(share * max(self.epoch_size or 0, self.seen), 6)))
+        least = min(_LEAST_LOST_DRAWS - 1, math.inf if self.epoch_size is None else self.epoch_size // 2)
+        return max(least, math.floor(round(share * max(self.epoch_size or 0, self.seen), 6)))
 
     @property
     def spent(self) -> int:
@@ -91,6 +83,10 @@ class Budget:
     def causes(self) -> list[tuple[Failure, int]]:
         """An example of each kind of failure with its count, commonest first."""
         return [(self._examples[kind], count) for kind, count in self._counts.most_common()]
+
+
+def allowed_among(samples: int, share: float) -> int:
+    return max(min(_LEAST_FOR_A_SHARE, samples // 2), math.floor(round(share * samples, 6)))
 
 
 def length_of(source: Any) -> int | None:

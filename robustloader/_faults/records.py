@@ -9,14 +9,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .pickled_error import PickledError
 
-# To try a sample that was quarantined for one of these reasons may cost a worker.
+# A try of a sample that is quarantined for one of these reasons may cost a worker.
 DEADLY_REASONS = frozenset({"crash", "hang", "memory"})
-# If this many distinct keys fail before any has loaded, keys from all over the dataset are tried.
-FAILURES_BEFORE_SEARCH = 32
-# A stream has no random access, so up to this many items are read instead, time permitting.
-LONGEST_BAD_START = 4096
-# After this many bad samples at one line, another that fails there gets one try.
-CONVICTIONS_AT_A_LINE = 3
+# A stream that begins with bad items is read for at least the first and at most the second of these.
+FAILURES_BEFORE_SEARCH, LONGEST_BAD_START = 32, 4096
+
 WHOLE_BATCH = -1  # in place of a position
 
 
@@ -28,7 +25,7 @@ class Phase(IntEnum):
     LOADING = 2  # the sample at the heartbeat's position
     BATCH = 3  # a batch-wide step: __getitems__, collating, pickling
     SIFTING = 4  # running the batch-wide steps on the sample at that position alone
-    KNOWN_GOOD = 5  # loading a sample that is known to be good
+    CONTROL = 5  # loading a sample that has loaded before
     WAITING = 6  # for the trainer, or before a retry
     CHECKING = 7  # validating that sample, or trying it in a batch
     LEFT = 8  # exiting voluntarily
@@ -50,6 +47,8 @@ class Failure:
     hint: str = ""
     after: int | None = None  # for a key of `guarded`: how many items it gave before failing
     candidates: tuple[str, ...] = ()  # if `file` isn't known: the files in use, likeliest first
+    is_unreachable: bool = False  # the error says that storage is out of reach
+    waited: tuple[float, float] | None = None  # the start and end of the wait for this sample
 
     @property
     def likely_file(self) -> str | None:
@@ -82,8 +81,7 @@ class Death:
     phase: Phase
     job: int
     position: int
-    passed: int = 0  # if a sample had loaded in this worker, one more than its position
-    crowded: bool = False  # other workers were stalled too
+    passed: int = 0  # if a sample had loaded in this worker, one more than the latest one's position
     note: bytes = b""  # the pickled key that `guarded` was loading
     items: int = 0  # how many items that key had given
     stack: str = ""

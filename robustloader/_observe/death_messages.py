@@ -17,15 +17,10 @@ _SPAWN = (
     "A library that doesn't survive fork is a common cause, since threads are not inherited (OpenCV, "
     'tokenizers, fsspec, OpenMP, CUDA): try multiprocessing_context="spawn".'
 )
-ONLY_NEW_WORKERS_FAIL = (
-    "One new worker after another fails in this way, while a running one loads the same samples. So the storage is up, "
-    "and something that each worker needs is used up, such as a database's readers or connections. Allow more of "
-    "those, or lower num_workers."
-)
 _DOING = {
     Phase.STARTING: " while starting",
     Phase.BATCH: " while collating or loading a whole batch",
-    Phase.KNOWN_GOOD: " on a sample that had loaded before",
+    Phase.CONTROL: " on a sample that had loaded before",
 }
 
 
@@ -39,11 +34,12 @@ def _how(death: Death, clause: str) -> str:
     return f"{first}{clause}{stop}{rest}"
 
 
-def failure_of(death: Death, again: bool = True) -> Failure:
+def failure_of(death: Death, again: bool = True, is_forked: bool = False) -> Failure:
     summary = "the worker " + _how(death, ", and not for the first time on this sample" * again)
-    error = WorkerDied(f"{summary}\n{death.stack}".rstrip())
-    traceback = death.stack or "The worker left no stack."
-    return Failure(death.reason or "crash", summary, traceback, f"{death.reason} {death.place}", PickledError(error))
+    hint = f". {_SPAWN}" if is_forked and death.reason != "memory" else ""
+    error = WorkerDied(f"{summary}{hint}\n{death.stack}".rstrip())
+    traceback, kind = death.stack or "The worker left no stack.", f"{death.reason} {death.place}"
+    return Failure(death.reason or "crash", summary, traceback, kind, PickledError(error))
 
 
 def interruption(summary: str) -> Failure:
@@ -59,6 +55,9 @@ def final_error(origin: str, death: Death, verdict: Verdict, may_be_the_fork: bo
         why = (
             f"Different samples ended at this line before any batch was done, so they are not to blame: {death.place}."
         )
+    elif verdict is Verdict.DEADLOCK:
+        why = f"New workers keep deadlocking, so no sample is to blame. They stop at {death.place}."
+        may_be_the_fork = True
     elif verdict is Verdict.LOCK_HELD:
         why = (
             "It is waiting for a lock, and no sample is to blame. A lock that a worker held when it was killed "

@@ -27,9 +27,9 @@ def original_error(failure: Failure, note: str) -> BaseException:
 
 def outage_error(failure: Failure, origin: str, limit: float) -> BaseException:
     note = (
-        f"Raised in {origin}. Samples that loaded before have failed too for {duration(limit)} "
-        "(recovery_timeout), so none is to blame. They all need something that is out of reach: their storage, a lock "
-        "that a killed worker held, or something that workers use up, such as a database's readers or connections."
+        f"Raised in {origin}. Other samples have failed too for {duration(limit)} (recovery_timeout), so none is to "
+        "blame. They all need something that is out of reach: their storage, a lock that a killed worker held, or "
+        "something that workers use up, such as a database's readers or connections."
     )
     return original_error(failure, note)
 

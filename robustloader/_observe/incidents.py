@@ -7,8 +7,9 @@ import time
 from typing import Any, Callable, Mapping
 
 from .._core.tasks import Task
+from .._faults.ladder import Patience
 from .._faults.records import Failure
-from .._text import show_key
+from .._text import duration, show_key
 from .loader_state import LoaderState
 from .reporter import Reporter
 
@@ -87,7 +88,16 @@ class Incidents:
 
     def record_cure(self, task: Task, key: Any, failure: Failure) -> None:
         self._loader_state.retried += 1
-        self._reporter.report_failure("retry", failure, "A retry cured it.", task.worker, key)
+        if failure.waited is None:
+            self._reporter.report_failure("retry", failure, "A retry cured it.", task.worker, key)
+            return
+        waited = failure.waited[1] - failure.waited[0]
+        self._loader_state.patience = Patience(0.0, failure.waited[1])
+        self._reporter.report("recovered", f"it loaded after a wait of {duration(waited)}.", task.worker, key)
+
+    def record_inexact(self, task: Task, why: str) -> None:
+        self._loader_state.inexact_recoveries += 1
+        self._reporter.report("inexact", f"the recovery is not exact: {why}", task.worker, cause=why)
 
     def record_redraw(self, task: Task, key: Any, failure: Failure) -> None:
         self._loader_state.redrawn += 1
@@ -99,5 +109,6 @@ class Incidents:
 
     def record_healing(self, task: Task, key: Any) -> None:
         if self._loader_state.quarantine.release(key):
+            self._loader_state.patience = Patience(0.0, time.monotonic())
             text = "it loads again. Released from quarantine."
             self._reporter.report("release", text, task.worker, key, level=logging.INFO)

@@ -13,9 +13,9 @@ from typing import Any, Iterable, Sequence
 
 from .._core.bottleneck import Diagnosis, diagnose
 from .._core.checks import EpochRecord
-from .._core.loaded_keys import LoadedKeys
 from .._core.repeats import Tally
 from .._core.timings import Timings
+from .._faults.ladder import Patience
 from .._faults.quarantine import QuarantineList
 from .._platform import cpus
 from .event_log import EventLog
@@ -75,7 +75,10 @@ class RecentKeys:
 
 
 class LoaderState:
+    any_has_delivered = False  # any loader in this process
+
     event_log: EventLog | None = None
+    takes_storage_for_up = False  # so a sample can be found bad before any has loaded
     recalls_saved_quarantine = True
     has_fixed_prefetch = False  # the user gave `prefetch_factor`
     tuned_workers = tuned_from = 0  # where autotune has got to, and the `num_workers` that it started from
@@ -90,25 +93,15 @@ class LoaderState:
         self.processes = ProcessStats()
         self.timings = Timings()
         self.epochs = self.batches = self.substituted = self.skipped = self.retried = 0
-        self.samples = self.redrawn = 0
+        self.samples = self.redrawn = self.inexact_recoveries = 0
         self.wait_seconds = 0.0
         self.has_loaded = False  # a sample has loaded
-        self.first_good: Sequence[Any] = ()  # the key of a good sample, from the latest epoch that had one
-        self.latest_good: Sequence[Any] = ()
+        self.latest_good: Sequence[Any] = ()  # a few keys that have loaded
         self.good_batch: Sequence[Any] = ()  # keys that have passed every step together
-        self.loaded_keys = LoadedKeys()
+        self.patience = Patience()
         self.convictions: Counter[str] = Counter()  # how many samples have killed workers, by stack trace
         self.reported = Tally()
         self.recent_epochs: list[EpochRecord] = []
-
-    @property
-    def known_good_keys(self) -> list[Any]:
-        return [*self.latest_good, *self.first_good]
-
-    @property
-    def known_good(self) -> dict[str, Any]:
-        """The known-good keys, as fields of a `Job`."""
-        return {"known_good_keys": self.known_good_keys, "good_batch": self.good_batch}
 
     def diagnosis(self) -> Diagnosis:
         return diagnose(self.timings, self.batches, cpus.cores())
@@ -116,7 +109,7 @@ class LoaderState:
     def __getstate__(self) -> dict[str, Any]:
         return {
             **vars(self),
-            "first_good": (),
+            "patience": Patience(),
             "latest_good": (),
             "good_batch": (),
             "recent_keys": RecentKeys(),

@@ -86,14 +86,18 @@ class Tracker:
     """Notes the state before each sample of a batch. To be cheap, it reads only the generators that are in use."""
 
     def __init__(self) -> None:
-        self._start: RngState | None = None
+        self.start: RngState | None = None  # of the batch
         self._in_use: tuple[bool, ...] = _NONE_TRACKED
         self._tracked: tuple[bool, ...] = _NONE_TRACKED
         self._marks = 0  # taken in the first batch
         self.read: Callable[[], Any] | None = None  # gives a mark; None if no generator is in use
 
+    @property
+    def is_reading(self) -> bool:
+        return self.read is not None
+
     def begin_batch(self, start: RngState) -> None:
-        earlier, self._start = self._start, start
+        earlier, self.start = self.start, start
         if earlier is None:
             self._tracked, self.read = _ALL_TRACKED, self._read_in_first_batch
         elif self._marks or (earlier is not start and earlier != start):
@@ -106,8 +110,8 @@ class Tracker:
 
     def _read_in_first_batch(self) -> Any:
         self._marks += 1
-        if self._marks == _SAMPLES_WITH_ALL_TRACKED and self._start is not None:
-            self._track_those_used(self._start, capture())
+        if self._marks == _SAMPLES_WITH_ALL_TRACKED and self.start is not None:
+            self._track_those_used(self.start, capture())
         return self._read()
 
     def _read(self) -> Any:
@@ -121,9 +125,9 @@ class Tracker:
 
     def state_at(self, mark: Any) -> RngState | None:
         """The full state at `mark`, or None if an untracked generator has been used since the batch began."""
-        assert self._start is not None
-        if any(not tracked and old != new for tracked, old, new in zip(self._tracked, self._start, capture())):
+        assert self.start is not None
+        if any(not tracked and old != new for tracked, old, new in zip(self._tracked, self.start, capture())):
             return None
         python, numpy, tensor, held = mark or _NONE_TRACKED
         parts = (python, numpy, isinstance(tensor, torch.Tensor) and bytes_of(tensor), held)
-        return RngState(tuple(part or first for part, first in zip(parts, self._start)))
+        return RngState(tuple(part or first for part, first in zip(parts, self.start)))

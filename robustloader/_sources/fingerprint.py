@@ -14,6 +14,8 @@ import torch
 _BYTES_READ = 2048  # of a large buffer, spread evenly over it
 _PARTS_READ = 64
 _DEEPEST = 6
+_DEEPEST_OBJECT = 2  # deeper ones may refer to the whole dataset
+_PLAIN = (type(None), bool, int, float, str, bytes, bytearray)
 
 
 def fingerprint(item: Any, digest: int = 0, depth: int = 0) -> int:
@@ -21,6 +23,26 @@ def fingerprint(item: Any, digest: int = 0, depth: int = 0) -> int:
         return _digest(item, digest, depth)
     except Exception:  # the item can't be read, so digest only its type
         return zlib.crc32(type(item).__name__.encode(), digest)
+
+
+def plain_fingerprint(item: Any, digest: int = 0, depth: int = 0) -> int:
+    """Runs none of the user's code, so it reads no lazy field. Other objects count by their attributes."""
+    kind = type(item)
+    if kind in _PLAIN or issubclass(kind, np.generic) or (kind is np.ndarray and not item.dtype.hasobject):
+        return fingerprint(item, digest)
+    if issubclass(kind, torch.Tensor) and item.device.type == "cpu":
+        return fingerprint(item, digest)
+    parts: Any = ()
+    if issubclass(kind, dict):
+        parts = list(dict.values(item))
+    elif issubclass(kind, (list, tuple)):
+        parts = item if kind in (list, tuple) else list((list if issubclass(kind, list) else tuple).__iter__(item))
+    elif depth < _DEEPEST_OBJECT and kind.__dictoffset__ and not callable(item):
+        parts = list(object.__getattribute__(item, "__dict__").values())
+    digest = zlib.crc32(b"%d" % len(parts), digest)
+    for part in parts[:: len(parts) // _PARTS_READ + 1] if depth < _DEEPEST else ():
+        digest = plain_fingerprint(part, digest, depth + 1)
+    return digest
 
 
 def _digest(item: Any, digest: int, depth: int) -> int:

@@ -11,17 +11,23 @@ import torch
 
 from .._core.answers import Answer, BatchError, FatalError
 from .._core.jobs import Notice
+from .._faults import causes
 from .._faults.backoff import Backoff
+from .._faults.ladder import Attempt, Cause, Situation, Step, next_step
 from .._faults.pickled_error import PickledError, add_note
 from .._faults.records import ON_A_SAMPLE, Failure, Phase
 from .._platform import torch_internals
+from .._platform.signal_handlers import handlers_code
 from .._text import duration
 from .._transport.status_page import BEAT, DRAWS, HAS_HUNG, ITEMS, NOTE, PASSED, PHASE, POSITION, SLOWEST, STOP, Row
-from . import failures, files
+from . import files
 from .spec import LoaderSpec
 from .stopwatch import Stopwatch
 
 CLOSE_FILES = "Close the files that the dataset opens, or keep fewer of them open, or raise `ulimit -n`."
+SAMPLES = "unspoiled samples"  # as a resource: a `collate_fn` has edited them and then failed
+
+_BUG = "This is an error in the code and not in the data, so it is neither retried nor held against a sample."
 
 
 class Signal(BaseException):
@@ -64,7 +70,7 @@ def describe_outage(backoff: Backoff, now: float) -> str | None:
     if backoff.tries > 1 and backoff.tries % 8:
         return None
     return (
-        "Samples that loaded before fail too, so the storage or the worker is at fault, and not the "
+        "Other samples fail too, so the storage or the worker is at fault, and not the "
         f"samples. Trying again for up to {duration(backoff.time_left(now))} (recovery_timeout)."
     )
 
@@ -84,6 +90,7 @@ class Heartbeat:
         self.is_replaceable = False  # a new worker would have more memory or descriptors left than this one
         self._raise_on: tuple[type[BaseException], ...] | None = None
         self._has_state_to_lose = False
+        self._first_handlers = handlers_code()  # one may put another in its place before it raises
 
     def follow(self, spec: LoaderSpec, has_state_to_lose: bool) -> None:
         """From now on, errors that are no sample's fault, such as those in `raise_on`, unwind the fetcher."""
@@ -108,8 +115,9 @@ class Heartbeat:
         return self.in_worker and torch.cuda.is_initialized()
 
     @property
-    def has_seen_draws(self) -> bool:
-        return bool(self.row[DRAWS])
+    def has_passed(self) -> bool:
+        """Whether any sample has loaded in this process."""
+        return bool(self.row[PASSED])
 
     def show_passed(self, samples: int) -> None:
         """This many samples of the batch have loaded, so a death now doesn't mean that nothing loads."""
@@ -176,24 +184,49 @@ class Heartbeat:
         finally:
             del error  # its traceback holds this frame
 
+    def attempt_aside(self, action: Callable[[], Any]) -> tuple[Any, BaseException | None]:
+        """For a call that torch would not make, such as of `state_dict`, where even a bug is no reason to stop."""
+        try:
+            return action(), None
+        except Exception as error:
+            if self.is_from_a_signal(error):
+                raise
+            return None, error
+
+    def is_from_a_signal(self, error: BaseException) -> bool:
+        return causes.passed_through(error, self._first_handlers | handlers_code())
+
     def _escalate(self, error: BaseException) -> None:
+        """The first two rows of the ladder need no earlier attempts, and hold for any call of the user's code."""
         if self._raise_on is None:
             return
-        if isinstance(error, self._raise_on) or isinstance(failures.chain_of(error)[-1], bdb.BdbQuit):
-            is_on_a_sample = self.row[PHASE] in ON_A_SAMPLE
-            # A generator that has raised is finished.
-            raise RaiseError(error, self.row[POSITION] if is_on_a_sample else None, is_fatal=self._has_state_to_lose)
-        if failures.is_device_side(error):
-            raise DeviceLost(error) if self.in_worker else RaiseError(error, is_fatal=True)
-        resource = failures.exhausted_resource(error)
-        has_no_descriptor = resource == failures.DESCRIPTORS and not _can_open_a_file()
+        resource = causes.exhausted_resource(error)
+        has_no_descriptor = resource == causes.DESCRIPTORS and not _can_open_a_file()
         # Replacing the worker may lose a stream's state, so do that only if the item can't be the cause.
-        if self.is_replaceable and (has_no_descriptor or (resource is not None and not self._has_state_to_lose)):
+        is_exhausted = self.is_replaceable and resource and (has_no_descriptor or not self._has_state_to_lose)
+        cause = Cause.PROGRAM if self._is_the_programs(error) else Cause.EXHAUSTED if is_exhausted else Cause.OTHER
+        step = next_step([Attempt(Step.LOAD, cause)], Situation()).step
+        if step is Step.RAISE:
+            position = self.row[POSITION] if self.row[PHASE] in ON_A_SAMPLE else None
+            raise RaiseError(
+                error, position, is_fatal=self._has_state_to_lose
+            )  # a generator that has raised is finished
+        if causes.is_device_side(error):
+            raise DeviceLost(error) if self.in_worker else RaiseError(error, is_fatal=True)
+        if step is Step.NEW_WORKER:
             assert resource is not None
             raise Exhausted(resource, error)
         if has_no_descriptor:
             add_note(error, f"The process has run out of file descriptors, so no sample is to blame. {CLOSE_FILES}")
             raise RaiseError(error, is_fatal=True)
+
+    def _is_the_programs(self, error: BaseException) -> bool:
+        if isinstance(error, self._raise_on or ()) or isinstance(causes.chain_of(error)[-1], bdb.BdbQuit):
+            return True
+        if causes.is_bug(error):
+            add_note(error, _BUG)
+            return True
+        return self.is_from_a_signal(error)
 
 
 def _can_open_a_file() -> bool:

@@ -17,7 +17,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 
 from .._core.answers import Answer, StreamProgress
 from .._core.blame import Blame, Evidence, Verdict
-from .._core.jobs import Job
+from .._core.jobs import Job, Landmark
 from .._core.rng_state import RngState
 from .._core.saved_worker import SavedWorker
 from .._core.stream_history import BadKey
@@ -51,6 +51,10 @@ class Fetcher(ABC):
         """The dataset's state after the last job, if it has one that its progress doesn't cover."""
         return None
 
+    def take_landmark(self) -> Landmark | None:
+        """A sample of the last job, for a successor to compare its dataset by."""
+        return None
+
     def inherit_state(self, state: bytes | None) -> None:  # noqa: B027
         """In a new process, before any job: what `take_state` last gave."""
 
@@ -74,16 +78,11 @@ class Circumstances(NamedTuple):
     task: Task | None  # that the worker was on
     key: Any  # of the sample that it was on, or NO_KEY
     had_work: bool
+    is_forked: bool
 
     @property
     def evidence(self) -> Evidence | None:
         return None if self.task is None else self.task.evidence
-
-    def cause_of(self, verdict: Verdict) -> Death:
-        """The death to record. A conviction rests on several, and the last may be unlike the rest."""
-        if verdict is Verdict.CONVICT and self.evidence is not None:
-            return self.evidence.typical_death(self.death.position)
-        return self.death
 
 
 class WorkerPosition(ABC):
@@ -115,6 +114,10 @@ class WorkerPosition(ABC):
             send(Resume(self.saved.rng, self.saved.dataset_state))
         return Restoration.DONE
 
+    def known(self) -> dict[str, Any]:
+        """Fields for the first job that a process gets, which may hold the user's keys."""
+        return {}
+
     def bad_keys(self) -> Sequence[BadKey]:
         """For the first job of an epoch that a process gets."""
         return ()
@@ -128,15 +131,11 @@ class WorkerPosition(ABC):
         """Whose fault a death is."""
 
     @abstractmethod
-    def act_on(self, verdict: Verdict, circumstances: Circumstances, pending: deque[Task], blame: Blame) -> str:
+    def act_on(self, verdict: Verdict, circumstances: Circumstances, pending: deque[Task]) -> str:
         """For a verdict after which the worker goes on. Returns what was done, for the log. May raise Fatal."""
 
-    def note_answer(self, task: Task) -> None:  # noqa: B027
+    def note_answer(self, task: Task, is_forked: bool) -> None:  # noqa: B027
         """An answer has come, which may be long before the judge sees it."""
-
-    def second_opinion(self, task: Task, failure: Failure, blame: Blame) -> Task | None:
-        """For an outage on this task: a trial for another worker, if its success would clear the storage."""
-        return None
 
 
 class Source(ABC):

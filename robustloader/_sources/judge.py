@@ -10,6 +10,7 @@ from typing import Any, Hashable, Iterator, Mapping, Protocol
 
 from .._core.answers import Answer, BatchError, FatalError, Faults, OutageTimedOut, WorkerFailed
 from .._core.batch_rules import Ruling
+from .._core.blame import Evidence
 from .._core.tasks import Fatal, Task
 from .._faults.budget import Budget
 from .._faults.errors import RemoteError, TooManyBadSamples
@@ -29,14 +30,16 @@ from .spec import LoaderSpec
 class SideJobRunner(Protocol):
     """What a judge can ask of the iterator."""
 
-    def _run_side_job(self, task: Task, label: Hashable, keys: list[Any], **job: Any) -> Task:
+    def _run_side_job(
+        self, task: Task, label: Hashable, keys: list[Any], evidence: Evidence | None, **job: Any
+    ) -> Task:
         """Run a side job for these keys, and wait for it. A repeated label returns the earlier job."""
 
-    def _upcoming_batches(self, task: Task) -> Iterator[list[Any]]:
-        """The keys of the batches after this one, drawn from the sampler as they are needed."""
+    def _later_tasks(self, task: Task) -> Iterator[Task]:
+        """The tasks after this one, each once it has its answer. They are drawn from the sampler as they are needed."""
 
-    def _next_serial(self) -> int:
-        """A serial that is higher than that of every job so far."""
+    def _copy_of_batch(self, task: Task) -> Any:
+        """For a later task that has been answered with a batch."""
 
 
 def answer_of(task: Task, reporter: Reporter, recovery_timeout: float) -> Answer:
@@ -65,6 +68,7 @@ class Judge(ABC):
         self._budget = budget
         self._dataset, self._sampler = spec.dataset, sampler
         self._delivered = 0
+        self._redrawn: Failure | None = None  # the latest that a new draw cured
         self._substitutions = loader_state.substitutions = Substitutions()
         loader_state.epochs += 1
         self.epoch = loader_state.epochs
@@ -109,6 +113,8 @@ class Judge(ABC):
     def _deliver(self, batch: Any) -> Ruling:
         state = self._loader_state
         state.has_loaded, state.substitutions = True, self._substitutions  # another iterator may have been made since
+        if not state.batches:
+            LoaderState.any_has_delivered = True
         self._delivered += 1
         state.batches += 1
         return Ruling(batch)
@@ -121,7 +127,6 @@ class Judge(ABC):
     def _charge(self, task: Task, failures: Mapping[int, Failure], seen: int) -> None:
         """Count the failures, and raise Fatal if they exceed `max_bad`. `seen` includes this task's samples."""
         budget, charged = self._budget, self._charged(task, failures)
-        self._loader_state.has_loaded |= not task.over_budget
         for position, failure in charged.items():
             budget.charge(identify(task.keys[position]), failure)
         if charged and (task.over_budget or budget.spent > budget.allowed):
@@ -138,27 +143,51 @@ class Judge(ABC):
 
     def _record(self, task: Task, failures: Mapping[int, Failure], stand_ins: dict[int, Any] | None) -> None:
         """`stand_ins` is None if the batch isn't delivered. Raises Fatal if too many draws were of bad samples."""
-        budget = self._budget
+        budget, state = self._budget, self._loader_state
+        for failure in failures.values():
+            if failure.waited is not None:
+                state.patience = state.patience.after_failed_wait(*failure.waited)
         budget.lost_draws += self._incidents.record(
             task, self._delivered, failures, stand_ins, self._is_keyed_by_position
         )
-        if stand_ins is not None and failures and budget.lost_draws > budget.allowed_draws:
+        if stand_ins is not None and failures:
+            self._check_lost_draws()
+
+    def _check_lost_draws(self) -> None:
+        budget = self._budget
+        if budget.lost_draws + budget.redraws <= budget.allowed_draws:
+            return
+        allowed = f"max_bad={self._options.max_bad!r} allows {budget.allowed_draws}"
+        if budget.lost_draws > budget.redraws or self._redrawn is None:
             text = (
-                f"{budget.lost_draws} of the {budget.seen} draws of this epoch so far were of bad samples, and "
-                f"max_bad={self._options.max_bad!r} allows {budget.allowed_draws}. The sampler keeps drawing "
-                f"the same {count(budget.spent, 'bad sample')}"
+                f"{budget.lost_draws + budget.redraws} of the {budget.seen} draws of this epoch so far were of bad "
+                f"samples, and {allowed}. The sampler keeps drawing the same {count(budget.spent, 'bad sample')}"
             )
             raise Fatal(self._too_many(text))
+        error = TooManyBadSamples(
+            f"{self._reporter.origin()}: {budget.redraws} of the {budget.seen} samples of this epoch so far loaded "
+            f"only with new random numbers, and {allowed}. That skews the augmentation, so repair the random "
+            f"transform, or raise max_bad; None is no limit. The latest failure: {self._redrawn.summary}"
+        )
+        error.__cause__ = self._redrawn.error.open()
+        raise Fatal(error)
+
+    def _record_redraw(self, task: Task, key: Any, failure: Failure) -> None:
+        self._incidents.record_redraw(task, key, failure)
+        self._budget.redraws, self._redrawn = self._budget.redraws + 1, failure
+        self._check_lost_draws()
 
     def _record_cures(self, task: Task, faults: Faults, failures: Mapping[int, Failure]) -> None:
         for position, failure in faults.cured:
             self._incidents.record_cure(task, task.keys[position] if position >= 0 else NO_KEY, failure)
         for position, failure in (*faults.redrawn, *task.redrawn.items()):
             if position not in failures:
-                self._incidents.record_redraw(task, task.keys[position] if position >= 0 else NO_KEY, failure)
+                self._record_redraw(task, task.keys[position] if position >= 0 else NO_KEY, failure)
         for position in sorted(task.job.once):
             if position not in failures:
                 self._incidents.record_healing(task, task.keys[position])
+        if faults.inexact:
+            self._incidents.record_inexact(task, faults.inexact)
 
     def _too_many(self, text: str) -> TooManyBadSamples:
         causes = self._budget.causes()

@@ -184,7 +184,7 @@ class _Supervisor:
         self._unasked[worker] = 0 if watched.row[JOB] >= 0 else self._unasked[worker] + 1
         if death is None or self._unasked[worker] >= _UNASKED_STARTS:
             return  # the trainer will ask for the restart
-        if death.reason is None or phase not in (Phase.STARTING, Phase.KNOWN_GOOD):
+        if death.reason is None or phase not in (Phase.STARTING, Phase.CONTROL):
             self._start(worker)
 
     def _kill_strays(self) -> None:

@@ -31,7 +31,7 @@ SYSTEM_ROOT = "/"
 _BUSY_INTERVAL, _IDLE_INTERVAL = 0.008, 0.06  # seconds between checks, under an explicit budget
 _LIMITS_INTERVAL = 2.0
 _KILL_LASTS = 60.0  # a large process takes a while to die after the kernel has counted it
-_IN_USER_CODE = (*ON_A_SAMPLE, Phase.BATCH, Phase.KNOWN_GOOD, Phase.STARTING)
+_IN_USER_CODE = (*ON_A_SAMPLE, Phase.BATCH, Phase.CONTROL, Phase.STARTING)
 
 
 class _Tally:

@@ -53,12 +53,10 @@ class ProgressWatch:
             if watched.enforce(now):
                 stuck.append(watched)
             elif watched.kill_reason is None:
-                self._check_progress(watched, everyone, elapsed, now)
+                self._check_progress(watched, elapsed, now)
         return stuck
 
-    def _check_progress(
-        self, watched: WatchedWorker, everyone: Collection[WatchedWorker], elapsed: float, now: float
-    ) -> None:
+    def _check_progress(self, watched: WatchedWorker, elapsed: float, now: float) -> None:
         stall = watched.stall
         if not stall.seconds:
             watched.forget_usage()
@@ -79,10 +77,8 @@ class ProgressWatch:
         if watched.is_importing and not stopped:
             limit = max(limit, IDLE_LIMIT)
         if stall.seconds >= limit or (not stopped and self._hangs_again(watched)):
-            others = (other for other in everyone if other is not watched)
-            crowded = any(other.stall.seconds >= stall.seconds / 2 for other in others)
             state = "was frozen by a signal" if stopped else "hung, with no progress"
-            watched.order_kill("hang", f"{state} for {duration(stall.seconds)}, and was killed", crowded)
+            watched.order_kill("hang", f"{state} for {duration(stall.seconds)}, and was killed")
         elif watched.is_reporting:  # the worker has had one tick to write its stack
             watched.is_reporting = False
             self._report(watched, limit, stopped)

@@ -199,11 +199,9 @@ class WatchedWorker(abc.ABC):
         self._dump_read += len(dump)
         return read_stack(dump.decode(errors="replace"), crashed)
 
-    def order_kill(self, reason: str, how: str, crowded: bool = False, deadlocked: bool = False) -> None:
+    def order_kill(self, reason: str, how: str, deadlocked: bool = False) -> None:
         stalled = self.stall.seconds if reason == "hang" else 0.0
-        self.kill_reason = dataclasses.replace(
-            self._death(how, reason), crowded=crowded, deadlocked=deadlocked, stalled=stalled
-        )
+        self.kill_reason = dataclasses.replace(self._death(how, reason), deadlocked=deadlocked, stalled=stalled)
         self._kill_ordered_at = time.monotonic()
         self._dump_read = os.fstat(self._stacks).st_size
         self._request_stack(then_die=True)
@@ -237,11 +235,8 @@ class WatchedWorker(abc.ABC):
     def _death(self, how: str, reason: str | None) -> Death:
         row = self.row
         phase = Phase(row[PHASE])
-        passed = row[PASSED] if phase in (Phase.LOADING, Phase.SIFTING) else 0
         note = bytes(self._note[: row[NOTE]]) if phase is Phase.LOADING else b""
-        return Death(
-            self.worker, self.pid, how, reason, phase, row[JOB], row[POSITION], passed, note=note, items=row[ITEMS]
-        )
+        return Death(self.worker, self.pid, how, reason, phase, row[JOB], row[POSITION], row[PASSED], note, row[ITEMS])
 
 
 def process_state(pid: int) -> str:

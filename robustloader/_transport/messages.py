@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from .._core.answers import Answer, Batch, StreamProgress
 from .._core.costs import Cost
-from .._core.jobs import Job
+from .._core.jobs import Job, Landmark
 from .._core.options import Options
 from .._core.rng_state import RngState
 from .._core.stream_history import StreamHistory
@@ -106,7 +106,7 @@ class JobMessage(NamedTuple):
 
     job: Job | None
     keys: Any  # encoded
-    known_good: Any  # encoded fields of the job, if the worker may lack them
+    known: Any  # encoded fields of the job that hold keys, if the worker may lack them
     freed: list[int]
     kept: list[int]
 
@@ -131,6 +131,7 @@ class Result(NamedTuple):
     progress: StreamProgress | None = None
     dataset_state: bytes | None = None
     cost: Cost | None = None
+    landmark: Landmark | None = None
 
     def flatten(self, changes: tuple[Any, ...]) -> tuple[Any, ...]:
         """As a tuple, with the changes to the worker's arena.
@@ -140,13 +141,24 @@ class Result(NamedTuple):
         answer, progress = self.answer, self.progress and tuple(self.progress)
         cost = self.cost and tuple(self.cost)
         content, other = (answer.content, None) if type(answer) is Batch else (None, answer)
-        return (self.serial, content, other, self.rng, progress, self.dataset_state, cost, tuple(changes))
+        return (
+            self.serial,
+            content,
+            other,
+            self.rng,
+            progress,
+            self.dataset_state,
+            cost,
+            self.landmark,
+            tuple(changes),
+        )
 
     @staticmethod
     def rebuild(flat: tuple[Any, ...]) -> tuple[Result, tuple[Any, ...]]:
-        serial, content, other, rng, progress, dataset_state, cost, changes = flat
+        serial, content, other, rng, progress, dataset_state, cost, landmark, changes = flat
         progress = progress and StreamProgress(*progress)
-        return Result(serial, other or Batch(content), rng, progress, dataset_state, cost and Cost(*cost)), changes
+        answer, cost = other or Batch(content), cost and Cost(*cost)
+        return Result(serial, answer, rng, progress, dataset_state, cost, landmark), changes
 
 
 class Unstartable(NamedTuple):

@@ -12,6 +12,7 @@ from typing import Any, Callable, Protocol, Sequence
 from .._core.answers import Batch, FatalError, NotReady, Outage
 from .._core.jobs import Job
 from .._core.rng_state import HELD
+from .._faults.causes import DESCRIPTORS
 from .._faults.pickled_error import PickledError, format_error
 from .._faults.records import Phase
 from .._platform import descriptors, generators, rlimits
@@ -20,11 +21,9 @@ from .._platform.held_generators import HeldGenerators
 from .._platform.memory import anonymous_bytes
 from .._platform.openmp import remove_openmp_file
 from .._platform.system import is_linux
-from .._sources import failures
 from .._sources.attributes import Attributes
 from .._sources.choice import source_for
-from .._sources.heartbeat import CLOSE_FILES, DeviceLost, Exhausted, Heartbeat, Stopped
-from .._sources.outages import fetch_until
+from .._sources.heartbeat import CLOSE_FILES, SAMPLES, DeviceLost, Exhausted, Heartbeat, Stopped
 from .._sources.spec import LoaderSpec
 from .._text import duration, show_error, size
 from .._transport import encoding
@@ -178,8 +177,8 @@ class _Loop:
             if message.job is None:
                 return True
             job = self._begin(message.job)
-            if message.known_good is not None:
-                job = job._replace(**encoding.decode(message.known_good))
+            if message.known is not None:
+                job = job._replace(**encoding.decode(message.known))
             result = self._do(job, encoding.decode(message.keys))
         changes, fds = self._arena.end_batch()
 
@@ -202,10 +201,8 @@ class _Loop:
             self._checks.note_changes(job.changes)
         stopwatch, batch_bytes = self._heartbeat.stopwatch, 0
         stopwatch.start()
-        if job.wait:
-            answer = fetch_until(self._fetcher, self._heartbeat, job, keys, job.wait, quiet=True)
-        else:
-            answer = self._fetcher.fetch(job, keys, self._rng)
+        fetcher = self._fetcher
+        answer = fetcher.fetch(job, keys, self._rng)
         self._row[PHASE] = Phase.BATCH
         if isinstance(answer, Batch):
             began = time.perf_counter()
@@ -224,7 +221,8 @@ class _Loop:
         if self._memory_budget is not None and (error := self._memory_budget.after_batch()) is not None:
             answer = FatalError(PickledError(error))
         self._row[BATCHES] += 1
-        return Result(job.serial, answer, moved_to, self._fetcher.take_progress(), self._fetcher.take_state(), cost)
+        progress, saved, landmark = fetcher.take_progress(), fetcher.take_state(), fetcher.take_landmark()
+        return Result(job.serial, answer, moved_to, progress, saved, cost, landmark)
 
     def _make_room(self) -> None:
         row = self._row
@@ -237,8 +235,11 @@ class _Loop:
 
 
 def _recycled_for(exhausted: Exhausted) -> Recycled:
+    if exhausted.resource == SAMPLES:
+        why = f"the collate_fn edits its samples, and has raised {show_error(exhausted.error)}"
+        return Recycled(why, "collate", "A new worker loads them again, to find the cause.")
     why = f"the worker (pid {os.getpid()}) ran out of {exhausted.resource}"
-    if exhausted.resource != failures.DESCRIPTORS:
+    if exhausted.resource != DESCRIPTORS:
         return Recycled(f"{why}: {show_error(exhausted.error)}")
     limit = rlimits.show_limit("NOFILE")
     return Recycled(f"{why}, whose limit is {limit}: {show_error(exhausted.error)}", "descriptors", CLOSE_FILES)

@@ -10,10 +10,10 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from .._faults.pickled_error import PickledError
+from .._platform import generators
 from .._sources.assembly import Packaging
 from .._sources.choice import source_for
 from .._sources.heartbeat import Heartbeat
-from .._sources.outages import fetch_unsupervised
 from .._sources.spec import LoaderSpec
 from .._transport.messages import Result, Unstartable
 from .._transport.queue_encoding import with_storages, without_storages
@@ -51,10 +51,10 @@ def serve(spec: LoaderSpec, worker: int, jobs: Any, results: Any) -> None:
             if message is None:
                 break
             if error is None:
-                job, keys, known_good = message
-                job = job._replace(**pickle.loads(known_good)) if known_good else job
+                job, keys, known = message
+                job = job._replace(**pickle.loads(known)) if known else job
                 heartbeat.stopwatch.start()
-                answer = fetch_unsupervised(fetcher, heartbeat, job, pickle.loads(keys), spec.options.recovery_timeout)
+                answer = fetcher.fetch(job, pickle.loads(keys), generators.capture())
                 cost = heartbeat.stopwatch.stop()
                 results.put(Result(job.serial, answer, None, fetcher.take_progress(), fetcher.take_state(), cost))
     results.cancel_join_thread()

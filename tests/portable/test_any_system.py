@@ -64,6 +64,7 @@ def test_two_epochs_are_torchs(options, tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, WITH_WORKERS], ids=["inline", "workers"])
+@pytest.mark.slow
 def test_bad_files_are_quarantined_logged_and_remembered(options, tmp_path):
     dataset, logs = Files(tmp_path), tmp_path / "lögs"
     dataset.paths[9].write_text(""), dataset.paths[10].unlink()
@@ -82,11 +83,13 @@ def command(*arguments):
     return subprocess.check_output([sys.executable, "-m", "robustloader", *map(str, arguments)], env=environment)
 
 
+@pytest.mark.slow
 def test_a_guarded_stream_loses_only_its_bad_key():
     loader = robustloader.DataLoader(Numbers(), batch_size=None, on_error="skip", **WITH_WORKERS)
     assert sorted(loader) == [number for number in range(12) if number != 7]
 
 
+@pytest.mark.slow
 def test_seeded_samples_resume_with_other_workers(tmp_path):
     def make(**options):
         return seeded(robustloader.StatefulDataLoader(Files(tmp_path), 4, shuffle=True, seeding="sample", **options))
@@ -100,6 +103,7 @@ def test_seeded_samples_resume_with_other_workers(tmp_path):
     assert before + values(second) == expected
 
 
+@pytest.mark.slow
 def test_a_shared_list_reaches_the_workers():
     rows = [{"name": f"row {number}"} for number in range(6)]
     loader = robustloader.DataLoader(robustloader.SharedList(rows), batch_size=None, **WITH_WORKERS)

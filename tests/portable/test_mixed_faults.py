@@ -57,6 +57,7 @@ def by_key(batches):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("has_bad_samples", [False, True])
+@pytest.mark.slow
 def test_faults_of_every_kind_cost_only_the_bad_samples(has_bad_samples, tmp_path):
     """A bad sample shifts its worker's later draws, unless each sample has its own seed."""
     rng = random.Random(has_bad_samples)

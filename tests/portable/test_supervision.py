@@ -84,6 +84,7 @@ def torchs(dataset):
 
 
 @pytest.mark.parametrize("make", [Augmented, Stream])
+@pytest.mark.slow
 def test_a_killed_worker_is_replaced_exactly(make):
     dataset, generator = make(), torch.Generator().manual_seed(0)
     with robustloader.DataLoader(dataset, 2, generator=generator, prefetch_factor=2, **ONE_WORKER) as loader:
@@ -97,6 +98,7 @@ def test_a_killed_worker_is_replaced_exactly(make):
         assert dataset.loads.value >= 24 and dataset.shared.item() >= 24
 
 
+@pytest.mark.slow
 def test_a_worker_killed_while_importing_leaves_no_thread_writing_its_jobs():
     with robustloader.DataLoader(range(200_000), 100_000, **ONE_WORKER) as loader:  # a job overfills the pipe
         batches = iter(loader)
@@ -110,6 +112,7 @@ class Relative(Frames):
         return key, os.path.getsize("data"), int(os.environ["BRIGHTNESS"])
 
 
+@pytest.mark.slow
 def test_a_replacement_has_the_first_workers_folder_and_environment_and_edits_are_reported(
     tmp_path, monkeypatch, caplog
 ):
@@ -238,6 +241,7 @@ def hang():
 
 
 @pytest.mark.parametrize(("fault", "reason"), [(crash, "crash"), (exit_abruptly, "crash"), (hang, "hang")])
+@pytest.mark.slow
 def test_a_sample_that_ends_its_worker_is_named_with_its_line(fault, reason):
     timeout = 3 if fault is hang else "auto"
     with robustloader.DataLoader(Frames(fault), 4, on_error="skip", sample_timeout=timeout, **ONE_WORKER) as loader:
@@ -258,6 +262,7 @@ class Leaking:
         return key, 50 * len(self.leaked)
 
 
+@pytest.mark.slow
 def test_a_leaking_worker_is_recycled_within_its_budget():
     with robustloader.DataLoader(Leaking(), 1, memory_budget=700 * MIB, **ONE_WORKER) as loader:
         batches = list(loader)
@@ -300,6 +305,7 @@ def is_running(process):
 
 
 @pytest.mark.parametrize("hangs_in_import", [False, True])
+@pytest.mark.slow
 def test_nothing_outlives_a_killed_trainer(hangs_in_import, tmp_path):
     source = f"""
 from test_supervision import *
@@ -316,6 +322,7 @@ elif {hangs_in_import}:
         time.sleep(0.02)
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_is_told_so(tmp_path):
     source = (
         "import robustloader\nlist(robustloader.DataLoader(range(4), num_workers=1, multiprocessing_context='spawn'))"
@@ -329,6 +336,7 @@ START_METHODS = sorted(set(multiprocessing.get_all_start_methods()) - {"fork"})
 
 
 @pytest.mark.parametrize("method", START_METHODS)
+@pytest.mark.slow
 def test_a_replacement_imports_the_script_in_the_first_workers_folder_and_environment(method, tmp_path):
     source = f"""
 import os
@@ -356,6 +364,7 @@ if __name__ == "__main__":
         assert trainer.wait(200) == 0
 
 
+@pytest.mark.slow
 def test_a_replacement_imports_from_the_folder_where_an_interactive_program_began(tmp_path):
     (tmp_path / "beside.py").write_text("def collate(keys): return keys[0]")
     source = """
@@ -373,6 +382,7 @@ assert [first, *batches] == list(range(8))
         assert trainer.wait(200) == 0
 
 
+@pytest.mark.slow
 def test_a_handler_that_the_script_sets_at_import_does_not_run_in_workers(tmp_path):
     source = """
 import signal, sys
@@ -390,6 +400,7 @@ if __name__ == "__main__":
         assert trainer.wait(200) == 0
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_while_importing_is_reported_however_much_it_was_sent(tmp_path):
     source = """
 import os, signal

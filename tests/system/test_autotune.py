@@ -59,6 +59,7 @@ def with_no_workers(dataset, number, **options):
 
 
 @pytest.mark.parametrize(("first", "method"), [(0, None), (2, "fork"), (1, "spawn")])
+@pytest.mark.slow
 def test_workers_are_added_and_retired_and_no_batch_changes(first, method, retires_soon, caplog):
     caplog.set_level(logging.INFO, "robustloader")
     options = {"num_workers": first, "multiprocessing_context": method, "max_workers": 5}
@@ -75,6 +76,7 @@ def test_workers_are_added_and_retired_and_no_batch_changes(first, method, retir
     assert "to 5 workers, since the trainer waits" in caplog.text and "since the rest were idle" in caplog.text
 
 
+@pytest.mark.slow
 def test_faults_while_it_tunes(counter, retires_soon):
     faults = {30: fail, 50: segfault, 70: counter().first(1, kill_self), 90: counter().first(1, fail)}
     with robust(Samples(ENDLESS, faults, wait), batch_size=2, autotune=True, max_workers=6) as loader:
@@ -144,6 +146,7 @@ def test_a_worker_that_was_asked_for_must_start():
         list(DataLoader(Samples(), num_workers=2, autotune=True, worker_init_fn=lambda _: fail()))
 
 
+@pytest.mark.slow
 def test_a_generators_next_order_does_not_depend_on_the_workers():
     def orders(most):
         options = {"generator": torch.Generator().manual_seed(0), "max_workers": most, "persistent_workers": True}

@@ -61,6 +61,7 @@ def share():
 
 
 @both_methods
+@pytest.mark.slow
 def test_every_worker_gives_the_whole_stream(method):
     assert "get_worker_info" in only("duplicate_stream", findings(Generated(whole), method=method))
     assert not findings(Generated(share), method=method)
@@ -146,6 +147,7 @@ def seed_worker(worker):
 
 
 @pytest.mark.parametrize(("kind", "method"), [*((kind, "fork") for kind in GENERATORS), ("numpy", "spawn")])
+@pytest.mark.slow
 def test_workers_hold_copies_of_one_generator(kind, method):
     message = only("cloned_generator", findings(Augmented(kind), method=method))
     assert "dataset.steps['train'][0].noise" in message and "worker_init_fn" in message
@@ -190,6 +192,7 @@ class ShuffledAlike(data.IterableDataset):
         return iter(own_share(self.order.sample(range(200), 200)))
 
 
+@pytest.mark.slow
 def test_generators_that_are_used_rightly():
     unused = Samples(64)
     unused.split = np.random.default_rng(0)
@@ -250,6 +253,7 @@ class Curriculum(data.Dataset):
 
 
 @both_methods
+@pytest.mark.slow
 def test_persistent_workers_miss_a_change(method):
     dataset = Curriculum()
     found = findings(dataset, 3, lambda epoch: setattr(dataset, "epoch", epoch), method, persistent_workers=True)
@@ -326,6 +330,7 @@ def distributed(**options):
 
 
 @pytest.mark.parametrize(("method", "count"), [("fork", 0), ("fork", 2), ("spawn", 2)])
+@pytest.mark.slow
 def test_set_epoch_is_forgotten(method, count):
     options = {"method": method, "num_workers": count, "persistent_workers": count > 0, "sampler": distributed()}
     assert "set_epoch" in only("repeated_order", findings(range(200), 3, **options))
@@ -390,6 +395,7 @@ class Remote(data.Dataset):
 
 
 @both_methods
+@pytest.mark.slow
 def test_workers_share_a_keep_alive_connection(method, port):
     dataset = Remote(port)
     message = f"connection to 127.0.0.1:{port} .*dataset.connection.sock.*shared_connection"
@@ -450,6 +456,7 @@ class Annotations(data.Dataset):
 
 
 @both_methods
+@pytest.mark.slow
 def test_workers_copy_a_list_by_reading_it(method):
     options = {"method": method, "batch_size": 1000, "shuffle": True, "num_workers": 3, "memory_budget": "2G"}
     found = findings(Annotations(list), **options)
@@ -496,6 +503,7 @@ class WatchfulDict(dict):
 
 
 @pytest.mark.extras
+@pytest.mark.slow
 def test_shuffled_streams_of_datasets_and_webdataset(program):
     source = """
         import datasets, webdataset

@@ -185,6 +185,7 @@ def test_a_wait_for_another_process_is_no_deadlock(counter):
     assert len(list(batches)) == 2 and loader.health.restarts == 0
 
 
+@pytest.mark.slow
 def test_a_wait_for_an_alarm_is_no_deadlock(program):
     """In a process of its own, since pytest-timeout has a handler for SIGALRM."""
     source = """
@@ -265,6 +266,7 @@ def test_a_later_sample_that_only_computes_gets_the_idle_limit(quick_auto, count
 
 
 @pytest.mark.parametrize(("key", "work"), [(0, compute), (5, read_a_file), (5, read_a_socket)])
+@pytest.mark.slow
 def test_a_busy_worker_gets_the_long_limit_and_the_warning_says_so(key, work, quick_auto, caplog):
     loader = robust(Samples(8, {key: work}), **OPTIONS)
     assert len(list(loader)) == 2 and loader.health.restarts == 0
@@ -359,6 +361,7 @@ def train_with(library, method, program):
 @needs_the_proof
 @pytest.mark.extras
 @pytest.mark.parametrize("library", ["polars", "polars, lightly used", "numba omp"])
+@pytest.mark.slow
 def test_a_library_that_does_not_survive_the_fork_is_named(library, program):
     error = train_with(library, "fork", program)
     line = "return pl.DataFrame" if "polars" in library else "return add_up"
@@ -370,5 +373,6 @@ def test_a_library_that_does_not_survive_the_fork_is_named(library, program):
     ("library", "method"),
     [("numba workqueue", "fork"), ("numba tbb", "fork"), ("numba omp", "spawn"), ("polars", "spawn")],
 )
+@pytest.mark.slow
 def test_a_library_that_works_gives_the_right_batches(library, method, program):
     assert train_with(library, method, program) == "True 0\n"

@@ -27,6 +27,7 @@ from support import (
     keys_of,
     kill,
     kill_self,
+    notes_of,
     reasons,
     robust,
     seed_all,
@@ -67,6 +68,7 @@ class Augmented(Large):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.slow
 def test_sigkill_at_random_moments(persistent):
     options = {**OPTIONS, "shuffle": True, "persistent_workers": persistent}
     seed_all()
@@ -143,16 +145,26 @@ def test_a_kill_halfway_through_a_send(moment, counter):
 
 
 @pytest.mark.parametrize("fault", [*CRASHES, *map(with_its_stack, HANGS)])
+@pytest.mark.slow
 def test_twice_on_one_sample_and_on_two_new_draws_quarantines_it(fault, counter):
     tries = counter()
     loader = robust(Samples(12, {6: tries.counting(fault)}), sample_timeout=timeout_for(fault), **OPTIONS)
-    for _ in range(2):
+    for deaths in (4, 5):  # it gets one try in the next epoch
         assert keys_of(loader) == [[0, 1, 2, 3], [4, 5, 4, 7], [8, 9, 10, 11]]
-        assert tries.value == loader.health.restarts == 4
+        assert tries.value == loader.health.restarts == deaths
     (record,) = loader.health.quarantine
     assert (record.key, record.reason) == (6, "hang" if fault in HANGS else "crash")
     assert "in __getitem__" in record.traceback and "pytest" not in record.traceback
     assert fault is os.abort or f"in {fault.__name__}" in record.traceback
+    loader.dataset.faults.clear()
+    assert keys_of(loader)[1] == [4, 5, 6, 7] and not loader.health.quarantine
+
+
+def test_with_no_workers_the_verdict_on_a_deadly_sample_stands_until_it_is_released():
+    loader = robust(Samples(12, {6: segfault}), **OPTIONS)
+    list(loader)
+    loader.num_workers = 0
+    assert keys_of(loader)[1] == [4, 5, 4, 7]
     loader.dataset.faults.clear()
     assert loader.health.quarantine.release(6) and not loader.health.quarantine.release(6)
     assert keys_of(loader)[1] == [4, 5, 6, 7]
@@ -254,13 +266,15 @@ def test_one_kill_while_starting_is_survived(counter):
 
 @pytest.mark.parametrize("fault", [segfault, with_its_stack(hang_holding_the_gil)])
 @pytest.mark.usefixtures("forking")
+@pytest.mark.slow
 def test_when_no_sample_survives_spawn_is_suggested(fault):
     loader = robust(Samples(always=fault), sample_timeout=0.5, max_bad=0, **OPTIONS)
-    with pytest.raises(WorkerDied, match=rf'(?s)before any batch was done.*"spawn".*in {fault.__name__}'):
+    with pytest.raises(WorkerDied, match=rf'(?s)"spawn".*in {fault.__name__}') as caught:
         next(iter(loader))
-    assert not loader.health.quarantine
+    assert "none is blamed" in notes_of(caught.value) and not loader.health.quarantine
 
 
+@pytest.mark.slow
 def test_two_samples_that_hang_at_the_same_time():
     loader = robust(Samples(16, {9: hang_holding_the_gil, 13: hang_holding_the_gil}), sample_timeout=1, **OPTIONS)
     assert len(list(loader)) == 4 and reasons(loader) == {9: "hang", 13: "hang"}
@@ -329,6 +343,7 @@ def test_timeout_bounds_next_and_loses_nothing(counter):
     assert keys_of(batches) == [[4, 5, 6, 7]]
 
 
+@pytest.mark.slow
 def test_slow_batches_and_a_slow_trainer_are_not_hangs():
     dataset = data.Subset(Samples(always=lambda: time.sleep(0.1)), range(30))
     loader = robust(dataset, batch_size=15, num_workers=2, sample_timeout=1)
@@ -354,6 +369,7 @@ def test_auto_explains_a_wait_and_then_ends_it(quick_auto, counter, caplog):
     assert "doesn't survive fork" in warning
 
 
+@pytest.mark.slow
 def test_auto_spares_a_first_sample_whose_child_is_busy(quick_auto):
     def spin():
         until = time.monotonic() + 3

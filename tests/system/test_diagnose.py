@@ -43,12 +43,14 @@ both_kinds = pytest.mark.parametrize("kind", ["map", "stream"])
 
 
 @both_kinds
+@pytest.mark.slow
 def test_trainer(kind, workers):
     found = diagnosis_of(as_kind(kind, int), step=0.25, num_workers=workers)
     assert (found.bottleneck, found.advice, found.gain) == ("trainer", {}, 1) and "no setting would help" in str(found)
 
 
 @both_kinds
+@pytest.mark.slow
 def test_io(kind, workers):
     found = diagnosis_of(as_kind(kind, lambda key: time.sleep(0.06) or key), step=0.002, num_workers=workers)
     assert (
@@ -133,6 +135,7 @@ def test_workers_that_a_library_has_pinned_to_one_core():
     assert "pinned" not in str(diagnosis_of(dataset, seconds=1, num_workers=2))
 
 
+@pytest.mark.slow
 def test_thread_pools_that_oversubscribe_the_cores(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(max(1, os.cpu_count() // 2)))
     pool = functools.lru_cache(lambda: concurrent.futures.ThreadPoolExecutor(6))

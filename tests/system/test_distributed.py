@@ -86,6 +86,7 @@ FAULTS = """
 
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("launcher", ["torchrun", "spawn", "by hand"])
+@pytest.mark.slow
 def test_kills_change_no_weight_and_bad_samples_no_step(launcher, ranks, program):
     source = source_of(FAULTS)
     if launcher == "by hand":
@@ -182,6 +183,7 @@ def test_when_a_rank_cannot_connect_for_lockstep_all_name_the_cause(program):
 
 
 @pytest.mark.parametrize("ended_by", ["timeout", "Ctrl-C"])
+@pytest.mark.slow
 def test_connecting_for_lockstep_can_be_interrupted(ended_by, program):
     """Rank 1 asks for a batch first and gives up, so rank 0 tries to connect to a rank that never answers."""
     source = """
@@ -236,6 +238,7 @@ FROZEN_RANK = """
 """
 
 
+@pytest.mark.slow
 def test_a_rank_can_exit_while_a_frozen_rank_owes_its_vote(program):
     """In a Python of its own, since the order in which modules are cleared at exit matters."""
     waiting, frozen = by_hand(functools.partial(program, fresh=True), FROZEN_RANK, 2, "exit")
@@ -243,6 +246,7 @@ def test_a_rank_can_exit_while_a_frozen_rank_owes_its_vote(program):
     assert "timed out" in waiting.out and "busy or stuck" in waiting.out and not is_gone(frozen.pid)
 
 
+@pytest.mark.slow
 def test_a_rank_that_thaws_learns_that_the_other_has_left_the_job(program):
     waiting, frozen = by_hand(program, FROZEN_RANK, 2, "stay")
     waiting.wait_for("left")
@@ -250,6 +254,7 @@ def test_a_rank_that_thaws_learns_that_the_other_has_left_the_job(program):
     frozen.wait_for("another rank has gone")
 
 
+@pytest.mark.slow
 def test_a_failure_after_another_rank_has_timed_out_on_the_vote_hangs_no_rank(program, tmp_path):
     source = """
         from robustloader._ranks import lockstep
@@ -309,6 +314,7 @@ def names_the_cause(text, rank):
 
 
 @pytest.mark.parametrize("failing", [0, 1])
+@pytest.mark.slow
 def test_a_rank_that_fails_and_sticks_at_exit_ends_the_others(failing, program):
     source = f"""
         dist.init_process_group("gloo")
@@ -323,6 +329,7 @@ def test_a_rank_that_fails_and_sticks_at_exit_ends_the_others(failing, program):
 
 
 @pytest.mark.extras
+@pytest.mark.slow
 def test_a_hydra_application_under_fabric(program):
     source = """
         import atexit, hydra, lightning
@@ -361,6 +368,7 @@ SPARED = """
 
 
 @pytest.mark.parametrize("why", ["it went on", "collectives", "no loader", "a checkpoint", "it is exiting"])
+@pytest.mark.slow
 def test_who_is_ended_and_who_is_not(why, program):
     source = f"""
         why = {why!r}
@@ -385,6 +393,7 @@ def test_who_is_ended_and_who_is_not(why, program):
     assert ("rank 1" in first.err) == (why != "no loader")
 
 
+@pytest.mark.slow
 def test_an_earlier_attempt_ends_no_one(program):
     source = """
         is_first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"

@@ -25,7 +25,7 @@ from support import (
 )
 from torch.utils.data import default_collate
 
-from robustloader import guarded
+from robustloader import TooManyBadSamples, guarded
 
 # Not the bound methods themselves: pickling one for a spawned worker would copy its generator.
 GENERATORS = {
@@ -46,6 +46,7 @@ def unlucky(rate, fault=fail, draw=GENERATORS["random"]):
 
 @pytest.mark.parametrize("generator", GENERATORS)
 @pytest.mark.parametrize("rate", [0.03, 0.5])
+@pytest.mark.slow
 def test_an_error_blames_no_sample_and_is_logged_once(generator, rate, workers, caplog):
     dataset = Rows(600, unlucky(rate, draw=GENERATORS[generator]))
     loader = robust(dataset, batch_size=20, num_workers=workers, max_bad=0)
@@ -74,6 +75,7 @@ def test_in_any_step(step, workers):
 
 
 @pytest.mark.parametrize("step", ["__getitem__", "collate_fn", "guarded", "hang"])
+@pytest.mark.slow
 def test_a_draw_that_kills_the_worker(step):
     def load(key):
         return unlucky(0.05, hang_holding_the_gil if step == "hang" else segfault)(key)
@@ -111,12 +113,24 @@ def test_a_fault_that_passes_is_not_given_a_new_draw(fault, workers, counter):
     assert loader.health.as_dict()["retried"] == 1
 
 
-def test_a_dataset_that_begins_to_draw_in_the_batch_that_fails(workers, counter):
+def test_a_dataset_that_begins_to_draw_in_the_batch_that_fails_is_exact_or_counted(workers, counter):
     def dataset(fault):
-        return Rows(40, lambda key: (random.random() if key >= 20 else 0.0) + ((key == 22 and fault()) or 0))
+        return Rows(40, lambda key: key + (random.random() if key >= 20 else 0.0) + ((key == 22 and fault()) or 0))
 
-    options = {"batch_size": 4, "num_workers": workers}
-    assert_same(list(robust(dataset(counter().first(1, fail)), **options)), clean_run(dataset(int), **options))
+    options, events = {"batch_size": 4, "num_workers": workers}, []
+    loader = robust(dataset(counter().first(1, fail)), on_event=events.append, **options)
+    values = flat(loader)
+    assert list(map(int, values)) == list(range(40)) and len({value % 1 for value in values[20:]}) == 20
+    assert loader.health.as_dict()["inexact_recoveries"] == (values != flat(clean_run(dataset(int), **options)))
+    assert [event.key for event in events if event.kind == "retry"] == [22]
+
+
+@pytest.mark.parametrize("wrap", [Rows, lambda size, load: Generated(lambda: guarded(load, own_share(range(size))))])
+def test_an_augmentation_that_fails_half_of_the_time_is_not_switched_off(wrap, workers):
+    loader = robust(wrap(2000, unlucky(0.5)), batch_size=20, num_workers=workers)
+    with pytest.raises(TooManyBadSamples, match="only with new random numbers") as caught:
+        list(loader)
+    assert isinstance(caught.value.__cause__, ValueError) and not loader.health.quarantine
 
 
 def test_a_sample_that_seeds_the_generators_gets_no_more_of_the_same(counter):
@@ -137,25 +151,6 @@ def test_new_persistent_workers_draw_new_numbers():
         assert not set(first) & set(flat(loader))
 
 
-@pytest.mark.parametrize("batch_size", [2, 4])
-def test_an_odd_shape_from_the_draw_with_no_majority_in_its_batch(batch_size, workers):
-    dataset = Rows(200, lambda _: torch.zeros(3 if random.random() < 0.1 else 4))
-    loader = robust(dataset, batch_size=batch_size, num_workers=workers, max_bad=0)
-    assert len(list(loader)) == 200 // batch_size and not loader.health.quarantine
-
-
 def test_a_none_from_the_draw_in_guarded(workers):
     stream = Generated(lambda: guarded(unlucky(0.2, lambda: None), own_share(range(60))))
     assert sorted(flat(robust(stream, batch_size=5, num_workers=workers, max_bad=0))) == list(range(60))
-
-
-def test_a_passing_error_in_the_batch_where_the_dataset_begins_to_draw_is_logged(workers, counter):
-    once, events = counter().first(1, fail), []
-
-    def load(key):
-        return (key == 43 and once()) or (torch.rand(()) if key > 40 else torch.zeros(()))
-
-    options = {"batch_size": 8, "num_workers": workers}
-    batches = list(robust(Rows(64, load), on_event=events.append, **options))
-    assert_same(batches, clean_run(Rows(64, load), **options))
-    assert [(event.kind, event.key) for event in events if event.kind != "summary"] == [("retry", 43)]

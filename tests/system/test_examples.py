@@ -36,6 +36,7 @@ def source(tmp_path):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.slow
 def test_the_demo_runs_on_an_installed_copy(origin, source, tmp_path):
     pip = [sys.executable, "-m", "pip", "--isolated"]
     offline = ["--no-deps", "--no-index", "--no-build-isolation"]
@@ -56,6 +57,7 @@ def test_the_demo_runs_on_an_installed_copy(origin, source, tmp_path):
     assert_digits_were_learnt(run(sys.executable, shutil.copy(ROOT / "examples" / "digits.py", tmp_path), **elsewhere))
 
 
+@pytest.mark.slow
 def test_replay_buffers():
     output = run(sys.executable, ROOT / "examples" / "replay_buffers.py")
     inline, workers, empty, partly_empty, killed = output.split("\n\n")
@@ -67,12 +69,14 @@ def test_replay_buffers():
     assert sorted(story, key=killed.index) == story
 
 
+@pytest.mark.slow
 def test_point_clouds():
     done = subprocess.run([sys.executable, ROOT / "examples" / "point_clouds.py"], capture_output=True, text=True)
     assert done.returncode == 0 and all(word in done.stderr.splitlines()[0] for word in ("xyz", "1200", "1250"))
     assert float(done.stdout.splitlines()[0].split()[-1]) < 0.01
 
 
+@pytest.mark.slow
 def test_minerl_cloning():
     *quarantine, result = run(sys.executable, ROOT / "examples" / "minerl_cloning.py").splitlines()
     first, last = map(float, re.search(r"loss from (\S+) to (\S+)", result).groups())
@@ -80,6 +84,7 @@ def test_minerl_cloning():
 
 
 @pytest.mark.timeout(300)  # it takes half a minute of CPU time, and shares the cores with other tests
+@pytest.mark.slow
 def test_episodes():
     done = subprocess.run([sys.executable, ROOT / "examples" / "episodes.py"], capture_output=True, text=True)
     assert done.returncode == 0 and "(check: " not in done.stderr, done.stderr[-3000:]
@@ -90,6 +95,7 @@ def test_episodes():
     assert "episode_005.hdf5" in done.stderr and "episode_017.mp4" in done.stderr
 
 
+@pytest.mark.slow
 def test_ddp():
     output = run(sys.executable, *torchrun(2), ROOT / "examples" / "ddp.py")
     assert output.count("48 steps, weights [2.0, -3.0, 0.5]") == 2

@@ -71,6 +71,7 @@ LIGHTNING = """
 """
 
 
+@pytest.mark.slow
 def test_lightning_resumes_in_mid_epoch(program):
     if tuple(map(int, importlib.metadata.version("lightning").split(".")[:2])) < (2, 2):
         pytest.skip("Lightning saves a loader's state from 2.2, which needs torch 1.13")
@@ -179,11 +180,13 @@ def test_accelerate_imported_first(program):
 
 
 @pytest.mark.skipif(not hasattr(torch.cpu, "device_count"), reason="on CPUs, Accelerate needs torch.cpu.device_count")
+@pytest.mark.slow
 def test_accelerate_imported_last_on_two_ranks(program):
     for job in by_hand(program, source_of(ACCELERATE), 2):
         assert job.finish() == 0, job.err
 
 
+@pytest.mark.slow
 def test_the_hugging_face_trainer(program):
     run(
         program,
@@ -228,6 +231,7 @@ WRAP_AND_PATCH = """
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="it needs torch.jit.script, which this torch has dropped")
+@pytest.mark.slow
 def test_pytorch_geometric(program):
     definitions = """
     from torch_geometric.data import Data
@@ -289,6 +293,7 @@ def test_timm(program):
     )
 
 
+@pytest.mark.slow
 def test_lightnings_health_callback(program):
     body = """
         import csv
@@ -305,6 +310,7 @@ def test_lightnings_health_callback(program):
     run(program, body, definitions=LIGHTNING)
 
 
+@pytest.mark.slow
 def test_the_hugging_face_trainers_health_callback(program):
     body = """
         import transformers

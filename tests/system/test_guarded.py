@@ -1,5 +1,6 @@
 """`guarded`, and real streaming libraries."""
 
+import contextlib
 import io
 import itertools
 import multiprocessing
@@ -74,12 +75,12 @@ FAULTS = [(fail, "error"), (give_none, "none"), (os.abort, "crash"), (hang_holdi
 
 @pytest.mark.parametrize(("fault", "reason"), FAULTS)
 @pytest.mark.parametrize("on_error", ["replace", "skip"])
+@pytest.mark.slow
 def test_a_bad_record_costs_only_itself(fault, reason, on_error, counter):
     tries = counter()
     timeout = 1 if reason == "hang" else "auto"
-    loader = robust(
-        records(Samples(40, {17: tries.counting(fault)})), on_error=on_error, sample_timeout=timeout, **OPTIONS
-    )
+    samples = Samples(40, {17: tries.counting(fault)})
+    loader = robust(records(samples), on_error=on_error, sample_timeout=timeout, **OPTIONS)
     for _ in range(2):
         batches, before = list(loader), tries.value
         keys = delivered(batches)
@@ -88,7 +89,25 @@ def test_a_bad_record_costs_only_itself(fault, reason, on_error, counter):
         marked = [batch[0][at] for index, batch in enumerate(batches) for at in loader.health.substituted(index)]
         assert [keys.count(key) for key in marked] == [2] * (on_error == "replace")
     list(loader)
-    assert tries.value - before == (1 + 8) * (reason in ("error", "none"))  # one try, and the new draws
+    assert tries.value - before == 1
+    samples.faults.clear()
+    assert delivered(loader) == list(range(40)) and not loader.health.quarantine
+
+
+@pytest.mark.parametrize(("bad", "stops"), [(6, False), (7, True)])
+def test_at_most_half_of_a_few_shards_may_be_bad(bad, stops, workers):
+    loader = robust(shards(Samples(120, dict.fromkeys(range(25, 25 + 10 * bad, 10), fail))), num_workers=workers)
+    with pytest.raises(TooManyBadSamples, match="7 of the 12 keys") if stops else contextlib.nullcontext():
+        assert len(list(loader)) == 120 - 5 * bad
+
+
+def test_one_call_is_no_control_for_another_with_its_own_function():
+    def both():
+        yield from guarded(lambda key: int(key), ["7", "8", "9"])
+        yield from guarded(lambda key: int(key, 2), ["damaged", "10", "11"])
+
+    loader = robust(Generated(both), batch_size=None, on_error="skip", recovery_timeout=2)
+    assert list(loader) == [7, 8, 9, 2, 3] and reasons(loader) == {"damaged": "error"}
 
 
 def test_a_none_that_a_collate_fn_refuses_is_known_by_its_position():
@@ -118,6 +137,7 @@ def test_a_record_heals(workers):
 
 
 @pytest.mark.parametrize("keys", [lambda: range(5), itertools.count, lambda: itertools.cycle(range(3))])
+@pytest.mark.slow
 def test_when_every_key_fails(keys, workers):
     loader = robust(Generated(lambda: guarded(lambda _: fail(), keys())), num_workers=workers)
     with pytest.raises(ValueError, match="broken"):
@@ -148,6 +168,7 @@ def kill_schedules(period, batches):
 
 @pytest.mark.extras
 @pytest.mark.parametrize("buffer_size", [0, 3, 50])
+@pytest.mark.slow
 def test_hugging_face(buffer_size, caplog):
     import datasets
 
@@ -193,6 +214,7 @@ def web_stream(paths, **options):
 
 @pytest.mark.extras
 @pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.slow
 def test_webdataset(shuffled, tars):
     import webdataset
 

@@ -225,6 +225,7 @@ MONAI = """
 
 @pytest.mark.extras
 @pytest.mark.parametrize("library", [ALBUMENTATIONS, MONAI], ids=["albumentations", "monai"])
+@pytest.mark.slow
 def test_transforms_are_exact_after_a_kill_and_reported_only_if_they_repeat(library, program):
     if library is ALBUMENTATIONS and sys.version_info < (3, 9):
         pytest.skip("the last albumentations for Python 3.8 holds no generator")

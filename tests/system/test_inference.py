@@ -241,6 +241,7 @@ def run(program, body, **options):
 
 
 @pytest.mark.extras
+@pytest.mark.slow
 def test_lightning(program):
     run(
         program,
@@ -324,6 +325,7 @@ def test_lightning(program):
 
 
 @pytest.mark.extras
+@pytest.mark.slow
 def test_accelerate_and_the_hugging_face_trainer(program):
     run(
         program,

@@ -4,11 +4,13 @@ import json
 import shutil
 import tracemalloc
 
+import pytest
 from old_files import EVENTS
 
 from robustloader._tools.report.tally import Tally
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_log(tmp_path):
     """Every event has a rank, process, cause and key of its own, which is the worst case."""
     template = json.loads(EVENTS.read_bytes().splitlines()[0])

@@ -193,6 +193,7 @@ def test_a_stopped_supervisor_ends_with_its_trainer(program):
         kill(supervisor.pid, signal.SIGCONT)
 
 
+@pytest.mark.slow
 def test_the_fork_servers_death_is_not_taken_for_its_childrens(program):
     """A scheduler's signal to every process of the job kills it."""
     source = """
@@ -256,6 +257,7 @@ def test_a_signal_to_every_process_is_the_trainers_to_handle(name, persistent, c
     assert loader.health.restarts == 0 and not loader.health.quarantine
 
 
+@pytest.mark.slow
 def test_an_interruption_at_any_line_gives_no_wrong_batch(program):
     """The iterator goes on with the right batch, or says that it can't.
 
@@ -307,6 +309,7 @@ def test_an_interruption_at_any_line_gives_no_wrong_batch(program):
     program(source, fresh=True).succeed()  # smaller, for its 500 forks
 
 
+@pytest.mark.slow
 def test_time_spent_suspended_is_not_a_hang(program, tmp_path):
     trainer = program("""
         from support import *

@@ -98,6 +98,7 @@ def test_inherited_data_counts_once_it_is_copied():
     assert len(list(loader)) == 25 and loader.health.restarts >= 1
 
 
+@pytest.mark.slow
 def test_a_sample_that_allocates_without_end():
     loader = robust(Samples(24, {13: allocate_for_ever}), memory_budget="300MiB", **OPTIONS)
     assert keys_of(loader)[3] == [12, 12, 14, 15]
@@ -127,6 +128,7 @@ def test_free_memory_in_the_trainers_heap_hides_none_of_a_workers():
     del kept
 
 
+@pytest.mark.slow
 def test_when_no_sample_fits_the_budget_is_named():
     loader = robust(Samples(always=allocate_for_ever), memory_budget="100MiB", **OPTIONS)
     with pytest.raises(LoaderError, match="memory_budget") as caught:
@@ -198,6 +200,7 @@ def test_health_gives_the_workers_memory_without_the_slow_count(program):
 
 
 @pytest.mark.parametrize("file", ["memory.max", "memory.high"])
+@pytest.mark.slow
 def test_auto_warns_early_and_recycles_at_the_brink(file, container):
     container.write({"sys/fs/cgroup/memory.max": "max", f"sys/fs/cgroup/{file}": GIB})
     container.others, events = 400 * MIB, []
@@ -227,6 +230,7 @@ def test_auto_does_not_always_recycle_at_the_brink(why, container, caplog):
     assert why in caplog.text if why else not caplog.text
 
 
+@pytest.mark.slow
 def test_auto_stops_a_sample_that_is_running_away(container):
     def run_away():
         while True:
@@ -237,6 +241,7 @@ def test_auto_stops_a_sample_that_is_running_away(container):
     assert len(list(loader)) == 3 and reasons(loader) == {6: "memory"}
 
 
+@pytest.mark.slow
 def test_an_oom_kill_is_explained_and_two_convict(container, caplog):
     container.write({"sys/fs/cgroup/memory.high": 900 * MIB})  # tighter, but not what kills
 
@@ -268,6 +273,7 @@ def test_a_sigkill_whose_cause_cannot_be_proved(evidence, container):
 
 @pytest.mark.parametrize("kind", ["map", "stream"])
 @pytest.mark.usefixtures("forking")
+@pytest.mark.slow
 def test_the_trainer_and_the_supervisor_keep_nothing_for_each_batch(kind, monkeypatch):
     """One key in 50 is bad, so there are events too."""
     monkeypatch.setattr(quarantine, "_MOST_POSITIONS", 20)

@@ -67,6 +67,7 @@ def clean(tmp_path_factory):
 
 @pytest.mark.parametrize("env", [NAVIGATE, TREECHOP])
 @pytest.mark.parametrize(("batch_size", "seq_len"), [(1, 1), (2, 70), (4, 8), (9, 2)])
+@pytest.mark.slow
 def test_the_batches_are_minerls(clean, env, batch_size, seq_len):
     data = pipeline(clean, env)
     expected = reference(data, batch_size, seq_len, 3)
@@ -79,6 +80,7 @@ def test_the_batches_are_minerls(clean, env, batch_size, seq_len):
         assert torch.equal(torch.get_rng_state(), before) and not batches.health.quarantine
 
 
+@pytest.mark.slow
 def test_they_still_are_while_workers_are_killed(clean):
     data = pipeline(clean)
     expected = reference(data, 2, 8, 6)
@@ -92,6 +94,7 @@ def test_they_still_are_while_workers_are_killed(clean):
     assert batches.health.restarts >= 5
 
 
+@pytest.mark.slow
 def test_a_seed_gives_that_seeds_order_and_leaves_the_global_generators_alone(clean):
     data = pipeline(clean)
     np.random.seed(11)
@@ -183,7 +186,7 @@ def test_the_cause_behind_a_none_result(tmp_path, capfd):
 
 def test_a_key_that_most_trajectories_lack_is_still_missing(tmp_path):
     folders = synthetic(tmp_path, n=3, damage={0: "missing_key", 1: "missing_key"})
-    batches = batch_iter(pipeline(tmp_path), 1, 10, 1, retries=0)
+    batches = batch_iter(pipeline(tmp_path), 1, 10, 1, retries=0, max_bad=2)
     assert {trajectory for trajectory, _ in steps_in(batches)} == {2}
     assert {record.key for record in batches.health.quarantine} == {folder.name for folder in folders[:2]}
 
@@ -241,6 +244,7 @@ def test_one_warning_if_the_end_of_an_epoch_drops_many_steps(clean, batch_size, 
 
 
 @pytest.mark.parametrize("ending", ["exhaustion", "break", "exception", "with"])
+@pytest.mark.slow
 def test_each_ending_leaves_no_process_and_prints_nothing(clean, ending, capfd, caplog):
     data, pids = pipeline(clean, workers=64), []
 
@@ -265,6 +269,7 @@ def test_each_ending_leaves_no_process_and_prints_nothing(clean, ending, capfd, 
     assert (*capfd.readouterr(), caplog.text) == ("", "", "")
 
 
+@pytest.mark.slow
 def test_version_0_3_7(program, tmp_path):
     """`make test` installs it beside the environment, since it can't share one with 0.4.4."""
     old = Path(sys.prefix) / "minerl-0.3.7"
@@ -328,4 +333,4 @@ def test_an_observation_that_most_trajectories_lack_is_still_missing(tmp_path):
         arrays = dict(np.load(folder / "rendered.npz"))
         del arrays["observation$inventory$dirt"]
         np.savez(folder / "rendered.npz", **arrays)
-    assert {trajectory for trajectory, _ in steps_in(batch_iter(pipeline(tmp_path), 1, 10, 1, retries=0))} == {2}
+    assert {trajectory for trajectory, _ in steps_in(batch_iter(pipeline(tmp_path), 1, 10, 1, max_bad=2))} == {2}

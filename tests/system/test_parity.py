@@ -125,6 +125,7 @@ def history(kind, dataset, options, own_generator=False, first_epoch_ends_at=Non
 
 @settings(max_examples=120)
 @given(arguments(), st.booleans(), st.sampled_from([None, None, 0, 2]))
+@pytest.mark.slow
 def test_arguments(case, own_generator, first_epoch_ends_at):
     dataset, options = case
     if isinstance(dataset, Stream) and options.get("persistent_workers"):
@@ -237,6 +238,7 @@ def test_collated_contents(make, workers):
 @pytest.mark.filterwarnings("ignore:ComplexHalf", "ignore:Sparse invariant")
 @settings(max_examples=60)
 @given(nests(COLLATABLE | UNCOLLATABLE), st.sampled_from([{"batch_size": None}, {"batch_size": 2, "collate_fn": list}]))
+@pytest.mark.slow
 def test_uncollated_contents(make, options):
     assert_as_torch(Made(make), num_workers=1, **options)
 

@@ -1,16 +1,22 @@
 """Storage that fails in a later step, in part, or only for new workers."""
 
+import contextlib
+import http.server
+import itertools
 import math
 import mmap
 import multiprocessing
 import os
 import random
 import signal
+import threading
 import time
+import urllib.request
 
 import pytest
 import torch
 from support import (
+    Generated,
     Rows,
     Samples,
     assert_same,
@@ -19,7 +25,7 @@ from support import (
     flat,
     kill,
     notes_of,
-    outage_ending_after,
+    own_share,
     reasons,
     robust,
     wait_until,
@@ -27,10 +33,13 @@ from support import (
 from test_outages import through_an_outage
 from torch.utils.data import default_collate
 
-from robustloader import TooManyBadSamples
+from robustloader import DataLoader, TooManyBadSamples, guarded
+from robustloader._faults import ladder
+from robustloader._observe.loader_state import LoaderState
 
 
 @pytest.mark.parametrize("form", ["collate_fn", "validate raises", "validate rejects", "a None field"])
+@pytest.mark.slow
 def test_an_outage_in_any_step_and_form(form, workers, tmp_path):
     flag = tmp_path / "down"
 
@@ -63,114 +72,208 @@ def test_a_mapped_file_that_is_away_for_a_moment(tmp_path):
     assert flat(through_an_outage(loader, flag, 1)) == list(range(120)) and loader.health.restarts > 2
 
 
-def two_folders(flag, fault=fail, key_of=lambda key: key):
-    """Every fifth sample is in the folder that goes away."""
-    return Rows(400, lambda key: fault() if int(key) % 5 == 0 and flag.exists() else key_of(key))
+class Files:
+    """Four folders of real files."""
+
+    def __init__(self, root):
+        self.root = root
+        for key in range(400):
+            self.path_of(key).parent.mkdir(parents=True, exist_ok=True)
+            self.path_of(key).write_text(str(key))
+
+    def path_of(self, key):
+        return self.root / str(key % 4) / str(key)
+
+    def __call__(self, key):
+        return int(self.path_of(key).read_text())
+
+    def take_down(self, parts):
+        for part in parts:
+            os.rename(self.root / str(part), self.root / f"{part}.away")
+
+    def bring_back(self):
+        for path in list(self.root.glob("*.away")):
+            os.rename(path, path.with_suffix(""))
 
 
-@pytest.mark.parametrize("form", ["error", "None", "text keys"])
-def test_part_of_the_storage_is_waited_for(form, workers, tmp_path):
-    flag, events = tmp_path / "down", []
-    dataset = two_folders(flag, (lambda: None) if form == "None" else fail, int)
-    keys = list(map(str if form == "text keys" else int, range(400)))
-    loader = robust(dataset, sampler=keys, batch_size=8, num_workers=workers, retries=0, on_event=events.append)
-    list(loader)
-    flag.touch()
-    with outage_ending_after(flag, 0.3, once=lambda: any(event.kind == "outage" for event in events)):
-        delivered = flat(loader)
-    assert len(delivered) == 400 and len(set(delivered)) >= 390 and not loader.health.quarantine
+class Server(Files):
+    """The same over HTTP, with 503 for a folder that is away."""
+
+    url = None
+
+    def __call__(self, key):
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{self.url}/{key}") as response:
+            return int(response.read())
+
+    @contextlib.contextmanager
+    def serving(self):
+        path_of = self.path_of
+
+        class Handler(http.server.BaseHTTPRequestHandler):
+            def do_GET(self):
+                path = path_of(int(self.path[1:]))
+                try:
+                    status, body = 200, path.read_bytes()
+                except FileNotFoundError:
+                    status, body = 404 if path.parent.exists() else 503, b""
+                self.send_response(status)
+                self.end_headers()
+                self.wfile.write(body)
+
+            def log_message(self, *_):
+                pass
+
+        with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+            self.url = f"http://127.0.0.1:{server.server_port}"
+            thread = threading.Thread(target=server.serve_forever, args=[0.01])
+            thread.start()
+            try:
+                yield self
+            finally:
+                server.shutdown()
+                thread.join()
 
 
-def test_part_of_the_storage_that_crashes_workers(tmp_path):
-    flag, events = tmp_path / "down", []
-    dataset = two_folders(flag, lambda: os.kill(os.getpid(), signal.SIGBUS))
-    loader = robust(dataset, batch_size=8, num_workers=2, max_bad=3, on_event=events.append)
-    list(loader)
-    flag.touch()
-    with outage_ending_after(flag, 0.3, once=lambda: any(event.kind == "outage" for event in events)):
-        assert len(flat(loader)) == 400 and not loader.health.quarantine
+@pytest.fixture(params=["files", "http"])
+def storage(request, tmp_path):
+    with Server(tmp_path / "data").serving() if request.param == "http" else contextlib.nullcontext() as server:
+        yield server or Files(tmp_path / "data")
 
 
-def test_part_of_the_storage_that_stays_away(workers, tmp_path):
-    flag = tmp_path / "down"
-    loader = robust(two_folders(flag), batch_size=8, num_workers=workers, retries=0, recovery_timeout=0.5)
-    list(loader)
-    flag.touch()
-    with pytest.raises(TooManyBadSamples, match=r"had loaded earlier.*0\.5 s \(recovery_timeout\)"):
-        list(loader)
+def augmented(storage, kind="map-style"):
+    def load(key):
+        return storage(key) + random.random()
+
+    return Rows(400, load) if kind == "map-style" else Generated(lambda: guarded(load, own_share(range(400))))
 
 
-def test_samples_that_never_loaded_are_not_waited_for(workers, tmp_path):
-    flag, events = tmp_path / "down", []
-    flag.touch()
-    with pytest.raises(TooManyBadSamples):
-        list(robust(two_folders(flag), batch_size=8, num_workers=workers, retries=0, on_event=events.append))
+def epoch_through_an_outage(loader, storage, parts, seconds, step):
+    """It begins after that many batches."""
+    values, timer = [], threading.Timer(seconds, storage.bring_back)
+    try:
+        for index, batch in enumerate(itertools.chain([None], loader)):
+            values += [] if batch is None else batch.tolist()
+            if index == step:
+                storage.take_down(parts)
+                timer.start()
+    finally:
+        timer.cancel()
+        timer.join()
+    storage.bring_back()
+    return values
+
+
+def few_ahead(workers):
+    """Or the workers may have loaded the whole epoch before the outage."""
+    return {"prefetch_factor": 2} if workers else {}
+
+
+def outage_cases():
+    """One quick case of each sort, and every combination at the full 3 s."""
+    for case in itertools.product([range(4), [2]], [0, 1], [0, 6], ["map-style", "guarded"]):
+        name = f"{len(case[0])} parts-epoch {case[1]}-step {case[2]}-{case[3]}"
+        yield pytest.param(*case, 3, id=f"{name}-3 s", marks=pytest.mark.slow)
+        if (len(case[0]) == 4) == (case[1] == 1):
+            yield pytest.param(*case, 0.4, id=name)
+
+
+@pytest.mark.parametrize(("parts", "epoch", "step", "kind", "seconds"), list(outage_cases()))
+def test_a_short_outage_of_all_or_any_part_leaves_no_trace(parts, epoch, step, kind, seconds, storage, workers):
+    options, events = {"batch_size": 16, "num_workers": workers, **few_ahead(workers)}, []
+    clean = flat(clean_run(augmented(storage, kind), epochs=1 + epoch, **options))
+    loader = robust(augmented(storage, kind), on_event=events.append, **options)
+    values = flat(loader) if epoch else []
+    assert values + epoch_through_an_outage(loader, storage, parts, seconds, step) == clean
+    assert events[0].kind == "outage" and not loader.health.quarantine
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "workers"), [("map-style", 0), ("map-style", 4), ("guarded", 2)])
+def test_a_minutes_outage_of_one_part_costs_a_few_samples(kind, workers, storage):
+    options = {"shuffle": kind == "map-style", **few_ahead(workers)}
+    loader = robust(augmented(storage, kind), batch_size=8, num_workers=workers, max_bad=None, **options)
+    values = epoch_through_an_outage(loader, storage, [2], 60, 3)
+    lost = set(range(400)) - set(map(int, values))
+    assert len(values) == 400 and lost == reasons(loader).keys() and 0 < len(lost) <= 5 * max(workers, 1)
+    assert sorted(map(int, flat(loader))) == list(range(400)) and not loader.health.quarantine
+
+
+def test_a_few_missing_or_corrupt_files_are_not_waited_for(storage, workers):
+    storage.path_of(0).unlink(), storage.path_of(77).unlink(), storage.path_of(200).write_text("damaged")
+    events = []
+    loader = robust(Rows(400, storage), batch_size=16, num_workers=workers, on_event=events.append)
+    assert len(flat(loader)) == 400 and reasons(loader).keys() == {0, 77, 200}
     assert "outage" not in {event.kind for event in events}
 
 
-def test_a_timeout_during_the_wait_loses_nothing(tmp_path):
-    flag = tmp_path / "down"
-    loader = robust(two_folders(flag), batch_size=8, num_workers=1, max_bad=0, retries=0, timeout=1)
-    list(loader)
-    flag.touch()
-    batches = iter(loader)
-    with pytest.raises(RuntimeError, match="timed out"):
-        next(batches)
-    flag.unlink()
-    loader.timeout = batches._timeout = 0
-    assert flat(batches) == list(range(400))
-
-
-@pytest.mark.parametrize("on_error", ["replace", "skip"])
-def test_a_timeout_while_a_batch_that_killed_workers_is_redone_loses_nothing(on_error, tmp_path):
-    flag, events, is_slow = tmp_path / "down", [], tmp_path / "slow"
+@pytest.mark.usefixtures("forking")
+def test_dead_links_cost_one_recovery_timeout_in_all(workers, monkeypatch):
+    monkeypatch.setattr(ladder, "_FIRST_WAIT", 0.2)
+    dead, events = set(range(50, 400, 10)), []
 
     def load(key):
-        if 16 <= key < 24 and flag.exists():
-            os._exit(9)
-        if key == 16:
-            wait_until(lambda: not is_slow.exists())
+        if key in dead:
+            raise ConnectionRefusedError
         return key
 
-    def on_event(event):
-        events.append(event.kind)
-        if event.kind == "outage":
-            flag.unlink(missing_ok=True)
-        if event.kind == "recovered" and "part of the storage" in event.message:
-            is_slow.touch()
-
-    options = {"batch_size": 4, "num_workers": 2, "max_bad": 2, "timeout": 0.5}
-    loader = robust(Rows(32, load), on_error=on_error, on_event=on_event, **options)
-
-    def epoch():
-        batches = iter(loader)
-        while True:
-            try:
-                yield next(batches)
-            except StopIteration:
-                return
-            except RuntimeError as error:
-                assert "timed out" in str(error)
-                if is_slow.exists():
-                    is_slow.unlink()
-                    events.append("interrupted")
-
-    list(epoch())
-    flag.touch()
-    assert flat(epoch()) == list(range(32)) and "interrupted" in events
+    options = {"max_bad": None, "recovery_timeout": 1, "on_event": events.append}
+    loader = robust(Rows(400, load), batch_size=8, num_workers=workers, **options)
+    list(loader)
+    assert 0 < [event.kind for event in events].count("outage") <= 4 * max(workers, 1)
+    events.clear()
+    dead.add(55)  # new workers know that the time is spent
+    assert len(flat(loader)) == 400 and reasons(loader).keys() == dead
+    assert "outage" not in {event.kind for event in events}
+    dead.discard(50)  # until one of them loads again
+    list(loader)
+    dead.add(56)
+    list(loader)
+    assert "outage" in {event.kind for event in events}
 
 
-def test_a_sample_of_an_odd_shape_does_not_end_the_wait_for_the_others(workers, tmp_path):
-    flag, changed, events = tmp_path / "down", tmp_path / "changed", []
+def test_an_outage_while_the_files_of_earlier_samples_are_open(tmp_path, workers):
+    storage, opened = Files(tmp_path / "data"), {}
 
     def load(key):
-        return fail() if key in (16, 17) and flag.exists() else torch.full((1 + (key == 5 and changed.exists()),), key)
+        if key not in opened:
+            opened[key] = storage(key)
+        return opened[key]
 
-    loader = robust(Rows(40, load), batch_size=4, num_workers=workers, max_bad=2, retries=0, on_event=events.append)
-    list(loader)
-    flag.touch(), changed.touch()
-    with outage_ending_after(flag, 1.5, once=lambda: any(event.kind == "outage" for event in events)):
-        assert len(list(loader)) == 10 and reasons(loader) == {5: "collate"}
+    loader = robust(Rows(400, load), batch_size=8, shuffle=True, num_workers=workers, **few_ahead(workers))
+    assert sorted(epoch_through_an_outage(loader, storage, range(4), 0.5, 2)) == list(range(400))
+
+
+@pytest.mark.usefixtures("forking")
+@pytest.mark.parametrize("has_trained", [False, True])
+@pytest.mark.slow
+def test_storage_that_is_away_from_the_start_is_waited_for_only_in_a_job_that_has_had_data(
+    has_trained, tmp_path, workers, monkeypatch
+):
+    monkeypatch.setattr(ladder, "_FIRST_WAIT", 0.1)
+    monkeypatch.setattr(LoaderState, "any_has_delivered", False)
+    storage = Files(tmp_path / "data")
+    list(DataLoader(range(has_trained)))
+    loader = robust(Rows(400, storage), batch_size=16, num_workers=workers)
+    with contextlib.nullcontext() if has_trained else pytest.raises(FileNotFoundError):
+        assert epoch_through_an_outage(loader, storage, range(4), 3 if has_trained else 100, 0) == list(range(400))
+    assert not loader.health.quarantine
+
+
+def test_part_of_the_storage_that_stays_away_ends_the_run(storage, workers):
+    storage.take_down([2])
+    with pytest.raises(TooManyBadSamples):
+        list(robust(Rows(400, storage), batch_size=8, num_workers=workers, recovery_timeout=0.3))
+
+
+def test_a_timeout_during_the_wait_loses_nothing(tmp_path):
+    storage = Files(tmp_path / "data")
+    storage.take_down([2])
+    batches = iter(robust(Rows(400, storage), batch_size=8, num_workers=1, max_bad=0, timeout=1))
+    with pytest.raises(RuntimeError, match="timed out"):
+        next(batches)
+    storage.bring_back()
+    batches._timeout = 0
+    assert flat(batches) == list(range(400))
 
 
 def test_a_functions_name_does_not_make_a_stall_a_lock(tmp_path):
@@ -202,16 +305,17 @@ def test_new_workers_that_find_no_reader_slot_in_lmdb(tmp_path):
             readers.value += 1
         return int(held["transaction"].get(b"key"))
 
-    loader = robust(Rows(4000, load), batch_size=4, num_workers=2)
+    loader = robust(Rows(4000, load), batch_size=4, num_workers=2, recovery_timeout=2)
     with pytest.raises(lmdb.ReadersFullError) as caught:
         for index, _ in enumerate(loader):
             if index == 5:
                 wait_until(lambda: readers.value == 2)
                 kill(loader.health.worker_pids[1])  # its slot stays taken
-    assert "the storage is up" in notes_of(caught.value)
+    assert "readers or connections" in notes_of(caught.value)
     assert loader.health.restarts < 10 and not reasons(loader)
 
 
+@pytest.mark.slow
 def test_a_long_outage_takes_few_restarts(tmp_path):
     flag = tmp_path / "down"
     dataset = Rows(120, lambda key: fail() if flag.exists() else torch.tensor(key))
@@ -234,75 +338,3 @@ def test_a_collate_fn_that_needs_a_full_batch_is_no_outage(workers):
     options = {"collate_fn": lambda keys: torch.tensor(keys).view(2, 4), "validate": lambda key: key % 8 != 3}
     loader = robust(range(64), batch_size=8, num_workers=workers, recovery_timeout=2, **options)
     assert len(list(loader)) == 8 and reasons(loader) == dict.fromkeys(range(3, 64, 8), "invalid")
-
-
-def test_oversampled_samples_that_are_away_are_waited_for(workers, tmp_path):
-    flag, events = tmp_path / "down", []
-    dataset = Rows(100, lambda key: fail() if key < 5 and flag.exists() else key)
-    sampler = torch.utils.data.WeightedRandomSampler([19] * 5 + [1] * 95, 800)
-    loader = robust(dataset, batch_size=8, sampler=sampler, num_workers=workers, retries=0, on_event=events.append)
-    list(loader)
-    flag.touch()
-    with outage_ending_after(flag, 0.3, once=lambda: any(event.kind == "outage" for event in events)):
-        assert len(list(loader)) == 100 and not loader.health.quarantine
-
-
-def second_epoch_through(outcomes, workers, counter, recovery_timeout=3):
-    """After the first epoch, sample 21's loads fail (F) or work (w) in this order. Any later ones work."""
-    loads, outcomes = counter(), "w" + outcomes
-
-    def load(key):
-        return fail() if key == 21 and outcomes[loads.bump() - 1 :].startswith("F") else key
-
-    options = {"batch_size": 4, "num_workers": workers, "max_bad": 0, "retries": 0}
-    loader = robust(Rows(40, load), recovery_timeout=recovery_timeout, **options)
-    list(loader)
-    return flat(loader)
-
-
-@pytest.mark.parametrize("outage", ["FFFFw", "FFFFww"])
-def test_storage_that_fails_again_as_soon_as_it_is_back(outage, workers, counter):
-    assert second_epoch_through(3 * outage, workers, counter) == list(range(40))
-
-
-@pytest.mark.timeout(60)
-def test_an_unlimited_recovery_timeout_does_not_lengthen_the_pauses(counter):
-    assert second_epoch_through(2 * "FFFFw", 0, counter, float("inf")) == list(range(40))
-
-
-def test_storage_that_never_stays_up_long_enough_ends_the_run(workers, counter):
-    with pytest.raises(TooManyBadSamples, match="1 of them had loaded earlier in this run and now fail on and off"):
-        second_epoch_through(1000 * "FFFFw", workers, counter)
-
-
-@pytest.mark.parametrize("batch_size", [4, None])
-def test_storage_that_fails_on_and_off_for_a_while_costs_no_sample(batch_size, workers, counter, tmp_path):
-    flag, loads, events = tmp_path / "unreliable", counter(), []
-
-    def load(key):
-        return fail() if key == 21 and flag.exists() and loads.bump() % 5 else key
-
-    options = {"batch_size": batch_size, "num_workers": workers, "max_bad": 0, "retries": 0}
-    loader = robust(Rows(40, load), on_event=events.append, **options)
-    clean = str(list(loader))
-    flag.touch()
-    with outage_ending_after(flag, 3, once=lambda: any(event.kind == "outage" for event in events)):
-        assert str(list(loader)) == clean and not loader.health.quarantine
-
-
-def test_with_seeding_by_sample_a_partial_outage_leaves_the_augmentation_as_it_was(workers, tmp_path):
-    flag, events = tmp_path / "down", []
-
-    def load(key):
-        return (key, random.random(), fail() if 16 <= key < 24 and flag.exists() else random.random())
-
-    def after_an_epoch():
-        options = {"batch_size": 4, "num_workers": workers, "max_bad": 0, "seeding": "sample"}
-        loader = robust(Rows(40, load), on_event=events.append, **options)
-        list(loader)
-        return loader
-
-    clean, loader = list(after_an_epoch()), after_an_epoch()
-    flag.touch()
-    with outage_ending_after(flag, 0.3, once=lambda: any(event.kind == "outage" for event in events)):
-        assert_same(list(loader), clean)

@@ -109,6 +109,7 @@ def profile(folder, name, *flags):
 
 
 @pytest.mark.extras
+@pytest.mark.slow
 def test_the_line_that_decodes_is_named_past_bad_samples(folder):
     done = profile(folder, "photos", "--json")
     result = done.json
@@ -135,6 +136,7 @@ def test_the_line_that_waits_for_a_server_is_named(folder, slow_server, browser)
         assert picture.size["height"] > 50 and words in picture.text
 
 
+@pytest.mark.slow
 def test_a_generator_function(folder):
     result = profile(folder, "ticks", "--json", "--duration", 6).json
     assert result["is_unsplit_stream"] and result["best"] in ("num_workers=0", "num_workers=1")
@@ -156,6 +158,7 @@ def test_a_stream_that_can_be_read_only_once_is_not_called_empty(folder):
     assert done.status == 2 and "none when it was read again" in done.err.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_wrong_targets(folder):
     assert_usage_error(profile(folder, "Missing"), "has no 'Missing'")
     assert_usage_error(profile(folder, "empty"), "gives no batch")
@@ -166,6 +169,7 @@ def test_wrong_targets(folder):
     assert done.status == 2 and "raised KeyError: 'no such column'" in done.err.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_run_prints_each_loaders_diagnosis_at_exit(program):
     source = """
         import time, torch

@@ -85,6 +85,7 @@ def train(loader, states=None):
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("workers", [0, 2, "persistent"])
+@pytest.mark.slow
 def test_saved_after_every_step(case, workers):
     def make(seed):
         seed_all(seed)

@@ -178,12 +178,14 @@ def check(case, options, restores, places):
     first=st.integers(0, 80),
     second=st.integers(0, 80),
 )
+@pytest.mark.slow
 def test_at_any_step(case, workers, seeding, restores, first, second):
     check(case, {**workers, "seeding": seeding}, restores, lambda _: [(first, second)])
 
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("workers", [0, 2, 3], ids=["inline", "workers", "persistent"])
+@pytest.mark.slow
 def test_at_the_boundary(case, workers):
     def around_the_first(checkpoints):
         between = next(at for at, each in enumerate(checkpoints) if each[1] == 1)
@@ -194,6 +196,7 @@ def test_at_the_boundary(case, workers):
 
 
 @pytest.mark.parametrize("case", sorted(MAP_STYLE.keys() - {"a dataset's state"}))
+@pytest.mark.slow
 def test_with_other_workers_and_seeded_samples(case):
     with launch(case, 0, num_workers=2, persistent_workers=True, seeding="sample") as loader:
         expected, checkpoints = train(loader, False)

@@ -39,6 +39,7 @@ def succeed(jobs):
         assert job.finish() == 0, job.err
 
 
+@pytest.mark.slow
 def test_from_three_ranks_to_two_and_then_one(program, tmp_path):
     body = """
         workers, steps, path = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
@@ -93,6 +94,7 @@ ON_LIGHTNING = """
 
 @pytest.mark.extras
 @needs_lightnings_states
+@pytest.mark.slow
 def test_lightning_on_two_ranks_and_then_others(program, tmp_path):
     saving = """
         for seeding in ("worker", "sample"):
@@ -124,6 +126,7 @@ needs_cpu_ranks = pytest.mark.skipif(
 
 @pytest.mark.extras
 @needs_cpu_ranks
+@pytest.mark.slow
 def test_accelerate_on_two_ranks(program, tmp_path):
     body = """
         import accelerate
@@ -176,6 +179,7 @@ def test_accelerate_on_two_ranks(program, tmp_path):
 
 @pytest.mark.extras
 @needs_cpu_ranks
+@pytest.mark.slow
 def test_the_hugging_face_trainer_on_two_ranks(program, tmp_path):
     for_workers = """
     def collate(samples):

@@ -124,6 +124,7 @@ def test_what_the_trainer_tells_a_sampler_in_mid_epoch_is_kept(workers):
 
 @pytest.mark.extras
 @pytest.mark.skipif(sys.version_info < (3, 9) or torch.__version__ < "2", reason="torchdata needs newer versions")
+@pytest.mark.slow
 def test_torchdatas_samplers_and_states(program):
     source = """
         from torchdata.stateful_dataloader import StatefulDataLoader as Theirs, sampler as theirs
@@ -349,6 +350,7 @@ def test_a_generator_that_is_made_on_first_use_goes_on():
 
 
 @pytest.mark.extras
+@pytest.mark.slow
 def test_hugging_face_streams_between_epochs(program):
     source = """
         import datasets, multiprocessing

@@ -81,6 +81,7 @@ def test_no_workers_is_warned_of_and_the_package_may_be_imported_first(program):
     assert done.err.count("has no workers") == 1 and "was found" not in done.err
 
 
+@pytest.mark.slow
 def test_processes_that_it_spawns_are_protected(program, tmp_path):
     done = program(TRAIN + MAIN + "torch.multiprocessing.spawn(train)", launcher=SKIP)
     assert (done.finish(), done.out) == (0, PROTECTED) and "was found" not in done.err
@@ -88,6 +89,7 @@ def test_processes_that_it_spawns_are_protected(program, tmp_path):
 
 
 @pytest.mark.parametrize("outside", ["run", "torchrun"])
+@pytest.mark.slow
 def test_with_torchrun_on_either_side(program, tmp_path, outside):
     done = program(
         TRAIN + MAIN + "train()", launcher=[*SKIP, *torchrun(2)] if outside == "run" else [*torchrun(2), *SKIP]
@@ -115,6 +117,7 @@ def main(config):
     assert ranks_in(tmp_path / "program0" / "logs") == [0]
 
 
+@pytest.mark.slow
 def test_raise_on_names_built_in_errors_and_the_scripts_own(program):
     source = """
         import json, torch
@@ -140,6 +143,7 @@ def test_raise_on_names_built_in_errors_and_the_scripts_own(program):
 
 
 @pytest.mark.wrong_data
+@pytest.mark.slow
 def test_checks_is_a_flag(program):
     source = """
         from support import *

@@ -104,6 +104,7 @@ def test_nothing_depends_on_the_workers(case):
 
 
 @pytest.mark.skipif("__reduce__" not in vars(torch.Generator), reason="this torch can't pickle a Generator")
+@pytest.mark.slow
 def test_under_spawn():
     assert_same(train(Holding(), 1, num_workers=2, multiprocessing_context="spawn"), train(Holding(), 1))
 
@@ -167,7 +168,7 @@ def test_faults_that_pass_leave_no_trace(counter, tmp_path):
 @pytest.mark.parametrize("seeding", ["worker", "sample"])
 def test_a_file_that_is_back_after_its_last_retry_keeps_its_numbers(counter, workers, seeding):
     def missing():
-        raise FileNotFoundError("not mounted")
+        raise FileNotFoundError(2, "No such file or directory", "/not/mounted/5")
 
     options = {"num_workers": workers, "seeding": seeding, "retries": 1}
     assert_same(train(Samples(12, {5: counter().first(2, missing)}), **options), train(Samples(12), **options))

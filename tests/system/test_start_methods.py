@@ -34,6 +34,7 @@ OPTIONS = {"batch_size": 4, "num_workers": 2}
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.slow
 def test_recovery_is_the_same_and_workers_are_forked_from_the_supervisor(method):
     loader = robust(Samples(80, {77: segfault}), multiprocessing_context=method, **OPTIONS)
     batches = []
@@ -52,6 +53,7 @@ def open_command(pid):
 
 
 @pytest.mark.parametrize("context", ["spawn", multiprocess.get_context("spawn")], ids=["standard", "multiprocess"])
+@pytest.mark.slow
 def test_closures_travel_with_shared_values_and_tensors(context):
     value, tensor = multiprocessing.get_context("spawn").Value("i", 5), torch.zeros(8)
 
@@ -72,6 +74,7 @@ def set_up(worker):
     SET_UP.append(worker)
 
 
+@pytest.mark.slow
 def test_a_closure_sees_its_own_modules_and_a_local_class_its_parent():
     class Local(Samples):
         def __getitem__(self, key):
@@ -95,6 +98,7 @@ def test_what_cannot_be_pickled_is_named(tmp_path):
     assert (tmp_path / "log").read_text() == "precious"
 
 
+@pytest.mark.slow
 def test_a_notebooks_classes(program):
     source = """
         import collections, numpy as np, robustloader, torch
@@ -126,6 +130,7 @@ def test_a_notebooks_classes(program):
     ],
     ids=["thread", "generator", "device"],
 )
+@pytest.mark.slow
 def test_workers_are_spawned_when_a_fork_would_lose_or_share_a_modules_state(state, program):
     source = f"""
         import os, numpy as np, robustloader
@@ -141,6 +146,7 @@ def test_workers_are_spawned_when_a_fork_would_lose_or_share_a_modules_state(sta
 
 
 @pytest.mark.parametrize("state", ["", "rng = random.Random()"], ids=["forked workers", "spawned workers"])
+@pytest.mark.slow
 def test_no_process_warns_of_an_unclosed_resource(state, program):
     source = f"""
         import random, warnings, robustloader
@@ -152,6 +158,7 @@ def test_no_process_warns_of_an_unclosed_resource(state, program):
     assert program(source).succeed() == "4\n"
 
 
+@pytest.mark.slow
 def test_a_channel_outlasts_exit_handlers_but_not_the_unloading_of_modules(program):
     source = """
         import atexit, os, select
@@ -170,6 +177,7 @@ def test_a_channel_outlasts_exit_handlers_but_not_the_unloading_of_modules(progr
     assert program(source).succeed() == "open closed "
 
 
+@pytest.mark.slow
 def test_the_file_system_sharing_strategy(program):
     source = """
         from support import *
@@ -187,6 +195,7 @@ def test_the_file_system_sharing_strategy(program):
                 wait_until(lambda pid=child.pid: is_gone(pid))  # torch's manager outlives its last client by 2 s
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard(program):
     trainer = program("""
         import robustloader

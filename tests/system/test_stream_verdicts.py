@@ -106,6 +106,7 @@ def until_batch(loader, index, then):
 
 @pytest.mark.parametrize("listed", [read_listed, map_listed])
 @pytest.mark.parametrize(("away", "index"), [("a", 2), ("b", 12), ("b", 2), ("c", 2), ("bc", 12), ("abc", 12)])
+@pytest.mark.slow
 def test_a_stream_that_lists_its_files_waits_for_a_folder(listed, away, index, workers, tmp_path):
     folders = Folders(tmp_path)
     loader = robust(
@@ -255,6 +256,7 @@ class Sticky(Stateful):
 
 @pytest.mark.parametrize("kind", [Rotating, Reshuffling, Sticky])
 @pytest.mark.parametrize("moment", ["between", 0, 1, 20, 38])
+@pytest.mark.slow
 def test_a_stateful_stream_is_killed_in_a_later_epoch(kind, moment):
     options, batches = {"batch_size": None, "num_workers": 1, "persistent_workers": True}, []
     with robust(kind(), recovery_timeout=2, **options) as loader:
@@ -326,6 +328,7 @@ def unpickle(path):
 
 
 @pytest.mark.parametrize("size", [2, 15])
+@pytest.mark.slow
 def test_one_bad_file_is_one_bad_sample(size, workers, tmp_path):
     buffer, events = Buffer(tmp_path, size, {1}, length=600), []
     loader = robust(buffer, batch_size=4, num_workers=workers, on_error="skip", max_bad=1, on_event=events.append)
@@ -337,6 +340,7 @@ def test_one_bad_file_is_one_bad_sample(size, workers, tmp_path):
     assert "drawn again" in events[0].message
 
 
+@pytest.mark.slow
 def test_draws_that_were_made_again_survive_kills_exactly(tmp_path):
     buffer, options = Buffer(tmp_path, 10, {1}, width=5, length=300), {"batch_size": 3, "num_workers": 2}
     expected = list(robust(buffer, **options))
@@ -386,6 +390,7 @@ def test_a_sampler_whose_iterator_goes_on_draws_again_too(workers, tmp_path):
     assert buffer.paths[1] in reasons(loader) and len(reasons(loader)) <= 3
 
 
+@pytest.mark.slow
 def test_counting_an_endless_sampler_holds_up_no_batch(tmp_path, counter):
     """Measured in draws of 20 ms, which a busy machine doesn't add to."""
     buffer, made = Buffer(tmp_path, 1000, set(), seconds=0.02), counter()
@@ -429,6 +434,7 @@ FORMS = ["collate", "validate", "rejection", "none", "none field", "none, own co
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("moment", ["mid-epoch", "death", "later epoch"])
+@pytest.mark.slow
 def test_an_outage_in_any_step_and_form_changes_no_batch(form, moment, workers, tmp_path):
     if moment == "death" and not workers:
         pytest.skip("there is no worker to kill")
@@ -449,6 +455,7 @@ def test_an_outage_in_any_step_and_form_changes_no_batch(form, moment, workers, 
 
 @pytest.mark.parametrize("form", ["none", "none field"])
 @pytest.mark.parametrize("first", [21, 23, 117])
+@pytest.mark.slow
 def test_an_outage_that_begins_inside_a_batch(form, first, workers, tmp_path, counter):
     flag, loads = tmp_path / "down", counter()
     inner, _ = down_as(form, flag)
@@ -479,6 +486,7 @@ def test_items_that_a_failed_collate_fn_has_changed_are_read_again(workers, tmp_
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_such_an_outage_that_lasts_blames_no_item(form, workers, tmp_path):
     stream, options = down_as(form, tmp_path / "down")
     loader = robust(stream, batch_size=4, num_workers=workers, recovery_timeout=0.5, **options)
@@ -527,6 +535,7 @@ def test_a_bad_start_that_max_bad_does_not_allow(workers):
         list(robust(mapped(Samples(400, dict.fromkeys(range(300), fail))), batch_size=4, num_workers=workers))
 
 
+@pytest.mark.slow
 def test_a_stream_in_which_nothing_ever_loads(workers):
     loader = robust(Generated(lambda: map(lambda _: fail(), itertools.count())), num_workers=workers, max_bad=None)  # noqa: C417
     with pytest.raises(ValueError, match="broken"):
@@ -535,7 +544,10 @@ def test_a_stream_in_which_nothing_ever_loads(workers):
 
 
 def test_the_odd_shape_is_judged_by_the_earlier_batches(workers):
-    stream = Generated(lambda: (torch.zeros(1 + (18 <= key < 30)) for key in range(64)))
+    stream = Generated(lambda: (torch.zeros(1 + (18 <= key < 21 or 34 <= key < 40)) for key in range(64)))
     loader = robust(stream, batch_size=8, num_workers=min(workers, 1), max_bad=None)
-    assert {batch.shape for batch in loader} == {(8, 1)}
-    assert reasons(loader) == {(0, key): "collate" for key in range(18, 30)}
+    batches = iter(loader)
+    assert {batch.shape for batch in itertools.islice(batches, 4)} == {(8, 1)}
+    with pytest.raises(RuntimeError, match="equal size"):  # no earlier batch had the form of this one's majority
+        next(batches)
+    assert reasons(loader) == {(0, key): "collate" for key in range(18, 21)}

@@ -134,6 +134,7 @@ def noisy_collate(samples):
 
 
 @pytest.mark.parametrize("kind", [Ordered, Stateful, Lying, walked])
+@pytest.mark.slow
 def test_killed_at_every_position(kind, counter):
     options = {"batch_size": 5, "num_workers": 2, "collate_fn": noisy_collate}
     expected = clean_run(kind(Samples(53)), **options)
@@ -146,6 +147,7 @@ def test_killed_at_every_position(kind, counter):
 
 @pytest.mark.parametrize("kind", [Ordered, Stateful, walked])
 @pytest.mark.parametrize("options", [{"batch_size": None}, {"batch_size": 3, "drop_last": True}])
+@pytest.mark.slow
 def test_killed_again_and_again_over_persistent_epochs(kind, options):
     options = {**options, "num_workers": 2, "persistent_workers": True}
     expected = clean_run(kind(Samples(100)), epochs=3, **options)
@@ -154,6 +156,7 @@ def test_killed_again_and_again_over_persistent_epochs(kind, options):
 
 
 @pytest.mark.parametrize("kind", [Stateful, walked])
+@pytest.mark.slow
 def test_a_restore_does_not_start_from_the_beginning(kind, counter):
     loads = counter()
     loader = robust(
@@ -183,6 +186,7 @@ class SlowToUnpickle(Ordered):
         vars(self).update(state)
 
 
+@pytest.mark.slow
 def test_a_replacement_that_is_slow_to_start_keeps_its_turns(monkeypatch):
     monkeypatch.setattr("robustloader._engine.pool.FIRST_ITEM_WAIT", 1.0)
     loader = robust(SlowToUnpickle(Samples(80)), multiprocessing_context="spawn", **OPTIONS)
@@ -200,6 +204,7 @@ def test_a_lost_supervisor():
 
 @pytest.mark.parametrize("kind", [Ordered, Stateful, Buffered])
 @pytest.mark.parametrize("key", [0, 2, 151])
+@pytest.mark.slow
 def test_an_error_that_passes_leaves_no_trace(kind, key, workers, counter):
     options = {"batch_size": 4, "num_workers": workers}
     expected = clean_run(kind(Samples(300)), epochs=2, **options)
@@ -359,6 +364,7 @@ def test_a_random_sampler_loses_one_draw(failing_draw, workers, counter):
     assert reasons(loader) == {(0, failing_draw - 1): "error"}
 
 
+@pytest.mark.slow
 def test_a_random_sampler_with_bad_draws_survives_kills_exactly(caplog):
     dataset = Sampler(Samples(100, {7: fail}))
     dataset.length = 600
@@ -368,6 +374,7 @@ def test_a_random_sampler_with_bad_draws_survives_kills_exactly(caplog):
     assert "state is lost" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_draw_that_crashes_costs_a_random_sampler_that_draw():
     loader = robust(Sampler(Samples(300, {7: segfault})), max_bad=None, batch_size=64, num_workers=1)
     assert len(list(itertools.islice(loader, 60))) == 60
@@ -390,6 +397,7 @@ def test_an_empty_buffer(workers):
 
 
 @pytest.mark.parametrize("unable", ["raises", "blocks"])
+@pytest.mark.slow
 def test_the_others_carry_on_while_a_new_worker_cannot_produce(unable, counter):
     dry, starts = multiprocessing.Value("b", 0, lock=False), counter()
 
@@ -414,6 +422,7 @@ def test_the_others_carry_on_while_a_new_worker_cannot_produce(unable, counter):
     assert sorted(worker for worker, _ in itertools.islice(batches, 10, 30)) == [0] * 10 + [1] * 10
 
 
+@pytest.mark.slow
 def test_a_worker_that_never_produces_again_is_not_a_short_epoch(counter):
     died = counter()
 
@@ -505,6 +514,7 @@ def test_a_queue_whose_first_record_is_bad(counter):
     assert list(robust(Generated(from_queue), batch_size=None, num_workers=1)) == list(range(2, 21))
 
 
+@pytest.mark.slow
 def test_a_slow_finite_random_sampler_keeps_its_length():
     dataset = Sampler(Samples(100, {7: fail}, always=lambda: time.sleep(0.001)))
     dataset.length = 1200

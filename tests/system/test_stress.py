@@ -63,6 +63,7 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_a_whole_cycle_holds(monkeypatch, tmp_path):
     monkeypatch.setenv("ROBUSTLOADER_LOG_DIR", str(tmp_path / "logs"))
     done = command("stress", "--seed", 3, "--duration", 0, "--json")
@@ -73,6 +74,7 @@ def test_a_whole_cycle_holds(monkeypatch, tmp_path):
     assert result["repeat"] == f"robustloader stress --seed 3 --rounds {ROUNDS_IN_A_CYCLE}"
 
 
+@pytest.mark.slow
 def test_a_users_files_are_left_as_they_were(folder):
     def snapshot():
         return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
@@ -83,11 +85,13 @@ def test_a_users_files_are_left_as_they_were(folder):
     assert "Every promise held" in done.out and "stress my_data.py:Files --seed 1 --round 2" in done.out
 
 
+@pytest.mark.slow
 def test_no_process_is_killed_inside_the_users_code(folder):
     done = command("stress", "my_data.py:Writing", "--seed", 1, "--round", 1, cwd=folder)
     assert done.status == 0 and len(os.listdir(folder / "files")) == 30
 
 
+@pytest.mark.slow
 def test_streams_and_datasets_that_keep_state(folder):
     for name, number, note in (("Stream", 4, ""), ("Caching", 5, "not their content")):
         done = command("stress", f"my_data.py:{name}", "--seed", 1, "--round", number, cwd=folder)
@@ -283,6 +287,7 @@ def test_ctrl_c_ends_it_with_what_it_has():
 
 
 @pytest.mark.extras
+@pytest.mark.slow
 def test_the_example_passes_every_kind_of_round():
     done = Forked(lambda: __import__("stress").main(duration=0, compare=False)).finish()
     assert done.status == 0 and "Every promise held" in done.out, done.err

@@ -206,6 +206,7 @@ def test_it_needs_no_memfd_create_or_pidfd_open_from_python(monkeypatch):
     assert_same(list(robust(Large(), **OPTIONS)), clean_run(Large(), batch_size=4))
 
 
+@pytest.mark.slow
 def test_a_batch_of_a_million_keys():
     batches = list(robust(range(3_000_000), batch_size=1_000_000, num_workers=2))
     assert torch.equal(torch.cat(batches), torch.arange(3_000_000))

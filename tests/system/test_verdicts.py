@@ -1,11 +1,13 @@
 """Failures that are the fault of the code, the worker or the fork, and what is said of each cause."""
 
 import bdb
+import contextlib
 import itertools
 import os
 import pickle
 import resource
 import signal
+import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -59,11 +61,79 @@ def unset_variable(_):
     ],
     ids=["name", "module", "dataset", "None", "unbound"],
 )
-def test_a_bug_is_called_one(mistake, is_bug, workers, caplog):
-    loader = robust(Buggy(16, mistake), batch_size=4, num_workers=workers, retries=0)
-    assert len(list(loader)) == 4 and reasons(loader) == {7: "error"}
-    place = f"bug in the code, at {__file__}:{mistake.__code__.co_firstlineno},"
-    assert (place in warnings_in(caplog)[0]) == ("bug" in warnings_in(caplog)[0]) == is_bug
+def test_a_bug_is_raised_at_once(mistake, is_bug, workers, counter):
+    tries = counter()
+    loader = robust(Buggy(16, lambda dataset: tries.bump() and mistake(dataset)), batch_size=4, num_workers=workers)
+    if not is_bug:
+        assert len(list(loader)) == 4 and reasons(loader) == {7: "error"}
+        return
+    with pytest.raises((NameError, AttributeError)) as caught:
+        list(loader)
+    assert "sample 7" in notes_of(caught.value) and tries.value == 1 and not loader.health.quarantine
+
+
+@pytest.mark.parametrize("wrap", [Rows, lambda size, load: Generated(lambda: guarded(load, own_share(range(size))))])
+def test_a_typo_in_an_augmentation_is_not_drawn_away(wrap, workers):
+    dataset = wrap(400, lambda key: np.flipp(key) if np.random.rand() < 0.5 else key)
+    with pytest.raises(AttributeError, match="flipp"):
+        list(robust(dataset, batch_size=10, num_workers=workers))
+
+
+class Preempted(Exception):
+    pass
+
+
+class Scheduler:
+    def notice(self, number, frame):
+        del frame
+        signal.signal(number, signal.SIG_DFL)
+        raise Preempted
+
+
+@pytest.mark.linux_system
+@pytest.mark.parametrize("number", ["SIGUSR1", "SIGALRM"])
+@pytest.mark.parametrize("step", ["__getitem__", "collate_fn"])
+def test_a_signal_handlers_error_is_raised_unless_it_is_an_alarms(number, step, counter):
+    number = getattr(signal, number)
+    once, before = counter().first(1, lambda: signal.raise_signal(number)), signal.signal(number, Scheduler().notice)
+    collate = (lambda keys: (20 in keys and once()) or torch.tensor(keys)) if step == "collate_fn" else None
+    loader = robust(
+        Rows(40, lambda key: (key == 20 and not collate and once()) or key), batch_size=4, collate_fn=collate
+    )
+    try:
+        with pytest.raises(Preempted) if number == signal.SIGUSR1 else contextlib.nullcontext():
+            assert flat(loader) == list(range(40))
+    finally:
+        signal.signal(number, before)
+    assert not loader.health.quarantine
+
+
+def test_a_key_beyond_the_dataset_names_the_sampler(workers):
+    loader = robust(list(range(20)), sampler=[3, 19, 20, 4], batch_size=2, num_workers=workers)
+    with pytest.raises(IndexError) as caught:
+        list(loader)
+    assert "sampler gave the key 20" in notes_of(caught.value) and not loader.health.quarantine
+    inside = robust(Rows(20, lambda key: range(19)[key]), batch_size=2, num_workers=workers)
+    assert len(list(inside)) == 10 and reasons(inside) == {19: "error"}
+
+
+@pytest.mark.parametrize(
+    "collate", [lambda rows: torch.stack(rows).squeeze()[:, 0], lambda rows: torch.cat(rows).view(8, 5)]
+)
+def test_a_collate_fn_that_fails_on_the_short_last_batch_names_drop_last(collate, workers):
+    loader = robust(
+        Rows(81, lambda key: torch.full((1, 5), key)), batch_size=8, num_workers=workers, collate_fn=collate
+    )
+    with pytest.raises((IndexError, RuntimeError)) as caught:
+        list(loader)
+    assert "drop_last" in notes_of(caught.value) and not loader.health.quarantine
+
+
+@pytest.mark.parametrize(("bad", "stops"), [(6, False), (7, True)])
+def test_a_small_set_is_never_mostly_substitutes(bad, stops, workers):
+    loader = robust(Rows(12, lambda key: fail() if key >= 12 - bad else key), batch_size=4, num_workers=workers)
+    with pytest.raises(TooManyBadSamples, match="allows 6") if stops else contextlib.nullcontext():
+        assert len(flat(loader)) == 12
 
 
 @pytest.mark.parametrize("step", ["__getitem__", "validate", "collate_fn"])
@@ -126,6 +196,7 @@ def test_a_worker_that_runs_out_of_descriptors_is_replaced(caplog):
     assert not loader.health.quarantine and "ran out of file descriptors" in warnings_in(caplog)[0]
 
 
+@pytest.mark.slow
 def test_with_no_workers_that_is_raised_and_named(program):
     source = """
         import os, resource, robustloader
@@ -166,13 +237,37 @@ def test_a_deadlock_after_fork_is_named(step, caplog):
         dataset = Rows(400, lambda key: tokenize(["a"] * (1 + key % 2)) if step == "__getitem__" else "text")
         options = {"validate": {"validate": lambda _: bool(tokenize("ab"))}, "collate_fn": {"collate_fn": tokenize}}
         loader = robust(dataset, batch_size=8, num_workers=2, sample_timeout=0.5, **options.get(step, {}))
-        with pytest.raises(WorkerDied, match=r"(?s)before any batch was done.*spawn.*in tokenize"):
+        with pytest.raises(WorkerDied, match=r"(?s)spawn.*in tokenize"):
             list(loader)
     assert not loader.health.quarantine and "spawn" in warnings_in(caplog)[0]
 
 
+@pytest.mark.linux_code
+@pytest.mark.usefixtures("forking")
+@pytest.mark.parametrize("kind", ["map-style", "stream", "worker_init_fn"])
+def test_a_lock_that_was_held_at_the_fork_is_survived(kind):
+    lock = threading.Lock()
+
+    def load(key):
+        with lock:
+            return key
+
+    dataset = Generated(lambda: map(load, own_share(range(80)))) if kind == "stream" else Rows(80, load)
+    loader = robust(dataset, batch_size=8, num_workers=2, worker_init_fn=load if kind == "worker_init_fn" else None)
+    with lock:  # as another thread of the trainer may, for a moment
+        batches = iter(loader)
+    assert sorted(flat(batches)) == list(range(80)) and not loader.health.quarantine
+
+
+@pytest.mark.linux_code
+def test_one_sample_that_deadlocks_is_a_bad_sample():
+    loader = robust(Rows(40, lambda key: threading.Event().wait() if key == 21 else key), batch_size=4, num_workers=2)
+    assert len(flat(loader)) == 40 and reasons(loader) == {21: "hang"}
+
+
 @pytest.mark.parametrize("on_error", ["replace", "skip"])
 @pytest.mark.parametrize(("bad", "batch_size"), [(300, 100), (300, 1), (4300, 64)])
+@pytest.mark.slow
 def test_a_bad_first_episode(bad, batch_size, on_error, workers):
     sampler = range(bad + 200)  # the rest is validation data, say
     dataset = Rows(20_000, lambda key: fail() if key < bad else key)
@@ -195,6 +290,7 @@ def test_a_bad_first_episode_that_only_the_sampler_can_get_past(keys, workers):
 
 
 @pytest.mark.parametrize("fault", [segfault, hang_holding_the_gil])
+@pytest.mark.slow
 def test_a_first_episode_that_kills_workers(fault):
     dataset = Rows(400, lambda key: fault() if key < 10 else key)
     loader = robust(dataset, batch_size=4, num_workers=1, sample_timeout=0.7)
@@ -209,13 +305,13 @@ def test_early_crashes_in_a_later_epoch():
     assert len(list(loader)) == 10 and reasons(loader) == dict.fromkeys(range(3), "crash")
 
 
-@pytest.mark.parametrize(("fault", "first_tries"), [(fail, 3), (segfault, 4), (hang_holding_the_gil, 2)])
-def test_after_three_convictions_a_line_gets_one_try(fault, first_tries, counter):
-    tries, events = counter(), []
-    dataset = Rows(60, lambda key: tries.counting(fault)() if 20 <= key < 28 else key)
+@pytest.mark.parametrize("fault", [fail, segfault, hang_holding_the_gil])
+@pytest.mark.slow
+def test_three_convictions_at_a_line_do_not_convict_a_fourth_sample(fault, counter):
+    once, events = counter().first(1, bool), []
+    dataset = Rows(60, lambda key: fault() if 20 <= key < 24 or (key == 40 and once() is not None) else key)
     loader = robust(dataset, batch_size=6, num_workers=1, sample_timeout=1, on_event=events.append)
-    assert len(flat(loader)) == 60 and sorted(reasons(loader)) == list(range(20, 28))
-    assert tries.value == 3 * first_tries + 5
+    assert 40 in flat(loader) and sorted(reasons(loader)) == list(range(20, 24))
     stalls = [
         float(event.message.split("for ")[1].split()[0])
         for event in events
@@ -224,6 +320,7 @@ def test_after_three_convictions_a_line_gets_one_try(fault, first_tries, counter
     assert all(seconds >= 1 for seconds in stalls[:6]) and all(seconds < 1 for seconds in stalls[6:])
 
 
+@pytest.mark.slow
 def test_a_slow_sample_elsewhere_keeps_its_whole_time_limit():
     def load(key):
         if 8 <= key < 12:
@@ -231,7 +328,7 @@ def test_a_slow_sample_elsewhere_keeps_its_whole_time_limit():
         return time.sleep(0.4 * (key == 30)) or key
 
     loader = robust(Rows(40, load), batch_size=4, num_workers=1, sample_timeout=1)
-    assert len(flat(loader)) == 40 and sorted(reasons(loader)) == [8, 9, 10, 11] and loader.health.restarts == 7
+    assert len(flat(loader)) == 40 and sorted(reasons(loader)) == [8, 9, 10, 11] and loader.health.restarts == 8
 
 
 def test_an_outage_at_a_line_with_convictions_blames_no_more(tmp_path, counter):
@@ -245,13 +342,29 @@ def test_an_outage_at_a_line_with_convictions_blames_no_more(tmp_path, counter):
     assert set(flat(loader)) == set(range(40)) - {9, 10, 11} and sorted(reasons(loader)) == [9, 10, 11]
 
 
-@pytest.mark.parametrize("odd", [range(10, 22), range(6)], ids=["later", "first"])
-def test_the_odd_shape_is_judged_by_the_epoch(odd, workers, caplog):
+@pytest.mark.parametrize("odd", [range(10, 13), range(3)], ids=["later", "first"])
+def test_the_odd_shape_is_the_minoritys(odd, workers, caplog):
     loader = robust(Rows(64, lambda key: np.zeros(1 + (key in odd))), batch_size=8, num_workers=workers, max_bad=None)
     for _ in range(2):
         assert {batch.shape for batch in loader} == {(8, 1)} and reasons(loader) == dict.fromkeys(odd, "collate")
     assert "the sample is (2,); the others are (1,)" in warnings_in(caplog)[0]
     assert "collate_fn" in warnings_in(caplog)[0]
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+@pytest.mark.parametrize(("rotated", "is_blamed"), [(83, False), (91, True)], ids=["new bucket", "known bucket"])
+def test_a_misfit_is_blamed_only_by_a_form_that_earlier_batches_had(rotated, is_blamed, is_stream, workers):
+    def load(key):  # 80 to 95 are tall
+        return torch.full((2, 3) if key < 80 or key == rotated else (3, 2), key)
+
+    dataset = Generated(lambda: map(load, range(96))) if is_stream else Rows(96, load)
+    loader = robust(dataset, batch_size=8, num_workers=min(workers, 1))
+    if is_blamed:
+        assert set(flat(batch[:, 0, 0] for batch in loader)) == set(range(96)) - {rotated}
+        return
+    with pytest.raises(RuntimeError, match="equal size") as caught:
+        list(loader)
+    assert "is (2, 3); the others are (3, 2)" in notes_of(caught.value) and not loader.health.quarantine
 
 
 @pytest.fixture
@@ -417,7 +530,7 @@ def test_one_sample_that_is_bad_in_three_epochs_is_one_conviction(counter):
 
     def load(key):
         if key == 2 or (key == 9 and once.bump() == 4):
-            raise OSError(5, "Input/output error")
+            raise OSError("image file is truncated")
         return key
 
     with robust(Rows(12, load), batch_size=4, num_workers=1, persistent_workers=True) as loader:
@@ -449,6 +562,6 @@ def test_an_error_that_was_only_being_handled_is_not_the_cause(caplog):
         except KeyError:
             return fail() if key == 3 else np.flaot if key == 6 else key
 
-    list(robust(Rows(8, load), batch_size=4, shuffle=False))
-    first, second = (text for text in warnings_in(caplog) if "Quarantined" in text)
-    assert "broken (while handling KeyError: 3)" in first and "bug" in second
+    with pytest.raises(AttributeError, match="flaot"):
+        list(robust(Rows(8, load), batch_size=4, shuffle=False))
+    assert "broken (while handling KeyError: 3)" in warnings_in(caplog)[0]

@@ -13,8 +13,8 @@ class Link(Protocol):
 
     def send(self, message: object) -> None: ...
 
-    def send_job(self, job: Job, keys: Any, known_good: Any) -> None:
-        """The last two are encoded, and `known_good` may be None."""
+    def send_job(self, job: Job, keys: Any, known: Any) -> None:
+        """The last two are encoded, and `known` may be None."""
 
     def claim(self, content: Any) -> Any:
         """Take over the memory of a batch that has arrived. It runs none of the user's code."""

@@ -42,8 +42,8 @@ class ChannelLink:
         self.channel.send(message)
         self._row[SENT] = sent_stamp(self._pid, self.channel.sent)
 
-    def send_job(self, job: Job, keys: Any, known_good: Any) -> None:
-        self.send(JobMessage(job, keys, known_good, *self.loans.settle()).flatten())
+    def send_job(self, job: Job, keys: Any, known: Any) -> None:
+        self.send(JobMessage(job, keys, known, *self.loans.settle()).flatten())
 
     def return_blocks(self, keep_all: bool) -> None:
         self.send(JobMessage(None, None, None, *self.loans.settle(keep_all)).flatten())

@@ -39,8 +39,8 @@ class QueueLink:
     def send(self, message: object) -> None:
         self.jobs.put(message)
 
-    def send_job(self, job: Job, keys: Any, known_good: Any) -> None:
-        self.jobs.put((job, keys, known_good))
+    def send_job(self, job: Job, keys: Any, known: Any) -> None:
+        self.jobs.put((job, keys, known))
 
     def claim(self, content: Any) -> Any:
         return content

@@ -18,7 +18,7 @@ class DatasetState:
         self._dataset = spec.dataset
         self._heartbeat = heartbeat
         self.is_kept = spec.resumable and spec.workers > 0 and has_state(spec.dataset)
-        self._first, self._has_changed = heartbeat.attempt(self._read)[0] if self.is_kept else None, False
+        self._first, self._has_changed = heartbeat.attempt_aside(self._read)[0] if self.is_kept else None, False
         self.inherited: bytes | None = None  # from a saved state or a predecessor, until it is loaded
 
     def _read(self) -> bytes:

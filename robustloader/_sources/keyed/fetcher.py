@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections import deque
+import functools
 from collections.abc import Mapping
+from time import perf_counter
 from typing import Any
 
 from ..._core import shapes
@@ -12,34 +12,38 @@ from ..._core.answers import (
     Answer,
     Batch,
     BatchError,
-    Faults,
     NoGoodSample,
     Outage,
+    OutageTimedOut,
     Ready,
-    SpareBatch,
-    TrialResult,
+    Undecided,
     as_flawed,
 )
-from ..._core.jobs import Job, Purpose
+from ..._core.jobs import Job, Landmark
 from ..._core.rng_state import RngState
 from ..._faults.budget import length_of
-from ..._faults.pickled_error import PickledError
-from ..._faults.records import WHOLE_BATCH, Phase
+from ..._faults.ladder import Step
+from ..._faults.pickled_error import PickledError, add_note
+from ..._faults.records import WHOLE_BATCH, Failure
 from ..._platform import generators
 from ..._transport.messages import FindPosition
 from .. import failures
 from ..assembly import Assembler, Packaging
-from ..attempts import try_known_good
-from ..draft import Draft, duplicate
-from ..heartbeat import Heartbeat, RaiseError, StorageDown
+from ..climbing import STORAGE_IS_UP, Climber, Outcome, Suspect
+from ..draft import Draft
+from ..heartbeat import SAMPLES, Exhausted, Heartbeat, RaiseError, StorageDown
 from ..interface import Fetcher
+from ..misfits import SamplesEdited, assemble, unsendable
 from ..spec import LoaderSpec
 from .dataset_state import DatasetState
-from .loading import Batched, KeyLoader, StartOver, are_samples
-from .review import KnownGoodBatch, SampleReview
+from .landmarks import Landmarks
+from .loading import Batched, KeyLoader, NothingLoads, are_samples
 
-_BATCHES_HELD = 4  # how long samples are held after a fault, since the trainer may ask for that batch again
-_MOST_RESTARTS = 8  # of one batch, in addition to one for each sample
+_FIRST_WAIT_IN_PLACE = 2.0  # seconds of an outage before a new worker is tried, in case this one is at fault
+_EDITED = (
+    "The collate_fn edits the samples that it is given, so after this failure they can't be tried again. Have it "
+    "leave them as they are, or use workers."
+)
 
 
 class KeyFetcher(Fetcher):
@@ -47,26 +51,38 @@ class KeyFetcher(Fetcher):
         self._spec = spec
         self._heartbeat = heartbeat
         self._assembler = Assembler(spec, heartbeat, packaging)
-        self._loader = KeyLoader(spec, heartbeat, self._assembler.own_collate)
-        self._known_good_keys = self._loader.known_good_keys
-        self._first_loads = self._loader.first_loads
-        self._known_good_batch = KnownGoodBatch(heartbeat, self._loader, self._assembler)
+        self._climber = Climber(heartbeat, spec.options)
+        self._loader = KeyLoader(spec, self._assembler, self._climber)
+        self._landmarks = Landmarks(heartbeat, self._loader, self._climber)
         self._dataset_state = DatasetState(spec, heartbeat)
         self._state: bytes | None = None
         self._first_rng = generators.capture()
         self._epoch = -1
         self._is_new = True
-        self._held_batches: deque[list[Any]] = deque()
-        self._loads_repeat: bool | None = None
-        self._spares: list[tuple[Any, Any]] = []  # keys and samples, kept only if a second load would differ
+        self._wait_in_place(0.0)
 
-    def fetch(self, job: Job, keys: Any, start: RngState) -> Answer:
-        if job.known_good_keys or job.good_batch:
-            self._known_good_keys.given, self._known_good_batch.given = job.known_good_keys, job.good_batch
+    def _wait_in_place(self, seconds: float) -> None:
+        if self._heartbeat.in_worker:
+            first = min(_FIRST_WAIT_IN_PLACE, self._spec.options.recovery_timeout / 8)
+            self._climber.longest_outage = seconds or first
+            self._climber.reports_outages = not seconds  # or the trainer has said so already
+
+    def fetch(self, job: Job, given: Any, start: RngState) -> Answer:
+        loader = self._loader
         if job.epoch != self._epoch:
-            self._epoch, self._spares = job.epoch, []
-            self._first_loads.clear()
-        answer = self._fetch_first(job, keys, start) if self._is_new else self._fetch_seeded(job, keys, start)
+            self._epoch, loader.delivered = job.epoch, ()
+        if job.controls:
+            loader.delivered = job.controls
+        if job.patience is not None:
+            self._climber.follow(job.patience)
+        self._climber.waits_for_samples = job.has_loaded or not job.storage_is_up  # in a scan, the path may be wrong
+        loader.begin(job, [given] if not self._spec.batched else given if type(given) is list else list(given))
+        try:
+            answer = self._fetch_first(job, given, start) if self._is_new else self._fetch(job, given, start)
+        except RaiseError as raised:
+            answer = raised.answer
+        except StorageDown as outage:
+            answer = Outage(outage.failure) if self._heartbeat.in_worker else OutageTimedOut(outage.failure)
         if self._dataset_state.is_kept:
             if job.seeds is not None:  # the state may include the generators, which make no difference then
                 generators.restore(self._first_rng)
@@ -77,301 +93,190 @@ class KeyFetcher(Fetcher):
         state, self._state = self._state, None
         return state
 
+    def take_landmark(self) -> Landmark | None:
+        landmark, self._landmarks.latest = self._landmarks.latest, None
+        return landmark
+
     def inherit_state(self, state: bytes | None) -> None:
         self._dataset_state.inherited = state
-
-    def _fetch_first(self, job: Job, keys: Any, start: RngState) -> Answer:
-        """A dataset may make or seed its own generators on first use, so they are looked for again after that."""
-        held = generators.current.held
-        if held.inherited:
-            with contextlib.suppress(RaiseError):  # the job itself will meet the same error
-                self._known_good_batch.current_failure()
-            held.find()
-            held.write(held.inherited)
-            start = generators.capture()
-        try:
-            self._dataset_state.load_inherited()
-        except RaiseError as raised:
-            return raised.answer
-        answer = self._fetch_seeded(job, keys, start)
-        if not isinstance(answer, Outage):
-            self._is_new, held.inherited = False, ()
-            held.find()
-        return answer
-
-    def _fetch_seeded(self, job: Job, keys: Any, start: RngState) -> Answer:
-        if job.seeds is not None and self._loader.load_many is not None:
-            self._loader.seed_sample(job, 0)
-            start = generators.capture()
-        if job.side_seed is None or job.seeds is not None:
-            return self._fetch(job, keys, start)
-        with generators.preserved():
-            generators.seed(self._spec.base_seed, job.side_seed)
-            return self._fetch(job, keys, generators.capture())
 
     def find_position(self, request: FindPosition, keys: Any, rng: RngState) -> Answer:
         return Ready()  # each job has its keys
 
-    def _fetch(self, job: Job, given: Any, start: RngState) -> Answer:
-        is_one_key = not self._spec.batched and job.purpose < Purpose.TRIAL
-        keys = [given] if is_one_key else given if type(given) is list else list(given)
-        self._known_good_keys.nearby, self._known_good_keys.were_lacking = keys, False
+    def _fetch_first(self, job: Job, given: Any, start: RngState) -> Answer:
+        """Take over from the last process, if there was one."""
+        held, loader, is_exact = generators.current.held, self._loader, True
+        self._wait_in_place(job.wait)
+        if job.good_batch and not loader.made:
+            loader.made.append(job.good_batch)
+        if job.landmark is not None and self._dataset_state.inherited is None:
+            is_exact = self._landmarks.is_the_same(job.landmark)
+        elif held.inherited:  # a dataset may make or seed its own generators on first use
+            next(loader.earlier_samples(), None)
+        if held.inherited:
+            held.find()
+            held.write(held.inherited)
+            start = generators.capture()
+        self._dataset_state.load_inherited()
+        self._is_new, held.inherited = False, ()
         try:
-            if job.check_first:
-                self._check_storage(job)
-            answer = self._serve(job, keys, given, start) if job.purpose else self._make(job, keys, given, start)
-        except RaiseError as raised:
-            return raised.answer
-        except StorageDown as outage:
-            generators.restore(start)
-            return Outage(outage.failure)
-        if self._known_good_keys.were_lacking and isinstance(answer, (NoGoodSample, BatchError)):
-            answer.unchecked = True
-        return answer
-
-    def _make(self, job: Job, keys: list[Any], given: Any, start: RngState) -> Answer:
-        if job.sift:
-            self._sift(job, keys)
-        review = SampleReview(self._heartbeat, self._loader, self._known_good_batch, job, keys, start)
-        for _ in range(len(keys) + _MOST_RESTARTS):
-            try:
-                return self._make_once(job, keys, given, start, review)
-            except StartOver:
-                generators.restore(start)
-        raise RaiseError(
-            RuntimeError("gave up on this batch: its samples keep alternating between loading and failing")
-        )
-
-    def _make_once(self, job: Job, keys: list[Any], given: Any, start: RngState, review: SampleReview) -> Answer:
-        draft: Draft | Answer
-        if job.redraws:
-            self._loader.redraw(job, WHOLE_BATCH)
-        if self._loader.load_many is not None:
-            draft = self._load_together(job, keys, given)
-        elif job.purpose == Purpose.SPARES and not self._loads_repeat:  # these keys may still be due in their own batch
-            draft = self._loader.load_carefully(
-                job, keys, Draft([], job.avoid), load=self._first_loads.load_out_of_turn
-            )
-        else:
-            draft = self._loader.load(job, keys, start)
-        if not isinstance(draft, Draft):
-            return draft
-        if draft.failures:
-            if self._known_good_keys.were_lacking and not job.is_first_batch:
-                self._confirm_unchecked(job, keys, draft)
-            if job.after_outage and job.once:
-                self._check_storage(job)  # a second outage may have begun since the first check
-        return self._finish(job, keys, draft, review)
-
-    def _finish(self, job: Job, keys: list[Any], draft: Draft, review: SampleReview) -> Answer:
-        if job.usual_form:
-            draft.usual_form = job.usual_form
-        if self._assembler.validates:
-            self._loader.seed_batch(job)
-        self._assembler.screen(draft, review)
-        if job.round_trip:
-            self._assembler.blame_unsendable(draft)
-        if draft.held:
-            self._loader.hold(keys, draft)
-        candidates = self._copy_before_collating(draft)
-        if self._assembler.own_collate:
-            self._loader.seed_batch(job)
-        answer = self._assembler.assemble(draft, review)
-        if review.retried and isinstance(answer, Batch):
+            answer = self._fetch(job, given, start)
+        finally:
+            self._wait_in_place(0.0)
+            held.find()
+        if not is_exact and isinstance(answer, Batch):
             answer = as_flawed(answer)
-            answer.faults.cured += [each for each in review.retried.items() if each[0] not in draft.bad]
-        if isinstance(answer, Batch) and keys:
-            self._note_good(keys, draft, candidates)
-        if (draft.held or self._held_batches) and job.side_seed is None:
-            self._release_old(keys if draft.held else [])
+            answer.faults.inexact = (
+                "the new worker loaded an earlier sample again, and it came out differently. So the dataset depends "
+                "on more than its key and the random generators, and later samples may differ from a clean run's."
+            )
         return answer
 
-    def _copy_before_collating(self, draft: Draft) -> dict[int, Any]:
-        """Snapshots of the samples to keep as the reference or as spares, should the batch turn out good."""
-        if self._first_loads.reference is not None and self._loads_repeat is not False:
-            return {}
-        kept = list(draft.good().items())[: None if self._loads_repeat is False else 1]
-        if self._heartbeat.in_worker and not self._assembler.own_collate and self._loads_repeat is not False:
-            return {position: self._first_loads.uncopied(sample) for position, sample in kept}
-        return {position: self._first_loads.held_form(sample, plain_only=True) for position, sample in kept}
+    def _fetch(self, job: Job, given: Any, start: RngState) -> Answer:
+        if job.attempts is not None:
+            self._climber.await_storage(self._loader.controls_after_a_death())
+        if job.seeds is not None and self._loader.load_many is not None:
+            self._loader.seed_sample(0)
+            start = generators.capture()
+        if job.side_seed is None or job.seeds is not None:
+            return self._make(job, given, start)
+        with generators.preserved():
+            generators.seed(self._spec.base_seed, job.side_seed)
+            start = generators.capture()
+            answer = self._make(job, given, start)
+            if isinstance(answer, Batch) and generators.capture() != start:
+                answer = as_flawed(answer)
+                answer.faults.inexact = "this batch was made again out of turn, with other random numbers."
+            return answer
 
-    def _note_good(self, keys: list[Any], draft: Draft, candidates: dict[int, Any]) -> None:
-        good_keys = self._known_good_batch.own = [keys[position] for position in draft.good()] if draft.bad else keys
-        self._known_good_keys.note(good_keys[0])
-        if candidates:
-            kept = [
-                (keys[at], held) for at, held in candidates.items() if at not in draft.bad and held.live is not None
-            ]
-            if kept and not draft.redrawn and not draft.cured:
-                self._first_loads.note_reference(*kept[0])
-                self._spares = [(key, held.intact) for key, held in kept]
+    def _make(self, job: Job, given: Any, start: RngState) -> Answer:
+        loader, draft = self._loader, Draft([], job.avoid, job.once)
+        draft.is_at_risk = job.copies_first or bool(job.once)
+        answer: Answer | None = None
+        try:
+            if loader.load_many is None:
+                loader.load(draft, start)
+            else:
+                answer = self._load_together(job, given, draft, start)
+            answer = answer or self._finish(job, draft, start)
+        except NothingLoads:
+            answer = Undecided(draft.faults)
+        except SamplesEdited as edited:
+            if self._heartbeat.in_worker:
+                raise Exhausted(SAMPLES, edited.error) from None
+            add_note(edited.error, _EDITED)
+            return BatchError(PickledError(edited.error))
+        if isinstance(answer, Batch):
+            if job.side_seed is None and loader.keys:
+                loader.made.append([loader.keys[at] for at in draft.good()] if draft.bad else loader.keys)
+            self._climber.note_load()
+        elif isinstance(answer, (NoGoodSample, Undecided)):
+            generators.restore(start)  # so that later batches don't depend on which of the two it was
+        return answer
 
-    def _release_old(self, keys: list[Any]) -> None:
-        held = self._held_batches
-        held.append(keys)
-        if len(held) > _BATCHES_HELD:
-            for key in held.popleft():
-                self._first_loads.forget(key)
-        if not any(held):
-            held.clear()
+    def _finish(self, job: Job, draft: Draft, start: RngState) -> Answer:
+        if job.round_trip:
+            for position, failure in unsendable(draft, self._assembler).items():
+                draft.blame(position, failure)
+        if perf_counter() >= self._landmarks.next_at and self._heartbeat.in_worker and job.side_seed is None:
+            self._landmarks.note(draft, start)
+        if self._assembler.own_collate:
+            self._loader.seed_batch()
+        if job.attempts and (self._loader.load_many is None or job.seeds is not None):
+            self._climber.prepare(job.attempts.get(WHOLE_BATCH, ()))
+        answer = assemble(draft, self._assembler, self._climber, self._loader)
+        if job.attempts:
+            self._heartbeat.show_has_hung(False)
+        return answer
 
-    # Through `__getitems__`
+    # Through `__getitems__`. These return an answer if it makes the batch itself, and otherwise fill the draft.
 
-    def _load_together(self, job: Job, keys: list[Any], given: Any) -> Draft | Answer:
-        """Load through `__getitems__`. Samples are loaded one by one only to find the bad ones."""
-        draft = Draft([], job.avoid, job.once)
-        for position in sorted(job.redraws.keys() - {WHOLE_BATCH}) if job.redraws else ():
-            self._loader.redraw(job, position)
-        start = generators.capture()
-        if not job.avoid:
-            has_loaded, samples = self._loader.load_together(job, given, draft, start)
-            if has_loaded:
-                return self._adopt(samples, keys, draft, start)
-        self._loader.load_carefully(job, keys, draft)
+    def _load_together(self, job: Job, given: Any, draft: Draft, start: RngState) -> Answer | None:
+        """Samples are loaded one by one only to find the bad ones."""
+        loader = self._loader
+        if not (job.avoid or job.once or job.is_split or any(at != WHOLE_BATCH for at in job.attempts or ())):
+            batch = self._call_getitems(given, draft, start, may_split=True)
+            if batch is not None:
+                return self._adopt(batch.result, draft, start)
+            generators.restore(start)
+        loader.load_carefully(draft)
         if not draft.good():
-            return draft
+            return None
         if (draft.bad or draft.redrawn) and not any(isinstance(sample, Batched) for sample in draft.samples):
-            self._load_good_ones_together(keys, draft)
-            return draft
-        if draft.bad and self._spec.validate is not None:
-            draft.samples = [each.content[0] if isinstance(each, Batched) else each for each in draft.samples]
-            self._assembler.screen(draft)
-        return self._load_together_again(keys, given, draft, start)
+            self._pad_together(draft)
+            return None
+        return self._load_together_again(given, draft, start)
 
-    def _load_good_ones_together(self, keys: list[Any], draft: Draft) -> None:
-        """Reload the good samples in one call if their shapes differ, since `__getitems__` may pad within a call."""
+    def _call_getitems(self, given: Any, draft: Draft, start: RngState, may_split: bool) -> Suspect | None:
+        """None if it fails, and is to be split."""
+        loader, climber = self._loader, self._climber
+        if loader.job.attempts:
+            climber.prepare(loader.job.attempts.get(WHOLE_BATCH, ()))
+            start = generators.capture()
+        batch = Suspect(functools.partial(self._try_getitems, given, draft), start)
+        batch.is_batch = batch.is_certain = may_split  # each sample will get its retries
+        batch.result, failure = batch.load()
+        if failure is None:
+            return batch
+        batch.note_failure(failure)
+        controls = loader.controls_for_loading()
+        verdict = climber.climb(batch, controls if may_split or controls.keys else STORAGE_IS_UP)
+        if verdict is Step.SPLIT:
+            return None
+        if verdict is not None:
+            raise RaiseError(failure.error.open())
+        draft.note_cure(WHOLE_BATCH, batch.failure, batch.is_redrawn)
+        return batch
+
+    def _try_getitems(self, given: Any, draft: Draft) -> Outcome:
+        result, error = self._heartbeat.attempt(self._loader.call_getitems, given, draft)
+        if error is not None and self._spec.options.rules.raises:
+            raise RaiseError(error)
+        return result, None if error is None else failures.from_error("error", error)
+
+    def _pad_together(self, draft: Draft) -> None:
+        """Load the good samples in one call if their shapes differ, since `__getitems__` may pad within a call."""
         good = {position: sample for position, sample in draft.good().items() if sample is not None}
         forms = list(map(shapes.form_of, good.values()))
         if any(form != forms[0] for form in forms):
             together = Draft([])
-            samples, error = self._loader.call_getitems([keys[position] for position in good], together)
-            if error is None and are_samples(samples, len(good)):
+            samples, failure = self._try_getitems([self._loader.keys[position] for position in good], together)
+            if failure is None and are_samples(samples, len(good)):
                 together.take(samples)
                 for position, sample in zip(good, together.samples):
                     draft.samples[position] = sample
 
-    def _load_together_again(self, keys: list[Any], given: Any, draft: Draft, start: RngState) -> Draft | Answer:
-        """Call `__getitems__` again, when every sample has loaded alone or when it makes the batch itself."""
-        if draft.bad and not draft.good():
-            return draft
-        rules = self._spec.options.rules
-        substitutes = rules.substitutes(len(keys), draft.bad)
+    def _load_together_again(self, given: Any, draft: Draft, start: RngState) -> Answer | None:
+        """For when every sample has loaded alone, or `__getitems__` makes the batch itself."""
+        keys = self._loader.keys
         if draft.bad:
-            given = [keys[position] for position in rules.line_up(len(keys), draft.bad)]
+            given = [keys[position] for position in self._spec.options.rules.line_up(len(keys), draft.bad)]
         generators.restore(start)
-        samples, error = self._loader.call_getitems(given, draft)
-        if error is not None:
-            samples = self._draw_together_again(given, draft, start, error)
-        if draft.bad:
-            return self._collate_whole(samples, draft, substitutes)
-        return self._adopt(samples, keys, draft, start)
+        batch = self._call_getitems(given, draft, start, may_split=False)
+        assert batch is not None
+        return self._collate_whole(batch.result, draft) if draft.bad else self._adopt(batch.result, draft, start)
 
-    def _draw_together_again(self, given: Any, draft: Draft, start: RngState, error: BaseException) -> Any:
-        failure = failures.from_error("error", error)
-        if self._known_good_keys.current_failure(self._first_loads.probe):
-            raise StorageDown(failure)
-        for _ in self._loader.attempts.new_draws(failure) if generators.capture() != start else ():
-            samples, failed = self._loader.call_getitems(given, draft)
-            if failed is None:
-                self._loader.attempts.note_cure_by_draw(failure)
-                draft.redrawn = draft.redrawn or [(WHOLE_BATCH, failure)]
-                return samples
-        raise RaiseError(error)
-
-    def _adopt(self, result: Any, keys: list[Any], draft: Draft, start: RngState) -> Draft | Answer:
+    def _adopt(self, result: Any, draft: Draft, start: RngState) -> Answer | None:
+        keys, is_list = self._loader.keys, are_samples(result, len(self._loader.keys))
         self._heartbeat.show_passed(1)
-        if are_samples(result, len(keys)):
-            draft.take(result)
-            return draft
-        if self._spec.validate is not None:
-            if isinstance(result, Mapping) or length_of(result) != len(keys):
-                raise RaiseError(TypeError("validate needs __getitems__ to return one sample for each key"))
-            draft.take(list(result))
-            self._assembler.screen(draft)
-            if draft.bad:
-                return self._load_together_again(keys, keys, draft, start)
-        if keys:
-            self._known_good_keys.note(keys[0])
-        return self._collate_whole(result, draft, {})
+        if not is_list and self._spec.validate is None:
+            return self._collate_whole(result, draft)
+        if not is_list and (isinstance(result, Mapping) or length_of(result) != len(keys)):
+            raise RaiseError(TypeError("validate needs __getitems__ to return one sample for each key"))
+        draft.take(result)
+        rejected: dict[int, Failure] = self._assembler.screen(draft)
+        for position in sorted(rejected, reverse=True):
+            self._loader.accuse(draft, position, rejected[position], lambda _: True)
+        if is_list or not draft.good():
+            return None
+        if not rejected:
+            return self._collate_whole(result, draft)
+        lined_up = [keys[position] for position in self._spec.options.rules.line_up(len(keys), draft.bad)]
+        generators.restore(start)
+        batch = self._call_getitems(lined_up, draft, start, may_split=False)
+        assert batch is not None
+        return self._collate_whole(batch.result, draft)
 
-    def _collate_whole(self, content: Any, draft: Draft, substitutes: dict[int, int]) -> Answer:
+    def _collate_whole(self, content: Any, draft: Draft) -> Answer:
         batch, error = self._heartbeat.attempt(self._assembler.collate, content)
-        if error is not None:
-            return BatchError(PickledError(error))
-        return draft.as_batch(batch, substitutes)
-
-    # Checks for an outage or a crashing sample
-
-    def _confirm_unchecked(self, job: Job, keys: list[Any], draft: Draft) -> None:
-        """Recheck samples that failed before any key was known to be good: an outage may have been just ending."""
-        first_good = next(iter(draft.good()), 0)
-        doubted = [at for at in draft.failures if at < first_good and at not in job.once]
-        self._loader.hold(keys, draft)
-        with generators.preserved():
-            for position in doubted:
-                generators.restore(draft.rng_before.get(position) or generators.capture())
-                self._heartbeat.beat(Phase.LOADING, position)
-                _, error = self._heartbeat.attempt(self._first_loads.probe, keys[position])
-                if error is None or self._known_good_keys.current_failure(self._first_loads.probe, [keys[position]]):
-                    raise StorageDown(draft.failures[position])
-
-    def _check_storage(self, job: Job) -> None:
-        """Take a good sample through every step. If that hangs or crashes too, the heartbeat shows it."""
-        for _ in range(1 + self._spec.options.retries):
-            outage = self._known_good_keys.current_failure(
-                self._first_loads.probe
-            ) or self._known_good_batch.current_failure(size=len(self._known_good_keys.nearby))
-            if outage is None or not job.after_outage:
-                return
-        assert outage is not None
-        raise StorageDown(outage)
-
-    def _sift(self, job: Job, keys: list[Any]) -> None:
-        """Run each sample through every step alone, so that the heartbeat names the one that kills the worker."""
-        self._heartbeat.show_passed(0)
-        with generators.preserved():
-            for position, key in enumerate(keys):
-                if position not in job.avoid:
-                    self._loader.seed_sample(job, position)
-                    self._loader.redraw(job, position)
-                    self._known_good_batch.failure_of([key], Phase.SIFTING, position)
-                    self._heartbeat.show_passed(position + 1)
-
-    # Side jobs
-
-    def _serve(self, job: Job, keys: list[Any], given: Any, start: RngState) -> Answer:
-        if job.purpose == Purpose.TRIAL:
-            return self._try_keys(job, keys)
-        if job.purpose == Purpose.PAUSE:
-            self._heartbeat.pause(job.pause)
-            return TrialResult(Faults(), any_loaded=False)
-        if job.purpose == Purpose.AWAIT:
-            if (failure := self._known_good_batch.failure_of_any(keys)) is not None:
-                raise StorageDown(failure)
-            return TrialResult(Faults(), any_loaded=True)
-        if self._loads_repeat is None and self._first_loads.reference is not None:
-            try_known_good(self._heartbeat, self._see_if_loads_repeat)
-        if self._loads_repeat is not False or not self._spares:
-            return self._make(job, keys, given, start)
-        spares = [self._spares[position % len(self._spares)] for position in range(len(keys))]
-        self._loader.seed_batch(job)
-        answer = self._assembler.assemble(Draft([duplicate(sample) for _, sample in spares]))
-        return (
-            SpareBatch(answer.content, [key for key, _ in spares]) if type(answer) is Batch else NoGoodSample(Faults())
-        )
-
-    def _see_if_loads_repeat(self) -> None:
-        self._loads_repeat = self._heartbeat.attempt(self._first_loads.loads_repeat)[0]
-
-    def _try_keys(self, job: Job, keys: list[Any]) -> Answer:
-        job = job._replace(once=range(len(keys)))
-        draft = self._loader.load_carefully(job, keys, Draft([], job.avoid), load=self._first_loads.load_out_of_turn)
-        self._assembler.screen(draft)
-        samples = {at: each for at, each in draft.good().items() if not isinstance(each, Batched)}
-        forms = {position: shapes.form_of(sample) for position, sample in samples.items()}
-        if self._first_loads.reference is not None:
-            self._assembler.blame_misfits(draft, samples, self._first_loads.reference[1].intact)
-        elif samples:  # nothing is known to collate, so only a hang or a crash would tell anything
-            self._heartbeat.beat(Phase.BATCH)
-            self._heartbeat.attempt(self._assembler.collate_alone, list(samples.values()))
-        return TrialResult(Faults(draft.failures, forms=forms), any_loaded=bool(draft.good()))
+        return self._assembler.as_batch(draft, batch) if error is None else BatchError(PickledError(error))

@@ -8,92 +8,64 @@ from __future__ import annotations
 from collections import deque
 from typing import Any
 
-from ..._core.answers import Batch, BatchError, Faults, NoGoodSample, TrialResult, faults_of
-from ..._core.blame import Blame, Evidence, Verdict
-from ..._core.jobs import Job, Purpose
+from ..._core.answers import Batch, BatchError, Faults, NoGoodSample, Undecided, faults_of
+from ..._core.blame import Blame, Verdict
 from ..._core.tasks import Task
 from ..._faults.keys import identify
-from ..._faults.records import WHOLE_BATCH, Death, Failure, Phase
+from ..._faults.records import WHOLE_BATCH, Phase
 from ..._observe import death_messages
 from ..._observe.reporter import NO_KEY
 from ..._text import count
-from ..failures import chain_of
 from ..interface import Circumstances, WorkerPosition
-from .spread import keys_elsewhere
 
 
 class KeyedPosition(WorkerPosition):
     def key_at(self, task: Task, position: int) -> Any:
         return task.keys[position]
 
-    def weigh(self, circumstances: Circumstances, blame: Blame) -> Verdict:
-        death, task, key, _ = circumstances
-        # `passed` is stale if it exceeds `position`: it was written for the previous batch.
-        if task is not None and death.phase is Phase.LOADING and 0 < death.passed <= death.position:
-            self._note_good_key(task.keys[death.passed - 1])
-        can_try_elsewhere = task is not None and not blame.any_batch_done and bool(self._keys_elsewhere(task, blame))
-        return blame.judge(death, circumstances.evidence, None if key is NO_KEY else identify(key), can_try_elsewhere)
+    def known(self) -> dict[str, Any]:
+        return {"good_batch": self._loader_state.good_batch, "landmark": self.saved.landmark}
 
-    def act_on(self, verdict: Verdict, circumstances: Circumstances, pending: deque[Task], blame: Blame) -> str:
-        death, task = circumstances.cause_of(verdict), circumstances.task
-        if task is not None and verdict is Verdict.CONVICT:
-            self._convict(task, death, blame)
-        elif task is not None and verdict is Verdict.REDRAW:
-            position = WHOLE_BATCH if death.phase is Phase.BATCH else death.position
-            task.redrawn = {**task.redrawn, position: death_messages.failure_of(death, again=False)}
-        elif task is not None and verdict is Verdict.TRY_ELSEWHERE:
-            if _is_trial(task):
-                pending.popleft()
-            if keys := self._keys_elsewhere(task, blame):
-                pending.appendleft(_trial_of(keys, task, blame, Evidence(is_trial=True, check_first=True)))
-        redone = sum(each.job.serial >= 0 and each.answer is None for each in pending)
+    def weigh(self, circumstances: Circumstances, blame: Blame) -> Verdict:
+        death, task, key, _, _ = circumstances
+        if death.phase is Phase.CONTROL and death.reason == "crash":
+            self.saved.landmark = None  # that sample may be the one that now crashes
+        suspect = _suspect_in(circumstances)
+        is_quarantined = task is not None and suspect in task.job.once
+        return blame.judge(
+            death, circumstances.evidence, suspect, None if key is NO_KEY else identify(key), is_quarantined
+        )
+
+    def act_on(self, verdict: Verdict, circumstances: Circumstances, pending: deque[Task]) -> str:
+        task, evidence, suspect = circumstances.task, circumstances.evidence, _suspect_in(circumstances)
+        if task is not None and verdict is Verdict.REDRAW:
+            task.redrawn = {**task.redrawn, suspect: death_messages.failure_of(circumstances.death, again=False)}
+        elif task is not None and evidence is not None and verdict is Verdict.CONVICT:
+            is_again = len(evidence.deaths[suspect]) > 1
+            failure = death_messages.failure_of(evidence.typical_death(suspect), is_again, circumstances.is_forked)
+            task.redrawn = {at: each for at, each in task.redrawn.items() if at != suspect}
+            if self._spec.options.rules.raises or suspect == WHOLE_BATCH:
+                task.answer = BatchError(failure.error, None if suspect == WHOLE_BATCH else suspect)
+            else:
+                task.convicted = {**task.convicted, suspect: failure}
+                task.avoid([suspect])
+                if len(task.convicted) > task.budget.allowed:  # each further one would cost more workers
+                    task.over_budget, task.answer = True, NoGoodSample(Faults())
+        redone = sum(each.answer is None for each in pending)
         return f"Restarted; {count(redone, 'batch', 'batches')} redone, none lost."
 
-    def _convict(self, task: Task, death: Death, blame: Blame) -> None:
-        failure = death_messages.failure_of(death)
-        if self._spec.options.rules.raises:
-            task.answer = BatchError(failure.error, death.position)
-            return
-        task.convicted = {**task.convicted, death.position: failure}
-        task.avoid([death.position])
-        task.redrawn = {at: each for at, each in task.redrawn.items() if at != death.position}
-        has_loaded = self._loader_state.has_loaded or blame.anything_loaded
-        if has_loaded and len(task.convicted) > task.budget.allowed:  # each further one would cost more workers
-            task.over_budget, task.answer = True, NoGoodSample(Faults())
-
-    def _keys_elsewhere(self, task: Task, blame: Blame) -> list[Any]:
-        return keys_elsewhere(self._spec.dataset, task.keys[0], blame.trials, len(task.keys)) if task.keys else []
-
-    def note_answer(self, task: Task) -> None:
-        """Note good keys early, so that one is known before the first batch is delivered."""
+    def note_answer(self, task: Task, is_forked: bool) -> None:
         state, answer = self._loader_state, task.answer
-        if state.good_batch or not isinstance(answer, (Batch, TrialResult)) or task.job.purpose == Purpose.AWAIT:
-            return
-        bad = {*faults_of(answer).bad, *task.job.avoid}
-        if good := [key for position, key in enumerate(task.keys) if position not in bad]:
-            self._note_good_key(good[0])
-            if task.job.purpose == Purpose.BATCH:
-                state.good_batch = good
-            state.has_loaded |= _is_trial(task)
-
-    def _note_good_key(self, key: Any) -> None:
-        self._loader_state.latest_good = self._loader_state.latest_good or [key]
-
-    def second_opinion(self, task: Task, failure: Failure, blame: Blame) -> Task | None:
-        """No trial for an OSError: the other worker might succeed only because it has the files open already."""
-        if failure.reason != "error" or any(isinstance(each, OSError) for each in chain_of(failure.error.open())):
-            return None
-        return _trial_of(task.keys[:2], task, blame, None)
+        if type(answer) is Undecided and task.evidence is not None:
+            for position in range(len(task.keys)):
+                if position in task.evidence.deaths:
+                    death = task.evidence.typical_death(position)
+                    answer.faults.bad.setdefault(position, death_messages.failure_of(death, False, is_forked))
+        elif not state.good_batch and isinstance(answer, Batch):  # controls for a death before the first delivery
+            bad = {*faults_of(answer).bad, *task.job.avoid}
+            state.good_batch = [key for position, key in enumerate(task.keys) if position not in bad]
 
 
-def _is_trial(task: Task) -> bool:
-    return task.evidence is not None and task.evidence.is_trial
-
-
-def _trial_of(keys: list[Any], like: Task, blame: Blame, evidence: Evidence | None) -> Task:
-    """A task that the iterator doesn't wait for. Its serial is negative, so as not to collide with the iterator's."""
-    blame.trials += 1
-    serial = -1 - blame.trials
-    trial = Task(Job(serial, like.job.epoch, side_seed=serial, purpose=int(Purpose.TRIAL)), keys, keys, like.budget)
-    trial.evidence = evidence
-    return trial
+def _suspect_in(circumstances: Circumstances) -> int:
+    death = circumstances.death
+    return WHOLE_BATCH if death.phase is Phase.BATCH else death.position

@@ -9,11 +9,14 @@ from typing import Any, Callable
 from ..._core import shapes
 from ..._core.answers import Answer, Batch, BatchError, FlawedBatch, NoGoodSample, faults_of
 from ..._core.stream_history import RAISED
+from ..._faults.pickled_error import PickledError
 from ..._faults.records import FAILURES_BEFORE_SEARCH, LONGEST_BAD_START
 from ..._platform import generators
 from ..assembly import Assembler
+from ..climbing import Climber
 from ..draft import Draft, duplicate
 from ..heartbeat import RaiseError
+from ..misfits import History, SamplesEdited, assemble
 from ..spec import LoaderSpec
 from .cursor import Cursor, Slot
 from .progress import Progress
@@ -23,10 +26,11 @@ _SECONDS_FOR_A_FIRST_SPARE = 3.0
 _FORMS_KEPT = 64
 
 
-class StreamAssembler:
+class StreamAssembler(History):
     def __init__(self, spec: LoaderSpec, assembler: Assembler, cursor: Cursor, trials: Trials) -> None:
         self._rules = spec.options.rules
         self._assembler = assembler
+        self._climber = Climber(assembler.heartbeat, spec.options)
         self._cursor = cursor
         self._trials = trials
         self._last_good: list[Any] = []
@@ -38,14 +42,24 @@ class StreamAssembler:
 
     def _draft_of(self, slots: list[Slot]) -> Draft:
         draft = Draft([slot.item for slot in slots])
-        draft.usual_form = self._usual_form
         for position, slot in enumerate(slots):
             if slot.failure is not None:
                 if self._rules.raises:
                     raise RaiseError(slot.failure.error.open())
                 draft.blame(position, slot.failure)
-        self._assembler.screen(draft)
+        for position, failure in self._assembler.screen(draft).items():
+            draft.blame(position, failure)
         return draft
+
+    def _assemble(self, draft: Draft) -> Answer:
+        try:
+            return assemble(draft, self._assembler, self._climber, self)
+        except SamplesEdited as edited:
+            return BatchError(PickledError(edited.error))
+
+    def has_had(self, sample: Any, fits: Callable[[Any], bool]) -> bool:
+        form = shapes.form_of(sample)
+        return not self._forms or form in self._forms or self._usual_form.items() <= form.items()
 
     def assemble(self, slots: list[Slot], progress: Progress) -> Answer:
         """May raise `RaiseError`."""
@@ -56,7 +70,7 @@ class StreamAssembler:
         draft = self._draft_of(slots)
         is_due = self._batches >= self._next_look and not self._rules.raises
         forms = [shapes.form_of(draft.samples[at]) for at in (0, -1)] if is_due else []
-        answer = self._assembler.assemble(draft)
+        answer = self._assemble(draft)
         self._batches += 1
         if forms and not draft.bad and isinstance(answer, Batch):
             self._forms.extend(forms)
@@ -75,7 +89,7 @@ class StreamAssembler:
 
     def collate_again(self, slots: list[Slot]) -> None:
         """Collate during a replay, only so that the generators advance as they did the first time."""
-        self._assembler.assemble(self._draft_of(slots))
+        self._assemble(self._draft_of(slots))
 
     def has_changed(self, slots: list[Slot]) -> bool:
         """Whether a `collate_fn` that failed can be seen to have changed the items."""
@@ -98,7 +112,7 @@ class StreamAssembler:
     ) -> Answer:
         """Fill a batch that has no good item with copies of a spare item, if one can be found."""
         if self._rules.replaces and (spare := self._find_spare(pulled, size, pull_one_more)):
-            made = self._assembler.assemble(Draft([duplicate(spare[0]) for _ in range(size)]))
+            made = self._assemble(Draft([duplicate(spare[0]) for _ in range(size)]))
             if isinstance(made, Batch):
                 return FlawedBatch(made.content, answer.faults)
         return answer

@@ -115,7 +115,7 @@ class Cursor:
 
     def reopen(self, state: bytes | None = None, from_the_start: bool = False) -> None:
         # Opening the first iterator counts as starting, so it gets the longer start-up time limit.
-        self._heartbeat.beat(Phase.STARTING if self._items is None else Phase.KNOWN_GOOD)
+        self._heartbeat.beat(Phase.STARTING if self._items is None else Phase.CONTROL)
         _, error = self._heartbeat.attempt(self._reopen, state, from_the_start)
         if error is not None:
             raise Finished(error)
@@ -134,7 +134,7 @@ class Cursor:
 
     def load(self, state: bytes) -> bool:
         """Load a state into the dataset that `unload_state` won't undo. False if loading raises."""
-        return self._heartbeat.attempt(lambda: self._dataset.load_state_dict(*pickle.loads(state)[0]))[1] is None
+        return self._heartbeat.attempt_aside(lambda: self._dataset.load_state_dict(*pickle.loads(state)[0]))[1] is None
 
     def attributes(self) -> Attributes:
         return Attributes(self._dataset)
@@ -154,7 +154,7 @@ class Cursor:
         def save() -> bytes:
             return pickle.dumps([(each.state_dict(),) if has_state(each) else None for each in holders])
 
-        state: bytes | None = self._heartbeat.attempt(save)[0]
+        state: bytes | None = self._heartbeat.attempt_aside(save)[0]
         return state
 
     def pull(self, phase: Phase, position: int = 0) -> Slot | None:

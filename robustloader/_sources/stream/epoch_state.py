@@ -47,7 +47,7 @@ def _starts_well(cursor: Cursor, state: bytes, rng: RngState, first_fingerprint:
     generators.restore(rng)
     try:
         cursor.reopen(from_the_start=True)
-        slot = cursor.pull(Phase.KNOWN_GOOD)
+        slot = cursor.pull(Phase.CONTROL)
     except Finished:
         return False
     finally:

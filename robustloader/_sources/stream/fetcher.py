@@ -25,6 +25,7 @@ from ..._faults.records import Failure, Phase
 from ..._platform import generators
 from ..._transport.messages import FindPosition
 from ..assembly import Assembler, Packaging
+from ..climbing import Climber
 from ..counters import epochs_among
 from ..heartbeat import Heartbeat, RaiseError
 from ..interface import Fetcher
@@ -50,6 +51,7 @@ class StreamFetcher(Fetcher):
         self._spec = spec
         self._heartbeat = heartbeat
         self._assembler = Assembler(spec, heartbeat, packaging)
+        self._climber = Climber(heartbeat, spec.options, redraws_held=False)
         self._raises = spec.options.rules.raises
         self._none_is_bad = spec.options.rules.none_is_bad(self._assembler.own_collate)
         self._cursor = Cursor(spec.dataset, heartbeat, none_is_fault=self._none_is_bad)
@@ -61,7 +63,7 @@ class StreamFetcher(Fetcher):
         self._interrupted = False
         self._first_item_seconds = 0.0
         self._trainers_draws: dict[int, RngState] = {}
-        self._known_good_keys: list[tuple[str, Any]] = []
+        self._controls: list[tuple[str, Any]] = []
         if spec.workers == 0:  # torch does this inside iter(loader)
             self._origin, self._first_counts = generators.capture(), self._cursor.counts()
             self._first_state = self._epoch_state() if spec.resumable else None
@@ -143,7 +145,9 @@ class StreamFetcher(Fetcher):
     def _guarding(self, job: Job, keys: Any, history: StreamHistory | None, action: Callable[[], Answer]) -> Answer:
         if job.epoch != self._epoch:
             self._begin_epoch(job, len(keys) if self._spec.batched else 1, history)
-        self._known_good_keys[:0] = [] if self._known_good_keys else job.known_good_keys
+        self._controls[:0] = [] if self._controls else job.controls
+        if job.patience is not None:
+            self._climber.follow(job.patience)
         self._stream.waiting.has_loaded |= job.has_loaded
         self._guard.has_loaded |= job.has_loaded
         outer, current.guard = getattr(current, "guard", None), self._guard
@@ -182,7 +186,7 @@ class StreamFetcher(Fetcher):
                 self._stream.note(start_state=self._epoch_state())
         self._origin = None
         bad_keys = [*job.bad_keys, *self._stream.history.bad_keys.values()]
-        self._guard = Guard(self._spec, self._heartbeat, self._none_is_bad, bad_keys, self._known_good_keys)
+        self._guard = Guard(self._spec, self._heartbeat, self._climber, self._none_is_bad, bad_keys, self._controls)
         self._recorder = Recorder(self._spec, self._heartbeat, self._cursor, self._stream, self._guard)
 
     def _fill(self, wanted: int, batch_start: Checkpoint) -> None:

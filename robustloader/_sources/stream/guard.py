@@ -7,34 +7,32 @@ import pickle
 import threading
 import time
 import zlib
-from typing import Any, Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, Callable, Hashable, Iterable, Iterator, NamedTuple, Sequence
 
 from ..._core.answers import KeyReport, OutageTimedOut, TooManyBadKeys
 from ..._core.rng_state import RngState
 from ..._core.stream_history import BadKey
-from ..._faults.backoff import Backoff
 from ..._faults.budget import Budget, length_of
 from ..._faults.errors import LoaderError
 from ..._faults.keys import identify
+from ..._faults.ladder import Step
 from ..._faults.quarantine import RETRY_INTERVAL
-from ..._faults.records import DEADLY_REASONS, FAILURES_BEFORE_SEARCH, LONGEST_BAD_START, Phase
+from ..._faults.records import DEADLY_REASONS, FAILURES_BEFORE_SEARCH, LONGEST_BAD_START, Failure, Phase
 from ..._platform import generators
 from ..._text import show_key
 from ..._transport.status_page import LONGEST_NOTE
 from .. import failures
-from ..attempts import Attempts, KnownGoodKeys, Loaded, is_storage
+from ..climbing import STORAGE_IS_UP, Climber, Controls, Outcome, Suspect
 from ..draft import duplicate
-from ..first_loads import unchanged
 from ..heartbeat import Heartbeat, StorageDown
 from ..spec import LoaderSpec
-from .first_keys import FirstKeys
 from .halt import Halt
 
 _END: Any = object()
 _BAD: Any = object()
-_START_OVER: Any = object()
 _LONGEST_BAD_RUN = 100_000  # a few bad keys may repeat for ever
 _SECONDS_OF_FIRST_RUN = 6.0
+
 current = threading.local()  # has `guard` while a loader is pulling from a stream
 
 
@@ -52,6 +50,27 @@ def guarded(load: Callable[[Any], Any], keys: Iterable[Any], flatten: bool = Fal
         yield from load(key) if flatten else [load(key)]
 
 
+class _Call:
+    """One call of `guarded`."""
+
+    def __init__(self, load: Callable[[Any], Any], flatten: bool, controls: Controls) -> None:
+        self.load = load
+        self.flatten = flatten
+        self.controls = controls  # at first, keys from earlier calls
+        self.loaded: list[Any] = []  # its own first key that loaded, and its latest
+
+
+class _Turn(NamedTuple):
+    """A key's turn to give its sample, or the next item of its shard."""
+
+    key: Any
+    name: Any  # the key as the trainer knows it
+    note: bytes
+    shard: _Shard | None
+    bad_key: BadKey | None
+    suspect: Suspect
+
+
 class Guard:
     """One worker's state for `guarded`, in one epoch."""
 
@@ -59,241 +78,183 @@ class Guard:
         self,
         spec: LoaderSpec,
         heartbeat: Heartbeat,
+        climber: Climber,
         none_is_fault: bool,
         bad_keys: Sequence[BadKey],
-        known: list[tuple[str, Any]],
+        controls: list[tuple[str, Any]],
     ) -> None:
-        """`known` has keys that have loaded, each with the name of its `load`. That list outlives the epoch."""
-        self._known = known
+        """`controls` has keys that have loaded, each with the name of its `load`. That list outlives the epoch."""
+        self._controls = controls
         self._remembered: dict[str, set[Hashable]] = {}
-        self.new_known_good_keys: list[tuple[str, Any]] = []  # for the trainer to keep
+        self.new_controls: list[tuple[str, Any]] = []  # for the trainer to keep
         self._spec = spec
         self._rules = spec.options.rules
         self._heartbeat = heartbeat
+        self._climber = climber
         self._none_is_fault = none_is_fault
         self._bad_keys = {identify(bad_key.key): bad_key for bad_key in bad_keys}
         self._tried_at: dict[Hashable, float] = {}
         self._began = self._bad_since = time.monotonic()
         self._bad_run: list[Hashable] = []
-        self._in_use: list[Any] = []  # the first and latest samples, which loading a known good key must not change
         self.has_loaded = False
+        self.keys_met = 0
         self.reports: list[KeyReport] = []
         self.new_bad_keys: list[tuple[Hashable, BadKey]] = []
         self.substituted = False  # since the fetcher last cleared it
 
     def loaded(self, load: Callable[[Any], Any], keys: Iterable[Any]) -> Iterator[Any]:
-        known_good_keys = self._known_good_keys_for(load, self._none_is_fault)
-        attempts = Attempts(self._heartbeat, known_good_keys, self._spec.options.retries)
-        owed, first_keys = 0, FirstKeys(keys)
-        for key in first_keys:
-            if known_good_keys.latest:
-                sample = self._try(attempts, known_good_keys, load, key, 0, None)
-            else:
-                sample = self._try_first(first_keys, attempts, known_good_keys, load, key, None)
-            if sample is _BAD or sample is _START_OVER:
-                owed = owed + self._rules.replaces if sample is _BAD else 0
+        call, owed = self._call_of(load, flatten=False), 0
+        for _, _, sample in self._firsts(call, keys):
+            if sample is _BAD:
+                owed += self._rules.replaces
                 continue
-            self._remember(load, key)
             for _ in range(owed):  # the next good sample stands in, so that the stream keeps its length
                 self.substituted = True
                 yield duplicate(sample)
             owed = 0
             yield sample
-        if owed and not known_good_keys.latest:  # no key of this call loaded, so there is nothing to stand in
+        if owed and not call.loaded:  # no key of this call loaded, so there is nothing to stand in
             self.reports[-owed:] = [report._replace(replaced=False) for report in self.reports[-owed:]]
-        for key in list(known_good_keys.latest) * owed:
-            if (sample := self._try(attempts, known_good_keys, load, key, 0, None)) is not _BAD:
+        for key in call.loaded[-1:] * owed:
+            if (sample := self._next(call, key, None)) is not _BAD:
                 self.substituted = True
                 yield sample
 
     def flattened(self, load: Callable[[Any], Any], keys: Iterable[Any]) -> Iterator[Any]:
-        known_good_keys = self._known_good_keys_for(load, none_is_fault=False)
-        attempts = Attempts(self._heartbeat, known_good_keys, self._spec.options.retries)
-
-        def first_item(key: Any) -> Any:
-            return next(iter(load(key)), None)
-
-        first_keys = FirstKeys(keys)
-        for key in first_keys:
-            shard = _Shard(load, self._heartbeat)
-            while True:
-                if known_good_keys.latest:
-                    item = self._try(attempts, known_good_keys, shard.advance, key, shard.given, first_item)
-                else:
-                    item = self._try_first(first_keys, attempts, known_good_keys, shard.advance, key, first_item)
-                if item is _END or item is _BAD or item is _START_OVER:
-                    break
-                self._remember(load, key)
+        call = self._call_of(load, flatten=True)
+        for key, shard, item in self._firsts(call, keys):
+            while item is not _END and item is not _BAD:
                 yield item
+                item = self._next(call, key, shard)
 
-    def _known_good_keys_for(self, load: Callable[[Any], Any], none_is_fault: bool) -> KnownGoodKeys:
-        known_good_keys = KnownGoodKeys(self._heartbeat, none_is_fault)
-        known_good_keys.given = [key for name, key in self._known if name == _name_of(load)]
-        return known_good_keys
+    def _call_of(self, load: Callable[[Any], Any], flatten: bool) -> _Call:
+        def try_key(key: Any) -> Failure | None:
+            if flatten:
+                return self._outcome(lambda: next(iter(load(key)), None), may_be_none=True)[1]
+            return self._outcome(lambda: load(key), may_be_none=not self._none_is_fault)[1]
+
+        return _Call(load, flatten, Controls([key for name, key in self._controls if name == _name_of(load)], try_key))
+
+    def _firsts(self, call: _Call, keys: Iterable[Any]) -> Iterator[tuple[Any, _Shard | None, Any]]:
+        """Each key with its sample or its shard's first item. Until one loads, those that fail are set aside."""
+        aside: list[_Turn] = []
+        for key in keys:
+            self.keys_met += 1
+            shard = _Shard(call.load, self._heartbeat) if call.flatten else None
+            result = self._next(call, key, shard, aside)
+            if aside and aside[-1].suspect is result:
+                if len(aside) % FAILURES_BEFORE_SEARCH == 0 and (self.has_loaded or self._is_hopeless(len(aside))):
+                    yield from self._decide(call, aside)
+                continue
+            if result is not _BAD:
+                yield from self._decide(call, aside)
+            yield key, shard, result
+        yield from self._decide(call, aside)
+
+    def _decide(self, call: _Call, aside: list[_Turn]) -> Iterator[tuple[Any, _Shard | None, Any]]:
+        """If nothing has loaded anywhere, the keys go to the trainer as they are, and it quarantines none yet."""
+        while aside:
+            turn = aside.pop(0)
+            with generators.preserved():
+                verdict = self._climb(turn, STORAGE_IS_UP) if self.has_loaded else Step.QUARANTINE
+            yield turn.key, turn.shard, self._settle(call, turn, verdict)
+
+    def _next(self, call: _Call, key: Any, shard: _Shard | None, aside: list[_Turn] | None = None) -> Any:
+        """The key's sample or next item, or _BAD. If it is added to `aside`, its suspect."""
+        name, note = _portable(key)
+        given = 0 if shard is None else shard.given
+        bad_key = self._bad_keys.get(identify(name)) if self._bad_keys else None
+        if bad_key is not None and (bad_key.failure.after or 0) != given:
+            bad_key = None
+        if bad_key is not None and not bad_key.deaths and not self._is_due(bad_key):
+            if bad_key.has_drawn:
+                _branch()
+            kind = "known" if bad_key.known else "bad"
+            return self._pass_over(KeyReport(name, kind, bad_key.failure, shard is None and self._rules.replaces))
+
+        def load() -> Outcome:
+            self._heartbeat.beat(Phase.LOADING)
+            if self._rules.raises:
+                return call.load(key) if shard is None else shard.advance(key), None
+            if shard is None:
+                return self._outcome(lambda: call.load(key), may_be_none=not self._none_is_fault)
+            return self._outcome(lambda: shard.advance(key), may_be_none=True)
+
+        suspect = Suspect(load, generators.capture(), bad_key.deaths if bad_key else ())
+        suspect.is_quarantined = bad_key is not None and not bad_key.deaths
+        turn = _Turn(key, name, note, shard, bad_key, suspect)
+        verdict = self._climb(turn, STORAGE_IS_UP if suspect.deaths else call.controls)
+        if verdict is not None and suspect.rng_after != suspect.start:
+            generators.restore(suspect.start)
+            _branch()  # to an RNG state that a replay can reach without loading the key
+        if verdict is Step.SET_ASIDE and aside is not None:
+            self._bad_since = self._bad_since if aside or self._bad_run else time.monotonic()
+            aside.append(turn)
+            return suspect
+        return self._settle(call, turn, verdict)
+
+    def _climb(self, turn: _Turn, controls: Controls) -> Step | None:
+        suspect, place = turn.suspect, self._heartbeat.place
+        self._heartbeat.show_key(turn.note, 0 if turn.shard is None else turn.shard.given)
+        try:
+            if not suspect.attempts:
+                suspect.result, failure = suspect.load()
+                if failure is None:
+                    return None
+                suspect.note_failure(failure)
+            return self._climber.climb(suspect, controls)
+        except StorageDown as outage:
+            raise Halt(OutageTimedOut(outage.failure)) from None
+        finally:
+            self._heartbeat.hide_key(place)
+
+    def _outcome(self, load: Callable[[], Any], may_be_none: bool) -> Outcome:
+        sample, error = self._heartbeat.attempt(load)
+        if error is not None:
+            return None, failures.from_error("error", error)
+        return sample, failures.of_none() if sample is None and not may_be_none else None
+
+    def _settle(self, call: _Call, turn: _Turn, verdict: Step | None) -> Any:
+        name, bad_key, suspect = turn.name, turn.bad_key, turn.suspect
+        if verdict is not None:
+            assert suspect.failure is not None
+            failure = dataclasses.replace(suspect.failure, after=0 if turn.shard is None else turn.shard.given)
+            has_drawn = suspect.rng_after != suspect.start
+            bad_key = self._bad_keys[identify(name)] = BadKey(name, failure, has_drawn=has_drawn)
+            self._tried_at[identify(name)] = time.monotonic()
+            self.new_bad_keys.append((identify(name), bad_key))
+            return self._pass_over(KeyReport(name, "bad", failure, not call.flatten and self._rules.replaces))
+        if bad_key is not None and not bad_key.deaths:
+            del self._bad_keys[identify(name)]
+        if bad_key is not None:
+            self.reports.append(KeyReport(name, "redrawn" if bad_key.deaths else "healed", bad_key.failure))
+        elif suspect.failure is not None:
+            self.reports.append(KeyReport(name, "redrawn" if suspect.is_redrawn else "cured", suspect.failure))
+        if not call.loaded or call.loaded[-1] is not turn.key:
+            call.controls.keys = call.loaded = [*call.loaded[:1], turn.key]
+            self._remember(call.load, turn.key)
+        self.has_loaded = True
+        self._climber.note_load()
+        self._bad_run.clear()
+        return suspect.result
 
     def _remember(self, load: Callable[[Any], Any], key: Any) -> None:
         name = _name_of(load)
         remembered = self._remembered.setdefault(name, set())
         if len(remembered) < 2 and identify(key) not in remembered:  # two, since one of them may be the key that fails
             remembered.add(identify(key))
-            self._known[:] = [*self._known[-7:], (name, key)]
-            self.new_known_good_keys += [(name, key)] * (_portable(key)[0] is key)
-
-    def _try_first(
-        self,
-        first_keys: FirstKeys,
-        attempts: Attempts,
-        known_good_keys: KnownGoodKeys,
-        load: Callable[[Any], Any],
-        key: Any,
-        first_item: Callable[[Any], Any] | None,
-    ) -> Any:
-        """`_try`, until a key of this call has loaded. `_START_OVER` if the failures before it were an outage."""
-        first_keys.before_load()
-        known_good_keys.were_lacking = False
-        sample = self._try(attempts, known_good_keys, load, key, 0, first_item)
-        if sample is _BAD:
-            first_keys.note_failed(key, known_good_keys.were_lacking and is_storage(self.reports[-1].failure))
-            return _BAD
-        if not first_keys.unchecked:
-            return sample
-        place = self._heartbeat.place
-        with unchanged(self._in_use):
-            ends = first_keys.unchecked[:1] + first_keys.unchecked[1:][-1:]
-            was_outage = any(known_good_keys.loads_now(first_item or load, each) for each in ends)
-        self._heartbeat.hide_key(place)
-        if not was_outage:
-            return sample
-        # No item has been given since the first of these keys, so the trainer has heard of none of them.
-        failed = {identify(_portable(each)[0]) for each in first_keys.failed}
-        cleared = {identify(_portable(each)[0]) for each in first_keys.unchecked}
-        self.reports[:] = [report for report in self.reports if identify(report.key) not in failed]
-        self.new_bad_keys[:] = [each for each in self.new_bad_keys if each[0] not in cleared]
-        self._bad_keys = {identity: each for identity, each in self._bad_keys.items() if identity not in cleared}
-        attempts.forget_convictions()
-        first_keys.start_over(key)
-        return _START_OVER
-
-    def _try(
-        self,
-        attempts: Attempts,
-        known_good_keys: KnownGoodKeys,
-        load: Callable[[Any], Any],
-        key: Any,
-        given: int,
-        first_item: Callable[[Any], Any] | None,
-    ) -> Any:
-        """`given` counts the key's items so far. `first_item` is set only with `flatten`."""
-        name, note = _portable(key)
-        bad_key = self._bad_keys.get(identify(name)) if self._bad_keys else None
-        if bad_key is not None and (bad_key.failure.after or 0) != given:
-            bad_key = None
-        replaced = first_item is None and self._rules.replaces
-        redrawn_after = None
-        if bad_key is not None and bad_key.redraw:
-            _branch(bad_key.redraw)
-            redrawn_after, bad_key = bad_key.failure, None
-        if bad_key is not None and not self._is_due(bad_key):
-            if bad_key.has_drawn:
-                _branch(0)
-            return self._pass_over(KeyReport(name, "known" if bad_key.known else "bad", bad_key.failure, replaced))
-        place = self._heartbeat.place
-        start = generators.capture()
-        self._heartbeat.show_key(note, given)
-        try:
-            loaded, sample, failure, new_draw = self._load(
-                attempts, known_good_keys, load, key, note, start, bad_key is not None, given, first_item
-            )
-        finally:
-            self._heartbeat.hide_key(place)
-        if not loaded:
-            assert failure is not None
-            failure = dataclasses.replace(failure, after=given)
-            # Move to an RNG state that a replay can reach without loading the key.
-            if has_drawn := generators.capture() != start:
-                generators.restore(start)
-                _branch(0)
-            bad_key = self._bad_keys[identify(name)] = BadKey(name, failure, has_drawn=has_drawn)
-            self._tried_at[identify(name)] = time.monotonic()
-            self.new_bad_keys.append((identify(name), bad_key))
-            return self._pass_over(KeyReport(name, "bad", failure, replaced))
-        if bad_key is not None:
-            del self._bad_keys[identify(name)]
-            self.reports.append(KeyReport(name, "healed", bad_key.failure))
-        elif redrawn_after is not None:
-            self.reports.append(KeyReport(name, "redrawn", redrawn_after))
-        elif failure is not None:
-            self.reports.append(KeyReport(name, "redrawn" if new_draw else "cured", failure))
-        known_good_keys.note(key)
-        self._in_use = [*(self._in_use[:1] or [sample]), sample]
-        self.has_loaded = True
-        self._bad_run.clear()
-        return sample
-
-    def _load(
-        self,
-        attempts: Attempts,
-        known_good_keys: KnownGoodKeys,
-        load: Callable[[Any], Any],
-        key: Any,
-        note: bytes,
-        start: RngState,
-        known_bad: bool,
-        given: int,
-        first_item: Callable[[Any], Any] | None,
-    ) -> Loaded:
-        position = -2 - zlib.crc32(note)  # blame goes by position, so each key needs its own
-        if self._rules.raises:
-            self._heartbeat.beat(Phase.LOADING, position)
-            return Loaded(True, load(key))
-        backoff = None
-
-        def load_known_good_key(key: Any) -> Any:
-            with unchanged(self._in_use):
-                return (first_item or load)(key)
-
-        while True:
-            try:
-                result = attempts.load(load, key, position, start, load_known_good_key, known_bad, has_begun=given > 0)
-                if result.is_good and result.sample is None and first_item is None and self._none_is_fault:
-                    if not known_bad and known_good_keys.current_failure(
-                        load_known_good_key, [key], failures.of_none()
-                    ):
-                        raise StorageDown(failures.of_none())
-                    return self._draw_again_after_none(attempts, load, key, position, start)
-                return result
-            except StorageDown as outage:
-                generators.restore(start)
-                backoff = backoff or Backoff(self._spec.options.recovery_timeout)
-                if not self._heartbeat.wait_out(outage.failure, backoff):
-                    raise Halt(OutageTimedOut(outage.failure)) from None
-
-    def _draw_again_after_none(
-        self, attempts: Attempts, load: Callable[[Any], Any], key: Any, position: int, start: RngState
-    ) -> Loaded:
-        failure, before = failures.of_none(), start
-        for _ in attempts.new_draws(failure):
-            if before == (before := generators.capture()):  # the load drew no random numbers
-                break
-            self._heartbeat.beat(Phase.LOADING, position)
-            if (sample := self._heartbeat.attempt(load, key)[0]) is not None:
-                attempts.note_cure_by_draw(failure)
-                return Loaded(True, sample, failure, before)
-        return Loaded(False, None, failure)
+            self._controls[:] = [*self._controls[-7:], (name, key)]
+            self.new_controls += [(name, key)] * (_portable(key)[0] is key)
 
     def _is_due(self, bad_key: BadKey) -> bool:
-        # A known key that isn't due was accepted by the user.
-        if bad_key.failure.reason in DEADLY_REASONS or (bad_key.known and not bad_key.due):
-            return False
-        return (
-            bad_key.due or time.monotonic() - self._tried_at.get(identify(bad_key.key), self._began) >= RETRY_INTERVAL
-        )
+        # The verdict on a known key that isn't due stands.
+        if bad_key.due or bad_key.known or bad_key.failure.reason in DEADLY_REASONS:
+            return bad_key.due
+        return time.monotonic() - self._tried_at.get(identify(bad_key.key), self._began) >= RETRY_INTERVAL
 
     def _pass_over(self, report: KeyReport) -> Any:
         """Skip a bad key. The trainer hears of bad keys only with a batch, so an endless run must be stopped here."""
         self.reports.append(report)
-        if not self._bad_run:
-            self._bad_since = time.monotonic()
         self._bad_run.append(identify(report.key))
         run = len(self._bad_run)
         if run % FAILURES_BEFORE_SEARCH == 0 and self._is_hopeless(run):
@@ -336,19 +297,21 @@ class _Shard:
             generators.restore(self._start)
             items: Iterator[Any] = iter(self._load(key))
             for _ in range(self.given):
-                self._heartbeat.beat(Phase.LOADING, self._heartbeat.place[1])
+                self._heartbeat.beat(Phase.LOADING)
                 if next(items, _END) is _END:
                     raise LoaderError("this key gave fewer items when it was opened again after an error")
         return items
 
 
 def _name_of(load: Callable[[Any], Any]) -> str:
-    return getattr(load, "__qualname__", type(load).__qualname__)
+    """With its line, since all lambdas of one function have one name."""
+    line = getattr(getattr(load, "__code__", None), "co_firstlineno", "")
+    return f"{getattr(load, '__qualname__', type(load).__qualname__)} {line}"
 
 
-def _branch(number: int) -> None:
+def _branch() -> None:
     """The dataset's own generators are left alone: all workers may shuffle alike with one, and then take shares."""
-    generators.branch(number, held_too=False)
+    generators.branch(0, held_too=False)
 
 
 def _portable(key: Any) -> tuple[Any, bytes]:

@@ -33,6 +33,7 @@ _SECONDS_FOR_A_BAD_START = 6.0
 # half of the time won't reach it by chance.
 _MOST_FAILED_DRAWS = 0.65
 _FAILED_DRAWS_TO_JUDGE = 200
+_KEYS_TO_JUDGE = 40
 _RECENT_DRAWS = 4000
 _NO_PROGRESS = StreamProgress((0,), 0)
 
@@ -57,8 +58,12 @@ class _BadStart:
 
 class StreamJudge(Judge):
     _restarts = 0
+    _keys_met = _bad_keys_met = 0  # by `guarded`
     _held: _BadStart | None = None
     _good_draws = _failed_draws = 0  # a random sampler's recent draws
+
+    def prepare(self, task: Task) -> None:
+        task.controls = self._loader_state.latest_good
 
     def rule(self, task: Task, runner: SideJobRunner) -> Ruling:
         answer, progress = self._answer_of(task), task.progress or _NO_PROGRESS
@@ -72,10 +77,11 @@ class StreamJudge(Judge):
             self._settle_redraws(task, progress)
         if isinstance(answer, BatchError):
             return Ruling(error=self._to_raise(answer, self._reporter.origin(task.worker)))
-        if progress.known_good_keys:
-            state.latest_good = [*progress.known_good_keys, *state.latest_good][:8]
+        if progress.controls:
+            state.latest_good = [*progress.controls, *state.latest_good][:8]
         state.has_loaded |= isinstance(answer, Batch)
         self._budget.seen += progress.size
+        self._keys_met += progress.keys_met
         state.samples += progress.size
         has_faults = isinstance(answer, (FlawedBatch, NoGoodSample, TooManyBadKeys))
         if has_faults or progress.key_reports or progress.stand_ins or self._held:
@@ -90,6 +96,13 @@ class StreamJudge(Judge):
     def finish(self) -> None:
         if self._held:
             raise Fatal(self._hopeless())
+        self._check_share_of_keys()
+
+    def _check_share_of_keys(self) -> None:
+        """A key may stand for a whole shard, so the usual floor of `max_bad` could be most of the data."""
+        share, met, bad = self._options.max_bad, self._keys_met, self._bad_keys_met
+        if isinstance(share, float) and bad > max(met // 2, share * met):
+            raise Fatal(self._too_many(f"{bad} of the {met} keys given to guarded were bad, which is over half"))
 
     def _count_restart(self, task: Task, cause: Failure) -> None:
         self._restarts += 1
@@ -155,11 +168,12 @@ class StreamJudge(Judge):
             if report.kind == "cured":
                 self._incidents.record_cure(task, report.key, report.failure)
             elif report.kind == "redrawn":
-                self._incidents.record_redraw(task, report.key, report.failure)
+                self._record_redraw(task, report.key, report.failure)
             elif report.kind == "healed":
                 self._incidents.record_healing(task, report.key)
             else:  # a bad key gets a position after the batch's own
                 failures[len(task.keys)] = report.failure
+                self._bad_keys_met += not self._loader_state.quarantine.is_accepted(report.key)
                 if report.replaced:
                     stand_ins[len(task.keys)] = NEIGHBOUR
                 task.keys.append(report.key)
@@ -182,6 +196,8 @@ class StreamJudge(Judge):
         task.over_budget = gave_up
         self._charge(task, failures, self._budget.seen)
         self._record(task, failures, stand_ins)
+        if self._keys_met > _KEYS_TO_JUDGE and self._budget.epoch_size is None:  # the stream may never end
+            self._check_share_of_keys()
         return None
 
     def _hopeless(self) -> BaseException:

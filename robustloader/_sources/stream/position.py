@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import deque
-from typing import Any, Callable
+from typing import Any, Callable, Hashable
 
 from ..._core.blame import DEATHS_WITHOUT_PROGRESS, Blame, Verdict
 from ..._core.jobs import Job
@@ -13,7 +13,7 @@ from ..._core.stream_history import BadKey
 from ..._core.tasks import Fatal, Task
 from ..._faults.errors import StreamDied
 from ..._faults.keys import identify
-from ..._faults.records import Failure
+from ..._faults.records import DEADLY_REASONS, Failure
 from ..._observe import death_messages
 from ..._observe.loader_state import LoaderState
 from ..._observe.reporter import NO_KEY, Reporter
@@ -55,41 +55,48 @@ class StreamPosition(WorkerPosition):
         if next_job is None:
             return Restoration.LATER
         state = self._loader_state
-        job = next_job[0]._replace(
-            bad_keys=self.bad_keys(), known_good_keys=state.known_good_keys, has_loaded=state.has_loaded
-        )
+        job = next_job[0]._replace(bad_keys=self.bad_keys(), controls=state.latest_good, has_loaded=state.has_loaded)
         facts = (self.saved.rng, self.saved.history, self._cause, self._deadly_items, self._is_from_a_saved_state)
         send(FindPosition(job, next_job[1], *facts))
         return Restoration.ASKED
 
+    def known(self) -> dict[str, Any]:
+        return {"controls": self._loader_state.latest_good}
+
     def bad_keys(self) -> list[BadKey]:
-        quarantine = self._loader_state.quarantine
-        known = [
-            BadKey(record.key, dataclasses.replace(recalled(record), after=after), not is_accepted, known=True)
-            for record, after, _ in quarantine.entries()
-            if after is not None
-            for is_accepted in [quarantine.is_accepted(record.key)]
-        ]
+        quarantine, known = self._loader_state.quarantine, []
+        for record, after, _ in quarantine.entries():
+            if after is not None:
+                stands = quarantine.is_accepted(record.key) or (
+                    record.reason in DEADLY_REASONS and not self._spec.workers
+                )
+                known.append(BadKey(record.key, dataclasses.replace(recalled(record), after=after), not stands, True))
         return [*known, *self._deadly_keys]
 
     def key_at(self, task: Task, position: int) -> Any:
         return NO_KEY  # only `guarded` has keys, and those arrive in `Death.note`
 
     def weigh(self, circumstances: Circumstances, blame: Blame) -> Verdict:
-        key = circumstances.key
-        return blame.judge(circumstances.death, circumstances.evidence, None if key is NO_KEY else identify(key))
+        death, key = circumstances.death, circumstances.key
+        if key is NO_KEY:
+            return blame.judge(death, circumstances.evidence, _suspect_in(circumstances), None)
+        entry = self._loader_state.quarantine.entry_of(key)
+        is_quarantined = entry is not None and entry.after == death.items
+        return blame.judge(death, circumstances.evidence, _suspect_in(circumstances), identify(key), is_quarantined)
 
-    def act_on(self, verdict: Verdict, circumstances: Circumstances, pending: deque[Task], blame: Blame) -> str:
-        death, task, key, had_work = circumstances
-        options = self._spec.options
-        failure = death_messages.failure_of(circumstances.cause_of(verdict), verdict is Verdict.CONVICT)
-        failure = dataclasses.replace(failure, after=death.items)
-        if verdict is Verdict.REDRAW and task is not None and task.evidence is not None:
-            self._deadly_keys.append(BadKey(key, failure, redraw=task.evidence.redraws[death.position][0]))
-        elif verdict is Verdict.CONVICT and key is not NO_KEY and not options.rules.raises:
-            self._deadly_keys.append(BadKey(key, failure))
-        elif verdict is Verdict.CONVICT:
-            self._deadly_items += 1
+    def act_on(self, verdict: Verdict, circumstances: Circumstances, pending: deque[Task]) -> str:
+        death, _, key, had_work, _ = circumstances
+        options, evidence, suspect = self._spec.options, circumstances.evidence, _suspect_in(circumstances)
+        if evidence is not None and verdict in (Verdict.REDRAW, Verdict.CONVICT):
+            is_again = verdict is Verdict.CONVICT and len(evidence.deaths[suspect]) > 1
+            failure = death_messages.failure_of(evidence.typical_death(suspect), is_again)
+            failure = dataclasses.replace(failure, after=death.items)
+            if verdict is Verdict.REDRAW:
+                self._deadly_keys.append(BadKey(key, failure, deaths=evidence.attempts[suspect]))
+            elif key is not NO_KEY and not options.rules.raises:
+                self._deadly_keys.append(BadKey(key, failure))
+            else:
+                self._deadly_items += 1
         if had_work and options.stream_recovery == "raise":
             why = 'stream_recovery="raise" recovers nothing.'
         elif self._deadly_items >= DEATHS_WITHOUT_PROGRESS:
@@ -98,3 +105,8 @@ class StreamPosition(WorkerPosition):
             return "Restarted; what it had read and not sent is lost unless it can be read again."
         text = f"{self._reporter.origin(self._worker, key)}: {death_messages.describe(death)}. {why}\n{death.stack}"
         raise Fatal(StreamDied(text.rstrip()))
+
+
+def _suspect_in(circumstances: Circumstances) -> Hashable:
+    key = circumstances.key
+    return circumstances.death.position if key is NO_KEY else ("key", identify(key))

@@ -128,7 +128,7 @@ class Probe:
         return False
 
     def _pull(self) -> Slot | None:
-        slot = self._cursor.pull(Phase.KNOWN_GOOD)
+        slot = self._cursor.pull(Phase.CONTROL)
         if slot is not None and slot.failure is None:
             self.yielded = True
             self._spill.append(slot)
@@ -142,7 +142,7 @@ def first_good_item(
     deadline = time.monotonic() + effort * _SECONDS
     with contextlib.suppress(Finished):
         for passed in range(LONGEST_BAD_START):
-            slot = cursor.pull(Phase.KNOWN_GOOD)
+            slot = cursor.pull(Phase.CONTROL)
             if slot is not None and slot.failure is None and problem_with(slot.item) is None:
                 spill.append(slot)
                 return passed, slot.fingerprint()
@@ -158,7 +158,7 @@ def count_failing(cursor: Cursor, good_draws: Sequence[RngState]) -> int:
             with contextlib.suppress(Finished):
                 cursor.reopen()
                 generators.restore(state)
-                slot = cursor.pull(Phase.KNOWN_GOOD)
+                slot = cursor.pull(Phase.CONTROL)
                 if slot is not None and slot.failure is None:
                     return failing
     return len(good_draws)
@@ -216,7 +216,7 @@ class LengthSearch:
             self._counter.reopen()
         while (spent := time.monotonic() - began) < seconds and (self.counted <= position or spent < _SHORTEST_SLICE):
             generators.restore(known_good_key)
-            if self._counter.pull(Phase.KNOWN_GOOD) is None:
+            if self._counter.pull(Phase.CONTROL) is None:
                 if self.counted:
                     return self.counted
                 self._counter, self.is_stuck = None, True  # the sampler's files are unavailable

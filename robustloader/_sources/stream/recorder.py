@@ -68,9 +68,10 @@ class Recorder:
         step = Step(position, fingerprints, checkpoint, stream.facts, guard.new_bad_keys, rngs)
         stream.history.advance(step)
         stream.facts, guard.new_bad_keys = {}, []
-        reports = (guard.reports, guard.new_known_good_keys, stream.restarts, stream.redraws.failed)
+        reports = (guard.reports, guard.new_controls, stream.restarts, stream.redraws.failed, guard.keys_met)
         progress = StreamProgress(tuple(step), len(slots), stand_ins, *reports)
-        guard.reports, guard.new_known_good_keys, stream.restarts, stream.redraws.failed = [], [], [], []
+        guard.reports, guard.new_controls, stream.restarts, stream.redraws.failed = [], [], [], []
+        guard.keys_met = 0
         return progress
 
     def _checkpoint(self, position: int) -> Checkpoint | None:

@@ -94,7 +94,7 @@ class Replay:
             if position in rng_at:
                 generators.restore(rng_at[position])
             self.reached = position
-            slot = self._cursor.pull(Phase.KNOWN_GOOD)
+            slot = self._cursor.pull(Phase.CONTROL)
             if slot is None:
                 return Ending.NO_PATH if history.is_random else Ending.RAN_OUT
             if slot.failure is None:

@@ -177,7 +177,7 @@ class Resumption(Progress):
         self.redraws.reopen()
 
     def _pull_ahead(self) -> None:
-        ahead = (self._cursor.pull(Phase.KNOWN_GOOD) for _ in range(self.history.ahead))
+        ahead = (self._cursor.pull(Phase.CONTROL) for _ in range(self.history.ahead))
         self.pulled.extend(slot for slot in ahead if slot is not None)
 
     def _first_replay(self, cause: Failure, spill: list[Slot]) -> Ending:
@@ -295,7 +295,7 @@ class Resumption(Progress):
         with contextlib.suppress(Finished):
             for _ in range(2):
                 self.rewinder.try_once([])
-                firsts.append(self._cursor.pull(Phase.KNOWN_GOOD))
+                firsts.append(self._cursor.pull(Phase.CONTROL))
         read = [slot for slot in firsts if slot is not None and slot.failure is None]
         if len(firsts) < 2 or len({slot and slot.fingerprint() for slot in firsts}) == 1:
             return True

@@ -198,7 +198,7 @@ class Rewinder:
                 cursor.reopen(from_the_start=True)
                 deadline = time.monotonic() + _SECONDS_TO_SEARCH
                 while time.monotonic() < deadline:
-                    if (slot := cursor.pull(Phase.KNOWN_GOOD)) is None:
+                    if (slot := cursor.pull(Phase.CONTROL)) is None:
                         return Delivered.GONE
                     if slot.fingerprint() in wanted:
                         wanted.remove(slot.fingerprint())
@@ -226,7 +226,7 @@ class Rewinder:
 
     def _next_item_fails(self) -> bool:
         try:
-            slot = self._cursor.pull(Phase.KNOWN_GOOD)
+            slot = self._cursor.pull(Phase.CONTROL)
         except Finished:
             return True
         return slot is not None and slot.failure is not None

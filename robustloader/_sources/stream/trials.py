@@ -42,7 +42,7 @@ class Trials:
                 return None
             if failure is not None:
                 return failure
-            self._heartbeat.beat(Phase.KNOWN_GOOD)
+            self._heartbeat.beat(Phase.CONTROL)
             _, error = self._heartbeat.attempt(self._assembler.collate_alone, [duplicate(item), duplicate(item)])
         return None if error is None else failures.from_error("collate", error)
 

@@ -18,6 +18,7 @@ _TOTALS = {
     "release": "healed",
     "retry": "errors cured by a retry",
     "redraw": "cured by a new random draw",
+    "inexact": "inexact recoveries",
     "restart": "workers died",
     "recycle": "workers recycled",
     "supervisor": "supervisors died",

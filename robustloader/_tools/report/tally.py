@@ -203,6 +203,7 @@ TITLES = {
     "quarantine": "bad sample",
     "retry": "cured by a retry",
     "redraw": "cured by a new random draw",
+    "inexact": "inexact recovery",
     "restart": "worker died",
     "supervisor": "supervisor died",
     "recycle": "worker recycled",

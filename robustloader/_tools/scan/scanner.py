@@ -186,7 +186,7 @@ class Scanner:
         self._loader_state = self._loader.health._loader_state
         self._loader_state.recalls_saved_quarantine = False
         self._loader_state.quarantine.is_provisional = True  # until a sample loads
-        self._loader_state.has_loaded = keys is not None  # so that the scan goes on even if every sample is bad
+        self._loader_state.takes_storage_for_up = keys is not None  # so it goes on even if every sample is bad
 
     def run(self, on_progress: Callable[[Findings], None], any_shape: bool = False, accept: bool = False) -> Findings:
         findings, self._on_progress = self.findings, on_progress

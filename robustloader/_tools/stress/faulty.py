@@ -26,7 +26,7 @@ from .schedule import BATCH_SIZE, MOST_TUNED_WORKERS, REASONS, WORKERS, Fault, K
 from .workload import Workload
 
 STORAGE_DOWN = "the harness took the storage down"
-_DOWN_UNTIL, _PART_DOWN_UNTIL, _LEAK_UNCHECKED, _IS_OFF = range(4)
+_DOWN_UNTIL, _PART_DOWN_UNTIL, _LEAK_UNCHECKED = range(3)
 _LONGEST_OUTAGE = 0.3
 _CRASHING_DRAWS = 0.3  # of the unlucky ones; the rest raise
 
@@ -47,7 +47,8 @@ class FaultInjector:
         self._at_sample = at_sample  # places in `faults`
         self._budget = workload.memory_budget
         self._gate = None if workload.is_builtin else os.path.join(scratch, f"gate-{os.getpid()}")
-        self._flags = shared_array(4)
+        self._missing_file = os.path.join(scratch, "unmounted", "sample")
+        self._flags = shared_array(3)
         self._unlucky_draws = shared_array(len(faults))
         self._leaked: list[np.ndarray] | None = None
         self._has_loaded = shared_array(samples)
@@ -57,12 +58,6 @@ class FaultInjector:
     @property
     def leak_went_unchecked(self) -> bool:
         return bool(self._flags[_LEAK_UNCHECKED])
-
-    @contextlib.contextmanager
-    def switched_off(self) -> Iterator[None]:
-        self._flags[_IS_OFF] = 1
-        yield
-        self._flags[_IS_OFF] = 0
 
     @contextlib.contextmanager
     def gate(self, exclusive: bool = False) -> Iterator[None]:
@@ -82,7 +77,7 @@ class FaultInjector:
 
         It runs after the load, so that the generators have advanced as they would in a real failure.
         """
-        place = None if self._flags[_IS_OFF] else self._at_sample.get(number)
+        place = self._at_sample.get(number)
         kind = None
         if place is not None and self._faults[place].kind is Kind.UNLUCKY:
             self._fail_on_first_draw(place, drawn)
@@ -93,10 +88,10 @@ class FaultInjector:
         if time.monotonic() < self._flags[_DOWN_UNTIL]:
             raise OSError(errno.EIO, STORAGE_DOWN)
         if time.monotonic() < self._flags[_PART_DOWN_UNTIL] and number % 3 == 0:
-            raise OSError(errno.ENOENT, STORAGE_DOWN)
+            raise FileNotFoundError(errno.ENOENT, STORAGE_DOWN, self._missing_file)
         if self._leaked is not None:
             self._leak(self._leaked)
-        if not self._flags[_IS_OFF] and not self._has_loaded[number] and (info := get_worker_info()):
+        if not self._has_loaded[number] and (info := get_worker_info()):
             self._has_loaded[number] = 1
             self.first_loads[info.id] += 1
         return kind is not Kind.NONE
@@ -110,7 +105,7 @@ class FaultInjector:
             raise ValueError("the harness made this draw fail")
 
     def _strike(self, kind: Kind, draw: float) -> None:
-        """Transient faults raise on lines of their own, since a line where samples are known to be bad gets one try."""
+        """Transient faults raise on lines of their own, since a hang at a line known for them is ended sooner."""
         if kind is Kind.SEGFAULT:
             ctypes.string_at(0)
         elif kind is Kind.CRASHES:
@@ -127,7 +122,7 @@ class FaultInjector:
             raise ValueError("the harness made this sample fail")
         elif kind is Kind.PARTIAL:
             self._flags[_PART_DOWN_UNTIL] = time.monotonic() + _LONGEST_OUTAGE * (1 + draw)
-        elif kind is Kind.OUTAGE:
+        elif kind in (Kind.OUTAGE, Kind.EARLY):
             self._flags[_DOWN_UNTIL] = time.monotonic() + _LONGEST_OUTAGE * (0.1 + 0.9 * draw)
         elif kind is Kind.LOST_STORAGE:
             self._flags[_DOWN_UNTIL] = np.inf

@@ -7,7 +7,7 @@ from enum import Enum
 from typing import NamedTuple
 
 BATCH_SIZE, WORKERS, MOST_TUNED_WORKERS = 4, 2, 5
-_CALM = 10  # fault-free batches at each end of an epoch: a loader should fail if no sample has loaded yet
+_CALM = 10  # fault-free batches at each end of an epoch, but for an outage at the start
 _GAP = 6  # batches between faults: more than torch prefetches, so that most recoveries don't overlap
 _LEAK_GAP = 28
 _FAULTS_IN_A_LONG_ROUND = 70
@@ -30,6 +30,7 @@ class Kind(Enum):
     IN_PLACE = "bad, edited in place"  # a bad sample in a dataset that edits its stored arrays as it loads
     UNLUCKY = "unlucky draw"
     PARTIAL = "partial outage"
+    EARLY = "outage at the start"
     LOST_STORAGE = "storage lost for good"
     TRAINER = "killed trainer"
 
@@ -38,19 +39,19 @@ REASONS = {Kind.RAISES: "error", Kind.NONE: "none", Kind.CRASHES: "crash", Kind.
 REASONS.update(dict.fromkeys((Kind.BAD_RUN, Kind.IN_PLACE), "error"))
 _SINGLE = (Kind.RAISES, Kind.NONE, Kind.CRASHES, Kind.HANGS)
 # These faults advance the generators, so under torch's seeding their rounds' dataset seeds each sample itself.
-RESEEDED = (*REASONS, Kind.UNLUCKY, Kind.PARTIAL)
+RESEEDED = (*REASONS, Kind.UNLUCKY)
 FROM_OUTSIDE = (Kind.KILL, Kind.SUPERVISOR, Kind.TRAINER)
 DEATHS = (Kind.KILL, Kind.SEGFAULT, Kind.FREEZE, Kind.HANG)
 _PASSING = (*DEATHS, Kind.ERROR, Kind.OUTAGE, Kind.SUPERVISOR)
 # Each kind occurs once, and then at random with these weights. Kinds that cost a timeout are rare.
 _WEIGHTS = {Kind.KILL: 30, Kind.SEGFAULT: 30, Kind.ERROR: 20, Kind.SUPERVISOR: 8, Kind.OUTAGE: 3}
 _WEIGHTS.update({Kind.FREEZE: 1, Kind.HANG: 1, Kind.RAISES: 15, Kind.NONE: 25, Kind.CRASHES: 15})
-_WEIGHTS.update({Kind.UNLUCKY: 30, Kind.BAD_RUN: 10, Kind.IN_PLACE: 30, Kind.PARTIAL: 10})
+_WEIGHTS.update({Kind.UNLUCKY: 30, Kind.BAD_RUN: 10, Kind.IN_PLACE: 30, Kind.PARTIAL: 3})
 
 MAP, STREAM, RANKS = LAYOUTS = ("map-style", "stream", "2 ranks")
 _CYCLE: list[tuple[str, tuple[Kind, ...]]] = [
     (MAP, ()),
-    (MAP, _PASSING),
+    (MAP, (*_PASSING, Kind.PARTIAL, Kind.EARLY)),
     (MAP, (*_SINGLE, Kind.KILL, Kind.SEGFAULT)),
     (STREAM, _PASSING),
     (STREAM, (*_SINGLE, Kind.KILL, Kind.SEGFAULT)),
@@ -61,9 +62,9 @@ _CYCLE: list[tuple[str, tuple[Kind, ...]]] = [
     (RANKS, (Kind.LOST_STORAGE,)),
     (MAP, (Kind.TRAINER,)),
     (MAP, (Kind.UNLUCKY, Kind.BAD_RUN, Kind.ERROR, Kind.KILL, Kind.SEGFAULT)),
-    (STREAM, (Kind.UNLUCKY, Kind.BAD_RUN, Kind.KILL)),
-    (RANKS, (Kind.PARTIAL, Kind.UNLUCKY, Kind.KILL)),
-    (MAP, (Kind.IN_PLACE, Kind.NONE, Kind.BAD_RUN, Kind.ERROR, Kind.OUTAGE, Kind.KILL)),
+    (STREAM, (Kind.UNLUCKY, Kind.BAD_RUN, Kind.PARTIAL, Kind.EARLY, Kind.KILL)),
+    (RANKS, (Kind.PARTIAL, Kind.EARLY, Kind.UNLUCKY, Kind.KILL)),
+    (MAP, (Kind.IN_PLACE, Kind.NONE, Kind.ERROR, Kind.OUTAGE, Kind.KILL)),
 ]
 ROUNDS_IN_A_CYCLE = len(_CYCLE)
 _SEEDED_BY_SAMPLE = (2, 11, 13)  # places in the first cycle. In every second cycle it is the other map-style rounds.
@@ -109,7 +110,7 @@ def round_at(seed: int, number: int, is_builtin: bool, is_stream: bool) -> Round
     layout, kinds = _CYCLE[number % len(_CYCLE)]
     if is_stream:  # only `guarded` lets a stream go on from a sample that always fails
         layout = STREAM if layout == MAP else layout
-        kinds = tuple(kind for kind in kinds if kind not in RESEEDED or kind is Kind.NONE)
+        kinds = tuple(kind for kind in kinds if kind not in (*RESEEDED, Kind.PARTIAL, Kind.EARLY) or kind is Kind.NONE)
     rng = random.Random(f"{seed} {number}")
     chosen = list(kinds)
     if is_builtin and number >= len(_CYCLE) and len(kinds) > 1:
@@ -132,7 +133,8 @@ def _lay_out(rng: random.Random, number: int, layout: str, kinds: list[Kind]) ->
     for kind in kinds:
         batch += rng.randrange(2)
         rank = rng.randrange(2) if layout == RANKS else 0
-        faults.append(Fault(kind, rank, batch, rng.randrange(BATCH_SIZE), rng.random()))
+        struck = rng.randrange(WORKERS) if kind is Kind.EARLY else batch
+        faults.append(Fault(kind, rank, struck, rng.randrange(BATCH_SIZE), rng.random()))
         batch += span_of(kind)
     batches = (batch + _CALM) // WORKERS * WORKERS
     lockstep = layout == RANKS and (Kind.LOST_STORAGE in kinds or rng.random() < 0.5)

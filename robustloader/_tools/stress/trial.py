@@ -145,7 +145,7 @@ class Trial:
         if self._loader_class is TorchLoader:
             return {}
         return {
-            "max_bad": 0 if plan.has(Kind.PARTIAL) else None,  # which a partial outage has to reach
+            "max_bad": None,
             "sample_timeout": workload.sample_timeout if plan.has(Kind.FREEZE, Kind.HANG, Kind.HANGS) else "auto",
             "recovery_timeout": workload.sample_timeout if plan.has(Kind.LOST_STORAGE) else 6 * workload.stuck_after,
             "memory_budget": workload.memory_budget if plan.has(Kind.LEAK) else "auto",
@@ -167,11 +167,6 @@ class Trial:
         seen = self._seen
         loader = self._loader(self._loader_class, self._injector, **self._protection())
         health = getattr(loader, "health", None)
-        if self._plan.has(Kind.PARTIAL):  # a partial outage is detected only in samples that have loaded before
-            with self._injector.switched_off():
-                for _ in loader:
-                    self._parent_link.beat()
-            generators.seed(self._plan.seed, self._rank)
         held: deque[tuple[int, Any]] = deque()
         asked_at = time.monotonic()
         try:

@@ -45,8 +45,3 @@ def test_replacing_keeps_the_size_and_skipping_the_order(are_good):
 @pytest.mark.parametrize("rules", [REPLACE, SKIP], ids=["replace", "skip"])
 def test_a_batch_with_no_good_sample_is_empty(rules):
     assert rules.substitutes(2, {0, 1}) == {} and rules.line_up(2, {0, 1}) == []
-
-
-def test_skipping_looks_for_spares_only_until_something_has_loaded():
-    assert [REPLACE.needs_spares(has_loaded) for has_loaded in (False, True)] == [True, True]
-    assert [SKIP.needs_spares(has_loaded) for has_loaded in (False, True)] == [True, False]
