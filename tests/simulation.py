@@ -16,7 +16,7 @@ from types import SimpleNamespace
 from torch.utils.data._utils import worker as torch_worker
 
 from robustloader import _sources
-from robustloader._core.answers import NotReady, Outage
+from robustloader._core.answers import Outage, SetBack
 from robustloader._engine import choice, epochs, iterator, pool, worker_actions
 from robustloader._engine.workers.interface import Connected, SupervisorLost
 from robustloader._faults import backoff, pickled_error
@@ -27,7 +27,7 @@ from robustloader._sources.assembly import Packaging
 from robustloader._sources.choice import source_for
 from robustloader._sources.heartbeat import Heartbeat, Signal
 from robustloader._transport.messages import FindPosition, JobMessage, Left, Result, Resume
-from robustloader._transport.status_page import DRAWS, ITEMS, JOB, NOTE, PASSED, PHASE, POSITION, private_row
+from robustloader._transport.status_page import BEAT, DRAWS, ITEMS, JOB, NOTE, PASSED, PHASE, POSITION, private_row
 
 MOST_STEPS = 5000
 
@@ -63,6 +63,7 @@ class Process:
     """A worker's process, and the trainer's `Link` to it."""
 
     is_setting_up = is_starting = False
+    beat = property(lambda self: self._row[BEAT])
 
     def __init__(self, spec, worker, post):
         self.inbox, self._row, self._note = deque(), private_row(), bytearray(256)
@@ -121,7 +122,7 @@ class Process:
             result = self._do(job._replace(**pickle.loads(message.known)) if message.known else job, keys)
         self._generators = generators.capture()
         self._post(copied(result))
-        return not isinstance(result.answer, (Outage, NotReady))
+        return not isinstance(result.answer, (Outage, SetBack))
 
     def _do(self, job, keys):
         answer = self._fetcher.fetch(job, keys, self._rng)

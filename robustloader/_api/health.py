@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import time
 from typing import Any, Iterator
 
 from .._core.bottleneck import Diagnosis
@@ -88,6 +89,8 @@ class Health:
             "restarts": self.restarts,
             "inexact_recoveries": loader_state.inexact_recoveries,
             "wait_seconds": loader_state.wait_seconds,
+            "outage_seconds": loader_state.outage_seconds,
+            "seconds_since_batch": time.monotonic() - loader_state.delivered_at,
             "worker_memory_bytes": loader_state.processes.worker_memory(),
         }
 

@@ -10,6 +10,7 @@ from typing import Any, Mapping, NamedTuple, Sequence, Union
 
 from .._faults.pickled_error import PickledError
 from .._faults.records import Failure
+from .stream_history import Setback
 
 
 @dataclass
@@ -116,8 +117,15 @@ class Ready:
 
 
 @dataclass
+class SetBack:
+    """A stream's item has failed. The worker exits, and a new one seeks to that item to try it again."""
+
+    setback: Setback
+
+
+@dataclass
 class NotReady:
-    """A new worker can't produce yet, so it ends, and another is tried later."""
+    """The new worker of a stream that never ends can't produce yet, and is asked again later."""
 
     failure: Failure
 
@@ -136,6 +144,7 @@ Answer = Union[
     NeverYielded,
     TooManyBadKeys,
     Ready,
+    SetBack,
     NotReady,
 ]
 
@@ -157,9 +166,10 @@ class StreamProgress(NamedTuple):
     stand_ins: Sequence[int] = ()  # positions in the batch that were filled from outside it
     key_reports: Sequence[KeyReport] = ()
     controls: Sequence[tuple[str, Any]] = ()  # keys that `guarded` has loaded, each with its `load`'s name
-    restarts: Sequence[Failure] = ()  # the cause of each restart that lost the stream's state
+    inexact: Sequence[tuple[Failure, str]] = ()  # the cause of each recovery that was not exact, and what it did
     failed_draws: Sequence[tuple[int, Failure]] = ()  # a random sampler's failed draws, by stream position
     keys_met: int = 0  # by `guarded`
+    replay_seconds: float = 0.0  # that a recovery would take by now, if it has no quicker way than a replay
 
 
 def faults_of(answer: Answer) -> Faults:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .._faults.keys import identify
-from .._text import count, show_key
+from .._text import count, duration, show_key
 from .cores import Cores, workers_to_fill
 from .timings import Timings
 
@@ -94,6 +94,12 @@ class _Analysis:
         cause, remedy = getattr(self, f"_of_{bottleneck}")()
         waiting = timings.waited / self._total
         lines = (f"The trainer waits for data {waiting:.0%} of the time.", *filter(None, [cause]), remedy.text)
+        if timings.replay_seconds:
+            lines += (
+                f"If a worker died now, replaying its stream would take about {duration(timings.replay_seconds)}. To "
+                "make that quick, give the dataset state_dict and load_state_dict, or read through "
+                "robustloader.guarded.",
+            )
         return Diagnosis(
             bottleneck,
             waiting,

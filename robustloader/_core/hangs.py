@@ -47,7 +47,7 @@ class Stall:
 
     def __init__(self, sample_timeout: float | str | None, may_wait_for_data: bool, pace: Pace) -> None:
         self._timeout = sample_timeout
-        self._may_wait_for_data = may_wait_for_data
+        self.may_wait_for_data = may_wait_for_data
         self._pace = pace
         self._beat: object = None
         self._is_sample = True
@@ -79,7 +79,7 @@ class Stall:
         """The value of `seconds` at which the worker is to be killed, if it goes on as it is."""
         if isinstance(self._timeout, (int, float)):
             return max(self._timeout, START_ALLOWANCE) if starting else self._timeout
-        if self._timeout is None or self._may_wait_for_data:
+        if self._timeout is None or self.may_wait_for_data:
             return math.inf
         return self._automatic_limit(math.inf if self.is_busy else self._last_busy)
 
@@ -88,7 +88,7 @@ class Stall:
 
     def short_limit(self) -> float:
         """Like `limit`, for a sample that has hung before, or a line where others have. Being busy earns nothing."""
-        is_automatic = self._timeout == "auto" and not self._may_wait_for_data
+        is_automatic = self._timeout == "auto" and not self.may_wait_for_data
         limit = self._automatic_limit(0.0) if is_automatic else self.limit()
         return min(limit, max(limit / _SHORTER_BY, _SLOWEST_FACTOR * self._pace.slowest))
 

@@ -62,3 +62,4 @@ class Notice(NamedTuple):
     failure: Failure | None = None
     quiet: bool = False
     check: str = ""  # the name of the check for wrong data whose finding this is
+    waited: float = 0.0  # seconds, for the end of an outage

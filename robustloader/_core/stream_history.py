@@ -6,34 +6,36 @@ The worker and the trainer each keep one, in step, so that it outlives the worke
 from __future__ import annotations
 
 import bisect
-import itertools
 from array import array
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, Hashable, Mapping, NamedTuple, Sequence
 
 from .._faults.ladder import Attempt
+from .._faults.ladder import Step as Rung
 from .._faults.records import Failure
 
 RAISED = -1  # the fingerprint of a position at which the iterator raised, or which a replay must not check
 MOST_RNGS = 256  # RNG states kept for a replay, about 10 KB each
 ITEMS_TO_CHECK = 8  # a restored state is trusted only once it has reproduced this many items
+
 _EARLY_FINGERPRINTS = 1 << 16
 _RECENT_FINGERPRINTS = 1024
 _CHECKPOINTS = 3
+_MOST_KEYS = 1 << 22  # of `guarded`, at 8 bytes each
 
 
 class Checkpoint(NamedTuple):
     position: int
     rng: Any
-    state: bytes | None = None  # from `state_dict`; None if opening a new iterator is enough
+    state: bytes | None = None  # from `state_dict`; None for a stream that never ends, and has none
 
 
 class EpochState(NamedTuple):
     """The state of a persistent worker's dataset between two epochs."""
 
     state: bytes | None  # from `state_dict`
-    counts: Any  # all the dataset's numeric attributes
+    counts: Any  # the dataset's numeric attributes that have changed in the worker
 
 
 class BadKey(NamedTuple):
@@ -47,6 +49,18 @@ class BadKey(NamedTuple):
     deaths: Sequence[Attempt] = ()  # if any: the key has killed workers, but isn't bad yet
 
 
+class Setback(NamedTuple):
+    """An item that has failed, and is to be tried again after a seek, perhaps in a new worker."""
+
+    failure: Failure
+    position: int
+    undelivered: Sequence[int]  # the fingerprints of the items before it that no batch has had yet
+    attempts: tuple[Attempt, ...] = ()
+    step: Rung = Rung.LOAD  # the next try
+    redraws: Mapping[int, int] = {}  # as in `StreamHistory`, with those of the undelivered items
+    wasted: float = 0.0  # likewise
+
+
 class Step(NamedTuple):
     """What one batch adds to a `StreamHistory`."""
 
@@ -54,8 +68,10 @@ class Step(NamedTuple):
     fingerprints: list[tuple[int, int]]
     checkpoint: Checkpoint | None
     facts: dict[str, Any]  # the history's attributes that have changed
-    bad_keys: Sequence[tuple[Hashable, BadKey]]
+    bad_keys: Sequence[tuple[Hashable, BadKey]] = ()
     rng_at: Mapping[int, Any] = {}
+    seconds: float = 0.0
+    taken: Sequence[int] = ()
 
 
 @dataclass
@@ -63,32 +79,39 @@ class StreamHistory:
     epoch: int = -1
     position: int = 0
     ahead: int = 0  # items read beyond `position`, which have already moved the generators
-    origin: Any = None  # the RNG state before the first iterator; None after a restart
-    restarts: int = 0
-    is_random: bool = False  # each item is a fresh draw from the global generators
-    good_draws: Sequence[Any] = ()  # RNG states from which a draw succeeded; searching for more might crash
-    length: int | None = None  # the length of a finite random sampler
-    collating_draws: bool = False  # collating draws random numbers, so a replay must collate too
+    seconds: float = 0.0  # that it took to get there, and so about what a replay would take
     first_item_seconds: float = 0.0
-    has_crashed: bool = False  # a draw killed the worker, and a replay would repeat that draw
-    epoch_counts: Any = None  # the dataset's own epoch counters, before this epoch
-    later_counts: Any = None  # the same counters, as the next epoch would find them
-    start_state: EpochState | None = None  # if this is not the worker's first epoch
-    end_state: EpochState | None = None
-    lacks_items: bool = False  # the stream had changed by the time of a restart, so its end may come too early
+    origin: Any = None  # the RNG state before the first iterator
+    restarts: int = 0  # recoveries that were not exact, after which no replay leads here
     ended: bool = False
+    never_ends: bool = False
+    is_random: bool = False  # it has been seen that the RNG state alone decides each item
+    seeds_itself: bool = False  # except for an iterator's first, before which it seeds the generators
+    length: int | None = None  # only in states of version 2, for a random sampler that ends
+    old_fingerprints: int = 0  # likewise: those before this position were made by running the items' own code
+    collating_draws: bool = False  # collating draws random numbers, so a replay must collate too
+    redraws: Mapping[int, int] = field(default_factory=dict)  # the positions that have new random numbers
+    wasted: float = 0.0  # seconds of seeking in order to try failed items again
+    start_state: EpochState | None = None  # if this is not the worker's first epoch
+    end_state: EpochState | None = None  # until it has ended, the numbers as of its first batch
     rng_at: dict[int, Any] = field(default_factory=dict)  # RNG states by position, for the items that follow bad ones
     checkpoints: deque[Checkpoint] = field(default_factory=lambda: deque(maxlen=_CHECKPOINTS))
+
+    # `guarded`, whose keys are known by their digests:
     bad_keys: dict[Hashable, BadKey] = field(default_factory=dict)
+    taken: array[int] | None = field(default_factory=lambda: array("q"))  # finished; None once they are too many
+    open_keys: Mapping[int, int] = field(default_factory=dict)  # how many items each unfinished one has given
+
     _early_positions: array[int] = field(default_factory=lambda: array("q"))
     _early_fingerprints: array[int] = field(default_factory=lambda: array("q"))
     _recent: dict[int, int] = field(default_factory=dict)
 
     def advance(self, step: Step) -> None:
         """Taking the same step twice is harmless."""
-        if step.facts.get("restarts", self.restarts) != self.restarts:
-            self.forget_path()
-        vars(self).update(step.facts)
+        if step.facts:
+            if step.facts.get("restarts", self.restarts) != self.restarts:
+                self.forget_path()
+            vars(self).update(step.facts)
         for position, fingerprint in step.fingerprints:
             if position < self.position:
                 continue
@@ -101,16 +124,17 @@ class StreamHistory:
             self._recent = dict(list(self._recent.items())[-_RECENT_FINGERPRINTS:])
         if step.checkpoint is not None and step.position > self.position:
             self.checkpoints.append(step.checkpoint)
-        self.bad_keys.update(step.bad_keys)
-        self.rng_at.update(step.rng_at)
-        # A random sampler is never replayed from further back than its checkpoints.
-        oldest = self.checkpoints[0].position if self.is_random and len(self.checkpoints) == _CHECKPOINTS else 0
-        while self.rng_at and (len(self.rng_at) > MOST_RNGS or next(iter(self.rng_at)) < oldest):
-            del self.rng_at[next(iter(self.rng_at))]
-        self.position = step.position
+        if step.taken and step.position > self.position and self.taken is not None:
+            self.taken.extend(step.taken)
+            self.taken = self.taken if len(self.taken) <= _MOST_KEYS else None
+        if step.bad_keys or step.rng_at:
+            self.bad_keys.update(step.bad_keys)
+            self.rng_at.update(step.rng_at)
+            while len(self.rng_at) > MOST_RNGS:
+                del self.rng_at[next(iter(self.rng_at))]
+        self.position, self.seconds = step.position, step.seconds
 
     def forget_path(self) -> None:
-        self.origin = None
         self.checkpoints.clear()
         self.rng_at.clear()
         del self._early_positions[:], self._early_fingerprints[:]
@@ -122,10 +146,6 @@ class StreamHistory:
             return self._early_fingerprints[index]
         return self._recent.get(position)
 
-    def first_fingerprints(self) -> set[int]:
-        """The fingerprints of the first good items."""
-        return set(itertools.islice((each for each in self._early_fingerprints if each != RAISED), 64))
-
     def outer_fingerprints(self) -> list[tuple[int, int]]:
         """The first and the latest fingerprints, which are enough for a saved state."""
         positions, fingerprints = self._early_positions, self._early_fingerprints
@@ -136,3 +156,11 @@ class StreamHistory:
     def checkpoint_for(self, position: int) -> Checkpoint | None:
         """The latest checkpoint that leaves enough items before `position` to verify it."""
         return next((each for each in reversed(self.checkpoints) if each.position <= position - ITEMS_TO_CHECK), None)
+
+    @property
+    def latest_state(self) -> Checkpoint | None:
+        return self.checkpoints[-1] if self.checkpoints and self.checkpoints[-1].state is not None else None
+
+    @property
+    def has_taken_keys(self) -> bool:
+        return self.taken is not None and bool(self.taken or self.open_keys)

@@ -40,6 +40,7 @@ class Timings:
     most_workers: int = 0
     epoch_length: int | None = None
     is_stream: bool = False
+    replay_seconds: float = 0.0  # that recovering the stream would take, once that is over `recovery_timeout`
     is_tuned: bool = False
     has_persistent_workers: bool = False
 

@@ -32,6 +32,7 @@ class Event(IntEnum):
     NOT_READY = auto()  # a replacement's stream can't read its first item yet
     ANSWERED = auto()
     OUTAGE = auto()
+    SET_BACK = auto()  # a stream's item has failed, and is to be tried again in a new process
     RECYCLED = auto()  # it is making way for a process that has more memory or descriptors left
     RETIRED = auto()  # autotune no longer needs it. It stays in BACKING_OFF until it is needed again.
     LEFT = auto()
@@ -56,6 +57,7 @@ class Action(Enum):
     WAIT_FOR_SYSTEM = "wait_for_system"
     WAIT_IF_IN_OUTAGE = "wait_if_in_outage"
     WAIT_FOR_STORAGE = "wait_for_storage"
+    NOTE_SETBACK = "note_setback"
     WAIT_FOR_DATA = "wait_for_data"
     FAIL_JOBS = "fail_jobs"
 
@@ -73,13 +75,13 @@ _TABLE: list[tuple[tuple[State, ...], Event, State, list[Action]]] = [
     (_NO_PROCESS,               E.REFUSED,         S.BACKING_OFF, [A.WAIT_FOR_SYSTEM]),
     ((S.RESTORING,),            E.RESTORED,        S.WORKING,     [A.TAKE_TURNS]),
     ((S.RESTORING,),            E.SLOW_TO_RESTORE, S.RESTORING,   [A.SKIP_TURNS]),
-    ((S.RESTORING,),            E.NOT_READY,       S.LEAVING,     [A.WAIT_FOR_DATA]),
+    ((S.RESTORING,),            E.NOT_READY,       S.RESTORING,   [A.WAIT_FOR_DATA]),
     ((S.RESTORING,),            E.ANSWERED,        S.WORKING,     [A.CHECK_RESTORATION]),
     ((S.RESTORING, S.WORKING),  E.SETUP_FAILED,    S.LEAVING,     [A.WAIT_IF_IN_OUTAGE]),
     ((S.RESTORING, S.WORKING),  E.RECYCLED,        S.LEAVING,     [A.REPORT_RECYCLING]),
     ((S.WORKING,),              E.ANSWERED,        S.WORKING,     [A.ACCEPT_ANSWER]),
-    ((S.WORKING,),              E.NOT_READY,       S.LEAVING,     [A.WAIT_FOR_DATA]),
-    ((S.WORKING,),              E.OUTAGE,          S.LEAVING,     [A.WAIT_FOR_STORAGE]),
+    ((S.RESTORING, S.WORKING),  E.OUTAGE,          S.LEAVING,     [A.WAIT_FOR_STORAGE]),
+    ((S.RESTORING, S.WORKING),  E.SET_BACK,        S.LEAVING,     [A.NOTE_SETBACK]),
     ((S.RESTORING, S.WORKING),  E.RETIRED,         S.LEAVING,     [A.ASK_TO_LEAVE]),
     (_NO_PROCESS,               E.RETIRED,         S.BACKING_OFF, []),
     ((S.LEAVING,),              E.RETIRED,         S.LEAVING,     []),

@@ -67,6 +67,7 @@ class EpochLifecycle(KeyDrawer):
         self._settings = settings
         self._loader_state = settings.loader_state
         self._reporter = Reporter(torch_internals.rank(), settings.on_event, self._loader_state.reported)
+        self._reporter.on_recovery = self._loader_state.note_outage
         self._timings = self._loader_state.timings
         self._clock = TrainerClock(self._timings)
         with self._among_peers(), self._clock.starting_an_epoch():

@@ -55,12 +55,14 @@ class LoaderIterator(EpochLifecycle):
                         self._finish()
             finally:
                 self._busy = False
-                self._loader_state.wait_seconds += time.monotonic() - began
+                ended = time.monotonic()
+                self._loader_state.wait_seconds += ended - began
                 if self._epoch_log is not None:
                     self._epoch_log.catch_up()
                 if self._failure is not None or self._closing:
                     self._stop()
         if ruling.error is None:
+            self._loader_state.delivered_at = ended
             self._note_handled(self._next_batch_task, delivered=True)
             return self._next_batch
         try:

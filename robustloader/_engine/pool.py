@@ -12,7 +12,7 @@ import time
 import weakref
 from typing import Any, Callable, NamedTuple, Sequence
 
-from .._core.answers import BatchError, NoBatchYet, NotReady, Outage, Ready, WorkerFailed
+from .._core.answers import BatchError, NoBatchYet, NotReady, Outage, Ready, SetBack, WorkerFailed
 from .._core.blame import DEATHS_WITHOUT_PROGRESS
 from .._core.hangs import FIRST_ITEM_WAIT, FIRST_REPORT
 from .._core.jobs import Job, Notice
@@ -37,8 +37,14 @@ from .worker_slot import WorkerSlot
 from .workers.interface import Connected, SupervisorLost, WorkerLost, Workers
 
 _MESSAGES_CAN_WAIT = 0.001  # seconds; if a batch is ready and messages were read this recently, don't poll again
+_SHORTEST_STALL = 1.0  # of a seek, however small `recovery_timeout` is
 _WORKING, _ANSWERED = State.WORKING, Event.ANSWERED  # looked up for every batch
-_EVENT_FOR_ANSWER: dict[type, Event] = {Ready: Event.RESTORED, NotReady: Event.NOT_READY, Outage: Event.OUTAGE}
+_EVENT_FOR_ANSWER: dict[type, Event] = {
+    Ready: Event.RESTORED,
+    NotReady: Event.NOT_READY,
+    Outage: Event.OUTAGE,
+    SetBack: Event.SET_BACK,
+}
 _EVENT_FOR_MESSAGE: dict[type, Event] = {
     Connected: Event.STARTED,
     Refused: Event.REFUSED,
@@ -158,9 +164,10 @@ class Pool:
     def _bring_back(self, slot: WorkerSlot) -> None:
         """Advance a worker that isn't WORKING: end its backoff when due, and restore it once it has a job."""
         is_skipped = slot.worker in self._turns.skipped
-        if slot.state is State.BACKING_OFF and slot.restart_at <= time.monotonic() and not self._is_surplus(slot):
+        is_due = slot.restart_at <= time.monotonic()
+        if slot.state is State.BACKING_OFF and is_due and not self._is_surplus(slot):
             self._actions.feed(slot, Event.TIME_UP)
-        elif slot.state is State.RESTORING and slot.process is not None and slot.process.asked_at is None:
+        elif slot.state is State.RESTORING and slot.process is not None and slot.process.asked_at is None and is_due:
             next_job = (slot.pending[0].job, slot.pending[0].encoded) if slot.pending else None
             restoration = slot.position.restore(
                 slot.process.link.send, next_job or (self._latest if is_skipped else None)
@@ -169,21 +176,26 @@ class Pool:
                 self._actions.feed(slot, Event.RESTORED)
             elif restoration is Restoration.ASKED:
                 slot.process.asked_at = time.monotonic()
-        if slot.pending and slot.state is not _WORKING and self._turns.others_deliver(slot.worker):
-            if not is_skipped:
-                self._check_pace_of_restoring(slot)
-            if slot.worker in self._turns.skipped:
-                slot.answer_all(NoBatchYet())
+        if slot.pending and slot.state is State.RESTORING:
+            self._check_pace_of_restoring(slot)
+        if slot.pending and slot.worker in self._turns.skipped and self._turns.others_deliver(slot.worker):
+            slot.answer_all(NoBatchYet())
 
     def _check_pace_of_restoring(self, slot: WorkerSlot) -> None:
-        process = slot.process
-        if slot.state is not State.RESTORING or process is None or process.asked_at is None or process.link.has_loaded:
+        process, usual = slot.process, 3 * slot.position.saved.history.first_item_seconds
+        if process is None or process.asked_at is None:
             return
-        if process.link.is_setting_up:  # start-up time doesn't count against the dataset
-            process.asked_at = time.monotonic()
-        waited = time.monotonic() - process.asked_at
-        if waited > max(FIRST_ITEM_WAIT, 3 * slot.position.saved.history.first_item_seconds):
-            self._actions.feed(slot, Event.SLOW_TO_RESTORE, waited)
+        link, now = process.link, time.monotonic()
+        if link.is_setting_up or link.beat != process.progress[0]:  # start-up time doesn't count against the dataset
+            process.progress = link.beat, self._actions.waited
+            process.asked_at = now if link.is_setting_up else process.asked_at
+        if not slot.position.may_give_up_turns:
+            if (stalled := self._actions.waited - process.progress[1]) > max(self._limit, usual, _SHORTEST_STALL):
+                self._actions.give_up(slot, death_messages.stuck_seek(self._reporter.origin(slot.worker), stalled))
+        elif slot.worker not in self._turns.skipped and self._turns.others_deliver(slot.worker):
+            is_late = not link.has_loaded and now - process.asked_at > max(FIRST_ITEM_WAIT, usual)
+            if is_late:
+                self._actions.feed(slot, Event.SLOW_TO_RESTORE, now - process.asked_at)
 
     def await_workers(self, seconds: float) -> None:
         began, next_report = time.monotonic(), FIRST_REPORT

@@ -10,9 +10,11 @@ from typing import Any
 from .._core.answers import (
     EndOfStream,
     FatalError,
+    NeverYielded,
     NotReady,
     Outage,
     OutageTimedOut,
+    SetBack,
     TooManyBadKeys,
     WorkerFailed,
     shows_that_samples_load,
@@ -35,7 +37,7 @@ from .pinning import Pinner
 from .worker_slot import OutageWait, Process, WorkerSlot
 from .workers.interface import Connected, Workers
 
-_NOT_READY_INTERVAL = 2.0
+_NOT_READY_INTERVAL = 1.0
 _LONGEST_WAIT_IN_PLACE = 30.0
 _FORKING_AGAIN = (
     "Other workers have deadlocked there too, so a lock may have been held at the moment of the fork. Forking once "
@@ -77,7 +79,8 @@ class WorkerActions:
     # Processes
 
     def ask_for_process(self, slot: WorkerSlot, _: None) -> None:
-        self.workers.request(slot.worker, is_retry=slot.worker in self.turns.skipped)
+        self.workers.request(slot.worker, slot.is_retry)
+        slot.is_retry = False
 
     def connect(self, slot: WorkerSlot, message: Connected) -> None:
         slot.process, slot.restart_at = Process(message.link), 0.0
@@ -135,6 +138,8 @@ class WorkerActions:
         elif isinstance(answer, TooManyBadKeys):
             note = f"Raised in {origin}. The keys after it failed too."
             self.give_up(slot, original_error(answer.keys[0].failure, note))
+        elif isinstance(answer, NeverYielded):
+            self.give_up(slot, original_error(answer.failure, f"Raised in {origin}, whose stream has never yielded."))
         else:
             self.take_turns(slot, None)
 
@@ -242,12 +247,14 @@ class WorkerActions:
 
     def wait_for_data(self, slot: WorkerSlot, result: Result) -> None:
         assert isinstance(result.answer, NotReady)
+        assert slot.process is not None
+        slot.process.asked_at = None
         failure, others_deliver = result.answer.failure, self.turns.others_deliver(slot.worker)
         if slot.worker not in self.turns.skipped:
             self.turns.skipped.add(slot.worker)
             are_up = others_deliver and any(other.state is State.WORKING for other in self.slots)
             others = "The others carry on" if are_up else "No other worker is producing"
-            text = f"The new worker can't produce yet. {others}, and it is tried again every few seconds."
+            text = f"The new worker can't produce yet. {others}, and it is tried again every second."
             self._reporter.report_failure("stream", failure, text, slot.worker)
         if others_deliver:
             slot.wait, slot.restart_at = OutageWait(self._limit), time.monotonic() + _NOT_READY_INTERVAL
@@ -258,8 +265,14 @@ class WorkerActions:
             )
             self.give_up(slot, original_error(failure, note))
 
+    def note_setback(self, slot: WorkerSlot, result: Result) -> None:
+        assert isinstance(result.answer, SetBack)
+        slot.position.set_back(result.answer.setback)
+        slot.restart_at, slot.is_retry = 0.0, True
+
     def wait_for_storage(self, slot: WorkerSlot, result: Result) -> None:
-        assert isinstance(result.answer, Outage)
+        assert isinstance(result.answer, Outage) and slot.process is not None
+        slot.is_retry = slot.process.asked_at is not None  # it failed to seek
         self._wait_out(slot, result.answer.failure)
 
     def _wait_out(self, slot: WorkerSlot, failure: Failure, already: float = 0.0) -> None:

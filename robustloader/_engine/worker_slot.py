@@ -31,6 +31,7 @@ class Process:
         self.controls: Sequence[Any] = ()
         self.is_retired = False
         self.asked_at: float | None = None  # when it was asked to find its position, until it has
+        self.progress = (-1, 0.0)  # meanwhile, its latest heartbeat and when that was seen
 
 
 class OutageWait:
@@ -51,6 +52,7 @@ class WorkerSlot:
         self.restart_at = 0.0  # the end of BACKING_OFF
         self.error: BaseException | None = None  # once FAILED
         self.wait = OutageWait(recovery_timeout)
+        self.is_retry = False  # its next process follows no death, so doesn't count as a restart
         self.died_at = 0.0  # on the clock of `recovery_timeout`
 
     @property

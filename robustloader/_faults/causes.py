@@ -66,6 +66,11 @@ def is_unreachable(error: BaseException, has_folder: Callable[[str], bool]) -> b
     return False
 
 
+def missing_paths(error: BaseException) -> list[Any]:
+    """The files that the error, or what caused it, says are missing."""
+    return [path for path in map(_missing_path, explicit_causes(error)) if path is not None]
+
+
 def _has_a_passing_status(error: BaseException) -> bool:
     for place in _STATUS_PLACES:
         with contextlib.suppress(Exception):

@@ -6,7 +6,7 @@ import errno
 import math
 
 from .._core.blame import DEATHS_WITHOUT_PROGRESS, Verdict
-from .._faults.errors import LoaderError, WorkerDied
+from .._faults.errors import LoaderError, StreamDied, WorkerDied
 from .._faults.pickled_error import PickledError
 from .._faults.records import Death, Failure, Phase
 from .._platform import descriptions, rlimits
@@ -94,6 +94,13 @@ def describe_stall(stall: Stalled, may_be_the_fork: bool) -> str:
     if may_be_the_fork and not stall.stopped:
         text += f" No batch has been delivered yet. {_SPAWN}"
     return text
+
+
+def stuck_seek(origin: str, seconds: float) -> StreamDied:
+    return StreamDied(
+        f"{origin}: the new worker has been unable to read its stream for {duration(seconds)} (recovery_timeout). It "
+        "may be waiting for the other workers, as at a barrier in __iter__, or for data that will not come again."
+    )
 
 
 def describe_supervisor(pid: int, status: int | None) -> str:

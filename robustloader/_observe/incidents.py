@@ -93,11 +93,13 @@ class Incidents:
             return
         waited = failure.waited[1] - failure.waited[0]
         self._loader_state.patience = Patience(0.0, failure.waited[1])
-        self._reporter.report("recovered", f"it loaded after a wait of {duration(waited)}.", task.worker, key)
+        self._reporter.report(
+            "recovered", f"it loaded after a wait of {duration(waited)}.", task.worker, key, waited=waited
+        )
 
-    def record_inexact(self, task: Task, why: str) -> None:
+    def record_inexact(self, task: Task, why: str, cause: str = "") -> None:
         self._loader_state.inexact_recoveries += 1
-        self._reporter.report("inexact", f"the recovery is not exact: {why}", task.worker, cause=why)
+        self._reporter.report("inexact", f"the recovery is not exact: {why}", task.worker, cause=cause or why)
 
     def record_redraw(self, task: Task, key: Any, failure: Failure) -> None:
         self._loader_state.redrawn += 1

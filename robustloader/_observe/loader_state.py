@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import operator
 import os
+import time
 from array import array
 from collections import Counter, deque
 from typing import Any, Iterable, Sequence
@@ -94,7 +95,8 @@ class LoaderState:
         self.timings = Timings()
         self.epochs = self.batches = self.substituted = self.skipped = self.retried = 0
         self.samples = self.redrawn = self.inexact_recoveries = 0
-        self.wait_seconds = 0.0
+        self.wait_seconds = self.outage_seconds = self._outage_ended = 0.0
+        self.delivered_at = time.monotonic()  # the latest batch; until there is one, when the loader was made
         self.has_loaded = False  # a sample has loaded
         self.latest_good: Sequence[Any] = ()  # a few keys that have loaded
         self.good_batch: Sequence[Any] = ()  # keys that have passed every step together
@@ -102,6 +104,12 @@ class LoaderState:
         self.convictions: Counter[str] = Counter()  # how many samples have killed workers, by stack trace
         self.reported = Tally()
         self.recent_epochs: list[EpochRecord] = []
+
+    def note_outage(self, seconds: float) -> None:
+        """For one that has just ended. Workers wait side by side, so the same time isn't counted twice."""
+        now = time.monotonic()
+        self.outage_seconds += max(0.0, min(seconds, now - self._outage_ended))
+        self._outage_ended = now
 
     def diagnosis(self) -> Diagnosis:
         return diagnose(self.timings, self.batches, cpus.cores())

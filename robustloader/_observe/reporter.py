@@ -19,7 +19,7 @@ from .event_log import EventLog
 
 logger = logging.getLogger("robustloader")
 _NO_FAULT = ("notice", "stall", "memory", "failure", "check", "autotune")
-_ONE_WARNING_FOR_A_CAUSE = ("quarantine", "retry", "redraw", "recycle")
+_ONE_WARNING_FOR_A_CAUSE = ("quarantine", "retry", "redraw", "recycle", "inexact")
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Reporter:
         self.on_event = on_event
         self._reported = reported
         self.had_fault = False
+        self.on_recovery: Callable[[float], None] | None = None  # given the seconds that an outage was waited for
         self.finding: str | None = None  # from a check for wrong data, until the iterator has acted on it
         self.event_log: EventLog | None = None
         self.subset_indices: list[Sequence[Any]] = []
@@ -78,6 +79,8 @@ class Reporter:
 
         Incidents that samples cause can come by the thousand, so most of their repeats are logged at INFO.
         """
+        if kind == "recovered" and self.on_recovery is not None:
+            self.on_recovery(details.get("waited", 0.0))
         is_quiet_resumption = kind == "stream" and level < logging.WARNING
         self.had_fault |= kind not in _NO_FAULT and not is_quiet_resumption
         message = logged = f"{self.origin(worker, key)}: {text}"
@@ -137,6 +140,8 @@ class Reporter:
     def report_notice(self, notice: Notice, worker: int | None = None) -> None:
         if notice.check:
             self.report_finding(notice.check, notice.text, worker)
+        elif notice.waited:
+            self.report(notice.kind, notice.text, worker, waited=notice.waited)
         elif notice.failure is not None:
             self.report_failure(notice.kind, notice.failure, notice.text, worker)
         else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
-from typing import Any, Iterator
+from typing import Any, Iterator, NamedTuple
 
 _DEEPEST = 4
 _MOST_ITEMS = 64  # iterating over a large container would trigger copy-on-write of its pages
@@ -15,10 +15,6 @@ class Attributes:
     def __init__(self, dataset: Any) -> None:
         self._contents = [(holder, holder.copy()) for holder in _holders(dataset, 0, set())]
 
-    def values(self) -> Iterator[Any]:
-        for _, content in self._contents:
-            yield from _values(content)
-
     def put_back(self) -> None:
         for holder, content in self._contents:
             if isinstance(holder, dict):
@@ -27,28 +23,35 @@ class Attributes:
             else:
                 holder[:] = content
 
-    def changes(self) -> Changes:
+    def changes(self) -> list[Change]:
         """The attributes that have been set since the record was made."""
-        return Changes(
-            (holder, name, content.get(name, _ABSENT), value)
+        return [
+            Change(holder, name, content.get(name, _ABSENT), value)
             for holder, content in self._contents
             if isinstance(holder, dict)
             for name, value in holder.items()
             if content.get(name, _ABSENT) is not value
-        )
+        ]
 
 
-class Changes:
-    def __init__(self, changes: Iterator[tuple[dict[Any, Any], Any, Any, Any]]) -> None:
-        self._changes = list(changes)
+class Change(NamedTuple):
+    holder: dict[Any, Any]
+    name: Any
+    before: Any
+    after: Any
 
-    def undo_those_that_stand(self) -> None:
-        for holder, name, before, after in self._changes:
-            if holder.get(name, _ABSENT) is after:
-                if before is _ABSENT:
-                    del holder[name]
-                else:
-                    holder[name] = before
+    def undo(self) -> bool:
+        """False, with nothing done, if the attribute has been set again since."""
+        if self.holder.get(self.name, _ABSENT) is not self.after:
+            return False
+        if self.before is _ABSENT:
+            del self.holder[self.name]
+        else:
+            self.holder[self.name] = self.before
+        return True
+
+    def redo(self) -> None:
+        self.holder[self.name] = self.after
 
 
 def _values(holder: Any) -> list[Any]:

@@ -10,6 +10,7 @@ from typing import Any, Callable, Iterable, Sequence, Tuple
 
 from .._core.options import Options
 from .._core.rng_state import RngState
+from .._core.stream_history import Setback
 from .._faults.backoff import Backoff
 from .._faults.ladder import Attempt, Cause, Patience, Situation, Step, next_step
 from .._faults.records import Failure, Phase
@@ -28,6 +29,7 @@ class Suspect:
     """A sample, or a whole batch, on its way up the ladder."""
 
     is_quarantined = is_batch = False
+    may_redraw = True
     is_certain = False  # the same input always gives the same result, so a retry needs no pause
     result: Any = None
     failure: Failure | None = None  # the latest; once it has loaded, the one that was cured
@@ -44,7 +46,8 @@ class Suspect:
     def note_failure(self, failure: Failure, step: Step = Step.LOAD, before: RngState | None = None) -> None:
         """Call this while the generators are as the failed try left them."""
         after, cause = generators.capture(), Cause.UNREACHABLE if failure.is_unreachable else Cause.OTHER
-        self.attempts.append(Attempt(step, cause, failure.kind, after != (before or self.start), time.monotonic()))
+        drew = self.may_redraw and after != (before or self.start)
+        self.attempts.append(Attempt(step, cause, failure.kind, drew, time.monotonic()))
         self.failure, self.rng_after = failure, self.rng_after or after
 
 
@@ -87,10 +90,23 @@ class Climber:
         if patience.as_of > self._patience.as_of:
             self._patience = patience
 
+    @property
+    def next_wait(self) -> float:
+        return self._patience.next_wait(self._options.recovery_timeout) if self.waits_for_samples else 0.0
+
+    def note_verdict(self, failure: Failure, setback: Setback | None, is_cured: bool = False) -> Failure:
+        """For a stream's item, whose tries may have been in other processes. Adds any wait to its failure."""
+        attempts = setback.attempts if setback is not None else ()
+        if not any(each.step is Step.WAIT_FOR_SAMPLE for each in attempts):
+            return failure
+        waited = attempts[0].ended, time.monotonic()
+        self._patience = Patience(0.0, waited[1]) if is_cured else self._patience.after_failed_wait(*waited)
+        return replace(failure, waited=waited)
+
     def climb(self, suspect: Suspect, controls: Controls) -> Step | None:
         """None once it has loaded. Raises StorageDown. After SET_ASIDE or SPLIT, a later call goes on from there."""
         are_of_use = bool(controls.keys)
-        wait = self._patience.next_wait(self._options.recovery_timeout) if self.waits_for_samples else 0.0
+        wait = self.next_wait
         outage: Failure | None = None
         while True:
             is_answered = controls.have_passed or (self._has_only_died(suspect) and self._heartbeat.has_passed)
@@ -234,8 +250,7 @@ class Climber:
     def _end_outage(self) -> None:
         outage, self._outage = self._outage, None
         if outage is not None and self.reports_outages:
-            waited = time.monotonic() - (outage.since or 0.0)
-            self._heartbeat.notify("recovered", f"loading again after {duration(waited)}.")
+            self._heartbeat.notify_recovery(time.monotonic() - (outage.since or 0.0))
 
 
 def _outage_behind(own: Failure | None, of_controls: Sequence[Failure]) -> Failure | None:

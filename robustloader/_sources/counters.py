@@ -1,7 +1,7 @@
-"""The counters that a stream keeps in its own attributes, such as its epoch or position.
+"""The numbers that a stream keeps in its own attributes, such as its epoch.
 
-Every extra iterator that a recovery opens advances them, and a new worker has them as they were at
-`iter()`. A stream that shuffles by its epoch and then takes its worker's share would lose items.
+A new worker has them as they were at `iter()`. A stream that shuffles by its epoch and then takes its worker's share
+would lose items, so the worker is given its predecessor's.
 """
 
 from __future__ import annotations
@@ -13,48 +13,43 @@ Counts = Dict[Tuple[Any, ...], Any]  # by the path to the attribute
 
 _DEEPEST = 5
 _MOST_ITEMS = 64
-_NUMBERS = (int, float, bool)
+_NUMBERS = (int, float)  # not flags, which usually say that something in the process has been set up
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType)
+_OF_THE_PROCESS = frozenset({"multiprocessing", "multiprocess", "threading", "queue", "socket", "io", "_io", "logging"})
 
 
 def read_counts(dataset: Any) -> Counts:
-    return {path: holder[path[-1]] for path, holder in _counters(dataset, (), True, set())}
+    return {path: holder[path[-1]] for path, holder in _counters(dataset, (), set())}
 
 
 def write_counts(dataset: Any, counts: Counts) -> None:
-    for path, holder in _counters(dataset, (), True, set()):
+    for path, holder in _counters(dataset, (), set(), wanted=counts):
         if path in counts:
             holder[path[-1]] = counts[path]
 
 
-def epochs_among(counts: Counts) -> Counts:
-    """Only the epoch counters, which are safe to give to another process. A buffer's size, say, is not."""
-    return {path: count for path, count in counts.items() if _is_epoch(path[-1])}
-
-
-def _is_epoch(name: object) -> bool:
-    return "epoch" in str(name).lower()
-
-
-def _counters(value: Any, path: tuple[Any, ...], own: bool, seen: set[int]) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Every number of a dataset, but only the epoch counters of other objects, such as pipeline stages or queues."""
+def _counters(
+    value: Any, path: tuple[Any, ...], seen: set[int], wanted: Counts | None = None
+) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Each number's path and the dict that holds it. A `wanted` one may so far be only a default of its class."""
     kind = type(value)
-    if len(path) > _DEEPEST or id(value) in seen or issubclass(kind, _CODE):
+    is_foreign = issubclass(kind, _CODE) or str(kind.__module__).partition(".")[0] in _OF_THE_PROCESS
+    if len(path) > _DEEPEST or id(value) in seen or is_foreign:
         return
     seen.add(id(value))
     if kind in (list, tuple):
         for index, part in enumerate(value if len(value) <= _MOST_ITEMS else ()):
-            yield from _counters(part, (*path, index), own, seen)
+            yield from _counters(part, (*path, index), seen, wanted)
         return
     if kind is dict:
         holder = value if len(value) <= _MOST_ITEMS else {}
     else:
-        holder = vars(value) if kind.__dictoffset__ else {}
-        own = own and hasattr(kind, "__iter__") and not hasattr(kind, "read")
+        holder = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
+        for each in wanted or ():
+            if each[:-1] == path and each[-1] not in holder and type(getattr(kind, str(each[-1]), None)) in _NUMBERS:
+                yield each, holder
     for name, part in list(holder.items()):
-        if not isinstance(name, (str, int)):
-            continue
-        if type(part) not in _NUMBERS:
-            yield from _counters(part, (*path, name), own, seen)
-        elif own or _is_epoch(name):
+        if type(part) in _NUMBERS and isinstance(name, (str, int)):
             yield (*path, name), holder
+        elif isinstance(name, (str, int)):
+            yield from _counters(part, (*path, name), seen, wanted)

@@ -46,6 +46,16 @@ def of_rejection() -> Failure:
     return from_error("invalid", ValueError("validate returned False for this sample"), "validate returned False")
 
 
+def lacks_folder(failure: Failure) -> bool:
+    """Whether it is of a missing file whose folder is missing now."""
+    return any(not _has_folder(path) for path in causes.missing_paths(failure.error.open()))
+
+
+def is_still_missing(failure: Failure) -> bool:
+    paths = [path for path in causes.missing_paths(failure.error.open()) if isinstance(path, (str, bytes, os.PathLike))]
+    return any("://" not in os.fsdecode(path) and not os.path.exists(path) for path in paths)
+
+
 def _summary_of(error: BaseException, cause: BaseException, deepest: BaseException) -> str:
     text, behind = show_error(error), show_error(deepest)
     return text if behind == text else f"{text} ({'caused by' if deepest is cause else 'while handling'} {behind})"

@@ -19,7 +19,20 @@ from .._faults.records import ON_A_SAMPLE, Failure, Phase
 from .._platform import torch_internals
 from .._platform.signal_handlers import handlers_code
 from .._text import duration
-from .._transport.status_page import BEAT, DRAWS, HAS_HUNG, ITEMS, NOTE, PASSED, PHASE, POSITION, SLOWEST, STOP, Row
+from .._transport.status_page import (
+    BEAT,
+    DRAWS,
+    HAS_HUNG,
+    HAS_LIMIT,
+    ITEMS,
+    NOTE,
+    PASSED,
+    PHASE,
+    POSITION,
+    SLOWEST,
+    STOP,
+    Row,
+)
 from . import files
 from .spec import LoaderSpec
 from .stopwatch import Stopwatch
@@ -134,6 +147,10 @@ class Heartbeat:
         """A sample that has hung before gets a shorter time limit."""
         self.row[HAS_HUNG] = has_hung
 
+    def show_hang_limit(self) -> None:
+        """This stream can be recovered, so a long wait in it is taken for a hang."""
+        self.row[HAS_LIMIT] = 1
+
     def show_key(self, pickled_key: bytes, items_given: int) -> None:
         """Publish the key that `guarded` is loading, so that it is known after a crash."""
         if self._note is not None:
@@ -154,6 +171,9 @@ class Heartbeat:
 
     def notify(self, kind: str, text: str, failure: Failure | None = None, quiet: bool = False) -> None:
         self._post(Notice(kind, text, failure, quiet))
+
+    def notify_recovery(self, waited: float) -> None:
+        self._post(Notice("recovered", f"loading again after {duration(waited)}.", waited=waited))
 
     def wait_out(self, outage: Failure, backoff: Backoff, quiet: bool = False) -> bool:
         """Pause before the next try. False if the time is up."""

@@ -20,7 +20,7 @@ from .._core.blame import Blame, Evidence, Verdict
 from .._core.jobs import Job, Landmark
 from .._core.rng_state import RngState
 from .._core.saved_worker import SavedWorker
-from .._core.stream_history import BadKey
+from .._core.stream_history import BadKey, Setback
 from .._core.tasks import Task
 from .._faults.budget import Budget
 from .._faults.records import Death, Failure
@@ -107,6 +107,14 @@ class WorkerPosition(ABC):
 
     def interrupt(self, cause: Failure) -> None:  # noqa: B027
         """The process has ended, and has taken with it whatever it had not sent."""
+
+    def set_back(self, setback: Setback) -> None:  # noqa: B027
+        """The process is ending, so that a new one can try a stream's failed item again."""
+
+    @property
+    def may_give_up_turns(self) -> bool:
+        """Whether the others go on without a new process that is slow to produce."""
+        return False
 
     def restore(self, send: Callable[[object], None], next_job: tuple[Job, Any] | None) -> Restoration:
         """Take a new process to this position. `next_job` has the job's encoded keys too."""

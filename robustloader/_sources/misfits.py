@@ -22,7 +22,7 @@ from . import failures
 from .assembly import Assembler
 from .climbing import STORAGE_IS_UP, Climber, Controls, Outcome, Suspect
 from .draft import Draft, duplicate
-from .fingerprint import plain_fingerprint
+from .fingerprint import fingerprint
 from .heartbeat import Signal
 
 NEEDS_PADDING = "If the samples are meant to vary in length, they need a collate_fn that pads them."
@@ -248,4 +248,4 @@ class _Search:
 
 
 def _fingerprints(samples: Sequence[Any]) -> list[int]:
-    return list(map(plain_fingerprint, samples))
+    return list(map(fingerprint, samples))

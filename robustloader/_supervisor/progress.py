@@ -8,7 +8,7 @@ from .._core.hangs import IDLE_LIMIT, Pace, Stall
 from .._faults.records import ON_A_SAMPLE, Phase
 from .._text import duration
 from .._transport.messages import Stalled, SupervisorConfig
-from .._transport.status_page import HAS_HUNG, JOB, PHASE, POSITION, SLOWEST
+from .._transport.status_page import HAS_HUNG, HAS_LIMIT, JOB, PHASE, POSITION, SLOWEST
 from .watched_worker import WatchedWorker
 
 GRACE = 1.0  # for workers to finish the sample in hand
@@ -44,6 +44,7 @@ class ProgressWatch:
         elapsed = min(elapsed, 2 * self.tick)  # a long gap means that this process was suspended, and the job with it
         for watched in everyone:
             is_sample = watched.row[PHASE] not in (Phase.STARTING, Phase.IDLE, Phase.LEFT)
+            watched.stall.may_wait_for_data = self._may_wait_for_data and not watched.row[HAS_LIMIT]
             watched.stall.observe(watched.beat, watched.owes_work, elapsed, now, is_sample)
             if watched.row[SLOWEST]:
                 self._pace.note(watched.row[SLOWEST] / 1e6, now)

@@ -9,7 +9,7 @@ from .._core.costs import Cost
 from .._core.jobs import Job, Landmark
 from .._core.options import Options
 from .._core.rng_state import RngState
-from .._core.stream_history import StreamHistory
+from .._core.stream_history import Setback, StreamHistory
 from .._faults.pickled_error import PickledError
 from .._faults.records import Failure
 
@@ -99,6 +99,7 @@ class FindPosition(NamedTuple):
     cause: Failure
     deadly: int
     resuming: bool
+    setback: Setback | None
 
 
 class JobMessage(NamedTuple):

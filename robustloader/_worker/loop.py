@@ -9,7 +9,7 @@ import time
 from collections import deque
 from typing import Any, Callable, Protocol, Sequence
 
-from .._core.answers import Batch, FatalError, NotReady, Outage
+from .._core.answers import Batch, FatalError, Outage, SetBack
 from .._core.jobs import Job
 from .._core.rng_state import HELD
 from .._faults.causes import DESCRIPTORS
@@ -186,7 +186,7 @@ class _Loop:
             return result.flatten(self._arena.copy_out(changes))
 
         _send(self._channel, self._heartbeat, result.flatten(changes), fds, with_copies)
-        return not isinstance(result.answer, (Outage, NotReady))
+        return not isinstance(result.answer, (Outage, SetBack))
 
     def _begin(self, job: Job) -> Job:
         self._heartbeat.beat(Phase.WAITING)

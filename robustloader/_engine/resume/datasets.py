@@ -7,7 +7,7 @@ from typing import Any
 from ..._core.rng_state import HeldStates
 from ..._observe.reporter import logger
 from ..._platform.held_generators import HeldGenerators
-from ..._sources.counters import epochs_among, read_counts, write_counts
+from ..._sources.counters import read_counts, write_counts
 from ..._sources.state_dicts import has_state
 from ..._text import show_error
 from . import own_states
@@ -24,7 +24,7 @@ class TrainersDataset:
 
     def _counts(self) -> dict[Any, Any]:
         """A stream may count its own epochs."""
-        return epochs_among(read_counts(self._dataset)) if self._is_stream else {}
+        return read_counts(self._dataset) if self._is_stream else {}
 
     def save(self) -> dict[str, Any]:
         saved = {

@@ -13,7 +13,7 @@ from ..._core.tasks import Task
 from ..._faults.budget import Budget
 from ..._faults.keys import identify
 from ..._platform import generators
-from ..._sources.fingerprint import fingerprint
+from ..._sources.fingerprint import fingerprint_of_keys
 from .plain import NotPlain, plain_key, plain_rng, rng_from
 from .saved_workers import save_workers
 
@@ -94,7 +94,7 @@ class EpochPosition:
             "next_worker": self.next_worker,
             "outstanding": {index: [drawn.avoid, drawn.once] for index, drawn in self.outstanding.items()},
             "outstanding_keys": keys,
-            "key_prints": {index: fingerprint(keys) for index, keys in known.items()},
+            "key_prints": {index: fingerprint_of_keys(keys) for index, keys in known.items()},
             "spares": [list(each) for each in self.spares],
             "samples_seen": self.budget.seen,
             "bad_samples": bad,

@@ -13,7 +13,7 @@ from typing import Any, Callable, Iterator, Protocol
 from ..._core.tasks import Task
 from ..._faults.budget import length_of
 from ..._platform import generators
-from ..._sources.fingerprint import fingerprint
+from ..._sources.fingerprint import fingerprint_of_keys
 from . import order_generators
 from .keeper import Loaded
 from .plain import rng_from
@@ -82,7 +82,7 @@ class SamplerReplay:
         order, prints = whole_order(self._sampling.sampler), self._saved["key_prints"]
         share = Share(*self._saved["share"])
         for index, keys in enumerate(itertools.islice(share.keys_in(order), self._saved["drawn"])):
-            if index in prints and fingerprint(keys if share.batch_size else [keys]) != prints[index]:
+            if index in prints and fingerprint_of_keys(keys if share.batch_size else [keys]) != prints[index]:
                 raise _OtherKeys(
                     "the rest of the epoch can't be shared out anew: the sampler's order is not the saved one. Its "
                     "seed has changed, or it doesn't deal out its samples as torch's DistributedSampler does."
@@ -96,7 +96,7 @@ class SamplerReplay:
             before_draw(index)
             if (task := self._drawer._next_task()) is None:
                 raise _OtherKeys(f"the state is at batch {saved['drawn']} of its epoch, and this sampler gives {index}")
-            if self._loaded.fit.is_own and index in prints and fingerprint(task.keys) != prints[index]:
+            if self._loaded.fit.is_own and index in prints and fingerprint_of_keys(task.keys) != prints[index]:
                 raise _OtherKeys(f"the sampler gives other keys for batch {index} than when it was saved. {_CHANGED}")
             if index in prints or index in spares:
                 found[index] = task, keys_before
@@ -140,4 +140,4 @@ class SamplerReplay:
         generators.restore(rng_from(self._saved["rng"]))
         batches = itertools.islice(self._sampling.sampler, 1 if length is None else length + 1)
         first = list(itertools.islice(batches, 1))
-        return len(first) + sum(1 for _ in batches), fingerprint(first)
+        return len(first) + sum(1 for _ in batches), fingerprint_of_keys(first)

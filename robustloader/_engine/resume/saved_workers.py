@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import pickle
+from array import array
 from typing import Any
+
+import numpy as np
+import torch
 
 from ..._core.saved_worker import SavedWorker
 from ..._core.stream_history import Checkpoint, EpochState, Step, StreamHistory
@@ -11,8 +15,8 @@ from ..._sources.state_dicts import are_equal
 from .plain import plain_rng, plain_state, rng_from, state_from
 
 _HISTORY_FACTS = (
-    *("position", "ahead", "restarts", "is_random", "length", "collating_draws", "has_crashed", "ended"),
-    *("first_item_seconds", "epoch_counts", "later_counts", "lacks_items"),
+    *("position", "ahead", "restarts", "is_random", "length", "collating_draws", "ended", "first_item_seconds"),
+    *("seconds", "never_ends", "seeds_itself", "old_fingerprints", "redraws", "open_keys"),
 )
 _EPOCH_STATES = ("start_state", "end_state")
 
@@ -68,6 +72,7 @@ def _save_history(history: StreamHistory) -> dict[str, Any]:
         **{name: getattr(history, name) for name in _HISTORY_FACTS},
         **{name: each and [each.state and _unpickled(each.state), each.counts] for name, each in states.items()},
         "epoch": history.epoch,
+        "taken": None if history.taken is None else torch.from_numpy(np.array(history.taken, np.int64)),
         "origin": plain_rng(history.origin),
         "prints": [list(pair) for pair in history.outer_fingerprints()],
         "rng_at": {position: plain_rng(state) for position, state in history.rng_at.items()},
@@ -79,8 +84,9 @@ def _save_history(history: StreamHistory) -> dict[str, Any]:
 
 def _load_history(saved: dict[str, Any]) -> StreamHistory:
     history = StreamHistory(epoch=saved["epoch"])
-    history.advance(Step(saved["position"], [tuple(pair) for pair in saved["prints"]], None, {}, ()))
+    history.advance(Step(saved["position"], [tuple(pair) for pair in saved["prints"]], None, {}))
     vars(history).update({name: saved[name] for name in _HISTORY_FACTS})
+    history.taken = None if saved["taken"] is None else array("q", saved["taken"].numpy().tobytes())
     history.origin = rng_from(saved["origin"])
     history.rng_at = {position: rng_from(state) for position, state in saved["rng_at"].items()}
     for name in _EPOCH_STATES:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..._text import show_key
 
-FORMAT, VERSION = "robustloader.StatefulDataLoader", 2
+FORMAT, VERSION = "robustloader.StatefulDataLoader", 3
 _TORCHDATAS_KEYS = {"_snapshot", "_index_sampler_state", "_sampler_iter_yielded", "_steps_since_snapshot"}
 
 
@@ -23,7 +23,26 @@ def in_latest_format(state: Any) -> dict[str, Any]:
         raise ValueError(
             f"the state has format version {state['version']}, and this robustloader reads only up to {VERSION}"
         )
-    return _from_version_1(state) if state["version"] == 1 else state
+    state = _from_version_1(state) if state["version"] == 1 else state
+    return _from_version_2(state) if state["version"] == 2 else state
+
+
+def _from_version_2(state: dict[str, Any]) -> dict[str, Any]:
+    """Only the streams' histories differ. Version 2 has no record of the keys that `guarded` had taken."""
+
+    def trail_from(old: dict[str, Any]) -> dict[str, Any]:
+        return {
+            **old,
+            **{"seconds": 0.0, "never_ends": False, "seeds_itself": False, "redraws": {}, "open_keys": {}},
+            "taken": None,
+            "old_fingerprints": old["position"],
+            "start_state": old["start_state"] or [None, old["epoch_counts"] or {}],
+            "end_state": old["end_state"] or (old["later_counts"] and [None, old["later_counts"]]),
+        }
+
+    parts = {name: state[name] for name in ("epoch", "workers") if state[name] is not None}
+    parts = {name: {**part, "trails": list(map(trail_from, part["trails"]))} for name, part in parts.items()}
+    return {**state, **parts, "version": VERSION}
 
 
 def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
@@ -47,7 +66,7 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
     return {
         **{name: value for name, value in state.items() if name != "generators"},
         **dict.fromkeys(("dataset", "epochs", "rng", "workers")),
-        "version": VERSION,
+        "version": 2,
         "sampler": {"generators": state["generators"], "epochs": {}, "own": {}, "attributes": {}},
         "globals_used": [],
         "good_batch": [],

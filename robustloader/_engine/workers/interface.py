@@ -34,6 +34,10 @@ class Link(Protocol):
     def has_loaded(self) -> bool:
         """Whether the process has had a sample or an item."""
 
+    @property
+    def beat(self) -> int:
+        """A number that changes for as long as the process makes progress."""
+
 
 class Connected(NamedTuple):
     link: Link

@@ -13,6 +13,7 @@ from ..._transport.loans import Loans, map_blocks, may_borrow
 from ..._transport.messages import JobMessage, Result
 from ..._transport.status_page import (
     BATCHES,
+    BEAT,
     COPIED,
     FRESH,
     JOB,
@@ -88,6 +89,10 @@ class ChannelLink:
     @property
     def has_loaded(self) -> bool:
         return bool(self._row[PASSED])
+
+    @property
+    def beat(self) -> int:
+        return self._row[BEAT]
 
     def close(self) -> None:
         self.channel.hang_up()

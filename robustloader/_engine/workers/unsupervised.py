@@ -29,6 +29,7 @@ _GRACE = 1.0
 
 class QueueLink:
     is_setting_up = is_starting = has_loaded = False  # only read for later workers, which this platform lacks
+    beat = 0
 
     def __init__(self, spec: LoaderSpec, worker: int, context: Any) -> None:
         self.jobs, self.results = context.Queue(), context.Queue()

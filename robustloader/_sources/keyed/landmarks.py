@@ -18,7 +18,7 @@ from ..._text import show_key
 from .. import failures
 from ..climbing import Climber
 from ..draft import Draft
-from ..fingerprint import plain_fingerprint
+from ..fingerprint import fingerprint
 from ..heartbeat import Heartbeat, RaiseError
 from .loading import KeyLoader, are_samples
 
@@ -44,11 +44,11 @@ class Landmarks:
             return
         first, last = (0, len(draft.samples) - 1) if good is None else (min(good), max(good))
         if self._first is None:
-            self._first = plain_fingerprint(draft.samples[first])
+            self._first = fingerprint(draft.samples[first])
         rng = start if loader.load_many is not None else loader.start_of(draft, last)
         if rng is not None and not draft.redrawn:
             positions = range(0 if loader.load_many is not None else last, last + 1)
-            self.latest = Landmark(positions, rng, plain_fingerprint(draft.samples[last]), self._first)
+            self.latest = Landmark(positions, rng, fingerprint(draft.samples[last]), self._first)
         self._noted += 1
         self.next_at = 0.0 if self._noted < _ALWAYS_NOTED else began + (perf_counter() - began) / _SHARE_OF_TIME
 
@@ -59,12 +59,12 @@ class Landmarks:
         if error is not None:
             self._climber.await_storage(self._loader.controls_for_loading(), failures.from_error("error", error))
             samples, error = self._load(landmark)
-        if error is not None or plain_fingerprint(samples[-1]) == landmark.fingerprint:
+        if error is not None or fingerprint(samples[-1]) == landmark.fingerprint:
             return True
-        has_started_over = plain_fingerprint(samples[0]) == landmark.first
+        has_started_over = fingerprint(samples[0]) == landmark.first
         if generators.current.held.find() or self._has_drawn:  # the first load may have made or seeded generators
             samples, error = self._load(landmark)
-            if error is None and plain_fingerprint(samples[-1]) == landmark.fingerprint:
+            if error is None and fingerprint(samples[-1]) == landmark.fingerprint:
                 return True
         if has_started_over:
             text = (

@@ -4,40 +4,41 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 from ..._core import shapes
 from ..._core.answers import Answer, Batch, BatchError, FlawedBatch, NoGoodSample, faults_of
 from ..._core.stream_history import RAISED
-from ..._faults.pickled_error import PickledError
-from ..._faults.records import FAILURES_BEFORE_SEARCH, LONGEST_BAD_START
+from ..._faults.records import FAILURES_BEFORE_SEARCH, LONGEST_BAD_START, Failure, Phase
 from ..._platform import generators
+from .. import failures
 from ..assembly import Assembler
-from ..climbing import Climber
+from ..climbing import STORAGE_IS_UP, Climber, Controls
 from ..draft import Draft, duplicate
 from ..heartbeat import RaiseError
-from ..misfits import History, SamplesEdited, assemble
+from ..misfits import History, assemble
 from ..spec import LoaderSpec
-from .cursor import Cursor, Slot
+from .cursor import Slot
 from .progress import Progress
-from .trials import Trials
 
 _SECONDS_FOR_A_FIRST_SPARE = 3.0
 _FORMS_KEPT = 64
 
 
 class StreamAssembler(History):
-    def __init__(self, spec: LoaderSpec, assembler: Assembler, cursor: Cursor, trials: Trials) -> None:
+    size = 1  # of a batch
+
+    def __init__(self, spec: LoaderSpec, assembler: Assembler, climber: Climber) -> None:
         self._rules = spec.options.rules
         self._assembler = assembler
-        self._climber = Climber(assembler.heartbeat, spec.options)
-        self._cursor = cursor
-        self._trials = trials
+        self._heartbeat = assembler.heartbeat
+        self._climber = climber
+        self._runs_users_code = assembler.own_collate or assembler.validates
         self._last_good: list[Any] = []
+        self._control: list[Any] = []  # a copy of an item that has passed, from before it was collated
         self._has_sought_spare = False
         # The forms of a few items from batches that collated.
         self._forms: deque[dict[str, str]] = deque(maxlen=_FORMS_KEPT)
-        self._usual_form: dict[str, str] = {}
         self._batches = self._next_look = 0
 
     def _draft_of(self, slots: list[Slot]) -> Draft:
@@ -47,54 +48,71 @@ class StreamAssembler(History):
                 if self._rules.raises:
                     raise RaiseError(slot.failure.error.open())
                 draft.blame(position, slot.failure)
-        for position, failure in self._assembler.screen(draft).items():
+        rejected = self._assembler.screen(draft)
+        if rejected and self._control:  # `validate` may need the storage
+            self._climber.await_storage(self.controls(), next(iter(rejected.values())))
+            rejected = self._assembler.screen(draft)
+        for position, failure in rejected.items():
             draft.blame(position, failure)
         return draft
 
     def _assemble(self, draft: Draft) -> Answer:
-        try:
-            return assemble(draft, self._assembler, self._climber, self)
-        except SamplesEdited as edited:
-            return BatchError(PickledError(edited.error))
+        return assemble(draft, self._assembler, self._climber, self)
 
-    def has_had(self, sample: Any, fits: Callable[[Any], bool]) -> bool:
-        form = shapes.form_of(sample)
-        return not self._forms or form in self._forms or self._usual_form.items() <= form.items()
-
-    def assemble(self, slots: list[Slot], progress: Progress) -> Answer:
-        """May raise `RaiseError`."""
-        trials = self._trials
-        wants_copy = trials.runs_users_code and trials.first is None and not self._rules.raises
-        copy = Slot(duplicate(slots[0].item)) if wants_copy and slots[0].item is not None else None
-        before = generators.capture() if trials.runs_users_code and not progress.history.collating_draws else None
+    def assemble(self, slots: list[Slot], progress: Progress, copies_first: bool) -> Answer:
+        """May raise RaiseError, SamplesEdited and StorageDown."""
+        wants_control = self._runs_users_code and not self._control and not self._rules.raises
+        copies = [duplicate(slots[0].item)] if wants_control and slots[0].item is not None else []
+        before = generators.capture() if self._runs_users_code and not progress.history.collating_draws else None
         draft = self._draft_of(slots)
+        draft.is_at_risk |= copies_first
         is_due = self._batches >= self._next_look and not self._rules.raises
         forms = [shapes.form_of(draft.samples[at]) for at in (0, -1)] if is_due else []
         answer = self._assemble(draft)
         self._batches += 1
         if forms and not draft.bad and isinstance(answer, Batch):
-            self._forms.extend(forms)
-            self._usual_form = shapes.usual_form(self._forms)
+            self._forms.extend(form for form in forms if form not in self._forms)
             # Ever more rarely, so that a clean epoch pays almost nothing.
-            self._next_look = self._batches + self._batches // 2
+            self._next_look = self._batches + self._batches // 16
         if before is not None and before != generators.capture():
             progress.note(collating_draws=True)
         if isinstance(answer, Batch):
-            self._cursor.has_passed = True
-            trials.latest = slots[next(iter(draft.good())) if draft.bad else 0]
-            self._last_good = [trials.latest.item]
-            if copy is not None and 0 not in draft.bad:
-                trials.first = copy
+            self._last_good = [slots[next(iter(draft.good())) if draft.bad else 0].item]
+            if copies and 0 not in draft.bad:
+                self._control = copies
         return answer
+
+    def note_good(self, item: Any) -> None:
+        """A new worker has delivered nothing, so it takes its control from its seek."""
+        if self._runs_users_code and not self._control and self.problem_with(item) is None:
+            self._control = [duplicate(item)]
+
+    def problem_with(self, item: Any) -> Failure | None:
+        """Validate and collate a copy of the item, preserving the RNG state."""
+        with generators.preserved():
+            if (failure := self._assembler.problem_with(duplicate(item), 0, Phase.CONTROL)) is not None:
+                return failure
+            self._heartbeat.beat(Phase.CONTROL)
+            error = self._heartbeat.attempt(self._assembler.collate_alone, [duplicate(item), duplicate(item)])[1]
+            if error is not None and self._assembler.own_collate:  # it may need a full batch
+                copies = [duplicate(item) for _ in range(self.size)]
+                error = self._heartbeat.attempt(self._assembler.collate_alone, copies)[1]
+        return None if error is None else failures.from_error("collate", error)
+
+    def controls(self) -> Controls:
+        return Controls(self._control, self.problem_with) if self._control else STORAGE_IS_UP
+
+    def earlier_samples(self) -> Iterator[Any]:
+        return iter(self._control if self._runs_users_code else self._last_good)
+
+    def has_had(self, sample: Any, fits: Callable[[Any], bool]) -> bool:
+        return not self._forms or shapes.form_of(sample) in self._forms or any(map(fits, self.earlier_samples()))
 
     def collate_again(self, slots: list[Slot]) -> None:
         """Collate during a replay, only so that the generators advance as they did the first time."""
-        self._assemble(self._draft_of(slots))
-
-    def has_changed(self, slots: list[Slot]) -> bool:
-        """Whether a `collate_fn` that failed can be seen to have changed the items."""
-        known = (slot for slot in slots if slot.digest not in (None, RAISED))
-        return self._assembler.own_collate and not all(slot.is_unchanged() for slot in known)
+        draft = self._draft_of(slots)
+        draft.is_at_risk = True
+        self._assemble(draft)
 
     def leave_unchecked(self, pulled: list[Slot], answer: Answer) -> None:
         """Exempt from replay checks what follows an item that failed after loading, since the RNG state is unknown."""
@@ -112,7 +130,9 @@ class StreamAssembler(History):
     ) -> Answer:
         """Fill a batch that has no good item with copies of a spare item, if one can be found."""
         if self._rules.replaces and (spare := self._find_spare(pulled, size, pull_one_more)):
-            made = self._assemble(Draft([duplicate(spare[0]) for _ in range(size)]))
+            draft = Draft([duplicate(spare[0]) for _ in range(size)])
+            draft.is_at_risk = True
+            made = self._assemble(draft)
             if isinstance(made, Batch):
                 return FlawedBatch(made.content, answer.faults)
         return answer

@@ -1,22 +1,22 @@
-"""A stream's iterator: opening it, saving its state, and knowing whether it can go on after an error."""
+"""A stream's dataset and its iterator: opening one, saving and loading their states, and pulling an item."""
 
 from __future__ import annotations
 
 import inspect
-import io
 import pickle
 import traceback
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Iterator
 
-from ..._core.stream_history import RAISED
+from ..._core.stream_history import RAISED, EpochState
 from ..._faults.records import Failure, Phase
 from ..._platform import generators, torch_internals
 from .. import failures
-from ..attributes import Attributes, Changes
-from ..counters import Counts, read_counts, write_counts
+from ..attributes import Attributes, Change
+from ..counters import read_counts, write_counts
 from ..fingerprint import fingerprint
 from ..heartbeat import Heartbeat, Signal
-from ..state_dicts import has_state
+from ..state_dicts import are_equal, has_state
+from .endless import never_ends
 
 _END = object()
 
@@ -42,76 +42,51 @@ class Slot:
             self.digest = RAISED if self.failure is not None else fingerprint(self.item)
         return self.digest
 
-    def is_unchanged(self) -> bool:
-        return self.digest == fingerprint(self.item)
-
-
-class SetAside(NamedTuple):
-    """An iterator that has been set aside, with the dataset's attributes as they were at that time."""
-
-    items: Iterator[Any] | None
-    doubt: BaseException | None
-    attributes: Attributes
-    counts: Counts
-
 
 class Finished(Signal):
     """The iterator raised, and can't go on."""
 
-    def __init__(self, error: BaseException) -> None:
+    def __init__(self, error: BaseException, was_earlier: bool = False) -> None:
         self.failure = failures.from_error("error", error)
+        self.was_earlier = was_earlier  # it seemed to go on after this error, and then ended
 
 
 class Cursor:
-    def __init__(self, dataset: Any, heartbeat: Heartbeat, none_is_fault: bool) -> None:
+    def __init__(self, dataset: Any, adapter: Any, heartbeat: Heartbeat, none_is_fault: bool) -> None:
+        """An `adapter` is iterated in place of the dataset, and has a state that needs no check."""
         self._dataset = dataset
+        self.adapter = adapter
+        self._source = dataset if adapter is None else adapter
         self._none_is_fault = none_is_fault
         self._heartbeat = heartbeat
         self._items: Iterator[Any] | None = None
         self._doubt: BaseException | None = None  # an error that may have ended the iterator
-        self._loaded: list[Changes] = []
+        self._loaded: list[Change] = []  # what `load_state_dict` has set
+        self._first_counts = read_counts(dataset)
         self.shared_seed: int | None = None
         self.has_yielded = False  # in this process
-        self.has_passed = False  # an item has made it into a batch
         self.is_spent = False  # `iter()` returned the same iterator, not reset, so the stream can't start over
-        self.is_stateful = has_state(dataset)
+        self.is_stateful = has_state(self._source)
 
-    def twin(self) -> Cursor:
-        """A cursor for a second iterator over the same dataset."""
-        return Cursor(self._dataset, self._heartbeat, self._none_is_fault)
+    # Iterators
 
-    def set_aside(self) -> SetAside:
-        return SetAside(self._items, self._doubt, self.attributes(), self.counts())
-
-    def take_up(self, earlier: SetAside) -> bool:
-        """Go on with an earlier iterator. False if later iterators may have moved a file that they share with it."""
-        if self.is_spent and self._items is earlier.items:  # no other iterator has been opened
-            return True
-        if any(isinstance(value, io.IOBase) for value in earlier.attributes.values()):
-            return False
-        self._items, self._doubt = earlier.items, earlier.doubt
-        earlier.attributes.put_back()
-        self.set_counts(earlier.counts)
-        return True
-
-    def close(self) -> None:
-        """Drop the iterator now, since its `finally` may change the dataset."""
-        self._items = None
-
-    def unload_state(self) -> None:
-        """Undo `load_state_dict`. A loaded state can persist, as in Hugging Face's, and start the next epoch midway."""
-        while self._loaded:
-            self._loaded.pop().undo_those_that_stand()
+    @property
+    def never_ends(self) -> bool:
+        return never_ends(self._items)
 
     def open(self) -> None:
         """Open a new iterator. Unlike `reopen`, this lets errors propagate."""
         self._doubt = None
+        if self.is_stateful:
+            self._heartbeat.show_hang_limit()
         fields = dict(getattr(self._items, "__dict__", {}))
-        items = iter(self._dataset)
+        items = iter(self._source)
         was_reset = any(fields.get(name, _END) is not value for name, value in getattr(items, "__dict__", {}).items())
-        self.is_spent = items is self._items and not was_reset
+        self.is_spent = items is self._items and not was_reset and not has_state(items)
         self._items = items
-        self.is_stateful |= has_state(self._items)
+        if has_state(items):
+            self.is_stateful = True
+            self._heartbeat.show_hang_limit()
 
     def reopen(self, state: bytes | None = None, from_the_start: bool = False) -> None:
         # Opening the first iterator counts as starting, so it gets the longer start-up time limit.
@@ -123,42 +98,20 @@ class Cursor:
     def _reopen(self, state: bytes | None, from_the_start: bool) -> None:
         if from_the_start:
             torch_internals.seed_datapipe(self._dataset, self.shared_seed)
-        dataset_state, iterator_state = (None, None) if state is None else pickle.loads(state)
-        if dataset_state is not None:
-            before = Attributes(self._dataset)
-            self._dataset.load_state_dict(*dataset_state)
-            self._loaded.append(before.changes())
+        own_state, iterator_state = (None, None) if state is None else pickle.loads(state)
+        if own_state is not None:
+            self._load(self._source, *own_state)
         self.open()
         if iterator_state is not None:
             self._items.load_state_dict(*iterator_state)  # type: ignore[union-attr]
 
-    def load(self, state: bytes) -> bool:
-        """Load a state into the dataset that `unload_state` won't undo. False if loading raises."""
-        return self._heartbeat.attempt_aside(lambda: self._dataset.load_state_dict(*pickle.loads(state)[0]))[1] is None
-
-    def attributes(self) -> Attributes:
-        return Attributes(self._dataset)
-
-    def counts(self) -> Counts:
-        return read_counts(self._dataset)
-
-    def set_counts(self, counts: Counts) -> None:
-        write_counts(self._dataset, counts)
-
-    def state(self, of_iterator: bool = True) -> bytes | None:
-        """The pickled `state_dict`s of the dataset and the iterator, or None if they can't be had."""
-        holders: tuple[Any, Any] = (self._dataset, self._items if of_iterator else None)
-        if not of_iterator and not has_state(self._dataset):
-            return None
-
-        def save() -> bytes:
-            return pickle.dumps([(each.state_dict(),) if has_state(each) else None for each in holders])
-
-        state: bytes | None = self._heartbeat.attempt_aside(save)[0]
-        return state
+    def close(self) -> None:
+        """Drop the iterator now, since its `finally` may change the dataset."""
+        if inspect.isgenerator(self._items):
+            self._heartbeat.attempt_aside(self._items.close)
 
     def pull(self, phase: Phase, position: int = 0) -> Slot | None:
-        """The next position, or None at the end of the data."""
+        """The next position, or None at the end of the data. Raises Finished."""
         heartbeat = self._heartbeat
         heartbeat.beat(phase, position)
         item, error = heartbeat.attempt(next, self._items, _END)
@@ -169,7 +122,7 @@ class Cursor:
             return Slot.of_failure(failures.from_error("error", error))
         if item is _END:
             if self._doubt is not None:
-                raise Finished(self._doubt)
+                raise Finished(self._doubt, was_earlier=True)
             return None
         self._doubt = None
         if item is None and self._none_is_fault:
@@ -179,6 +132,59 @@ class Cursor:
             generators.current.held.find()  # the dataset may have made some on first use
             heartbeat.show_passed(1)
         return Slot(item)
+
+    # States
+
+    def state(self) -> bytes | None:
+        """The pickled `state_dict`s of the dataset and the iterator, or None if they can't be had."""
+        return self._states_of(self._source, self._items)
+
+    def _states_of(self, *holders: Any) -> bytes | None:
+        def save() -> bytes:
+            return pickle.dumps([(each.state_dict(),) if has_state(each) else None for each in holders])
+
+        state: bytes | None = self._heartbeat.attempt_aside(save)[0]
+        return state
+
+    def _own_state(self) -> bytes | None:
+        with generators.preserved():
+            return self._states_of(self._dataset, None) if has_state(self._dataset) else None
+
+    def _shows(self, state: bytes | None) -> bool:
+        own = self._own_state()
+        return own == state or (own is not None and state is not None and are_equal(*map(pickle.loads, (own, state))))
+
+    def _load(self, holder: Any, state: Any) -> None:
+        before = Attributes(holder) if holder is self._dataset else None
+        holder.load_state_dict(state)
+        self._loaded += before.changes() if before is not None else ()
+
+    def unload_state(self) -> None:
+        """End the force of a loaded state, which in Hugging Face's and other datasets would start each epoch midway.
+
+        That is in the attributes which `load_state_dict` set and `state_dict` doesn't show.
+        """
+        state = self._own_state() if self._loaded else None
+        while self._loaded:
+            change = self._loaded.pop()
+            if change.undo() and not self._shows(state):
+                change.redo()
+
+    def epoch_state(self, with_state: bool = True) -> EpochState:
+        self._heartbeat.beat(Phase.BATCH)
+        counts = {path: now for path, now in read_counts(self._dataset).items() if self._first_counts.get(path) != now}
+        return EpochState(self._own_state() if with_state else None, counts)
+
+    def go_back_to(self, saved: EpochState, with_counts: bool) -> None:
+        """Make the dataset as it was between two epochs. Only a worker's own copy may be given the numbers."""
+        self.close()
+        self.unload_state()
+        if with_counts:
+            write_counts(self._dataset, {**self._first_counts, **saved.counts})
+        if saved.state is not None and not self._shows(saved.state):
+            with generators.preserved():
+                self._heartbeat.attempt_aside(lambda: self._load(self._dataset, *pickle.loads(saved.state or b"")[0]))
+            self.unload_state()
 
 
 def _codes_of(error: BaseException) -> list[Any]:

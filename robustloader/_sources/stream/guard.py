@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import pickle
 import threading
 import time
 import zlib
+from collections import Counter
 from typing import Any, Callable, Hashable, Iterable, Iterator, NamedTuple, Sequence
 
 from ..._core.answers import KeyReport, OutageTimedOut, TooManyBadKeys
 from ..._core.rng_state import RngState
-from ..._core.stream_history import BadKey
+from ..._core.stream_history import BadKey, StreamHistory
 from ..._faults.budget import Budget, length_of
 from ..._faults.errors import LoaderError
 from ..._faults.keys import identify
@@ -58,6 +60,16 @@ class _Call:
         self.flatten = flatten
         self.controls = controls  # at first, keys from earlier calls
         self.loaded: list[Any] = []  # its own first key that loaded, and its latest
+        self._salt = zlib.crc32(getattr(load, "__qualname__", type(load).__qualname__).encode()) << 31
+
+    def digest_of(self, key: Any) -> int:
+        """The same in any process, and after the script has been edited."""
+        if type(key) is int and abs(key) < 1 << 62:
+            return key ^ self._salt
+        identity = identify(key)
+        text = repr(sorted(map(repr, identity)) if isinstance(identity, frozenset) else identity)
+        digest = hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).digest()
+        return int.from_bytes(digest, "big", signed=True) ^ self._salt
 
 
 class _Turn(NamedTuple):
@@ -100,11 +112,36 @@ class Guard:
         self.keys_met = 0
         self.reports: list[KeyReport] = []
         self.new_bad_keys: list[tuple[Hashable, BadKey]] = []
-        self.substituted = False  # since the fetcher last cleared it
+        self.substituted = False  # since the latest item was marked
+        # Keys are recorded by their digests, so that a new iterator can go past them:
+        self.taken: list[int] = []  # finished since the last batch
+        self.open_keys: dict[int, int] = {}  # how many items each unfinished one has given
+        self._to_pass_over: Counter[int] = Counter()
+        self._to_resume: dict[int, int] = {}
+
+    def mark(self, slot: Any) -> None:
+        slot.stand_in, self.substituted = self.substituted, False
+
+    def begin_iterator(self) -> None:
+        self.forget_news()
+        self.open_keys, self._to_pass_over, self._to_resume = {}, Counter(), {}
+
+    def forget_news(self) -> None:
+        """For the keys of delivered items, which a seek has met again."""
+        self.reports, self.taken, self.substituted = [], [], False
+
+    def has_met_any(self, history: StreamHistory) -> bool:
+        met = {*self.taken, *self.open_keys}
+        return not met.isdisjoint(history.taken or ()) or not met.isdisjoint(history.open_keys)
+
+    def pass_over_taken(self, history: StreamHistory) -> None:
+        self._to_pass_over, self._to_resume = Counter(history.taken or ()), dict(history.open_keys)
+        self.open_keys.update(history.open_keys)
 
     def loaded(self, load: Callable[[Any], Any], keys: Iterable[Any]) -> Iterator[Any]:
         call, owed = self._call_of(load, flatten=False), 0
-        for _, _, sample in self._firsts(call, keys):
+        for _, digest, _, sample in self._firsts(call, keys):
+            self.taken.append(digest)
             if sample is _BAD:
                 owed += self._rules.replaces
                 continue
@@ -122,10 +159,14 @@ class Guard:
 
     def flattened(self, load: Callable[[Any], Any], keys: Iterable[Any]) -> Iterator[Any]:
         call = self._call_of(load, flatten=True)
-        for key, shard, item in self._firsts(call, keys):
+        for key, digest, shard, item in self._firsts(call, keys):
+            assert shard is not None
             while item is not _END and item is not _BAD:
+                self.open_keys[digest] = shard.given
                 yield item
                 item = self._next(call, key, shard)
+            self.open_keys.pop(digest, None)
+            self.taken.append(digest)
 
     def _call_of(self, load: Callable[[Any], Any], flatten: bool) -> _Call:
         def try_key(key: Any) -> Failure | None:
@@ -133,14 +174,20 @@ class Guard:
                 return self._outcome(lambda: next(iter(load(key)), None), may_be_none=True)[1]
             return self._outcome(lambda: load(key), may_be_none=not self._none_is_fault)[1]
 
+        self._heartbeat.show_hang_limit()
         return _Call(load, flatten, Controls([key for name, key in self._controls if name == _name_of(load)], try_key))
 
-    def _firsts(self, call: _Call, keys: Iterable[Any]) -> Iterator[tuple[Any, _Shard | None, Any]]:
-        """Each key with its sample or its shard's first item. Until one loads, those that fail are set aside."""
+    def _firsts(self, call: _Call, keys: Iterable[Any]) -> Iterator[tuple[Any, int, _Shard | None, Any]]:
+        """Each key with its digest, and its sample or its shard's first item. Until one loads, the rest wait."""
         aside: list[_Turn] = []
         for key in keys:
+            digest = call.digest_of(key)
+            if self._to_pass_over and self._to_pass_over[digest] > 0:
+                self._to_pass_over[digest] -= 1
+                self._heartbeat.beat(Phase.CONTROL)
+                continue
             self.keys_met += 1
-            shard = _Shard(call.load, self._heartbeat) if call.flatten else None
+            shard = _Shard(call.load, self._heartbeat, self._to_resume.pop(digest, 0)) if call.flatten else None
             result = self._next(call, key, shard, aside)
             if aside and aside[-1].suspect is result:
                 if len(aside) % FAILURES_BEFORE_SEARCH == 0 and (self.has_loaded or self._is_hopeless(len(aside))):
@@ -148,16 +195,16 @@ class Guard:
                 continue
             if result is not _BAD:
                 yield from self._decide(call, aside)
-            yield key, shard, result
+            yield key, digest, shard, result
         yield from self._decide(call, aside)
 
-    def _decide(self, call: _Call, aside: list[_Turn]) -> Iterator[tuple[Any, _Shard | None, Any]]:
+    def _decide(self, call: _Call, aside: list[_Turn]) -> Iterator[tuple[Any, int, _Shard | None, Any]]:
         """If nothing has loaded anywhere, the keys go to the trainer as they are, and it quarantines none yet."""
         while aside:
             turn = aside.pop(0)
             with generators.preserved():
                 verdict = self._climb(turn, STORAGE_IS_UP) if self.has_loaded else Step.QUARANTINE
-            yield turn.key, turn.shard, self._settle(call, turn, verdict)
+            yield turn.key, call.digest_of(turn.key), turn.shard, self._settle(call, turn, verdict)
 
     def _next(self, call: _Call, key: Any, shard: _Shard | None, aside: list[_Turn] | None = None) -> Any:
         """The key's sample or next item, or _BAD. If it is added to `aside`, its suspect."""
@@ -273,13 +320,12 @@ class Guard:
 class _Shard:
     """The items of one key. After an error the shard is opened again, and read up to where it was."""
 
-    _start: RngState
-
-    def __init__(self, load: Callable[[Any], Any], heartbeat: Heartbeat) -> None:
+    def __init__(self, load: Callable[[Any], Any], heartbeat: Heartbeat, given: int) -> None:
         self._load = load
         self._heartbeat = heartbeat
         self._items: Iterator[Any] | None = None
-        self.given = 0
+        self.given = given
+        self._start: RngState | None = None
 
     def advance(self, key: Any) -> Any:
         items, self._items = self._items, None
@@ -294,7 +340,7 @@ class _Shard:
 
     def _reopen(self, key: Any) -> Iterator[Any]:
         with generators.preserved():
-            generators.restore(self._start)
+            generators.restore(self._start or generators.capture())
             items: Iterator[Any] = iter(self._load(key))
             for _ in range(self.given):
                 self._heartbeat.beat(Phase.LOADING)

@@ -25,9 +25,7 @@ from ..._observe.error_notes import original_error
 from ..._observe.incidents import NEIGHBOUR, RESAMPLED
 from ..judge import Judge, SideJobRunner
 from .halt import USE_GUARDED
-from .waiting import may_be_storage
 
-_RESTARTS_AN_EPOCH = 3
 _SECONDS_FOR_A_BAD_START = 6.0
 # A random sampler may fail in up to this share of its draws. It is far enough above a half that a sampler which fails
 # half of the time won't reach it by chance.
@@ -57,7 +55,6 @@ class _BadStart:
 
 
 class StreamJudge(Judge):
-    _restarts = 0
     _keys_met = _bad_keys_met = 0  # by `guarded`
     _held: _BadStart | None = None
     _good_draws = _failed_draws = 0  # a random sampler's recent draws
@@ -68,8 +65,10 @@ class StreamJudge(Judge):
     def rule(self, task: Task, runner: SideJobRunner) -> Ruling:
         answer, progress = self._answer_of(task), task.progress or _NO_PROGRESS
         state = self._loader_state
-        for cause in progress.restarts:
-            self._count_restart(task, cause)
+        for cause, what_was_done in progress.inexact:
+            self._incidents.record_inexact(task, f"{cause.summary.rstrip('.')}. {what_was_done}", what_was_done)
+        if progress.replay_seconds > self._options.recovery_timeout:
+            state.timings.replay_seconds = max(progress.replay_seconds, state.timings.replay_seconds)
         if isinstance(answer, NeverYielded):
             raise Fatal(self._never_yielded_error(task, answer.failure))
         self._good_draws += progress.size
@@ -104,19 +103,6 @@ class StreamJudge(Judge):
         if isinstance(share, float) and bad > max(met // 2, share * met):
             raise Fatal(self._too_many(f"{bad} of the {met} keys given to guarded were bad, which is over half"))
 
-    def _count_restart(self, task: Task, cause: Failure) -> None:
-        self._restarts += 1
-        if self._restarts > _RESTARTS_AN_EPOCH and self._options.stream_recovery != "restart":
-            error = StreamBroken(
-                f"{self._reporter.origin(task.worker)}: {cause.summary}. The stream doesn't repeat itself, so each "
-                f"recovery starts it over, and this epoch has had {_RESTARTS_AN_EPOCH} of those. "
-                f'stream_recovery="restart" allows any number. {USE_GUARDED}'
-            )
-            error.__cause__ = cause.error.open()
-            raise Fatal(error)
-        action = "Its stream was restarted with a new seed: its state is lost, and items may repeat or be missed."
-        self._reporter.report_failure("stream", cause, action, task.worker)
-
     def _settle_redraws(self, task: Task, progress: StreamProgress) -> None:
         """Count a random sampler's failed draws.
 
@@ -148,7 +134,7 @@ class StreamJudge(Judge):
         if not self._loader_state.has_loaded:
             return original_error(failure, f"Raised in {origin}, whose stream has never yielded.")
         advice = f"Check that its storage is up. If it is, the first record is bad. {USE_GUARDED}"
-        advice = advice if may_be_storage(failure) else USE_GUARDED
+        advice = advice if failure.is_unreachable else USE_GUARDED
         error = StreamBroken(f"{origin}: its stream fails before its first item: {failure.summary}. {advice}")
         error.__cause__ = failure.error.open()
         return error

@@ -9,7 +9,7 @@ from typing import Any, Callable, Hashable
 from ..._core.blame import DEATHS_WITHOUT_PROGRESS, Blame, Verdict
 from ..._core.jobs import Job
 from ..._core.saved_worker import SavedWorker
-from ..._core.stream_history import BadKey
+from ..._core.stream_history import BadKey, Setback
 from ..._core.tasks import Fatal, Task
 from ..._faults.errors import StreamDied
 from ..._faults.keys import identify
@@ -22,7 +22,7 @@ from ..interface import Circumstances, Restoration, WorkerPosition
 from ..judge import recalled
 from ..spec import LoaderSpec
 from .halt import USE_GUARDED
-from .resumption import RESUMED
+from .seek import RESUMED
 
 
 class StreamPosition(WorkerPosition):
@@ -30,6 +30,7 @@ class StreamPosition(WorkerPosition):
         super().__init__(spec, worker, loader_state, reporter)
         self._cause: Failure | None = None  # why the last process ended
         self._is_from_a_saved_state = False
+        self._setback: Setback | None = None
         self._deadly_items = 0  # items of the next batch that have each killed two workers
         self._deadly_keys: list[BadKey] = []  # keys of `guarded` that have killed workers in this epoch
 
@@ -39,15 +40,22 @@ class StreamPosition(WorkerPosition):
     def advance(self, task: Task) -> None:
         super().advance(task)
         if task.progress is not None:
-            self._deadly_items, self._is_from_a_saved_state = 0, False
+            self._deadly_items, self._is_from_a_saved_state, self._setback = 0, False, None
 
     def load(self, saved: SavedWorker) -> None:
         super().load(saved)
-        if saved.history.epoch >= 0 or saved.history.later_counts:
+        if saved.history.epoch >= 0 or saved.history.end_state:
             self._cause, self._is_from_a_saved_state = RESUMED, True
 
     def interrupt(self, cause: Failure) -> None:
         self._cause = cause
+
+    def set_back(self, setback: Setback) -> None:
+        self._cause, self._setback = setback.failure, setback
+
+    @property
+    def may_give_up_turns(self) -> bool:
+        return self.saved.history.never_ends or self._spec.options.stream_recovery == "restart"
 
     def restore(self, send: Callable[[object], None], next_job: tuple[Job, Any] | None) -> Restoration:
         if self._cause is None:
@@ -57,7 +65,7 @@ class StreamPosition(WorkerPosition):
         state = self._loader_state
         job = next_job[0]._replace(bad_keys=self.bad_keys(), controls=state.latest_good, has_loaded=state.has_loaded)
         facts = (self.saved.rng, self.saved.history, self._cause, self._deadly_items, self._is_from_a_saved_state)
-        send(FindPosition(job, next_job[1], *facts))
+        send(FindPosition(job, next_job[1], *facts, self._setback))
         return Restoration.ASKED
 
     def known(self) -> dict[str, Any]:
@@ -102,7 +110,7 @@ class StreamPosition(WorkerPosition):
         elif self._deadly_items >= DEATHS_WITHOUT_PROGRESS:
             why = f"{self._deadly_items} items of one batch have each killed the worker. {USE_GUARDED}"
         else:
-            return "Restarted; what it had read and not sent is lost unless it can be read again."
+            return "Restarted."
         text = f"{self._reporter.origin(self._worker, key)}: {death_messages.describe(death)}. {why}\n{death.stack}"
         raise Fatal(StreamDied(text.rstrip()))
 

@@ -1,25 +1,48 @@
-"""How far one worker's stream has got in an epoch, and which of that the trainer has yet to be told."""
+"""How far one worker's stream has got in an epoch, and recording that in its history, batch by batch."""
 
 from __future__ import annotations
 
-from typing import Any
+import time
+from typing import Any, Sequence
 
+from ..._core.answers import StreamProgress
+from ..._core.checkpoint_pace import CheckpointPace
 from ..._core.rng_state import RngState
-from ..._core.stream_history import StreamHistory
+from ..._core.stream_history import ITEMS_TO_CHECK, MOST_RNGS, RAISED, Checkpoint, Step, StreamHistory
+from ..._faults.records import Failure, Phase
 from ..._platform import generators
-from ..counters import Counts
-from .cursor import Slot
+from ..heartbeat import Heartbeat
+from ..spec import LoaderSpec
+from .cursor import Cursor, Slot
+from .guard import Guard
+
+_FINGERPRINT_ALL_BEFORE = 64  # enough to detect a queue; later, each batch's first and last items are enough
+_SECONDS_BETWEEN_RNGS, _BATCHES_BETWEEN_RNGS = 0.05, MOST_RNGS // 4  # whichever comes first
 
 
 class Progress:
-    def __init__(self, history: StreamHistory, first_counts: Counts) -> None:
+    def __init__(
+        self, spec: LoaderSpec, heartbeat: Heartbeat, cursor: Cursor, guard: Guard, history: StreamHistory, size: int
+    ) -> None:
+        self._spec = spec
+        self._heartbeat = heartbeat
+        self._cursor = cursor
+        self._guard = guard
         self.history = history
-        self.first_counts = first_counts  # before the epoch's first iterator
+        self.size = size  # of a batch
         self.pulled: list[Slot] = []  # pulled, and not yet delivered
-        self.facts: dict[str, Any] = {}  # changed attributes of the history, for the trainer's copy
-        self.new_rngs: dict[int, RngState] = {}  # for the history's `rng_at`
         self.trainers_draws: dict[int, RngState] = {}  # RNG states by position, where a trainer in this process drew
-        self.batch_start: dict[int, RngState] = {}  # the RNG state at the start of the batch in which the stream failed
+        # What the trainer has yet to be told:
+        self._facts: dict[str, Any] = {}
+        self.new_rngs: dict[int, RngState] = {}  # for the history's `rng_at`
+        self.inexact: list[tuple[Failure, str]] = []  # the cause of each recovery that was not exact, and what it did
+        self.failed_draws: list[tuple[int, Failure]] = []  # each with the position that it was drawn for
+
+        self._pace, self._checkpointed = CheckpointPace(), (-ITEMS_TO_CHECK, 0.0)
+        options = spec.options
+        self._may_seek = options.stream_recovery in ("auto", "replay") or spec.resumable
+        self._may_restore = options.stream_recovery == "auto" or spec.resumable
+        self._is_checked = options.checks is not None and spec.workers > 1
 
     @property
     def position(self) -> int:
@@ -27,7 +50,14 @@ class Progress:
 
     def note(self, **facts: Any) -> None:
         vars(self.history).update(facts)
-        self.facts.update(facts)
+        self._facts.update(facts)
+
+    def note_inexact(self, cause: Failure, what_was_done: str) -> None:
+        self.history.forget_path()
+        self.new_rngs.clear()
+        self._checkpointed, self._pace.next_at = (-ITEMS_TO_CHECK, 0.0), 0.0
+        self.note(restarts=self.history.restarts + 1, is_random=False, redraws={})
+        self.inexact.append((cause, what_was_done))
 
     def keep_rng(self) -> None:
         """Keep the current RNG state. An item that failed may load in a replay, and draw other numbers."""
@@ -35,15 +65,61 @@ class Progress:
             self.new_rngs.pop(self.position - 1, None)  # a run of failures needs only its last
         self.new_rngs[self.position] = generators.capture()
 
-    def take_rngs(self, position: int) -> dict[int, RngState]:
-        """Remove and return the states up to `position`. Later ones stay, since their items may be pulled again."""
-        return {at: self.new_rngs.pop(at) for at in list(self.new_rngs) if at <= position}
+    def fingerprints(self, slots: list[Slot]) -> list[tuple[int, int]]:
+        first, last = self.history.position, len(slots) - 1
+        is_early = first < _FINGERPRINT_ALL_BEFORE
+        if (not self._may_seek or self._cursor.adapter is not None) and not (self._is_checked and is_early):
+            return []
+        every = is_early or self._cursor.is_stateful
+        return [
+            (first + at, slot.fingerprint())
+            for at, slot in enumerate(slots)
+            if every or at in (0, last) or slot.failure is not None or slot.digest == RAISED
+        ]
 
-    def drop_from(self, position: int) -> None:
-        """Forget what was pulled from there on, to pull it again."""
-        del self.pulled[position - self.history.position :]
-        self.new_rngs = {at: state for at, state in self.new_rngs.items() if at <= position}
+    def advance(
+        self, size: int, fingerprints: list[tuple[int, int]], stand_ins: Sequence[int], seconds: float
+    ) -> StreamProgress:
+        """Move the history past so many slots. Returns what changed, for the trainer's copy."""
+        history, guard = self.history, self._guard
+        del self.pulled[:size]
+        position = history.position + size
+        if len(self.pulled) != history.ahead:
+            self.note(ahead=len(self.pulled))
+        if guard.open_keys != history.open_keys:
+            self.note(open_keys=dict(guard.open_keys))
+        if not history.never_ends and self._cursor.never_ends:
+            self.note(never_ends=True)
+        # Later ones stay, since their items may be pulled again.
+        rngs = {at: self.new_rngs.pop(at) for at in list(self.new_rngs) if at <= position} if self.new_rngs else {}
+        checkpoint = self._checkpoint(position) if size and self._may_restore else None
+        seconds += history.seconds
+        step = Step(position, fingerprints, checkpoint, self._facts, guard.new_bad_keys, rngs, seconds, guard.taken)
+        history.advance(step)
+        has_a_quicker_way = self._cursor.is_stateful or history.has_taken_keys or history.never_ends
+        replay_seconds = 0.0 if has_a_quicker_way or not self._may_seek else seconds
+        reports = (guard.reports, guard.new_controls, self.inexact, self.failed_draws, guard.keys_met, replay_seconds)
+        guard.new_bad_keys, guard.taken, guard.reports, guard.new_controls, guard.keys_met = [], [], [], [], 0
+        self._facts, self.inexact, self.failed_draws = {}, [], []
+        return StreamProgress(tuple(step), size, stand_ins, *reports)
 
-    def rngs_for_replay(self) -> dict[int, RngState]:
-        """All RNG states by position. Where two sources have the same position, the one listed later is newer."""
-        return {**self.history.rng_at, **self.new_rngs, **self.trainers_draws, **self.batch_start}
+    def _checkpoint(self, position: int) -> Checkpoint | None:
+        cursor, (last, last_at) = self._cursor, self._checkpointed
+        if not cursor.is_stateful and (not self.history.never_ends or self.history.is_random):
+            return None
+        began = time.monotonic()
+        if cursor.adapter is None:
+            is_due = began >= self._pace.next_at and (
+                cursor.is_stateful
+                or began - last_at > _SECONDS_BETWEEN_RNGS
+                or position - last >= _BATCHES_BETWEEN_RNGS * self.size
+            )
+            if self.pulled or position - last < ITEMS_TO_CHECK or not is_due:
+                return None
+        self._checkpointed = position, began
+        if not cursor.is_stateful:
+            return Checkpoint(position, generators.capture())
+        self._heartbeat.beat(Phase.BATCH)
+        state = cursor.state()
+        self._pace.note(began, time.monotonic() - began)
+        return None if state is None else Checkpoint(position, None if cursor.adapter else generators.capture(), state)

@@ -1,0 +1,357 @@
+"""Taking a stream to its position again, after a death, an error or a resume. None is taken for the end of the data.
+
+Under `stream_recovery="auto"` a seek takes the first row that applies:
+
+|   | The stream                                        | What is done                     | Result                  |
+|---|---------------------------------------------------|----------------------------------|-------------------------|
+| 1 | Has a state that reproduces the delivered items,  | Restore                          | Exact                   |
+|   | or never ends, and its RNG state alone does       |                                  |                         |
+| 2 | Repeats itself from its seeds                     | Replay, however long. Not if it  | Exact                   |
+|   |                                                   | would be too long and 3 applies. |                         |
+| 3 | Has a state, or reads through `guarded`           | Go on from the latest state, or  | Loses what its buffers  |
+|   |                                                   | past the keys that were taken    | held; repeats nothing   |
+| 4 | Never ends                                        | Go on with a new iterator        | No epoch to spoil       |
+| 5 | Anything else                                     | Raise `StreamBroken`             | Loud                    |
+
+The history's fingerprints show whether items are reproduced. The stream may be a queue, so a second iterator is opened
+only once the first has shown that it isn't, and row 4 delivers what the first one took. An adapter goes straight to
+row 3, and `stream_recovery="restart"` to row 4.
+
+A seek in which a delivered item fails, or the stream ends early, raises `SeekFailed`. Its caller waits and tries again.
+"""
+
+from __future__ import annotations
+
+import time
+from typing import Iterator, Sequence
+
+from ..._core.hangs import FIRST_REPORT
+from ..._core.rng_state import RngState
+from ..._core.stream_history import ITEMS_TO_CHECK, RAISED, Checkpoint, EpochState
+from ..._faults.errors import LoaderError, StreamBroken, StreamDied
+from ..._faults.pickled_error import PickledError
+from ..._faults.records import DEADLY_REASONS, Failure, Phase
+from ..._platform import generators
+from ..._text import duration
+from .. import failures
+from ..fingerprint import fingerprint_of_keys
+from ..heartbeat import Heartbeat, Signal
+from ..spec import LoaderSpec
+from .assembly import StreamAssembler
+from .cursor import Cursor, Finished, Slot
+from .guard import Guard
+from .halt import USE_GUARDED, broken
+from .progress import Progress
+
+_RESUMED = "the loader was resumed from a saved state"
+RESUMED = Failure("error", _RESUMED, "", "resumed", PickledError(LoaderError(_RESUMED)))
+
+_FIRST_ITEMS = 7  # that show a stream to be no queue. It is odd, so that a cycle rarely comes round again just there.
+_REMEDIES = (
+    "Seed it from random, numpy.random or torch; or give it state_dict and load_state_dict; or read its files through "
+    'robustloader.guarded; or, if it has no end or repeats do no harm, pass stream_recovery="restart".'
+)
+
+
+class SeekFailed(Signal):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class Seeker:
+    """For one worker's stream in one epoch."""
+
+    def __init__(
+        self,
+        spec: LoaderSpec,
+        heartbeat: Heartbeat,
+        cursor: Cursor,
+        guard: Guard,
+        progress: Progress,
+        batches: StreamAssembler,
+    ) -> None:
+        self._options = spec.options
+        self._heartbeat = heartbeat
+        self._cursor = cursor
+        self._guard = guard
+        self._progress = progress
+        self._history = progress.history
+        self._batches = batches
+        self.start: EpochState | None = None  # the dataset as the epoch began
+
+        # For one seek:
+        self._cause = RESUMED
+        self._undelivered: Sequence[int] = ()
+        self._rng_at: dict[int, RngState] = {}
+        self._read: list[Slot] = []  # by the latest check, since its last match or beyond the delivered items
+
+    @property
+    def never_ends(self) -> bool:
+        return self._history.never_ends or self._cursor.never_ends or self._options.stream_recovery == "restart"
+
+    @property
+    def draws_on(self) -> bool:
+        """Whether a new iterator is known to be all that a recovery takes."""
+        history = self._history
+        has_restarted = self.never_ends and history.restarts and not self._can_go_on
+        return bool(history.is_random or has_restarted or self._options.stream_recovery == "restart")
+
+    @property
+    def _can_go_on(self) -> bool:
+        return self._history.latest_state is not None or self._history.has_taken_keys
+
+    @property
+    def _target(self) -> int:
+        return self._history.position + max(len(self._undelivered), self._history.ahead)
+
+    def seek(self, cause: Failure, rng: RngState, undelivered: Sequence[int] = ()) -> bool:
+        """Returns whether it was exact. Raises SeekFailed, and Halt for row 5.
+
+        `rng` is the generators as the last batch left them, and `undelivered` the fingerprints of the items since.
+        """
+        history, progress = self._history, self._progress
+        mode = self._options.stream_recovery if cause is not RESUMED or self._is("replay") else "auto"
+        self._cause, self._undelivered, self._read = cause, undelivered, []
+        self._rng_at = {**history.rng_at, **progress.new_rngs, **progress.trainers_draws}
+        self._rng_at[history.position + history.ahead] = rng
+        if self._rng_at.get(0) == history.origin:  # from before `__iter__`, whose draws must stand
+            del self._rng_at[0]
+        try:
+            if history.is_random:
+                generators.restore(rng)
+                self.open_sampler()
+                return True
+            if mode == "restart":
+                return self._restart(rng, keeps_iterator=False)
+            if self._cursor.adapter is not None and (history.latest_state is not None or not history.position):
+                return self._go_on(rng, keeps_iterator=False)
+            if mode == "auto" and self._restore():
+                return self._note_exact("restored and checked")
+            is_too_long = history.seconds > self._options.recovery_timeout and (self._can_go_on or self._is("restart"))
+            has_opened = not history.restarts and not (is_too_long and mode == "auto")
+            if has_opened and (way := self._replay()):
+                return self._note_exact(way)
+            if mode == "auto" and self._can_go_on:
+                return self._go_on(rng, keeps_iterator=has_opened)
+            if mode == "auto" and self.never_ends:
+                return self._restart(rng, keeps_iterator=has_opened)
+        except Finished as finished:
+            raise SeekFailed(finished.failure) from None
+        raise self._broken("does not repeat itself, so going on would repeat or lose items.", _REMEDIES)
+
+    def _is(self, mode: str) -> bool:
+        return self._options.stream_recovery == mode
+
+    def _broken(self, what: str, advice: str) -> BaseException:
+        cause = self._cause
+        kind = StreamDied if cause.reason in DEADLY_REASONS else StreamBroken
+        return broken(f"{cause.summary.rstrip('.')}. The stream {what} {advice}", cause, kind)
+
+    def _note_exact(self, way: str) -> bool:
+        self._progress.pulled[:] = self._read
+        if self._target:
+            self._heartbeat.notify("stream", f"its stream was {way} to item {self._target}, exactly.", quiet=True)
+        return True
+
+    # Row 1
+
+    def _restore(self) -> bool:
+        checkpoint = self._history.checkpoint_for(self._target)
+        if checkpoint is None or checkpoint.state is None:
+            return False
+        try:
+            self._open_at(checkpoint)
+            return self._follow(checkpoint.position, self._target)
+        except (SeekFailed, Finished) as failed:
+            if failed.failure.is_unreachable:
+                raise
+            return False  # the state may be at fault, which a replay will show
+
+    def _is_a_sampler(self) -> bool:
+        """Whether the RNG state alone gives the latest items, on the iterator that is open and on a new one."""
+        history, target = self._history, self._target
+        start = history.checkpoint_for(target) or Checkpoint(0, history.origin)
+        generators.restore(start.rng)
+        if not self._follow(start.position, target) or generators.capture() == start.rng:
+            return False
+        for seeds_itself in (False, True):
+            generators.restore(start.rng)
+            self._open_sampler(seeds_itself)
+            if self._follow(start.position, target):
+                self._progress.note(is_random=True, seeds_itself=seeds_itself)
+                return True
+        return False
+
+    def open_sampler(self) -> None:
+        """For a stream that `draws_on`. The generators are left as they are."""
+        self._open_sampler(self._history.is_random and self._history.seeds_itself)
+
+    def _open_sampler(self, seeds_itself: bool) -> None:
+        with generators.preserved():
+            self._guard.begin_iterator()
+            self._cursor.reopen()
+            if seeds_itself:
+                generators.restore(self._history.origin)
+                self._cursor.pull(Phase.CONTROL)
+
+    # Row 2
+
+    def _replay(self) -> str | None:
+        """How the position was reached, or None if the stream doesn't repeat itself."""
+        target = self._target
+        try:
+            self._open_at_the_start()
+            if self.never_ends and target >= ITEMS_TO_CHECK and not self._cursor.is_stateful:
+                if not self._follow(0, _FIRST_ITEMS):
+                    return None
+                if self._is_a_sampler():
+                    return "restored from its RNG state"
+                self._open_at_the_start()
+            return "replayed" if self._follow(0, target) else None
+        except (SeekFailed, Finished) as failed:
+            has_another_way = not self._is("replay") and (self._can_go_on or self.never_ends)
+            if failed.failure.is_unreachable or not has_another_way:
+                raise
+            self._read = []
+            return None
+
+    def _open_at_the_start(self) -> None:
+        cursor = self._cursor
+        # A stream that never ends may keep its data in the dataset, which must stay as it is.
+        if self.start is not None and (cursor.is_stateful or not self.never_ends):
+            cursor.go_back_to(self.start, with_counts=self._heartbeat.in_worker and not self.never_ends)
+        generators.restore(self._history.origin)
+        self._guard.begin_iterator()
+        cursor.reopen(from_the_start=True)
+        if cursor.is_spent:
+            raise self._broken("can be read only once.", USE_GUARDED)
+
+    def _open_at(self, checkpoint: Checkpoint) -> None:
+        with generators.preserved():
+            self._cursor.close()
+            self._guard.begin_iterator()
+            self._cursor.reopen(checkpoint.state)
+        if checkpoint.rng is not None:
+            generators.restore(checkpoint.rng)
+
+    def _follow(self, first: int, target: int) -> bool:
+        """Pull these positions again. False at the first that is not as it was."""
+        history, batch = self._history, []
+        self._read = []
+        for position in self._with_reports(first, target):
+            self._prepare(position)
+            slot = self._cursor.pull(Phase.CONTROL)
+            if slot is None:
+                text = f"the stream now ends at item {position}, and had reached {self._target}"
+                raise SeekFailed(
+                    failures.from_error("error", StreamBroken(f"{self._cause.summary}. Since then {text}."))
+                )
+            self._guard.mark(slot)
+            is_delivered = position < history.position
+            if not is_delivered or slot.failure is None:
+                self._read.append(slot)
+            expected = history.fingerprint_at(position) if is_delivered else self._undelivered_at(position)
+            if expected not in (None, RAISED):
+                if self._fingerprint_of(slot, position) != expected:
+                    if (failure := slot.failure or self._batches.problem_with(slot.item)) is not None:
+                        raise SeekFailed(failure)
+                    return False
+                if is_delivered:
+                    self._batches.note_good(slot.item)
+            if is_delivered:
+                self._read.clear()
+                batch += [slot] * history.collating_draws
+                if len(batch) == self._progress.size:
+                    self._batches.collate_again(batch)
+                    batch = []
+                if position + 1 == history.position:
+                    self._guard.forget_news()
+        if target in self._rng_at:
+            generators.restore(self._rng_at[target])
+        return True
+
+    def _prepare(self, position: int) -> None:
+        if position in self._rng_at:
+            generators.restore(self._rng_at[position])
+        if position in self._history.redraws:
+            generators.branch(self._history.redraws[position], held_too=False)
+
+    def _undelivered_at(self, position: int) -> int | None:
+        index = position - self._history.position
+        return self._undelivered[index] if index < len(self._undelivered) else None
+
+    def _fingerprint_of(self, slot: Slot, position: int) -> int:
+        if position < self._history.old_fingerprints and slot.failure is None:
+            return fingerprint_of_keys(slot.item)
+        return slot.fingerprint()
+
+    def _with_reports(self, first: int, target: int) -> Iterator[int]:
+        began, next_report = time.monotonic(), FIRST_REPORT
+        for position in range(first, target):
+            yield position
+            if (spent := time.monotonic() - began) > next_report:
+                next_report = min(2 * next_report, next_report + 600)
+                text = f"replaying its stream for {duration(spent)}: {position} of {target} items."
+                self._heartbeat.notify("stall", text)
+
+    # Rows 3 and 4
+
+    def _go_on(self, rng: RngState, keeps_iterator: bool) -> bool:
+        history, guard, cursor = self._history, self._guard, self._cursor
+        latest, kept = history.latest_state, []
+        if latest is not None or cursor.adapter is not None:
+            self._open_after(latest or Checkpoint(0, None))
+            what = "Its stream goes on from its latest state."
+        else:
+            # An iterator that has met only new keys may have them from a queue.
+            if keeps_iterator and self._read and not guard.has_met_any(history):
+                kept = self._read
+                guard.pass_over_taken(history)
+            else:
+                generators.restore(history.origin or rng)  # for the same keys as before
+                guard.begin_iterator()
+                guard.pass_over_taken(history)
+                cursor.reopen(from_the_start=True)
+                kept = [slot for slot in [cursor.pull(Phase.CONTROL)] if slot is not None]
+                for slot in kept:
+                    guard.mark(slot)
+            what = "Its stream goes on past the keys that guarded had taken."
+        generators.restore(rng)
+        if cursor.adapter is not None and not cursor.adapter.loses_items:
+            what += " No item is lost or repeated, but their order may differ."
+        else:
+            what += " No item is repeated, but any that its buffers held are lost."
+        self._progress.pulled[:] = kept
+        self._progress.note_inexact(self._cause, what)
+        return False
+
+    def _open_after(self, checkpoint: Checkpoint) -> None:
+        """An older state would give delivered items again. So read on from it, and take the state that then results.
+
+        If it leaves out a buffer, filling that again has taken the source past all that was delivered.
+        """
+        self._open_at(checkpoint)
+        if checkpoint.position == self._history.position:
+            return
+        for _ in self._with_reports(checkpoint.position, self._history.position):
+            if self._cursor.pull(Phase.CONTROL) is None:
+                return
+        if (state := self._cursor.state()) is None:
+            raise self._broken("has no state to go on from.", _REMEDIES)
+        self._guard.forget_news()
+        self._open_at(Checkpoint(self._history.position, None, state))
+
+    def _restart(self, rng: RngState, keeps_iterator: bool) -> bool:
+        generators.restore(rng)  # which gives other numbers than the first iterator had
+        if keeps_iterator and self._read:
+            self._progress.pulled += self._read[-1:]
+        else:
+            self.open_sampler()
+        self.note_restart(self._cause)
+        return False
+
+    def note_restart(self, cause: Failure) -> None:
+        if self._cursor.is_spent:
+            self._cause = cause
+            raise self._broken("can be read only once.", USE_GUARDED)
+        self._progress.note_inexact(cause, "Its stream has no end, and goes on with a new iterator.")
