@@ -104,7 +104,7 @@ class Blame:
             return verdict
         if evidence is None or death.reason is None:
             return self._without_progress(death, evidence)
-        if self._is_on_a_control(death, evidence):
+        if self._is_on_a_control(death, evidence, suspect):
             return self._after_a_control(death, evidence)
         if death.phase not in (*ON_A_SAMPLE, Phase.BATCH) or (death.phase is Phase.BATCH and not self._has_keys):
             return self._without_progress(death, evidence)
@@ -123,14 +123,17 @@ class Blame:
         has_others_loaded = bool(death.passed) and (self._has_keys or key is not None)
         return len(samples) >= (_DEADLOCKS_AMONG_GOOD_SAMPLES if has_others_loaded else _DEADLOCKS)
 
-    def _is_on_a_control(self, death: Death, evidence: Evidence) -> bool:
+    def _is_on_a_control(self, death: Death, evidence: Evidence, suspect: Hashable) -> bool:
         """A sample of the batch that had loaded before serves as one."""
+        had_loaded = death.phase in ON_A_SAMPLE and 0 <= death.position < evidence.loaded
+        if not self._has_keys:  # its first batch is read again with no seek
+            is_first = not (death.passed or self.any_batch_done or suspect in evidence.attempts)
+            had_loaded = death.phase in ON_A_SAMPLE and is_first and evidence.loaded > 0
         if death.reason == "hang":
-            return death.phase is Phase.CONTROL or (
-                death.phase in ON_A_SAMPLE and 0 <= death.position < evidence.loaded
-            )
-        # SIGBUS is how a mapped file fails. A stream makes untried draws in this phase too, which may crash.
-        return death.phase is Phase.CONTROL and death.reason == "crash" and (self._has_keys or "SIGBUS" in death.how)
+            return death.phase is Phase.CONTROL or had_loaded
+        if not self._has_keys:  # SIGBUS is how a mapped file fails. Other crashes may be of an untried draw.
+            return "SIGBUS" in death.how and (death.phase is Phase.CONTROL or had_loaded)
+        return death.phase is Phase.CONTROL and death.reason == "crash"
 
     def _after_a_control(self, death: Death, evidence: Evidence) -> Verdict:
         if death.reason == "hang" and _PYTHONS_LOCKS in death.place.replace("\\", "/"):
@@ -176,6 +179,8 @@ class Blame:
 
     def _forget_those_passed(self, death: Death, evidence: Evidence) -> None:
         """A sample that has loaded since it killed a worker starts afresh, unless it took new random numbers."""
+        if not self._has_keys:
+            evidence.loaded = max(evidence.loaded, death.passed)
         if not self._has_keys or death.phase is Phase.BATCH:
             return
         if death.phase is Phase.SIFTING:  # this sample explains the batch's deaths

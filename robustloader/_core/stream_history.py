@@ -47,6 +47,7 @@ class BadKey(NamedTuple):
     known: bool = False  # from an earlier epoch
     has_drawn: bool = False  # the failed load drew random numbers, so skipping the key must move the generators too
     deaths: Sequence[Attempt] = ()  # if any: the key has killed workers, but isn't bad yet
+    load: str = ""  # the name of the function that failed, if known: another may have a good record under this key
 
 
 class Setback(NamedTuple):

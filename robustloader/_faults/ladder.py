@@ -15,8 +15,9 @@ memory. All climb this ladder, for a map-style key and for a key of `guarded`:
 The controls are a few samples that have been delivered. If there are none yet, the sample is set aside until another
 has loaded. A whole batch that fails climbs as far as row 3, and is then split into its samples.
 
-`_sources/climbing.py` takes the steps. A death ends the process that was taking them, so the trainer adds it to the
-sample's attempts (`_core/blame.py`), and those come to the next process with the job.
+`Heartbeat.attempt` sees to row 1 and to used-up workers, and `_sources/climbing.py` takes the other steps. A
+death ends the process that was taking them, so the trainer adds it to the sample's attempts (`_core/blame.py`), and
+those come to the next process with the job.
 """
 
 from __future__ import annotations
@@ -41,16 +42,12 @@ class Step(Enum):
     WAIT_FOR_SAMPLE = auto()  # a pause, and then as LOAD
     REDRAW = auto()  # load with new random numbers
     WAIT_FOR_STORAGE = auto()  # and then start again
-    NEW_WORKER = auto()
     SET_ASIDE = auto()
     SPLIT = auto()
-    RAISE = auto()
     QUARANTINE = auto()
 
 
 class Cause(Enum):
-    PROGRAM = auto()
-    EXHAUSTED = auto()  # the process has no descriptor or memory left, and can be replaced
     UNREACHABLE = auto()
     CRASH = auto()
     HANG = auto()  # or running out of memory: a death that is slow to come
@@ -107,10 +104,6 @@ def next_step(attempts: Sequence[Attempt], situation: Situation, now: float = 0.
     if not attempts:
         return Move(Step.LOAD)
     last = attempts[-1]
-    if last.cause is Cause.PROGRAM:
-        return Move(Step.RAISE)
-    if last.cause is Cause.EXHAUSTED:
-        return Move(Step.NEW_WORKER)
     if last.step is Step.CONTROLS and last.cause is not None:
         crashes = sum(each.step is Step.CONTROLS and each.cause is Cause.CRASH for each in attempts)
         is_proven = last.cause is not Cause.CRASH or crashes >= _CRASHES_OF_CONTROLS
@@ -139,8 +132,10 @@ def _before_the_controls(tries: Sequence[Attempt], situation: Situation, now: fl
     retries = 1 if tries[-1].is_death else max(1, situation.retries)
     if situation.has_controls:  # the last retry comes after them
         return _retry(tries, situation) if len(tries) < retries else Move(Step.CONTROLS)
-    if situation.is_searching:
-        return Move(Step.SPLIT if situation.is_batch else Step.SET_ASIDE)
+    if situation.is_searching and situation.is_batch:
+        return Move(Step.SPLIT)
+    if situation.is_searching:  # it may be the only good sample, so it gets a retry that is quick
+        return Move(Step.LOAD if len(tries) == 1 and tries[0].cause is not Cause.HANG else Step.SET_ASIDE)
     if len(tries) <= retries:
         return _retry(tries, situation)
     if situation.is_batch:

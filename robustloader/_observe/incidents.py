@@ -105,7 +105,7 @@ class Incidents:
         self._loader_state.redrawn += 1
         text = (
             "It fails with those random numbers and loads with others, so it was drawn again and nothing is "
-            "quarantined. Look for a random transform that can't handle one of its own draws."
+            "quarantined. A random transform may be unable to handle one of its draws."
         )
         self._reporter.report_failure("redraw", failure.without_files(), text, task.worker, key)
 

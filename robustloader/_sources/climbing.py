@@ -254,12 +254,13 @@ class Climber:
 
 
 def _outage_behind(own: Failure | None, of_controls: Sequence[Failure]) -> Failure | None:
-    """The failure of a control that shows an outage.
-
-    One that fails in another way than the suspect may only have a key that the dataset no longer has.
-    """
-    return next((each for each in of_controls if own is None or each.is_unreachable or _are_alike(own, each)), None)
+    """The failure of a control that shows an outage."""
+    return next((each for each in of_controls if each.is_unreachable or not _is_only_gone(each, own)), None)
 
 
-def _are_alike(one: Failure, other: Failure) -> bool:
-    return one.reason == other.reason and type(one.error.open()) is type(other.error.open())
+def _is_only_gone(control: Failure, own: Failure | None) -> bool:
+    """Whether the dataset may just no longer have the control's key. `own` is None after a death."""
+    error = control.error.open()
+    if own is None:
+        return isinstance(error, LookupError)
+    return isinstance(error, (LookupError, FileNotFoundError)) and type(own.error.open()) is not type(error)

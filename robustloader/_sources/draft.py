@@ -11,6 +11,7 @@ import torch
 from .._core.answers import Batch, Faults, FlawedBatch
 from .._core.rng_state import RngState
 from .._faults.records import Failure
+from .fingerprint import slots_of
 
 _INEXACT = "a failed sample has loaded after all, but with random numbers that may differ from a clean run's."
 
@@ -24,6 +25,7 @@ class Draft:
         self.samples = samples  # the value at a bad position means nothing
         self.suspects = suspects  # positions that are already in quarantine
         self.bad = set(avoid)
+        self.accused: Collection[int] = ()  # positions that failed after the batch had loaded, and await a verdict
         self.failures: dict[int, Failure] = {}
         self.cured: list[tuple[int, Failure]] = []
         self.redrawn: list[tuple[int, Failure]] = []
@@ -77,6 +79,8 @@ def duplicate(sample: Any, depth: int = 0) -> Any:
             fields = twin if isinstance(sample, dict) else getattr(twin, "__dict__", {})
             for name, part in list(fields.items()):
                 fields[name] = duplicate(part, depth + 1)
+            for slot, part in slots_of(twin):
+                slot.__set__(twin, duplicate(part, depth + 1))
     except Exception:  # it can't be copied, so it is shared
         return sample
     return twin

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import pickle
 import zlib
 from collections.abc import Mapping
 from types import FunctionType, MemberDescriptorType
-from typing import Any
+from typing import Any, Iterator
 
 import numpy as np
 import torch
@@ -67,10 +68,11 @@ class _Reader:
             return _sample(item.tobytes(), digest)
         if kind.__dictoffset__ and (attributes := object.__getattribute__(item, "__dict__")):
             return self.read(attributes, digest, depth + 1)
-        if self._runs_its_code or not any(type(getattr(kind, name, None)) is FunctionType for name in _PICKLING):
+        slots = [] if self._runs_its_code else [part for _, part in slots_of(item)]
+        has_own_pickling = any(type(getattr(kind, name, None)) is FunctionType for name in _PICKLING)
+        if self._runs_its_code or not (slots or has_own_pickling):
             return _sample(pickle.dumps(item), digest)
-        slots = [each for base in kind.__mro__ for each in vars(base).values() if type(each) is MemberDescriptorType]
-        return self._parts([_slot_of(item, each) for each in slots], digest, depth)
+        return self._parts(slots, digest, depth)
 
     def _parts(self, parts: Any, digest: int, depth: int) -> int:
         digest = zlib.crc32(str(len(parts)).encode(), digest)
@@ -83,11 +85,13 @@ class _Reader:
 _plain_reader = _Reader(runs_its_code=False)
 
 
-def _slot_of(item: Any, slot: Any) -> Any:
-    try:
-        return slot.__get__(item)
-    except AttributeError:  # it is unset
-        return None
+def slots_of(item: Any) -> Iterator[tuple[Any, Any]]:
+    """The descriptor and the value of each of its `__slots__` that is set."""
+    for base in type(item).__mro__:
+        for slot in vars(base).values() if "__slots__" in vars(base) else ():
+            if type(slot) is MemberDescriptorType:
+                with contextlib.suppress(AttributeError):
+                    yield slot, slot.__get__(item)
 
 
 def _sample(content: Any, digest: int) -> int:

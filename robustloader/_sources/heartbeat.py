@@ -13,7 +13,6 @@ from .._core.answers import Answer, BatchError, FatalError
 from .._core.jobs import Notice
 from .._faults import causes
 from .._faults.backoff import Backoff
-from .._faults.ladder import Attempt, Cause, Situation, Step, next_step
 from .._faults.pickled_error import PickledError, add_note
 from .._faults.records import ON_A_SAMPLE, Failure, Phase
 from .._platform import torch_internals
@@ -223,18 +222,13 @@ class Heartbeat:
         resource = causes.exhausted_resource(error)
         has_no_descriptor = resource == causes.DESCRIPTORS and not _can_open_a_file()
         # Replacing the worker may lose a stream's state, so do that only if the item can't be the cause.
-        is_exhausted = self.is_replaceable and resource and (has_no_descriptor or not self._has_state_to_lose)
-        cause = Cause.PROGRAM if self._is_the_programs(error) else Cause.EXHAUSTED if is_exhausted else Cause.OTHER
-        step = next_step([Attempt(Step.LOAD, cause)], Situation()).step
-        if step is Step.RAISE:
+        is_exhausted = self.is_replaceable and (has_no_descriptor or not self._has_state_to_lose)
+        if self._is_the_programs(error):
             position = self.row[POSITION] if self.row[PHASE] in ON_A_SAMPLE else None
-            raise RaiseError(
-                error, position, is_fatal=self._has_state_to_lose
-            )  # a generator that has raised is finished
+            raise RaiseError(error, position, is_fatal=self._has_state_to_lose)  # the error has ended a generator
         if causes.is_device_side(error):
             raise DeviceLost(error) if self.in_worker else RaiseError(error, is_fatal=True)
-        if step is Step.NEW_WORKER:
-            assert resource is not None
+        if is_exhausted and resource:
             raise Exhausted(resource, error)
         if has_no_descriptor:
             add_note(error, f"The process has run out of file descriptors, so no sample is to blame. {CLOSE_FILES}")

@@ -140,6 +140,7 @@ class _Search:
         draft = self._draft
         models = [sample for at, sample in draft.good().items() if at not in culprits and sample is not None][:1]
         generators.restore(self._start)
+        draft.accused = set(culprits)
         for position in sorted(culprits, reverse=True):  # a later sample that loads again answers for the controls
             if position in accused:
                 draft.blame(position, culprits[position])

@@ -46,6 +46,14 @@ _EDITED = (
 )
 
 
+class _BatchFails(RaiseError):
+    """`__getitems__` fails for keys that each load alone."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.error.open())
+        self.failure = failure
+
+
 class KeyFetcher(Fetcher):
     def __init__(self, spec: LoaderSpec, heartbeat: Heartbeat, packaging: Packaging) -> None:
         self._spec = spec
@@ -166,6 +174,8 @@ class KeyFetcher(Fetcher):
                 raise Exhausted(SAMPLES, edited.error) from None
             add_note(edited.error, _EDITED)
             return BatchError(PickledError(edited.error))
+        if isinstance(answer, NoGoodSample) and draft.accused and not loader.has_controls:
+            answer = Undecided(answer.faults)
         if isinstance(answer, Batch):
             if job.side_seed is None and loader.keys:
                 loader.made.append([loader.keys[at] for at in draft.good()] if draft.bad else loader.keys)
@@ -202,10 +212,20 @@ class KeyFetcher(Fetcher):
         loader.load_carefully(draft)
         if not draft.good():
             return None
-        if (draft.bad or draft.redrawn) and not any(isinstance(sample, Batched) for sample in draft.samples):
-            self._pad_together(draft)
-            return None
-        return self._load_together_again(given, draft, start)
+        if any(isinstance(sample, Batched) for sample in draft.samples):
+            return self._load_together_again(given, draft, start)
+        if not (draft.bad or draft.redrawn):
+            try:
+                return self._load_together_again(given, draft, start)
+            except _BatchFails as failed:
+                failure = failed.failure
+                if not (draft.cured or isinstance(failure.error.open(), OSError)):
+                    raise
+            # Reads fail now and then, so a call for many samples may never pass.
+            draft.note_cure(WHOLE_BATCH, failure, is_redrawn=False)
+            draft.is_inexact |= generators.capture() != start
+        self._pad_together(draft)
+        return None
 
     def _call_getitems(self, given: Any, draft: Draft, start: RngState, may_split: bool) -> Suspect | None:
         """None if it fails, and is to be split."""
@@ -224,7 +244,7 @@ class KeyFetcher(Fetcher):
         if verdict is Step.SPLIT:
             return None
         if verdict is not None:
-            raise RaiseError(failure.error.open())
+            raise _BatchFails(failure)
         draft.note_cure(WHOLE_BATCH, batch.failure, batch.is_redrawn)
         return batch
 
@@ -265,6 +285,7 @@ class KeyFetcher(Fetcher):
             raise RaiseError(TypeError("validate needs __getitems__ to return one sample for each key"))
         draft.take(result)
         rejected: dict[int, Failure] = self._assembler.screen(draft)
+        draft.accused = set(rejected)
         for position in sorted(rejected, reverse=True):
             self._loader.accuse(draft, position, rejected[position], lambda _: True)
         if is_list or not draft.good():

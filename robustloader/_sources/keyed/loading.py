@@ -242,11 +242,19 @@ class KeyLoader(History):
         """A later sample has loaded, which answers for the controls."""
         for position, suspect in aside.items():
             self._climb_out_of_turn(draft, position, suspect, STORAGE_IS_UP, suspect.rng_after)
+        before = generators.capture()
         for position in untried:
             suspect = self._first_try(draft, position)
             self._take(
                 draft, position, suspect, self._climber.climb(suspect, STORAGE_IS_UP) if suspect.attempts else None
             )
+        has_loaded = any(position not in draft.bad for position in untried)
+        draft.is_inexact |= has_loaded and self._depends_on_order and generators.capture() != before
+
+    @property
+    def _depends_on_order(self) -> bool:
+        """Whether a sample's random numbers depend on those that the batch's earlier samples drew."""
+        return self.job.seeds is None or self.load_many is not None
 
     def _climb_out_of_turn(
         self, draft: Draft, position: int, suspect: Suspect, controls: Controls, next_start: RngState | None
@@ -255,7 +263,7 @@ class KeyLoader(History):
         with generators.preserved():
             verdict = self._climber.climb(suspect, controls)
             is_cured = verdict is None and not suspect.is_redrawn
-            draft.is_inexact |= is_cured and self.job.seeds is None and generators.capture() != next_start
+            draft.is_inexact |= is_cured and self._depends_on_order and generators.capture() != next_start
         self._take(draft, position, suspect, verdict)
 
     def _take(self, draft: Draft, position: int, suspect: Suspect, verdict: Step | None) -> None:
@@ -362,8 +370,10 @@ class KeyLoader(History):
             generators.restore(next_start or now)
             suspect.note_failure(failure)
         controls = self._controls(last_resort=True, collates=failure.reason == "collate")
-        if not self.delivered and (not controls.keys or any(at > position for at in good)):
+        if not self.delivered and any(at > position for at in good):
             controls = STORAGE_IS_UP
+        elif controls is not STORAGE_IS_UP and not controls.keys:
+            controls.keys = self._key_loaded_before(draft, position)
         self._climb_out_of_turn(draft, position, suspect, controls, next_start or suspect.start)
 
     # The controls
@@ -381,6 +391,10 @@ class KeyLoader(History):
             return None if self._raises else failure
 
         return Controls(self._control_keys(last_resort=True), try_key)
+
+    @property
+    def has_controls(self) -> bool:
+        return self.vouches_for_storage or bool(self.delivered or self.made)
 
     def controls_for_loading(self) -> Controls:
         return self._controls(last_resort=True)
@@ -403,7 +417,7 @@ class KeyLoader(History):
     def _key_loaded_before(self, draft: Draft, position: int) -> list[Any]:
         """The control of last resort. Its sample is copied, in case a second load edits the first's arrays."""
         for earlier in range(position):
-            if earlier not in draft.bad:
+            if earlier not in draft.bad and earlier not in draft.accused and draft.samples[earlier] is not None:
                 draft.samples[earlier] = duplicate(draft.samples[earlier])
                 return [self.keys[earlier]]
         return []

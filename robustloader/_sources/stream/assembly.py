@@ -66,7 +66,8 @@ class StreamAssembler(History):
         before = generators.capture() if self._runs_users_code and not progress.history.collating_draws else None
         draft = self._draft_of(slots)
         draft.is_at_risk |= copies_first
-        is_due = self._batches >= self._next_look and not self._rules.raises
+        # A collate_fn may leave lazy fields unread.
+        is_due = self._batches >= self._next_look and not self._rules.raises and not self._assembler.own_collate
         forms = [shapes.form_of(draft.samples[at]) for at in (0, -1)] if is_due else []
         answer = self._assemble(draft)
         self._batches += 1
@@ -106,7 +107,8 @@ class StreamAssembler(History):
         return iter(self._control if self._runs_users_code else self._last_good)
 
     def has_had(self, sample: Any, fits: Callable[[Any], bool]) -> bool:
-        return not self._forms or shapes.form_of(sample) in self._forms or any(map(fits, self.earlier_samples()))
+        is_first = not self._forms and not self._control
+        return is_first or shapes.form_of(sample) in self._forms or any(map(fits, self.earlier_samples()))
 
     def collate_again(self, slots: list[Slot]) -> None:
         """Collate during a replay, only so that the generators advance as they did the first time."""

@@ -61,6 +61,7 @@ class Cursor:
         self._heartbeat = heartbeat
         self._items: Iterator[Any] | None = None
         self._doubt: BaseException | None = None  # an error that may have ended the iterator
+        self._is_finished = False  # it is certain to have
         self._loaded: list[Change] = []  # what `load_state_dict` has set
         self._first_counts = read_counts(dataset)
         self.shared_seed: int | None = None
@@ -76,7 +77,7 @@ class Cursor:
 
     def open(self) -> None:
         """Open a new iterator. Unlike `reopen`, this lets errors propagate."""
-        self._doubt = None
+        self._doubt, self._is_finished = None, False
         if self.is_stateful:
             self._heartbeat.show_hang_limit()
         fields = dict(getattr(self._items, "__dict__", {}))
@@ -93,6 +94,7 @@ class Cursor:
         self._heartbeat.beat(Phase.STARTING if self._items is None else Phase.CONTROL)
         _, error = self._heartbeat.attempt(self._reopen, state, from_the_start)
         if error is not None:
+            self._doubt, self._is_finished = error, True
             raise Finished(error)
 
     def _reopen(self, state: bytes | None, from_the_start: bool) -> None:
@@ -114,9 +116,12 @@ class Cursor:
         """The next position, or None at the end of the data. Raises Finished."""
         heartbeat = self._heartbeat
         heartbeat.beat(phase, position)
+        if self._is_finished and self._doubt is not None:
+            raise Finished(self._doubt)
         item, error = heartbeat.attempt(next, self._items, _END)
         if error is not None:
             if _killed_a_generator(error) or inspect.isgenerator(self._items):
+                self._doubt, self._is_finished = error, True
                 raise Finished(error)
             self._doubt = error if _may_have_ended(self._items, error) else None
             return Slot.of_failure(failures.from_error("error", error))

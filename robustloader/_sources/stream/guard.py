@@ -60,6 +60,7 @@ class _Call:
         self.flatten = flatten
         self.controls = controls  # at first, keys from earlier calls
         self.loaded: list[Any] = []  # its own first key that loaded, and its latest
+        self.name = _name_of(load)
         self._salt = zlib.crc32(getattr(load, "__qualname__", type(load).__qualname__).encode()) << 31
 
     def digest_of(self, key: Any) -> int:
@@ -108,7 +109,8 @@ class Guard:
         self._tried_at: dict[Hashable, float] = {}
         self._began = self._bad_since = time.monotonic()
         self._bad_run: list[Hashable] = []
-        self.has_loaded = False
+        self.has_loaded = self.is_replaying = False
+        self._fallback = STORAGE_IS_UP  # the controls of the latest call in which a key has loaded
         self.keys_met = 0
         self.reports: list[KeyReport] = []
         self.new_bad_keys: list[tuple[Hashable, BadKey]] = []
@@ -191,19 +193,21 @@ class Guard:
             result = self._next(call, key, shard, aside)
             if aside and aside[-1].suspect is result:
                 if len(aside) % FAILURES_BEFORE_SEARCH == 0 and (self.has_loaded or self._is_hopeless(len(aside))):
-                    yield from self._decide(call, aside)
+                    yield from self._decide(call, aside, self._fallback)
                 continue
             if result is not _BAD:
-                yield from self._decide(call, aside)
+                yield from self._decide(call, aside, STORAGE_IS_UP)
             yield key, digest, shard, result
-        yield from self._decide(call, aside)
+        yield from self._decide(call, aside, self._fallback)
 
-    def _decide(self, call: _Call, aside: list[_Turn]) -> Iterator[tuple[Any, int, _Shard | None, Any]]:
+    def _decide(
+        self, call: _Call, aside: list[_Turn], controls: Controls
+    ) -> Iterator[tuple[Any, int, _Shard | None, Any]]:
         """If nothing has loaded anywhere, the keys go to the trainer as they are, and it quarantines none yet."""
         while aside:
             turn = aside.pop(0)
             with generators.preserved():
-                verdict = self._climb(turn, STORAGE_IS_UP) if self.has_loaded else Step.QUARANTINE
+                verdict = self._climb(turn, controls) if self.has_loaded else Step.QUARANTINE
             yield turn.key, call.digest_of(turn.key), turn.shard, self._settle(call, turn, verdict)
 
     def _next(self, call: _Call, key: Any, shard: _Shard | None, aside: list[_Turn] | None = None) -> Any:
@@ -211,7 +215,7 @@ class Guard:
         name, note = _portable(key)
         given = 0 if shard is None else shard.given
         bad_key = self._bad_keys.get(identify(name)) if self._bad_keys else None
-        if bad_key is not None and (bad_key.failure.after or 0) != given:
+        if bad_key is not None and ((bad_key.failure.after or 0) != given or bad_key.load not in ("", call.name)):
             bad_key = None
         if bad_key is not None and not bad_key.deaths and not self._is_due(bad_key):
             if bad_key.has_drawn:
@@ -219,8 +223,11 @@ class Guard:
             kind = "known" if bad_key.known else "bad"
             return self._pass_over(KeyReport(name, kind, bad_key.failure, shard is None and self._rules.replaces))
 
+        # In a seek the keys have been delivered, so a death on one says nothing against it.
+        phase = Phase.CONTROL if self.is_replaying else Phase.LOADING
+
         def load() -> Outcome:
-            self._heartbeat.beat(Phase.LOADING)
+            self._heartbeat.beat(phase)
             if self._rules.raises:
                 return call.load(key) if shard is None else shard.advance(key), None
             if shard is None:
@@ -267,7 +274,7 @@ class Guard:
             assert suspect.failure is not None
             failure = dataclasses.replace(suspect.failure, after=0 if turn.shard is None else turn.shard.given)
             has_drawn = suspect.rng_after != suspect.start
-            bad_key = self._bad_keys[identify(name)] = BadKey(name, failure, has_drawn=has_drawn)
+            bad_key = self._bad_keys[identify(name)] = BadKey(name, failure, has_drawn=has_drawn, load=call.name)
             self._tried_at[identify(name)] = time.monotonic()
             self.new_bad_keys.append((identify(name), bad_key))
             return self._pass_over(KeyReport(name, "bad", failure, not call.flatten and self._rules.replaces))
@@ -280,6 +287,7 @@ class Guard:
         if not call.loaded or call.loaded[-1] is not turn.key:
             call.controls.keys = call.loaded = [*call.loaded[:1], turn.key]
             self._remember(call.load, turn.key)
+            self._fallback = call.controls
         self.has_loaded = True
         self._climber.note_load()
         self._bad_run.clear()
@@ -343,9 +351,10 @@ class _Shard:
             generators.restore(self._start or generators.capture())
             items: Iterator[Any] = iter(self._load(key))
             for _ in range(self.given):
-                self._heartbeat.beat(Phase.LOADING)
+                self._heartbeat.beat(Phase.CONTROL)
                 if next(items, _END) is _END:
                     raise LoaderError("this key gave fewer items when it was opened again after an error")
+        self._heartbeat.beat(Phase.LOADING)
         return items
 
 

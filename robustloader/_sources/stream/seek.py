@@ -240,7 +240,11 @@ class Seeker:
         self._read = []
         for position in self._with_reports(first, target):
             self._prepare(position)
-            slot = self._cursor.pull(Phase.CONTROL)
+            self._guard.is_replaying = position < history.position and history.fingerprint_at(position) != RAISED
+            try:
+                slot = self._cursor.pull(Phase.CONTROL)
+            finally:
+                self._guard.is_replaying = False
             if slot is None:
                 text = f"the stream now ends at item {position}, and had reached {self._target}"
                 raise SeekFailed(

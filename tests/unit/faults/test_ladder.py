@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from robustloader._faults.ladder import Attempt, Cause, Patience, Situation, Step, next_step
 
-VERDICTS = (Step.QUARANTINE, Step.SET_ASIDE, Step.SPLIT, Step.RAISE, Step.NEW_WORKER, Step.WAIT_FOR_STORAGE)
+VERDICTS = (Step.QUARANTINE, Step.SET_ASIDE, Step.SPLIT, Step.WAIT_FOR_STORAGE)
 LOAD, CONTROLS, WAIT, REDRAW = "LOAD", "CONTROLS", "WAIT_FOR_SAMPLE", "REDRAW"
 
 
@@ -35,9 +35,6 @@ def steps(**case):
 CHECKED = [LOAD, LOAD, CONTROLS, LOAD]
 AFTER_A_DEATH = [LOAD, CONTROLS, LOAD]
 TABLE = {
-    "1 the program's own": ({"cause": Cause.PROGRAM}, [LOAD, "RAISE"]),
-    "1 even in quarantine": ({"cause": Cause.PROGRAM, "is_quarantined": True}, [LOAD, "RAISE"]),
-    "2 a used-up worker": ({"cause": Cause.EXHAUSTED}, [LOAD, "NEW_WORKER"]),
     "2 more retries": ({"retries": 4}, [LOAD] * 4 + [CONTROLS, LOAD, "QUARANTINE"]),
     "3 the controls fail": ({"controls": Cause.OTHER}, [LOAD, LOAD, CONTROLS, "WAIT_FOR_STORAGE"]),
     "3 before 4": (
