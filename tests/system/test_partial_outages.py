@@ -147,9 +147,9 @@ def augmented(storage, kind="map-style"):
     return Rows(400, load) if kind == "map-style" else Generated(lambda: guarded(load, own_share(range(400))))
 
 
-def epoch_through_an_outage(loader, storage, parts, seconds, step):
-    """It begins after that many batches."""
-    values, timer = [], threading.Timer(seconds, storage.bring_back)
+def epoch_through_an_outage(loader, storage, parts, seconds, step, once=lambda: True):
+    """It begins after that many batches, and goes on until `once` holds too."""
+    values, timer = [], threading.Timer(seconds, lambda: (wait_until(once), storage.bring_back()))
     try:
         for index, batch in enumerate(itertools.chain([None], loader)):
             values += [] if batch is None else batch.tolist()
@@ -183,7 +183,7 @@ def test_a_short_outage_of_all_or_any_part_leaves_no_trace(parts, epoch, step, k
     clean = flat(clean_run(augmented(storage, kind), epochs=1 + epoch, **options))
     loader = robust(augmented(storage, kind), on_event=events.append, **options)
     values = flat(loader) if epoch else []
-    assert values + epoch_through_an_outage(loader, storage, parts, seconds, step) == clean
+    assert values + epoch_through_an_outage(loader, storage, parts, seconds, step, lambda: events) == clean
     assert events[0].kind == "outage" and not loader.health.quarantine
 
 

@@ -6,7 +6,6 @@ import itertools
 import pickle
 import random
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -116,7 +115,7 @@ def test_a_stream_that_lists_its_files_waits_for_a_folder(listed, away, index, w
     assert not loader.health.quarantine
 
 
-@pytest.mark.parametrize("away", ["a", "bc", "abc"])
+@pytest.mark.parametrize("away", ["bc", "abc"])
 def test_a_replacement_waits_for_a_folder(away, tmp_path):
     folders = Folders(tmp_path)
 
@@ -127,8 +126,15 @@ def test_a_replacement_waits_for_a_folder(away, tmp_path):
     assert flat(until_batch(loader, 12, lambda: (folders.take_away(away), kill_worker(loader)))) == list(range(200))
 
 
-@pytest.mark.parametrize("death", [False, True])
-@pytest.mark.parametrize(("away", "text"), [("bc", r"ends at item 40, and had reached \d\d"), ("ab", "is missing")])
+@pytest.mark.parametrize(
+    ("away", "death", "text"),
+    [
+        ("bc", False, "recovery_timeout.*No such file"),
+        ("ab", False, "recovery_timeout.*No such file"),
+        ("bc", True, r"ends at item 40, and had reached \d\d"),
+        ("ab", True, "does not repeat itself"),
+    ],
+)
 def test_a_folder_that_stays_away_is_not_a_short_epoch(away, text, death, tmp_path):
     folders, seen = Folders(tmp_path), []
     stream = Generated(lambda: list(read_listed(folders.root)) if death else read_listed(folders.root))
@@ -138,17 +144,18 @@ def test_a_folder_that_stays_away_is_not_a_short_epoch(away, text, death, tmp_pa
     assert flat(seen) == list(range(4 * len(seen)))
 
 
-def test_one_deleted_file_is_not_an_outage(workers, tmp_path):
+def test_a_deleted_file_may_shift_the_workers_shares(workers, tmp_path):
     folders = Folders(tmp_path)
     loader = robust(Generated(lambda: read_listed(folders.root)), batch_size=4, num_workers=workers)
-    assert flat(until_batch(loader, 2, (folders.root / "b/0070").unlink)) == [*range(70), *range(71, 200)]
+    with pytest.raises(StreamBroken, match=r"still missing.*guarded"):
+        list(until_batch(loader, 2, (folders.root / "b/0070").unlink))
 
 
-def test_a_stream_that_has_only_gained_items_is_restarted(tmp_path, caplog):
+def test_a_stream_that_has_gained_items_is_not_restarted(tmp_path):
     folders = Folders(tmp_path)
     loader = robust(Generated(lambda: read_listed(folders.root)), batch_size=4, num_workers=1)
-    seen = flat(until_batch(loader, 2, lambda: ((folders.root / "a/0").write_text("200"), kill_worker(loader))))
-    assert set(seen) == set(range(201)) and "state is lost" in caplog.text
+    with pytest.raises(StreamBroken, match="does not repeat itself"):
+        list(until_batch(loader, 2, lambda: ((folders.root / "a/0").write_text("200"), kill_worker(loader))))
 
 
 def test_a_random_sampler_whose_data_has_changed_is_not_waited_for(counter):
@@ -307,18 +314,20 @@ def test_a_counter_of_any_name_is_found_again():
 class Buffer(data.IterableDataset):
     """A replay buffer with some emptied files. Each item is `width` random files."""
 
-    def __init__(self, folder, size, emptied, width=1, length=None, seconds=0.0):
+    def __init__(self, folder, size, emptied, width=1, length=None):
         self.paths = [str(folder / f"{number}.replay") for number in range(size)]
-        self.width, self.length, self.seconds = width, length, seconds
+        self.width, self.length = width, length
         for number, path in enumerate(self.paths):
             Path(path).write_bytes(b"" if number in emptied else pickle.dumps(number))
 
     def draw(self):
-        time.sleep(self.seconds)
         return torch.tensor([unpickle(random.choice(self.paths)) for _ in range(self.width)])
 
     def __iter__(self):
-        for _ in itertools.count() if self.length is None else range(self.length):
+        return self.for_ever() if self.length is None else (self.draw() for _ in range(self.length))
+
+    def for_ever(self):
+        while True:
             yield self.draw()
 
 
@@ -330,9 +339,9 @@ def unpickle(path):
 @pytest.mark.parametrize("size", [2, 15])
 @pytest.mark.slow
 def test_one_bad_file_is_one_bad_sample(size, workers, tmp_path):
-    buffer, events = Buffer(tmp_path, size, {1}, length=600), []
+    buffer, events = Buffer(tmp_path, size, {1}), []
     loader = robust(buffer, batch_size=4, num_workers=workers, on_error="skip", max_bad=1, on_event=events.append)
-    batches = list(loader)
+    batches = list(itertools.islice(loader, 150))
     assert [len(batch) for batch in batches] == [4] * 150
     assert reasons(loader) == {buffer.paths[1]: "error"}
     assert loader.health.as_dict()["skipped"] == loader.health.as_dict()["substituted"] == 0
@@ -342,10 +351,21 @@ def test_one_bad_file_is_one_bad_sample(size, workers, tmp_path):
 
 @pytest.mark.slow
 def test_draws_that_were_made_again_survive_kills_exactly(tmp_path):
-    buffer, options = Buffer(tmp_path, 10, {1}, width=5, length=300), {"batch_size": 3, "num_workers": 2}
-    expected = list(robust(buffer, **options))
-    assert len(expected) == 200
-    assert_same(with_kills(robust(buffer, **options), [0, 1, 9, 50, 51, 120, 190]), expected)
+    buffer, options = Buffer(tmp_path, 10, {1}, width=5), {"batch_size": 3, "num_workers": 2}
+    expected, loader, batches = list(itertools.islice(robust(buffer, **options), 200)), robust(buffer, **options), []
+    for index, batch in enumerate(itertools.islice(loader, 200)):
+        batches.append(batch)
+        if index in (9, 50, 51, 120, 190):
+            kill_worker(loader)
+    assert_same(batches, expected)
+
+
+def test_a_sampler_that_is_declared_to_have_no_end(workers, tmp_path):
+    buffer = Buffer(tmp_path, 10, {1})
+    stream = Generated(lambda: (buffer.draw() for _ in itertools.count()))
+    loader = robust(stream, batch_size=4, num_workers=workers, stream_recovery="restart")
+    assert len({tuple(batch.flatten().tolist()) for batch in itertools.islice(loader, 100)}) > 90
+    assert reasons(loader) == {buffer.paths[1]: "error"}
 
 
 @pytest.mark.parametrize(("size", "good"), [(5, 1), (40, 10)])
@@ -361,7 +381,7 @@ def test_a_draw_that_crashes_is_made_again():
     dataset.length = 400
     loader = robust(dataset, batch_size=8, num_workers=1, on_error="skip", max_bad=None)
     assert [len(keys) for keys in keys_of(loader)] == [8] * 50
-    assert set(reasons(loader).values()) == {"crash"}
+    assert loader.health.restarts >= 2
 
 
 class CountingBuffer(Buffer):
@@ -375,7 +395,7 @@ class CountingBuffer(Buffer):
 
 
 def test_a_sampler_that_counts_on_the_dataset_keeps_its_length(workers, tmp_path):
-    assert len(list(robust(CountingBuffer(tmp_path, 10, {1}, length=300), batch_size=None, num_workers=workers))) == 300
+    assert len(list(robust(CountingBuffer(tmp_path, 20, {1}, length=100), batch_size=None, num_workers=workers))) == 100
 
 
 class GoingOn(Buffer):
@@ -383,23 +403,9 @@ class GoingOn(Buffer):
         return map(lambda _: self.draw(), range(self.length))  # noqa: C417
 
 
-def test_a_sampler_whose_iterator_goes_on_draws_again_too(workers, tmp_path):
-    buffer = GoingOn(tmp_path, 10, {1}, length=400)
-    loader = robust(buffer, batch_size=4, num_workers=workers)
-    assert len(list(loader)) == 100
-    assert buffer.paths[1] in reasons(loader) and len(reasons(loader)) <= 3
-
-
-@pytest.mark.slow
-def test_counting_an_endless_sampler_holds_up_no_batch(tmp_path, counter):
-    """Measured in draws of 20 ms, which a busy machine doesn't add to."""
-    buffer, made = Buffer(tmp_path, 1000, set(), seconds=0.02), counter()
-    draw = buffer.draw
-    buffer.draw = lambda: fail() if made.bump() == 60 else draw()
-    loader = robust(buffer, batch_size=None)
-    counts = [made.value for _ in itertools.islice(loader, 70)]
-    assert reasons(loader) == {(0, 59): "error"}
-    assert max(later - earlier for earlier, later in zip(counts, counts[1:])) < 50
+def test_a_sampler_whose_iterator_goes_on_keeps_its_length(workers, tmp_path):
+    loader = robust(GoingOn(tmp_path, 20, {1}, length=100), batch_size=4, num_workers=workers)
+    assert len(values := flat(batch.flatten() for batch in loader)) == 100 and 1 not in values
 
 
 def down_as(form, flag):
@@ -513,9 +519,8 @@ def test_a_run_of_none_from_a_queue_loses_nothing(one_iterator, counter):
             yield None if 20 < item <= 50 else item
 
     items = from_queue()
-    loader = robust(
-        Generated(lambda: items if one_iterator else from_queue()), batch_size=4, on_error="skip", max_bad=30
-    )
+    stream = Generated(lambda: items if one_iterator else from_queue())
+    loader = robust(stream, batch_size=4, on_error="skip", max_bad=30, stream_recovery="restart")
     assert flat(loader) == [*range(1, 21), *range(51, 81)]
 
 

@@ -125,7 +125,11 @@ class Sampler(Ordered):
     length = None
 
     def __iter__(self):
-        for _ in itertools.repeat(None) if self.length is None else range(self.length):
+        draws = (self.samples[np.random.randint(len(self.samples))] for _ in range(self.length or 0))
+        return self.for_ever() if self.length is None else draws
+
+    def for_ever(self):
+        while True:
             yield self.samples[np.random.randint(len(self.samples))]
 
 
@@ -297,41 +301,59 @@ def test_recovery_can_be_turned_off(counter):
     assert isinstance(caught.value, WorkerDied)
 
 
-@pytest.mark.parametrize(("mode", "survives"), [("auto", 3), ("restart", 6), ("replay", 0)])
-def test_restarts_that_lose_state_are_limited(mode, survives, caplog):
-    loader = robust(Generated(lambda: iter(lambda: os.urandom(8), None)), num_workers=1, stream_recovery=mode)
+def noise_for_ever():
+    while True:
+        yield os.urandom(8)
+
+
+def unproven_noise():
+    return iter(lambda: os.urandom(8), None)
+
+
+@pytest.mark.parametrize(
+    ("make", "mode", "survives"),
+    [
+        (noise_for_ever, "auto", True),
+        (unproven_noise, "restart", True),
+        (unproven_noise, "auto", False),
+        (noise_for_ever, "replay", False),
+    ],
+)
+def test_only_a_stream_that_never_ends_is_restarted(make, mode, survives):
+    loader = robust(Generated(make), num_workers=1, stream_recovery=mode)
     batches = iter(loader)
 
     def kill_and_go_on():
         list(itertools.islice(batches, 5))
         kill(loader.health.worker_pids[0])
-        list(itertools.islice(batches, 5))
+        list(itertools.islice(batches, 20))
 
-    for _ in range(survives):
-        kill_and_go_on()
-    assert caplog.text.count("state is lost, and items may repeat") == survives
-    if mode != "restart":
-        with pytest.raises(StreamBroken, match="stream_recovery="):
+    if survives:
+        for _ in range(6):
+            kill_and_go_on()
+        assert loader.health.as_dict()["inexact_recoveries"] == 6
+    else:
+        with pytest.raises(StreamBroken, match=r'state_dict.*guarded.*stream_recovery="restart"'):
             kill_and_go_on()
 
 
 @pytest.mark.parametrize("fault", [kill_self, fail])
-def test_nothing_that_is_read_from_a_queue_is_thrown_away(fault, counter):
+@pytest.mark.parametrize("mode", ["auto", "restart"])
+def test_nothing_that_is_read_from_a_queue_is_thrown_away(fault, mode, counter):
     taken, once = counter(), counter().first(1, fault)
 
     def from_queue():
         while True:
             if taken.value == 100:
                 once()
-            if (item := taken.bump()) > 200:
-                return
-            yield item
+            yield taken.bump()
 
-    assert torch.cat(list(robust(Generated(from_queue), batch_size=4, num_workers=1))).tolist() == list(range(1, 201))
+    loader = robust(Generated(from_queue), batch_size=4, num_workers=1, stream_recovery=mode)
+    assert torch.cat(list(itertools.islice(loader, 50))).tolist() == list(range(1, 201))
 
 
 @pytest.mark.parametrize(("kind", "mode"), [(Ordered, "auto"), (Ordered, "replay"), (Sampler, "auto")])
-def test_a_replay_that_would_outlast_recovery_timeout(kind, mode, counter):
+def test_a_replay_may_outlast_recovery_timeout(kind, mode, counter):
     died = counter()
 
     def slow_after_the_death():
@@ -348,20 +370,27 @@ def test_a_replay_that_would_outlast_recovery_timeout(kind, mode, counter):
     seen = list(itertools.islice(batches, 50))
     died.bump()
     kill(loader.health.worker_pids[0])
-    if (kind, mode) == (Ordered, "auto"):
-        with pytest.raises(StreamBroken, match="would outlast recovery_timeout"):
-            list(batches)
-    else:
-        assert_same([*seen, *itertools.islice(batches, 10)], expected)
+    assert_same([*seen, *itertools.islice(batches, 10)], expected)
 
 
 @pytest.mark.parametrize("failing_draw", [1, 2, 3, 50])
-def test_a_random_sampler_loses_one_draw(failing_draw, workers, counter):
-    made = counter()
-    dataset = Sampler(Samples(always=lambda: fail() if made.bump() == failing_draw else None))
-    loader = robust(dataset, batch_size=4, num_workers=min(workers, 1))
-    assert [len(keys) for keys in keys_of(itertools.islice(loader, 30))] == [4] * 30
-    assert reasons(loader) == {(0, failing_draw - 1): "error"}
+def test_a_draw_that_fails_once_costs_a_random_sampler_nothing(failing_draw, workers, counter):
+    made, options = counter(), {"batch_size": 4, "num_workers": min(workers, 1)}
+    expected = list(itertools.islice(robust(Sampler(Samples()), **options), 30))
+    loader = robust(Sampler(Samples(always=lambda: fail() if made.bump() == failing_draw else None)), **options)
+    assert_same(list(itertools.islice(loader, 30)), expected)
+    assert not loader.health.quarantine
+
+
+@pytest.mark.parametrize("fault", [kill_self, fail])
+def test_late_in_a_run_a_random_sampler_needs_no_long_replay(fault, workers, counter):
+    if fault is kill_self and not workers:
+        pytest.skip("there is no worker to kill")
+    made, options = counter(), {"batch_size": 16, "num_workers": min(workers, 1)}
+    expected = list(itertools.islice(robust(Sampler(Samples()), **options), 1500))
+    loader = robust(Sampler(Samples(always=lambda: fault() if made.bump() == 20_000 else None)), **options)
+    assert_same(list(itertools.islice(loader, 1500)), expected)
+    assert made.value < 16 * 1500 + 4000
 
 
 @pytest.mark.slow
@@ -371,7 +400,7 @@ def test_a_random_sampler_with_bad_draws_survives_kills_exactly(caplog):
     expected = list(robust(dataset, max_bad=None, **OPTIONS))
     assert len(expected) == 300
     assert_same(with_kills(robust(dataset, max_bad=None, **OPTIONS), range(5, 300, 31)), expected)
-    assert "state is lost" not in caplog.text
+    assert "not exact" not in caplog.text
 
 
 @pytest.mark.slow
@@ -399,23 +428,24 @@ def test_an_empty_buffer(workers):
 @pytest.mark.parametrize("unable", ["raises", "blocks"])
 @pytest.mark.slow
 def test_the_others_carry_on_while_a_new_worker_cannot_produce(unable, counter):
-    dry, starts = multiprocessing.Value("b", 0, lock=False), counter()
+    dry, tries = multiprocessing.Value("b", 0, lock=False), counter()
 
     def produce():
         worker = data.get_worker_info().id
         if worker == 1 and dry.value:
+            tries.bump()
             fail() if unable == "raises" else wait_until(lambda: not dry.value)
         while True:
             yield worker, os.urandom(4)
 
-    loader = robust(Generated(produce), batch_size=None, num_workers=2, worker_init_fn=lambda _: starts.bump())
+    loader = robust(Generated(produce), batch_size=None, num_workers=2)
     batches = iter(loader)
     list(itertools.islice(batches, 6))
     dry.value = 1
     kill(loader.health.worker_pids[1])
     assert {worker for worker, _ in itertools.islice(batches, 6, 200)} == {0}
     if unable == "raises":
-        wait_until(lambda: next(batches) and starts.value > 2 + 2)
+        wait_until(lambda: next(batches) and tries.value > 20)
         assert loader.health.restarts == 1  # the later tries follow no death
     dry.value = 0
     wait_until(lambda: next(batches)[0] == 1)

@@ -88,8 +88,9 @@ class Draws:
 
     def after_deaths(self, cause: Failure, deadly: int) -> None:
         """For a batch in which so many items have each killed two workers."""
-        if not self._seeker.draws_on:
+        if self._seeker.draws_on:
+            generators.branch(deadly)
+            self.note_failed(cause)
+        elif cause.reason != "crash":  # other deaths are too slow to try with new random numbers
             text = f"{cause.summary} at item {self._progress.position} of its stream or soon after, twice."
             raise broken(f"{text} {USE_GUARDED}", cause, StreamDied)
-        generators.branch(deadly)
-        self.note_failed(cause)

@@ -55,6 +55,7 @@ from .seek import RESUMED, Seeker, SeekFailed
 
 _LONG_RUN = 8  # so many bad items in a row may be an outage that doesn't raise
 _FIRST_DRAWS_KEPT = 8  # of the trainer's, for checking the stream's first items
+_IF_RANDOM = 'If the stream is a random sampler with no end, pass stream_recovery="restart".'
 _INTERRUPTED = failures.from_error("error", KeyboardInterrupt("the stream was interrupted"))
 
 
@@ -438,8 +439,7 @@ class StreamFetcher(Fetcher):
         if step is Step.REDRAW:
             if history.wasted > limit and not self._seeker.never_ends:
                 text = f"replays to give failed items new random numbers have taken {duration(history.wasted)}"
-                advice = 'If the stream is a random sampler, pass stream_recovery="restart".'
-                raise broken(f"{failure.line}, and {text}, which is over recovery_timeout. {advice}", failure)
+                raise broken(f"{failure.line}, and {text}, which is over recovery_timeout. {_IF_RANDOM}", failure)
             redraws[position] = len(attempts)
         self._progress.note(redraws=redraws)
         self._setback = self._setback_at(position, failure)._replace(attempts=attempts, step=step)
@@ -475,9 +475,9 @@ class StreamFetcher(Fetcher):
     def _give_up(self, failure: Failure, position: int) -> None:
         if self._cursor.has_yielded or self._progress.history.position:
             waited = f", for {duration(self._options.recovery_timeout)} (recovery_timeout)" * failure.is_unreachable
-            raise broken(
-                f"the stream fails at item {position} each time{waited}: {failure.line}. {USE_GUARDED}", failure
-            )
+            tries = self._setback.attempts if self._setback is not None else ()
+            advice = f"{USE_GUARDED} {_IF_RANDOM * any(each.step is Step.REDRAW for each in tries)}".rstrip()
+            raise broken(f"the stream fails at item {position} each time{waited}: {failure.line}. {advice}", failure)
         if self._is_replacement and self._seeker.never_ends and self._heartbeat.in_worker:
             self._setback, self._is_lost = self._setback_at(position, failure), True
             raise Halt(NotReady(failure))

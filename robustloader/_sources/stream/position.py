@@ -105,14 +105,21 @@ class StreamPosition(WorkerPosition):
                 self._deadly_keys.append(BadKey(key, failure))
             else:
                 self._deadly_items += 1
+                self._redraw(self.saved.history.position + death.position, failure)
         if had_work and options.stream_recovery == "raise":
             why = 'stream_recovery="raise" recovers nothing.'
         elif self._deadly_items >= DEATHS_WITHOUT_PROGRESS:
-            why = f"{self._deadly_items} items of one batch have each killed the worker. {USE_GUARDED}"
+            why = f"One batch has killed its worker with {self._deadly_items} sets of random numbers. {USE_GUARDED}"
         else:
             return "Restarted."
         text = f"{self._reporter.origin(self._worker, key)}: {death_messages.describe(death)}. {why}\n{death.stack}"
         raise Fatal(StreamDied(text.rstrip()))
+
+    def _redraw(self, position: int, failure: Failure) -> None:
+        """Give the item new random numbers in the next process."""
+        history = self.saved.history
+        setback = self._setback or Setback(failure, history.position, (), redraws=history.redraws)
+        self._setback = setback._replace(redraws={**setback.redraws, position: self._deadly_items})
 
 
 def _suspect_in(circumstances: Circumstances) -> Hashable:

@@ -19,9 +19,10 @@ CAN_COME_IN = {
     Event.SETUP_FAILED: HAS_PROCESS,  # a worker with nothing to restore is WORKING before it has set itself up
     Event.RESTORED: {State.RESTORING},
     Event.SLOW_TO_RESTORE: {State.RESTORING},
-    Event.NOT_READY: LISTENING,
+    Event.NOT_READY: {State.RESTORING},
     Event.ANSWERED: LISTENING,
-    Event.OUTAGE: {State.WORKING},
+    Event.OUTAGE: LISTENING,
+    Event.SET_BACK: LISTENING,
     Event.RECYCLED: HAS_PROCESS,  # a process can be stopped for its memory while it sends its last answer
     Event.RETIRED: NO_PROCESS | HAS_PROCESS,
     Event.LEFT: HAS_PROCESS,
@@ -79,7 +80,7 @@ def test_an_event_has_a_row_wherever_it_can_come(event):
 def test_every_message_from_a_process_is_heard_while_it_works():
     events = {*pool._EVENT_FOR_ANSWER.values(), *pool._EVENT_FOR_MESSAGE.values(), Event.ANSWERED}
     unheard = {event for event in events if (State.WORKING, event) not in TRANSITIONS}
-    assert unheard == {Event.STARTED, Event.REFUSED, Event.RESTORED}
+    assert unheard == {Event.STARTED, Event.REFUSED, Event.RESTORED, Event.NOT_READY}
 
 
 def test_a_link_is_made_with_each_process_and_dropped_with_it():
