@@ -345,8 +345,8 @@ def test_one_bad_file_is_one_bad_sample(size, workers, tmp_path):
     assert [len(batch) for batch in batches] == [4] * 150
     assert reasons(loader) == {buffer.paths[1]: "error"}
     assert loader.health.as_dict()["skipped"] == loader.health.as_dict()["substituted"] == 0
-    assert [event.kind for event in events if event.kind not in ("resample", "summary")] == ["quarantine"]
-    assert "drawn again" in events[0].message
+    (event,) = (event for event in events if event.kind not in ("resample", "summary", "stream"))
+    assert event.kind == "quarantine" and "drawn again" in event.message
 
 
 @pytest.mark.slow

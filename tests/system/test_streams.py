@@ -387,10 +387,10 @@ def test_late_in_a_run_a_random_sampler_needs_no_long_replay(fault, workers, cou
     if fault is kill_self and not workers:
         pytest.skip("there is no worker to kill")
     made, options = counter(), {"batch_size": 16, "num_workers": min(workers, 1)}
-    expected = list(itertools.islice(robust(Sampler(Samples()), **options), 1500))
-    loader = robust(Sampler(Samples(always=lambda: fault() if made.bump() == 20_000 else None)), **options)
-    assert_same(list(itertools.islice(loader, 1500)), expected)
-    assert made.value < 16 * 1500 + 4000
+    expected = list(itertools.islice(robust(Sampler(Samples()), **options), 500))
+    loader = robust(Sampler(Samples(always=lambda: fault() if made.bump() == 7000 else None)), **options)
+    assert_same(list(itertools.islice(loader, 500)), expected)
+    assert made.value < 16 * 500 + 2000
 
 
 @pytest.mark.slow
@@ -421,7 +421,7 @@ def test_an_empty_buffer(workers):
     loader = robust(Sampler(Samples(0)), batch_size=4, num_workers=workers)
     with pytest.raises(ValueError, match="high") as caught:
         next(iter(loader))
-    assert "__iter__" in [frame.name for frame in traceback.extract_tb(caught.value.__traceback__)]
+    assert "for_ever" in [frame.name for frame in traceback.extract_tb(caught.value.__traceback__)]
     assert not loader.health.quarantine
 
 
@@ -524,6 +524,9 @@ def test_an_early_error_in_a_dataset_that_resumes_from_its_own_position(passes, 
 
         def __init__(self, samples):
             self.samples, self.at = samples, 0
+
+        def load_state_dict(self, state):
+            self.at = state["at"]
 
     options = {"batch_size": 32, "num_workers": min(workers, 1)}
     loader = robust(Resuming(Samples(60, {20: counter().first(1 if passes else 99, fail)})), **options)

@@ -83,10 +83,13 @@ class StreamAssembler(History):
                 self._control = copies
         return answer
 
-    def note_good(self, item: Any) -> None:
-        """A new worker has delivered nothing, so it takes its control from its seek."""
-        if self._runs_users_code and not self._control and self.problem_with(item) is None:
+    def note_good(self, item: Any) -> Failure | None:
+        """A new worker takes its control from its seek. Returns why `validate` now refuses this delivered item."""
+        if not self._runs_users_code or self._control:
+            return None
+        if (failure := self.problem_with(item)) is None:
             self._control = [duplicate(item)]
+        return None if failure is None or failure.reason == "collate" else failure
 
     def problem_with(self, item: Any) -> Failure | None:
         """Validate and collate a copy of the item, preserving the RNG state."""

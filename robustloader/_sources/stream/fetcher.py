@@ -53,7 +53,7 @@ from .halt import USE_GUARDED, Halt, broken
 from .progress import Progress
 from .seek import RESUMED, Seeker, SeekFailed
 
-_LONG_RUN = 8  # so many bad items in a row may be an outage that doesn't raise
+_LONG_RUN, _LONG_RUN_AT_THE_END = 8, 2  # so many bad items in a row may be an outage that doesn't raise
 _FIRST_DRAWS_KEPT = 8  # of the trainer's, for checking the stream's first items
 _IF_RANDOM = 'If the stream is a random sampler with no end, pass stream_recovery="restart".'
 _INTERRUPTED = failures.from_error("error", KeyboardInterrupt("the stream was interrupted"))
@@ -298,10 +298,20 @@ class StreamFetcher(Fetcher):
         while first > 0 and failure_at(first - 1) is not None:
             first -= 1
         self._in_a_bad_run &= first == 0
-        if first == len(slots) or self._in_a_bad_run or not self._may_go_back:
+        if self._in_a_bad_run or not self._may_go_back:
             return None
-        for at in range(len(slots), first + _LONG_RUN):
-            if (at >= len(pulled) and not self._pull_one_more()) or failure_at(at) is None:
+        setback = self._setback
+        tried = setback.position - self._progress.history.position if setback and setback.attempts else -1
+        if 0 <= tried < len(slots) and failure_at(tried) is not None:  # the outage may have ended just after it
+            first = tried
+        elif first == len(slots):
+            return None
+        for at in range(len(slots), first + _LONG_RUN) if first != tried else ():
+            if at >= len(pulled) and not self._pull_one_more():
+                if at - first < _LONG_RUN_AT_THE_END:
+                    return None
+                break
+            if failure_at(at) is None:
                 return None
             pulled[at].digest = RAISED
         failure = failure_at(first)
@@ -421,6 +431,9 @@ class StreamFetcher(Fetcher):
             wait = limit if self._has_loaded or self._cursor.has_yielded else min(FIRST_ITEM_WAIT, limit)
         situation = Situation(self._options.retries, wait=wait, is_hurried=can_go_on and bool(history.wasted))
         cause = Cause.UNREACHABLE if failure.is_unreachable else Cause.OTHER
+        if history.redraws and drew and not attempts and not failure.is_unreachable:
+            # Each retry costs a replay, and this stream's failures have been its draws'.
+            attempts = (Attempt(step, cause, failure.kind), Attempt(Step.CONTROLS))
         while True:
             attempts += (Attempt(step, cause, failure.kind, drew and self._was_exact, time.monotonic()),)
             move = next_step(attempts, situation, time.monotonic())

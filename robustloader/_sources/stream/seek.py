@@ -237,6 +237,7 @@ class Seeker:
     def _follow(self, first: int, target: int) -> bool:
         """Pull these positions again. False at the first that is not as it was."""
         history, batch = self._history, []
+        refusals: list[Failure | None] = []
         self._read = []
         for position in self._with_reports(first, target):
             self._prepare(position)
@@ -260,8 +261,8 @@ class Seeker:
                     if (failure := slot.failure or self._batches.problem_with(slot.item)) is not None:
                         raise SeekFailed(failure)
                     return False
-                if is_delivered:
-                    self._batches.note_good(slot.item)
+                if is_delivered and len(refusals) < ITEMS_TO_CHECK:
+                    refusals.append(self._batches.note_good(slot.item))
             if is_delivered:
                 self._read.clear()
                 batch += [slot] * history.collating_draws
@@ -270,6 +271,8 @@ class Seeker:
                     batch = []
                 if position + 1 == history.position:
                     self._guard.forget_news()
+        if refusals and refusals[-1] is not None:
+            raise SeekFailed(refusals[-1])
         if target in self._rng_at:
             generators.restore(self._rng_at[target])
         return True

@@ -45,7 +45,7 @@ TABLE = {
     "3 controls crash": ({"cause": Cause.CRASH, "controls": Cause.CRASH}, [LOAD, *[CONTROLS] * 3, "WAIT_FOR_STORAGE"]),
     "3 again for a new failure": ({"kinds": "aab"}, [*CHECKED, CONTROLS, LOAD, "QUARANTINE"]),
     "3 no control yet": ({"has_controls": False}, [LOAD] * 3 + ["SET_ASIDE"]),
-    "3 the search goes on": ({"has_controls": False, "is_searching": True}, [LOAD, "SET_ASIDE"]),
+    "3 the search goes on": ({"has_controls": False, "is_searching": True}, [LOAD, LOAD, "SET_ASIDE"]),
     "3 a batch": ({"is_batch": True, "drew": True}, [*CHECKED, "SPLIT"]),
     "4 unreachable": ({"cause": Cause.UNREACHABLE, "wait": 5}, [*CHECKED, WAIT, "QUARANTINE"]),
     "4 no patience left": ({"cause": Cause.UNREACHABLE}, [*CHECKED, "QUARANTINE"]),

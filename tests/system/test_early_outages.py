@@ -1,0 +1,84 @@
+"""Faults that come before a loader has controls, or that the controls show in another way."""
+
+import errno
+import itertools
+import random
+import time
+
+import pytest
+import torch
+from support import Rows, fail, flat, robust, segfault
+from torch.utils import data
+
+
+class InOneCall(Rows):
+    def __getitems__(self, keys):
+        return [self[key] for key in keys]
+
+
+def away_from(first, seconds, flag):
+    """Whether the storage is away, which begins when that key is read."""
+
+    def is_away(key):
+        if key == first and not flag.exists():
+            flag.touch()
+        return flag.exists() and time.time() < flag.stat().st_mtime + seconds
+
+    return is_away
+
+
+@pytest.mark.parametrize(("kind", "collate_fn"), [(InOneCall, None), (Rows, torch.stack)])
+@pytest.mark.parametrize("first", [0, 2])
+def test_an_outage_that_gives_none_in_the_first_batch(kind, collate_fn, first, tmp_path):
+    is_away = away_from(first, 0.5, tmp_path / "down")
+    rows = kind(6400, lambda key: time.sleep(0.02) if is_away(key) else torch.tensor(key))
+    loader = robust(rows, batch_size=4, collate_fn=collate_fn)
+    assert flat(itertools.islice(loader, 20)) == list(range(80)) and not loader.health.quarantine
+
+
+def test_controls_that_fail_in_another_way_show_an_outage(tmp_path):
+    is_away = away_from(68, 0.5, tmp_path / "down")
+    raising = Rows(68, lambda key: fail() if is_away(key) else key)
+    silent = Rows(60, lambda key: None if is_away(68 + key) else 68 + key)
+    assert flat(robust(data.ConcatDataset([raising, silent]), batch_size=4)) == list(range(128))
+
+
+def test_a_control_that_the_dataset_no_longer_has_shows_none(counter):
+    values, crash = list(range(32)), counter().first(1, segfault)
+    rows = Rows(32, lambda key: (len(values) == 16 and key == 1 and crash()) or values[key])
+    loader = robust(rows, batch_size=4, num_workers=1, recovery_timeout=2)
+    list(loader)
+    del values[16:]
+    rows.length = 16
+    assert flat(loader) == values and loader.health.restarts == 1
+
+
+def test_flaky_reads_under_getitems_need_no_call_that_passes_whole():
+    reads = itertools.count()
+
+    def read(key):
+        if next(reads) % 30 == 29:
+            raise OSError(errno.EAGAIN, "try again")
+        return key
+
+    loader = robust(InOneCall(192, read), batch_size=64)
+    assert flat(loader) == list(range(192)) and not loader.health.quarantine
+
+
+def test_samples_that_load_out_of_order_are_counted(tmp_path):
+    is_away = away_from(0, 1.6, tmp_path / "down")
+    rows = Rows(16, lambda key: time.sleep(0.15) or fail() if is_away(key) and key < 15 else random.random())
+    loader = robust(rows, batch_size=16, max_bad=None)
+    assert len(flat(loader)) == 16 and loader.health.as_dict()["inexact_recoveries"] == 1
+
+
+class Slotted:
+    __slots__ = ("values",)
+
+    def __init__(self, key):
+        self.values = torch.full((2,), key)
+
+
+def test_a_substitute_shares_no_tensor_through_a_slot():
+    loader = robust(Rows(8, lambda key: fail() if key == 5 else Slotted(key)), batch_size=None, num_workers=1)
+    assert [sample.values.mul_(10)[0].item() for sample in loader] == [0, 10, 20, 30, 40, 60, 60, 70]

@@ -1,0 +1,446 @@
+"""Streams, as people write them, whose recovery could repeat, lose or change data."""
+
+import glob
+import itertools
+import multiprocessing
+import os
+import random
+import signal
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import Generated, flat, kill_self
+from torch.utils.data import IterableDataset, get_worker_info
+
+from robustloader import DataLoader, LoaderError, StatefulDataLoader, StreamBroken, TooManyBadSamples, guarded
+
+
+@pytest.fixture(autouse=True)
+def in_its_own_folder(tmp_path, monkeypatch, forking):
+    monkeypatch.chdir(tmp_path)
+
+
+def first_time(name):
+    """True once, across processes."""
+    try:
+        os.close(os.open(name, os.O_CREAT | os.O_EXCL))
+    except FileExistsError:
+        return False
+    return True
+
+
+def die_once():
+    if first_time("died"):
+        kill_self()
+
+
+# Streams that can't be put back
+
+
+def test_a_killed_worker_repeats_no_item():
+    def shuffled():
+        for count, i in enumerate(np.random.default_rng().permutation(200)):
+            yield (count == 150 and die_once()) or int(i)
+
+    with pytest.raises(StreamBroken, match="does not repeat itself"):
+        list(DataLoader(Generated(shuffled), 10, num_workers=1))
+
+
+def test_a_recovery_that_has_taken_a_shard_from_a_queue_raises():
+    taken = multiprocessing.Value("i", 0)
+
+    def from_the_queue():
+        while taken.value < 10:
+            shard, taken.value = taken.value, taken.value + 1
+            for i in range(100 * shard, 100 * shard + 100):
+                if i == 199 and first_time("hiccup"):
+                    raise OSError("timed out")
+                yield i
+
+    with pytest.raises(StreamBroken, match="does not repeat itself"):
+        list(DataLoader(Generated(from_the_queue), 10, num_workers=1))
+
+
+def test_a_deleted_file_does_not_swap_the_workers_shares():
+    Path("data").mkdir()
+    for i in range(40):
+        Path("data", f"{i:04}").write_text(str(i))
+
+    def share():
+        info = get_worker_info()
+        paths = sorted(glob.glob("data/*"))[info.id :: info.num_workers]
+        Path(f"listed{info.id}").touch()
+        while len(glob.glob("listed*")) < 2:
+            time.sleep(0.01)
+        for path in paths:
+            if path.endswith("0008") and first_time("cleaned"):
+                os.remove("data/0010")  # someone removes a damaged file in mid-epoch
+            yield int(Path(path).read_text())
+
+    with pytest.raises(StreamBroken, match="still missing"):
+        list(DataLoader(Generated(share), 2, num_workers=2))
+
+
+def test_a_consumer_is_not_drained():
+    """It commits its offset every 20 records, so a record may come twice but none may be skipped."""
+    Path("offset").write_text("0")
+
+    def consume():
+        i = int(Path("offset").read_text())
+        while True:
+            if i % 20 == 0:
+                Path("offset").write_text(str(i))
+            if i == 110:
+                die_once()
+            yield i
+            i += 1
+
+    values = flat(itertools.islice(DataLoader(Generated(consume), 4, num_workers=1, recovery_timeout=3), 100))
+    assert set(values) == set(range(max(values) + 1))
+
+
+def test_a_replay_buffer_comes_back_with_its_next_episode():
+    """Episodes live in the worker alone, which deletes each file as it takes it in."""
+
+    def sample():
+        worker, held = get_worker_info().id, []
+        while True:
+            for path in Path().glob(f"{worker}-*.episode"):
+                held.append(path.stem)
+                path.unlink()
+            yield random.choice(held)
+
+    Path("0-first.episode").touch(), Path("1-first.episode").touch()
+    with DataLoader(Generated(sample), batch_size=None, num_workers=2) as loader:
+        for step, episode in enumerate(loader):
+            time.sleep(0.005)
+            if step == 20:
+                os.kill(loader.health.worker_pids[1], signal.SIGKILL)
+            if step == 200:
+                Path("1-second.episode").touch()
+            if episode == "1-second":
+                break
+            assert step < 2000, "the new episode is never sampled"
+
+
+def test_workers_that_wait_for_each_other_do_not_hang():
+    arrived = multiprocessing.RawArray("i", 2)
+
+    def together():
+        worker = get_worker_info().id
+        arrived[worker] += 1
+        while min(arrived) < arrived[worker]:
+            time.sleep(0.01)
+        for i in range(worker, 2000, 2):
+            yield (i == 1500 and die_once()) or i
+
+    options = {"num_workers": 2, "recovery_timeout": 1, "timeout": 20}
+    with pytest.raises(LoaderError, match="recovery_timeout"):
+        list(DataLoader(Generated(together), None, **options))
+
+
+# Streams that can
+
+
+def test_one_read_error_does_not_cost_a_shard():
+    class Reader:
+        def __init__(self):
+            self.shards, self.rows = list(range(4)), []
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            if not self.rows:
+                if not self.shards:
+                    raise StopIteration
+                shard = self.shards.pop(0)
+                if shard == 2 and first_time("hiccup"):
+                    raise TimeoutError
+                self.rows = list(range(250 * shard, 250 * shard + 250))
+            return self.rows.pop(0)
+
+    assert sorted(flat(DataLoader(Generated(Reader), 10, num_workers=1))) == list(range(1000))
+
+
+def test_a_long_replay_is_made():
+    def slow():
+        for i in range(1000):
+            time.sleep(0.002)
+            yield (i == 950 and die_once()) or i
+
+    assert flat(DataLoader(Generated(slow), 10, num_workers=1, recovery_timeout=1)) == list(range(1000))
+
+
+def test_guarded_shards_are_not_read_again():
+    """A shuffle that is seeded by the clock follows `guarded`. Only its buffer may be lost, and the loader says so."""
+
+    def shuffled():
+        rng, buffer = random.Random(), []
+        for i in guarded(lambda shard: range(100 * shard, 100 * shard + 100), range(10), flatten=True):
+            buffer.append((i == 850 and die_once()) or i)
+            if len(buffer) == 20:
+                yield buffer.pop(rng.randrange(20))
+        yield from buffer
+
+    loader = DataLoader(Generated(shuffled), 10, num_workers=1)
+    values = flat(loader)
+    assert len(values) == len(set(values)) >= 980, f"{len(values) - len(set(values))} repeats"
+    assert loader.health.as_dict()["inexact_recoveries"] == 1
+
+
+def test_lost_shards_count_for_their_size():
+    def read(shard):
+        if shard > 1:
+            raise ValueError("corrupt")
+        yield from range(100 * shard, 100 * shard + 100)
+
+    with pytest.raises(TooManyBadSamples, match="over half"):
+        list(DataLoader(Generated(lambda: guarded(read, range(12), flatten=True)), 10))
+
+
+def test_two_calls_of_guarded_keep_their_keys_apart():
+    def both():
+        yield from guarded(lambda key: int(key), ["7", "8", "9"])
+        yield from guarded(lambda key: int(key, 2), ["damaged", "10", "11"])
+
+    assert set(flat(DataLoader(Generated(both), 2, recovery_timeout=2))) == {7, 8, 9, 2, 3}
+
+
+# Streams with a state
+
+
+def test_a_resumed_stream_does_not_start_again():
+    class Noisy(IterableDataset):
+        position = 0
+
+        def __iter__(self):
+            while self.position < 200:
+                self.position += 1
+                yield {"id": self.position - 1, "noise": np.random.default_rng().random()}
+
+        def state_dict(self):
+            return {"position": self.position}
+
+        def load_state_dict(self, state):
+            self.position = state["position"]
+
+    loader, resumed = StatefulDataLoader(Noisy(), 10), StatefulDataLoader(Noisy(), 10)
+    batches = iter(loader)
+    before = flat(next(batches)["id"] for _ in range(15))
+    resumed.load_state_dict(loader.state_dict())
+    assert sorted(before + flat(batch["id"] for batch in resumed)) == list(range(200))
+
+
+class Packed(IterableDataset):
+    """A seeded shuffle whose buffer is not in the state, then a packer whose leftover tokens are."""
+
+    def __init__(self, delay=0):
+        self.delay, self.start, self.at, self.tokens = delay, 0, 0, []
+
+    def documents(self):
+        rng, buffer = random.Random(0), []
+        for i in range(self.start, 1000):
+            if i == 901 and os.path.exists("armed") and first_time("dropped"):
+                raise ConnectionResetError("once")
+            time.sleep(self.delay)
+            self.at = i + 1
+            buffer.append(i)
+            if len(buffer) == 50:
+                yield buffer.pop(rng.randrange(50))
+        yield from buffer
+
+    def __iter__(self):
+        for document in self.documents():
+            self.tokens += [document] + [-1] * (document % 7)
+            while len(self.tokens) >= 16:
+                row, self.tokens = self.tokens[:16], self.tokens[16:]
+                yield torch.tensor(row)
+
+    def state_dict(self):
+        return {"at": self.at, "tokens": list(self.tokens)}
+
+    def load_state_dict(self, state):
+        self.start, self.tokens = state["at"], list(state["tokens"])
+
+
+def test_one_error_under_a_packer_leaves_no_trace():
+    clean = flat(DataLoader(Packed(), 4, num_workers=1))
+    Path("armed").touch()
+    assert flat(DataLoader(Packed(), 4, num_workers=1)) == clean
+
+
+def test_a_late_checkpoint_goes_on_from_the_state():
+    """A replay would outlast `recovery_timeout`, so the shuffle buffer is lost, and little else."""
+    first, second = (StatefulDataLoader(Packed(0.003), 4, num_workers=1, recovery_timeout=1) for _ in "12")
+    batches = iter(first)
+    rows = flat(itertools.islice(batches, 45))
+    second.load_state_dict(first.state_dict())
+    documents = [token for row in rows + flat(second) for token in row if token >= 0]
+    assert len(set(documents)) >= 880 and len(documents) - len(set(documents)) <= 50
+
+
+def test_a_cured_error_does_not_drop_a_shard_from_the_next_epoch():
+    class Shards(IterableDataset):
+        def __init__(self):
+            self.shard = self.row = 0
+
+        def __iter__(self):
+            while self.shard < 3:
+                while self.row < 100:
+                    if (self.shard, self.row) == (1, 0) and first_time("error"):
+                        raise ConnectionResetError("once, on opening a shard")
+                    self.row += 1
+                    yield 100 * self.shard + self.row - 1
+                self.shard, self.row = self.shard + 1, 0
+            self.shard = 0
+
+        def state_dict(self):
+            return {"shard": self.shard, "row": self.row}
+
+        def load_state_dict(self, state):
+            self.shard, self.row = state["shard"], state["row"]
+
+    with DataLoader(Shards(), 10, num_workers=1, persistent_workers=True) as loader:
+        assert [len(flat(loader)) for _ in range(2)] == [300, 300]
+
+
+def test_an_early_error_in_a_stateful_stream_whose_position_has_a_class_default():
+    class Lines(IterableDataset):
+        at = 0
+
+        def __iter__(self):
+            while self.at < 200:
+                if self.at == 40 and first_time("error"):
+                    raise ConnectionResetError("once")
+                self.at += 1
+                yield self.at - 1
+            self.at = 0
+
+        def state_dict(self):
+            return {"at": self.at}
+
+        def load_state_dict(self, state):
+            self.at = state["at"]
+
+    assert flat(DataLoader(Lines(), 64, num_workers=1, recovery_timeout=1)) == list(range(200))
+
+
+class Records(IterableDataset):
+    """Its iterator moves on only after a read has worked, so the next call tries the same record again."""
+
+    def __init__(self, before_read):
+        self.before_read = before_read
+
+    def __iter__(self):
+        return Reader(self.before_read)
+
+
+class Reader:
+    def __init__(self, before_read):
+        self.before_read, self.at = before_read, 0
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.at == 60:
+            raise StopIteration
+        self.before_read(self.at)
+        self.at += 1
+        return self.at - 1
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+def test_a_kill_after_a_passing_error_in_an_iterator_that_reads_again():
+    def before_read(at):
+        if at == 20 and first_time("error"):
+            raise ConnectionResetError("once")
+        if at == 26 and first_time("kill"):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    assert flat(DataLoader(Records(before_read), 4, num_workers=1, on_error="skip", recovery_timeout=1)) == list(
+        range(60)
+    )
+
+
+# What a recovery may touch
+
+
+def test_a_counters_name_decides_nothing():
+    class Passes(IterableDataset):
+        passes = 0
+
+        def __iter__(self):
+            self.passes += 1
+            yield from random.Random(self.passes).sample(range(200), 200)[get_worker_info().id :: 2]
+
+    with DataLoader(Passes(), 4, num_workers=2, persistent_workers=True) as loader:
+        list(loader)
+        os.kill(loader.health.worker_pids[0], signal.SIGKILL)
+        assert sorted(flat(loader)) == list(range(200))
+
+
+def test_the_trainers_change_is_not_undone():
+    def limited():
+        for i in itertools.takewhile(lambda i: i < stream.limit, range(1000)):
+            if i == 50 and first_time("hiccup"):
+                raise TimeoutError
+            yield i
+
+    stream = Generated(limited)
+    stream.limit = 1000
+    for step, _ in enumerate(DataLoader(stream, 4)):
+        if step == 2:
+            stream.limit = 100
+    assert (step, stream.limit) == (24, 100)
+
+
+def test_a_lazy_field_is_not_read():
+    read = []
+
+    class Lazy(Mapping):
+        def __iter__(self):
+            return iter(["label", "video"])
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, name):
+            return read.append(name) or 1
+
+    stream = Generated(lambda: (Lazy() for _ in range(8)))
+    assert list(DataLoader(stream, 4, collate_fn=lambda rows: [row["label"] for row in rows])) == [[1] * 4] * 2
+    assert "video" not in read
+
+
+def test_a_key_that_is_bad_for_one_load_is_tried_for_another():
+    def both():
+        yield from guarded(lambda key: 6 // (2 - key), range(4))
+        yield from guarded(lambda key: 100 + key, range(4))
+
+    assert flat(DataLoader(Generated(both), 4))[4:] == [100, 101, 102, 103]
+
+
+@pytest.mark.parametrize("first", [2, 13])
+@pytest.mark.parametrize("sign", ["hang", "SIGBUS"])
+@pytest.mark.slow
+def test_an_outage_that_kills_workers_convicts_no_key_of_guarded(first, sign):
+    def load(key):
+        if key == first:
+            first_time("down")
+        while os.path.exists("down") and time.time() < os.path.getmtime("down") + 3:
+            time.sleep(0.05) if sign == "hang" else os.kill(os.getpid(), signal.SIGBUS)
+        return key
+
+    loader = DataLoader(Generated(lambda: guarded(load, range(24))), 4, num_workers=1, sample_timeout=0.5)
+    assert flat(loader) == list(range(24)) and not loader.health.quarantine
