@@ -91,11 +91,12 @@ programs:
 
 # torchvision would break transformers beside a CPU torch, so timm is kept apart. So is torchdata, as said above.
 # minerl pins packages that no longer install, and READTHEDOCS stops it from building Minecraft.
-.venv/ready-to-test: .venv/ready tests/requirements.txt
+.venv/ready-to-test: .venv/ready tests/requirements.txt tests/streaming-libraries.txt
 	$(BIN)/python -m pip install --quiet --editable ".[report,test,lint]" --requirement tests/requirements.txt
-	rm -rf .venv/minerl-0.3.7 .venv/timm .venv/torchdata
+	rm -rf .venv/minerl-0.3.7 .venv/timm .venv/torchdata .venv/streaming-libraries
 	READTHEDOCS=1 $(BIN)/python -m pip install --quiet --no-deps gym==0.17.3 minerl==0.4.4
 	READTHEDOCS=1 $(BIN)/python -m pip install --quiet --no-deps --target .venv/minerl-0.3.7 minerl==0.3.7
 	$(BIN)/python -m pip install --quiet --no-deps --target .venv/timm timm torchvision==0.28.0
 	$(BIN)/python -m pip install --quiet --no-deps --target .venv/torchdata torchdata==0.11.0
+	$(BIN)/python -m pip install --quiet --no-deps --target .venv/streaming-libraries -r tests/streaming-libraries.txt
 	touch $@

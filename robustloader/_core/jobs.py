@@ -33,6 +33,7 @@ class Job(NamedTuple):
     seeds: Seeds | None = None
     patience: Patience | None = None
     changes: Mapping[str, Change] | None = None  # to the trainer's dataset, in a persistent worker's later epochs
+    start: Any = None  # see `Source.epoch_start`
 
     # From the quarantine:
     avoid: Collection[int] = ()  # positions that are not to be loaded
@@ -43,6 +44,7 @@ class Job(NamedTuple):
     controls: Sequence[Any] = ()  # keys from delivered batches
     good_batch: Sequence[Any] = ()  # keys that have passed every step together, perhaps in an earlier epoch
     landmark: Landmark | None = None
+    met: int = -1  # the latest epoch for which an earlier process has met the other workers, as Mosaic's do
 
     # After a failure:
     attempts: Mapping[Any, Sequence[Attempt]] | None = None  # that ended in deaths, by position

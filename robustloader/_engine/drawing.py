@@ -44,6 +44,7 @@ class KeyDrawer(torch_internals.BaseIterator):
     _seeding: SampleSeeding | None
     _changes: Mapping[str, Change] | None
     _epoch: int
+    _start: Any = None  # see `Source.epoch_start`
     _tasks: deque[Task]  # submitted, in order
     _drawn: deque[Task]  # not yet submitted
     _empty_draws: int  # torch asks a sampler that has ended again, once for each batch
@@ -138,7 +139,7 @@ class KeyDrawer(torch_internals.BaseIterator):
         seed, state = getattr(self, "_shared_seed", None), self._loader_state
         patience = state.patience if state.patience.as_of else None
         return Task(
-            Job(next(self._serials), self._epoch, seed, state.has_loaded, seeds, patience, **job),
+            Job(next(self._serials), self._epoch, seed, state.has_loaded, seeds, patience, start=self._start, **job),
             given,
             keys,
             self._budget,

@@ -61,6 +61,7 @@ class Settings(Protocol):
 
 class EpochLifecycle(KeyDrawer):
     _epoch_log: EpochLog | None = None
+    _handled: int
     _first_epoch = 0  # the number, in jobs, of the first epoch that new workers load
 
     def __init__(self, loader: Any, settings: Settings) -> None:
@@ -168,10 +169,12 @@ class EpochLifecycle(KeyDrawer):
         self._finished = self._closing = self._drawing = False
         self._failure: BaseException | None = None
         self._failure_frames: Any = None
+        last = (None, False) if self._runner is None else (self._start, self._handled > 0)
         self._repeats_left = self._handled = 0
         self._next_batch: list[Any] = []
         self._next_batch_task: Any = None  # the task whose batch was last put in `_next_batch`
         self._source = source_for(spec)
+        self._start = self._source.epoch_start(*last)
         self._size = self._source.epoch_size(self._index_sampler)
         self._budget = Budget(spec.options.max_bad, self._size)
         self._judge = self._source.make_judge(self._loader_state, self._reporter, self._budget, self._index_sampler)

@@ -132,6 +132,7 @@ class Pool:
         except Exception as error:
             task.answer = BatchError(PickledError(error))
         else:
+            slot.position.note_job(task.job)
             slot.pending.append(task)
             self._latest = task.job, task.encoded
         return True
@@ -268,6 +269,7 @@ class Pool:
         if scheduler is not None:
             scheduler.note_wait(waited)
         self._mid_update = True
+        are_stranded = False
         for worker, message in workers.messages():
             if type(message) is Result and worker is not None:
                 slot = self.slots[worker]
@@ -278,15 +280,19 @@ class Pool:
                 self._actions.feed(slot, _EVENT_FOR_ANSWER.get(type(message.answer), _ANSWERED), message)
             else:
                 self._handle_message(worker, message)
+                are_stranded |= worker is not None and self.slots[worker].position.strands_others
         if self._actions.must_fork_again:
             self._fork_again()
+        elif are_stranded:
+            self._replace_stranded()
         self._mid_update = False
         self.dispatch()
         self._timings.receiving += time.monotonic() - self._listened_at
 
     def _handle_message(self, worker: int | None, message: Any) -> None:
         if isinstance(message, Notice):
-            self._reporter.report_notice(message, worker)
+            if worker is None or not self.slots[worker].position.takes(message):
+                self._reporter.report_notice(message, worker)
         elif worker is None:
             self._replace_supervisor(message)
         elif isinstance(message, Stalled):
@@ -341,6 +347,7 @@ class Pool:
             del self._actions.workers
         for slot in self._in_use:
             self._actions.feed(slot, Event.ALL_REPLACED, why)
+            self._fatal = slot.position.note_all_ended() or self._fatal
         self._mid_update = False
         return losses
 
@@ -366,6 +373,13 @@ class Pool:
         self._loader_state.processes.add_restarts(len(self._in_use))
         self._launch()
 
+    def _replace_stranded(self) -> None:
+        self._shut_down("the worker was waiting for one that had ended", by_force=True)
+        if self._fatal is None:
+            self._loader_state.processes.add_restarts(len(self._in_use))
+            self._reporter.report("supervisor", "the other workers were waiting for that one, so all are replaced.")
+            self._launch()
+
     def _replace_supervisor(self, loss: SupervisorLost) -> None:
         self._shut_down("the worker was lost with its supervisor", by_force=True)
         self._lost_supervisors += 1
@@ -374,7 +388,7 @@ class Pool:
             self._fatal = death_messages.supervisor_cannot_start(self._reporter.origin(), what)
         elif self._lost_supervisors >= DEATHS_WITHOUT_PROGRESS:
             self._fatal = death_messages.supervisors_keep_dying(self._reporter.origin(), what)
-        else:
+        elif self._fatal is None:
             self._loader_state.processes.add_restarts(len(self._in_use))
             text = f"{what}. Starting another, with new workers, from the dataset as it is now; no batch is lost."
             self._reporter.report("supervisor", text, pid=loss.pid)

@@ -11,9 +11,10 @@ import torch.utils.data
 from .._api.health import Health
 from .._api.loader import DataLoader
 from .._api.protection import Protection, check_options, inherited_health, tag_loader
-from .._engine.iterator import LoaderIterator
 from .._observe.loader_state import LoaderState
 from .._platform import torch_internals
+from .._sources.libraries.shared import lent
+from . import streaming_loaders
 from .subclasses import can_protect
 
 _TorchLoader: Any = torch.utils.data.DataLoader
@@ -62,6 +63,9 @@ def _install() -> None:
     def begin_protected(self: Any) -> Any:
         if _in_force and type(getattr(self, "_iterator", None)) is torch_internals.WorkerIterator:
             self._iterator = None  # persistent workers from before the patch
+        if _in_force and not isinstance(self, DataLoader) and streaming_loaders.is_plain_litdata(self):
+            with lent(self, _get_iterator=lambda: iterate_protected(self)):  # its own never calls torch's
+                return begin(self)
         return begin(self)
 
     @functools.wraps(build)
@@ -78,7 +82,7 @@ def _install() -> None:
         if not _in_force:  # the patch was undone, but a caller kept a reference to this function
             return iterate(self)
         options = {name: value for each in _in_force for name, value in each._options.items()}
-        return LoaderIterator(self, Protection(**options, health=self.health))
+        return streaming_loaders.iterator_class(type(self))(self, Protection(**options, health=self.health))
 
     health = functools.cached_property(lambda _: Health(LoaderState()))  # for loaders that were built earlier
     health.__set_name__(_TorchLoader, "health")

@@ -7,6 +7,7 @@ import weakref
 from typing import Any
 
 from .._observe.reporter import logger
+from . import streaming_loaders
 
 _named: weakref.WeakSet[type] = weakref.WeakSet()
 
@@ -15,6 +16,10 @@ def can_protect(loader: Any, by_patch: bool) -> bool:
     """Whether the loader can be protected. If it can't, a warning names its class, once."""
     kind = type(loader)
     theirs = [each for each in kind.__mro__ if not each.__module__.startswith(("torch.", "robustloader.", "builtins"))]
+    if streaming_loaders.is_plain_litdata(loader):
+        theirs = [
+            each for each in theirs if each is not streaming_loaders.litdatas_class() and "_wraps" not in vars(each)
+        ]
     # An explicit `DataLoader.method(self)` call bypasses the base class that `wrap` inserts; `super()` doesn't.
     ways_up = {"super", "DataLoader"} if by_patch else {"super"}
     is_bound = not by_patch and any(map(inspect.isgenerator, vars(loader).values()))

@@ -9,7 +9,9 @@ import torch.utils.data
 
 from .._api.loader import DataLoader
 from .._api.protection import OPTION_NAMES, Protection, check_options, tag_loader
+from .._engine.iterator import LoaderIterator
 from .._platform import torch_internals
+from . import streaming_loaders
 from .subclasses import can_protect
 
 _TorchLoader: Any = torch.utils.data.DataLoader
@@ -60,8 +62,16 @@ def _blank(kind: type, protection: Protection, foreign_names: frozenset[str]) ->
         return _blank, (kind, protection, foreign_names), self.__getstate__()
 
     members = {"_wraps": kind, "_wrapped_with": protection, "_foreign_names": foreign_names, "__reduce__": reduce}
+    if streaming_loaders.iterator_class(kind) is not LoaderIterator:
+        members["_make_iterator"] = _librarys_iterator
+    if streaming_loaders.litdatas_class() in kind.__mro__:  # its own never calls ours
+        members["_get_iterator"] = DataLoader._get_iterator
     bases = (kind,) if issubclass(kind, DataLoader) else (kind, DataLoader)
     return object.__new__(type(kind.__name__, bases, {**members, "__module__": kind.__module__}))
+
+
+def _librarys_iterator(loader: Any) -> LoaderIterator:
+    return streaming_loaders.iterator_class(type(loader))(loader, loader._protection())
 
 
 def _wrap_inside(holder: Any, options: dict[str, Any]) -> Any:

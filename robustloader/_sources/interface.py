@@ -17,7 +17,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 
 from .._core.answers import Answer, StreamProgress
 from .._core.blame import Blame, Evidence, Verdict
-from .._core.jobs import Job, Landmark
+from .._core.jobs import Job, Landmark, Notice
 from .._core.rng_state import RngState
 from .._core.saved_worker import SavedWorker
 from .._core.stream_history import BadKey, Setback
@@ -88,6 +88,8 @@ class Circumstances(NamedTuple):
 class WorkerPosition(ABC):
     """One worker's place in the dataset, as of its last answer."""
 
+    strands_others = False  # the other workers wait for a process that has ended, so all must be replaced
+
     def __init__(self, spec: LoaderSpec, worker: int, loader_state: LoaderState, reporter: Reporter) -> None:
         self._spec = spec
         self._worker = worker
@@ -115,6 +117,17 @@ class WorkerPosition(ABC):
     def may_give_up_turns(self) -> bool:
         """Whether the others go on without a new process that is slow to produce."""
         return False
+
+    def note_job(self, job: Job) -> None:  # noqa: B027
+        """The worker has been given this job."""
+
+    def takes(self, notice: Notice) -> bool:
+        """Whether the worker's notice was for this position, and not for the log."""
+        return False
+
+    def note_all_ended(self) -> BaseException | None:
+        """No worker has a process. Returns an error if new ones can't go on."""
+        return None
 
     def restore(self, send: Callable[[object], None], next_job: tuple[Job, Any] | None) -> Restoration:
         """Take a new process to this position. `next_job` has the job's encoded keys too."""
@@ -165,6 +178,10 @@ class Source(ABC):
 
     @abstractmethod
     def make_blame(self, loader_state: LoaderState, forked: bool) -> Blame: ...
+
+    def epoch_start(self, last: Any, last_had_batches: bool) -> Any:
+        """Plain values that each job of the epoch carries, and a saved state keeps. `last` is the same workers'."""
+        return None
 
     @abstractmethod
     def epoch_size(self, sampler: Any) -> EpochSize:

@@ -7,6 +7,7 @@ from typing import Any
 from ..._core.rng_state import HeldStates
 from ..._observe.reporter import logger
 from ..._platform.held_generators import HeldGenerators
+from ..._sources.choice import go_on_from, has_library, next_start
 from ..._sources.counters import read_counts, write_counts
 from ..._sources.state_dicts import has_state
 from ..._text import show_error
@@ -23,8 +24,8 @@ class TrainersDataset:
         self._has_warned = False
 
     def _counts(self) -> dict[Any, Any]:
-        """A stream may count its own epochs."""
-        return read_counts(self._dataset) if self._is_stream else {}
+        """A stream may count its own epochs. If its library does, that is in `next_start`."""
+        return read_counts(self._dataset) if self._is_stream and not has_library(self._dataset) else {}
 
     def save(self) -> dict[str, Any]:
         saved = {
@@ -40,6 +41,12 @@ class TrainersDataset:
                     logger.warning("The dataset's state_dict raised %s, so its state isn't saved.", show_error(error))
                 self._has_warned = True
         return saved
+
+    def next_start(self) -> Any:
+        return next_start(self._dataset)
+
+    def go_on_from(self, start: Any) -> None:
+        go_on_from(self._dataset, start)
 
     def put_back(self, saved: dict[str, Any] | None, is_own: bool = True) -> HeldStates:
         """Returns the states of the generators that the dataset has yet to make.

@@ -67,6 +67,8 @@ class ResumableIterator(LoaderIterator):
         if is_first:
             self._dataset_at_start = self._keeper.dataset.save()
         super()._prepare_epoch(loader)
+        if loaded is not None and loaded.epoch is not None:
+            self._start = loaded.epoch.get("start") or self._start
         if self._seeding is not None and share is not None and share.skipped:
             self._seeding = SampleSeeding(int(self._base_seed), self._index_sampler, share.skipped)
         if self._seeding is None and not self._num_workers:
@@ -80,6 +82,7 @@ class ResumableIterator(LoaderIterator):
             "epoch_seed": int(self._base_seed),
             "shared_seed": spec.shared_seed if is_first else getattr(self, "_shared_seed", None),
             "dataset": self._dataset_at_start,
+            "start": self._start,
             "share": share and list(share),
             "in_order": self._in_order or not spec.workers,
             "is_persistent": bool(self._persistent_workers),

@@ -88,6 +88,7 @@ class StateKeeper:
             "epochs": loader_state.epochs,
             "sampler": self.sampling.save(),
             "dataset": self.dataset.save(),
+            "next_start": self.dataset.next_start(),
             "rng": plain_rng(generators.capture()),
             "globals_used": sorted(self.globals_used),
             "seed_marks": self._seed_marks,
@@ -122,6 +123,7 @@ class StateKeeper:
                 loader_state.quarantine.reinstate(Record(*fields), after, tried_in, time.monotonic())
                 loader_state.quarantine.from_a_state.append(fields[0])
         if epoch is None:
+            self.dataset.go_on_from(state.get("next_start"))
             self.sampling.put_back(state["sampler"], but=otherwise)
             loaded = loaded._replace(unmade_generators=self.dataset.put_back(state["dataset"], fit.is_own))
         self.globals_used = set(state["globals_used"])

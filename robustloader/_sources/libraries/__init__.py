@@ -1,0 +1,1 @@
+"""Adapters for libraries whose streams can be opened at any position."""
