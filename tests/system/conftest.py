@@ -27,6 +27,7 @@ from robustloader._platform.system import is_linux
 os.environ.update(GLOO_SOCKET_IFNAME="lo", DO_NOT_TRACK="1", OMP_NUM_THREADS="1")
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every script would compile the package again
+_LARGE_IMPORTS = ("test_guarded", "test_minerl", "test_webdataset", "test_webdataset_adapter")
 PRELOADED = [
     "support",
     "pytest",
@@ -39,7 +40,7 @@ PRELOADED = [
 
 def pytest_collection_modifyitems(config, items):
     """Those that import large packages into this process go last, since every later fork pays for them."""
-    items.sort(key=lambda item: item.path.stem in ("test_guarded", "test_minerl") and "extras" in item.keywords)
+    items.sort(key=lambda item: item.path.stem in _LARGE_IMPORTS and "extras" in item.keywords)
     kept = list(filter(_applies_here, items))
     kept = _one_case_of_each(kept) if config.getoption("one_case") else kept
     if len(kept) < len(items):
