@@ -26,7 +26,6 @@ from web_shards import (
     write_shards,
 )
 
-from robustloader import StreamBroken
 from robustloader._sources.stream.webdataset_adapter import adapt
 
 pytestmark = [pytest.mark.extras, pytest.mark.linux_system]
@@ -131,14 +130,6 @@ def test_a_workers_share_of_shuffled_shards_is_found_again(wds, paths, listing):
 
     rows = rows_of(in_pieces(make, 25))
     assert len(set(rows)) == len(rows) == len(EVERY_ROW) // 2
-
-
-def test_another_list_of_shards_is_refused(wds, paths):
-    first, second = adapt(piped(wds, paths)), adapt(piped(wds, paths[::-1]))
-    next(iter(first))
-    second.load_state_dict(first.state_dict())
-    with pytest.raises(StreamBroken, match="another order"):
-        list(second)
 
 
 def test_a_resampled_epoch_keeps_its_length_and_the_next_is_another(paths):

@@ -9,7 +9,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from . import webdataset_adapter
+
 
 def adapter_for(dataset: Any) -> Any:
     """None if the dataset has none."""
-    return None
+    return webdataset_adapter.adapt(dataset)

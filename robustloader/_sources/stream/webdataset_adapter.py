@@ -24,9 +24,9 @@ import zlib
 from collections import deque
 from typing import Any, Callable, Iterator, List, NamedTuple, Sequence, Tuple
 
-from ..._faults.errors import StreamBroken
 from ..._platform import generators
 from .guard import guarded
+from .halt import broken
 from .webdataset_shards import Reader, function_of, reader_at
 
 # These give at most one item for each that they take, before they take the next.
@@ -249,7 +249,7 @@ class _Pass:
 
     def open(self) -> Iterator[Any]:
         if len(self._seeds) != len(self._shape.listing) or any(at >= len(self._stages) for at, *_ in self._counters):
-            raise StreamBroken("The saved position is that of a webdataset pipeline with other stages.")
+            raise broken("The saved position is that of a webdataset pipeline with other stages.")
         for at, name, value in self._counters:
             setattr(self._stages[at], name, value)
         self._numbers_at_start = self._numbers()
@@ -302,7 +302,7 @@ class _Pass:
         unfinished = list(self._unfinished.values())
         # Where shards are drawn at random, one is as good as another.
         if (digest != self._digest and not self._shape.is_resampled) or not all(shard.url for shard in unfinished):
-            raise StreamBroken(_ORDER_HAS_CHANGED)
+            raise broken(_ORDER_HAS_CHANGED)
         return itertools.chain(unfinished, self._numbered(urls))
 
     def _numbered(self, urls: Iterator[str]) -> Iterator[_Shard]:
