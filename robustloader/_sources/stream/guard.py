@@ -9,7 +9,7 @@ import threading
 import time
 import zlib
 from collections import Counter
-from typing import Any, Callable, Hashable, Iterable, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Hashable, Iterable, Iterator, NamedTuple, Sequence, TypeVar
 
 from ..._core.answers import KeyReport, OutageTimedOut, TooManyBadKeys
 from ..._core.rng_state import RngState
@@ -30,6 +30,7 @@ from ..heartbeat import Heartbeat, StorageDown
 from ..spec import LoaderSpec
 from .halt import Halt
 
+_Load = TypeVar("_Load")
 _END: Any = object()
 _BAD: Any = object()
 _LONGEST_BAD_RUN = 100_000  # a few bad keys may repeat for ever
@@ -50,6 +51,12 @@ def guarded(load: Callable[[Any], Any], keys: Iterable[Any], flatten: bool = Fal
         return
     for key in keys:
         yield from load(key) if flatten else [load(key)]
+
+
+def draws_nothing(load: _Load) -> _Load:
+    """Marks an adapter's `load` that draws no random numbers, which makes guarding a shard's items much cheaper."""
+    vars(load)["draws_nothing"] = True
+    return load
 
 
 class _Call:
@@ -163,12 +170,29 @@ class Guard:
         call = self._call_of(load, flatten=True)
         for key, digest, shard, item in self._firsts(call, keys):
             assert shard is not None
+            name, note = _portable(key)
+            is_quick = hasattr(load, "draws_nothing") and identify(name) not in self._bad_keys
             while item is not _END and item is not _BAD:
                 self.open_keys[digest] = shard.given
                 yield item
-                item = self._next(call, key, shard)
+                item = self._next_quickly(call, key, shard, note) if is_quick else self._next(call, key, shard)
             self.open_keys.pop(digest, None)
             self.taken.append(digest)
+
+    def _next_quickly(self, call: _Call, key: Any, shard: _Shard, note: bytes) -> Any:
+        """Like `_next`, with no RNG state saved and nothing prepared for a failure."""
+        heartbeat, place = self._heartbeat, self._heartbeat.place
+        heartbeat.show_key(note, shard.given)
+        try:
+            heartbeat.beat(Phase.LOADING)
+            item, error = (shard.advance(key), None) if self._rules.raises else heartbeat.attempt(shard.advance, key)
+        finally:
+            heartbeat.hide_key(place)
+        if error is not None:
+            return self._next(call, key, shard, failure=failures.from_error("error", error))
+        self._climber.note_load()
+        self._bad_run.clear()
+        return item
 
     def _call_of(self, load: Callable[[Any], Any], flatten: bool) -> _Call:
         def try_key(key: Any) -> Failure | None:
@@ -210,8 +234,18 @@ class Guard:
                 verdict = self._climb(turn, controls) if self.has_loaded else Step.QUARANTINE
             yield turn.key, call.digest_of(turn.key), turn.shard, self._settle(call, turn, verdict)
 
-    def _next(self, call: _Call, key: Any, shard: _Shard | None, aside: list[_Turn] | None = None) -> Any:
-        """The key's sample or next item, or _BAD. If it is added to `aside`, its suspect."""
+    def _next(
+        self,
+        call: _Call,
+        key: Any,
+        shard: _Shard | None,
+        aside: list[_Turn] | None = None,
+        failure: Failure | None = None,
+    ) -> Any:
+        """The key's sample or next item, or _BAD. If it is added to `aside`, its suspect.
+
+        `failure` is that of a first try, if one has been made.
+        """
         name, note = _portable(key)
         given = 0 if shard is None else shard.given
         bad_key = self._bad_keys.get(identify(name)) if self._bad_keys else None
@@ -236,6 +270,8 @@ class Guard:
 
         suspect = Suspect(load, generators.capture(), bad_key.deaths if bad_key else ())
         suspect.is_quarantined = bad_key is not None and not bad_key.deaths
+        if failure is not None:
+            suspect.note_failure(failure)
         turn = _Turn(key, name, note, shard, bad_key, suspect)
         verdict = self._climb(turn, STORAGE_IS_UP if suspect.deaths else call.controls)
         if verdict is not None and suspect.rng_after != suspect.start:

@@ -25,7 +25,7 @@ from collections import deque
 from typing import Any, Callable, Iterator, List, NamedTuple, Sequence, Tuple
 
 from ..._platform import generators
-from .guard import guarded
+from .guard import draws_nothing, guarded
 from .halt import broken
 from .webdataset_shards import Reader, function_of, reader_at
 
@@ -337,6 +337,7 @@ class _Pass:
         while taken:
             self._release(taken.popleft())
 
+    @draws_nothing
     def _read(self, url: str) -> Iterator[tuple[str, int, Any]]:
         for number, sample in enumerate(self._shape.reader.samples(url)):
             yield url, number, sample
