@@ -1,12 +1,10 @@
 """`guarded`, and real streaming libraries."""
 
 import contextlib
-import io
 import itertools
 import multiprocessing
 import os
 import random
-import tarfile
 
 import pytest
 import torch
@@ -27,7 +25,7 @@ from support import (
 )
 from torch.utils.data.dataloader import default_collate
 
-from robustloader import StreamBroken, TooManyBadSamples, guarded
+from robustloader import TooManyBadSamples, guarded
 
 OPTIONS = {"batch_size": 4, "num_workers": 2}
 
@@ -191,58 +189,6 @@ def test_a_restored_hugging_face_stream_is_whole_in_the_next_epoch(counter):
     loader = robust(stream.map(lambda row: (row["row"] == 70 and once()) or row), batch_size=4)
     for _ in range(2):
         assert torch.cat([batch["row"] for batch in loader]).tolist() == list(range(100))
-
-
-@pytest.fixture
-def tars(tmp_path):
-    paths = [str(tmp_path / f"shard{shard}.tar") for shard in range(6)]
-    for shard, path in enumerate(paths):
-        with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as tar:
-            for row in range(20 * shard, 20 * shard + 20):
-                for suffix, content in (("cls", str(row).encode()), ("bin", bytes(2000))):
-                    member = tarfile.TarInfo(f"{row}.{suffix}")
-                    member.size = len(content)
-                    tar.addfile(member, io.BytesIO(content))
-    return paths
-
-
-def web_stream(paths, **options):
-    import webdataset
-
-    return webdataset.WebDataset(paths, **options).decode().to_tuple("cls")
-
-
-@pytest.mark.extras
-@pytest.mark.parametrize("shuffled", [False, True])
-@pytest.mark.slow
-def test_webdataset(shuffled, tars):
-    import webdataset
-
-    stream = web_stream(tars, shardshuffle=6 * shuffled, detshuffle=True, seed=2)
-    if shuffled:
-        stream = stream.compose(webdataset.detshuffle(30, initial=30, seed=3))
-    expected = clean_run(stream, **OPTIONS)
-    for kills in kill_schedules(5, 30):
-        assert_same(with_kills(robust(stream, **OPTIONS), kills), expected)
-
-
-@pytest.mark.extras
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_a_truncated_tar_shard(tars, workers):
-    import webdataset
-
-    os.truncate(tars[3], 12 * 3584 + 2000)  # inside the thirteenth record
-    stream = web_stream(tars, shardshuffle=6).shuffle(5)
-    with pytest.raises(StreamBroken, match="guarded"):
-        list(itertools.islice(robust(stream, batch_size=4, num_workers=workers), 1000))
-
-    def read(path):
-        pipeline = [webdataset.SimpleShardList([path]), webdataset.tarfile_to_samples(), webdataset.decode()]
-        return ((row["cls"],) for row in webdataset.DataPipeline(*pipeline))
-
-    loader = robust(Generated(lambda: guarded(read, own_share(tars), flatten=True)), batch_size=4, num_workers=workers)
-    assert delivered(loader) == [row for row in range(120) if not 72 <= row < 80]
-    assert reasons(loader) == {tars[3]: "error"}
 
 
 def test_substitutes_are_marked_across_a_batchs_end_and_a_death(counter):

@@ -39,7 +39,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         with contextlib.suppress(OSError):  # a reader may leave early
             fault = server.faults[name].pop(0) if server.faults.get(name) else None
             if fault == "503":
-                server.down_until = time.monotonic() + 3
+                server.go_down()
             if time.monotonic() < server.down_until:
                 self.send_error(503, explain=server.excuse)
             else:
@@ -62,6 +62,7 @@ def serving(folder):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
     server.folder, server.requests, server.faults, server.down_until = Path(folder), [], {}, 0.0
     server.is_closing, server.excuse = threading.Event(), "busy"
+    server.go_down = lambda: setattr(server, "down_until", time.monotonic() + 3)
     server.address = f"http://127.0.0.1:{server.server_port}"
     server.urls = lambda flags="-s": [
         f"pipe:curl --noproxy 127.0.0.1 {flags} {server.address}/{shard}.tar" for shard in range(SHARDS)
