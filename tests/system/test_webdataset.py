@@ -3,7 +3,9 @@
 import functools
 import io
 import itertools
+import multiprocessing
 import os
+import random
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from web_shards import (
     readme_batched,
     resampled,
     rows_of,
+    samples_quietly,
     serving,
     write_shards,
 )
@@ -130,6 +133,15 @@ def test_a_connection_that_goes_quiet(server, shape):
     assert loader.health.restarts and not loader.health.quarantine
 
 
+@pytest.mark.slow
+def test_a_shard_that_always_goes_quiet_is_quarantined(server):
+    server.faults["3.tar"] = ["quiet"] * 100
+    loader = loader_of(readme, server.urls(), sample_timeout=2)
+    rows = rows_of(loader)
+    assert len(set(rows)) == len(rows) and {row for row in EVERY_ROW if row // ROWS != 3} <= set(rows)
+    assert list(reasons(loader)) == [server.urls()[3]]
+
+
 def saved(loader):
     file = io.BytesIO()
     torch.save(loader.state_dict(), file)
@@ -172,6 +184,42 @@ def test_under_webloader(server):
         outer.health = outer.pipeline[0].health
         for _ in range(2):
             assert_whole(with_kills(outer, [9, 30]), open_clip)
+
+
+@pytest.mark.slow
+def test_a_resampler_and_a_shuffle_of_the_users_own(paths):
+    """Like open_clip's, they take their epoch from the trainer."""
+    import webdataset as wds
+
+    epoch = multiprocessing.Value("i", 0, lock=False)
+
+    class Resampler(torch.utils.data.IterableDataset):
+        urls, nshards, rng = paths, 1 << 60, random.Random()
+
+        def __iter__(self):
+            self.rng.seed(torch.utils.data.get_worker_info().seed + epoch.value)
+            return ({"url": self.rng.choice(self.urls)} for _ in range(self.nshards))
+
+    class Shuffle(wds.PipelineStage):
+        def run(self, shards):
+            return wds.filters._shuffle(shards, 6, 3, random.Random(epoch.value))
+
+    for listing in ([Resampler()], [wds.SimpleShardList(paths), Shuffle(), wds.split_by_worker]):
+        dataset = wds.DataPipeline(*listing, samples_quietly, wds.decode(), wds.to_tuple("cls"), wds.batched(4))
+        options = {"batch_size": None, "num_workers": 2, "multiprocessing_context": "fork"}
+        epoch.value += 1
+        expected = clean_run(dataset.with_epoch(45), **options)
+        assert_same(with_kills(robust(dataset, **options), [5, 40, 70]), expected)
+
+
+@pytest.mark.slow
+def test_a_program_that_ends_within_a_shard_prints_nothing(server, program):
+    source = f"""
+        import robustloader, webdataset
+        batches = iter(robustloader.DataLoader(webdataset.WebDataset({server.urls()}, shardshuffle=2)))
+        next(batches)
+    """
+    program(source, fresh=True).succeed()
 
 
 def test_a_recovery_opens_no_finished_shard(server):

@@ -86,6 +86,7 @@ def test_samples_are_as_webdataset_makes_them(wds, paths):
     assert_same(list(adapt(dataset)), list(dataset))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [7, 31])
 @pytest.mark.parametrize("shape", [readme, readme_batched, functools.partial(open_clip, batches=60)])
 def test_going_on_from_a_state_loses_and_repeats_nothing(paths, shape, length):
@@ -108,6 +109,7 @@ def test_with_no_shuffle_of_samples_the_order_is_kept_over_several_passes(wds, p
     assert_same(in_pieces(make, 5), list(make()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [1, 60, 100, 130])
 def test_the_epoch_after_a_recovery_is_a_clean_runs(paths, stop):
     clean, first, second = (adapt(open_clip(paths, seed=1, batches=130)) for _ in range(3))
@@ -150,7 +152,7 @@ def test_a_state_is_small_plain_data_and_finished_shards_are_not_opened(wds, tmp
     paths = write_shards(tmp_path, shards=300, rows=2)
     first, second = (adapt(piped(wds, paths, later=[wds.shuffle(4, seed=0)])) for _ in range(2))
     rows = rows_of(itertools.islice(first, 560))
-    assert len(json.dumps(first.state_dict(), default=bytes.hex)) < 400
+    assert len(json.dumps(first.state_dict())) < 400
     for path in paths[:260]:
         os.unlink(path)
     second.load_state_dict(first.state_dict())

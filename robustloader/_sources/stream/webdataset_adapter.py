@@ -215,7 +215,7 @@ class _Shard:
         self.out = 1  # tickets, and one more until it has been read
 
     def state(self) -> list[Any]:
-        return [self.number, self.first, self.later.to_bytes((self.later.bit_length() + 7) // 8, "little")]
+        return [self.number, self.first, f"{self.later:x}"]
 
 
 class _Pass:
@@ -228,13 +228,12 @@ class _Pass:
         self._listed: int = state.get("listed", 0)
         self._digest: int = state.get("digest", 0)
         self._unfinished = {
-            number: _Shard(number, first, int.from_bytes(later, "little"))
-            for number, first, later in state.get("unfinished", ())
+            number: _Shard(number, first, int(later, 16)) for number, first, later in state.get("unfinished", ())
         }
         # What the listing began with: its stages' seeds, the counters that a pass moves, and any generator it draws on.
         self._seeds: list[Any] = state.get("seeds") or [_seed_of(stage, wds) for stage in shape.listing]
         self._counters: list[list[Any]] = state.get("counters", [])
-        self._generators: list[bytes] = state.get("generators", [])
+        self._generators: list[bytes | None] = state.get("generators", [])
         self._numbers_at_start: list[list[Any]] = []
 
     def state(self) -> dict[str, Any]:
@@ -286,7 +285,7 @@ class _Pass:
         before, urls = generators.capture(), self._urls()
         first = list(itertools.islice(urls, 1))
         pairs = list(zip(before, generators.capture()))[: len(generators.GLOBALS)]
-        self._generators = [b"" if old == new else old for old, new in pairs]
+        self._generators = [None if old == new else old for old, new in pairs]
         yield from self._numbered(itertools.chain(first, urls))
 
     def _shards_left(self) -> Iterator[_Shard]:

@@ -85,12 +85,15 @@ class Reader:
                 items = stage(items)
             yield from items
             if "stream" not in source:  # a handler has swallowed the reason
-                _close(self._open(url)["stream"])
+                source.update(**self._open(url))
                 raise OSError("the shard could not be opened")
+        except GeneratorExit:  # which may come as Python exits, when this module's names are gone
+            raise
         except _PastHandlers as carrier:
             raise carrier.error from carrier.error.__cause__
         finally:
-            _close(source.get("stream"))
+            if "stream" in source:
+                source["stream"].close()
 
     def _open(self, url: str) -> dict[str, Any]:
         if self._opener is None:
@@ -139,7 +142,11 @@ class _Watched:
         return str(self._stream)
 
     def close(self) -> None:
-        self._stream.close()
+        """A command fails if its last bytes are not read, which is no fault."""
+        try:
+            self._stream.close()
+        except OSError:
+            return
 
     def read(self, size: int) -> bytes:
         try:
@@ -180,7 +187,7 @@ class _Watched:
         except (tarfile.TarError, _PastHandlers):
             return False
         finally:
-            _close(again)
+            again.close()
 
     def _damage(self, text: str) -> Exception:
         """From anything but a file, it may be an error page or a dropped connection, which is worth a wait."""
@@ -203,10 +210,3 @@ def _is_header(block: bytes) -> bool:
     except tarfile.HeaderError:
         return False
     return True
-
-
-def _close(stream: Any) -> None:
-    """A command fails if its last bytes are not read, which is no fault."""
-    if stream is not None:
-        with contextlib.suppress(OSError):
-            stream.close()
