@@ -88,6 +88,8 @@ class Reader:
                 source.update(**self._open(url))
                 raise OSError("the shard could not be opened")
         except GeneratorExit:  # which may come as Python exits, when this module's names are gone
+            if "stream" in source:
+                source["stream"].abandon()
             raise
         except _PastHandlers as carrier:
             raise carrier.error from carrier.error.__cause__
@@ -131,6 +133,8 @@ class _PastHandlers(BaseException):
 class _Watched:
     """A shard's bytes. `tarfile` stops at an archive's closing zeros, so it never reads to the end of a whole one."""
 
+    _SECONDS_TO_END = 0.5
+
     def __init__(self, stream: Any, reopen: Callable[[], Any] | None) -> None:
         self._stream = stream
         self._reopen = reopen
@@ -147,6 +151,17 @@ class _Watched:
             self._stream.close()
         except OSError:
             return
+
+    def abandon(self) -> None:
+        """A command ends at its next write. If its connection has gone quiet, closing would wait hours for that."""
+        command = getattr(self._stream, "proc", None)
+        if command is not None:
+            command.stdout.close()
+            try:
+                command.wait(self._SECONDS_TO_END)
+            except Exception:
+                command.kill()
+                command.wait()
 
     def read(self, size: int) -> bytes:
         try:
