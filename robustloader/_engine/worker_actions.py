@@ -102,7 +102,8 @@ class WorkerActions:
         slot.position.interrupt(death_messages.interruption(why))
 
     def report_recycling(self, slot: WorkerSlot, message: Recycled) -> None:
-        self.note_interruption(slot, message.why)
+        slot.drop_finished()
+        slot.position.interrupt(death_messages.interruption(message.why, message.cause))
         if message.cause == "collate":
             slot.pending[0].job = slot.pending[0].job._replace(copies_first=True)
         self._reporter.report(

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 # A try of a sample that is quarantined for one of these reasons may cost a worker.
 DEADLY_REASONS = frozenset({"crash", "hang", "memory"})
+# The kinds of failure of a worker that is recycled for its memory: as usual, and just after it has replayed a stream.
+RECYCLED, LEAKY_REPLAY = "memory", "leaky replay"
 # A stream that begins with bad items is read for at least the first and at most the second of these.
 FAILURES_BEFORE_SEARCH, LONGEST_BAD_START = 32, 4096
 

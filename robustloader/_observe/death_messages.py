@@ -42,9 +42,9 @@ def failure_of(death: Death, again: bool = True, is_forked: bool = False) -> Fai
     return Failure(death.reason or "crash", summary, traceback, kind, PickledError(error))
 
 
-def interruption(summary: str) -> Failure:
+def interruption(summary: str, kind: str = "interruption") -> Failure:
     """The failure for a process death that no sample caused."""
-    return Failure("crash", summary, "", "interruption", PickledError(WorkerDied(summary)))
+    return Failure("crash", summary, "", kind, PickledError(WorkerDied(summary)))
 
 
 def final_error(origin: str, death: Death, verdict: Verdict, may_be_the_fork: bool) -> WorkerDied:

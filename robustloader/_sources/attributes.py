@@ -23,6 +23,9 @@ class Attributes:
             else:
                 holder[:] = content
 
+    def values(self) -> list[Any]:
+        return [value for holder, _ in self._contents for value in _values(holder)]
+
     def changes(self) -> list[Change]:
         """The attributes that have been set since the record was made."""
         return [

@@ -35,6 +35,8 @@ from .spec import LoaderSpec
 
 
 class Fetcher(ABC):
+    could_skip_replay = False  # it has replayed a stream after a recycling, and has a way that is not exact too
+
     @abstractmethod
     def fetch(self, job: Job, keys: Any, start: RngState) -> Answer:
         """`keys` is what the sampler gave, and `start` the generators' present state."""

@@ -11,7 +11,7 @@ from .._core.options import Options
 from .._core.rng_state import RngState
 from .._core.stream_history import Setback, StreamHistory
 from .._faults.pickled_error import PickledError
-from .._faults.records import Failure
+from .._faults.records import RECYCLED, Failure
 
 LARGEST_PACKET = 64 << 10  # a longer message takes a slower way
 
@@ -168,5 +168,5 @@ class Unstartable(NamedTuple):
 
 class Recycled(NamedTuple):
     why: str
-    cause: str = "memory"
+    cause: str = RECYCLED
     advice: str = ""

@@ -14,7 +14,7 @@ from .._core.jobs import Job
 from .._core.rng_state import HELD
 from .._faults.causes import DESCRIPTORS
 from .._faults.pickled_error import PickledError, format_error
-from .._faults.records import Phase
+from .._faults.records import LEAKY_REPLAY, Phase
 from .._platform import descriptors, generators, rlimits
 from .._platform.heap import Heap
 from .._platform.held_generators import HeldGenerators
@@ -172,6 +172,10 @@ class _Loop:
         if isinstance(message, FindPosition):
             self._begin(message.job)
             answer = self._fetcher.find_position(message, encoding.decode(message.keys), self._rng)
+            if self._fetcher.could_skip_replay and self._memory_budget and self._memory_budget.has_used_most_room():
+                why = "replaying the stream has leaked again what recycling had freed"
+                _send(self._channel, self._heartbeat, Recycled(why, LEAKY_REPLAY))
+                return False
             result = Result(message.job.serial, answer)
         else:
             if message.job is None:

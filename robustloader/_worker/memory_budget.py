@@ -62,6 +62,11 @@ class MemoryBudget:
                 raise Stopped
             self._heartbeat.pause(0.002)
 
+    def has_used_most_room(self) -> bool:
+        """Whether the work since `before_batch` has taken over half of what this worker's share had left."""
+        room = self._budget // len(self._status_page.workers) - self._before
+        return self._measure(may_be_stale=False) - self._before > room // 2
+
     def after_batch(self, finished: bool = True) -> LoaderError | None:
         """The error to end the run with, if recycling can't help."""
         row = self._row
@@ -80,5 +85,5 @@ class MemoryBudget:
             f"memory_budget is {size(self._budget)}, but new workers need {size(total)} or more "
             "between them by the end of their first batch, so recycling them can't help. Raise memory_budget, "
             "or lower num_workers or batch_size. A stream's first batch includes its replay, which leaks again "
-            'what the first pass did, unless the dataset has state_dict or stream_recovery is "restart".'
+            "what the first pass did, unless the dataset has state_dict, reads through guarded or never ends."
         )

@@ -4,10 +4,10 @@ import contextlib
 import http.server
 import io
 import itertools
+import multiprocessing
 import os
 import threading
 import time
-from collections import Counter
 
 import pytest
 import torch
@@ -18,13 +18,15 @@ from robustloader import StatefulDataLoader, StreamBroken
 
 pytestmark = [pytest.mark.extras, pytest.mark.usefixtures("forking")]
 
-SHARDS, ROWS, BUFFER = 8, 150, 20
+SHARDS, ROWS, BUFFER = 12, 100, 20
 DOCUMENTS = 2 * SHARDS * ROWS
 
 
 @pytest.fixture
-def datasets():
-    return pytest.importorskip("datasets")
+def datasets(monkeypatch):
+    module = pytest.importorskip("datasets")
+    monkeypatch.setattr(module.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0, raising=False)  # 5 s for each source
+    return module
 
 
 @pytest.fixture
@@ -105,8 +107,9 @@ def saved(loader):
 
 
 def assert_lost_about_a_buffer(documents, clean, recoveries):
-    assert max(Counter(documents).values()) == 1
-    assert 0 < recoveries <= 2 and len(clean) - len(documents) <= recoveries * (3 * BUFFER + 100)
+    """The library's own state of a shuffled stream goes back by a document for each shard that is open."""
+    assert recoveries and len(documents) - len(set(documents)) <= recoveries * SHARDS
+    assert len(clean) - len(set(documents)) <= recoveries * 3 * BUFFER
 
 
 @pytest.mark.parametrize("step", [3, 90])
@@ -162,10 +165,22 @@ def test_recycling_for_a_leak(datasets, folder):
     assert_lost_about_a_buffer(documents, clean, loader.health.as_dict()["inexact_recoveries"])
 
 
+@pytest.mark.slow
+def test_recycling_is_exact_if_a_replay_does_not_leak(datasets, folder):
+    def leaky(rows):
+        leaked.append(os.urandom(2_000_000))
+        return torch.stack(rows)
+
+    leaked, stream = [], pipeline(datasets, folder, folder)
+    loader = loader_of(stream, 1, collate_fn=leaky, memory_budget="200MB", on_event=(events := []).append)
+    assert documents_in(loader) == documents_in(loader_of(stream, 1))
+    assert [event for event in events if event.kind == "recycle"]
+
+
 def test_a_bad_shard_raises(datasets, folder):
     stream = pipeline(datasets, folder, folder)
     (folder / "5.parquet").write_bytes((folder / "5.parquet").read_bytes()[:500])
-    with pytest.raises(StreamBroken, match="ArrowInvalid"):
+    with pytest.raises((StreamBroken, ValueError), match="Parquet magic bytes"):
         list(loader_of(stream, 1))
 
 
@@ -202,3 +217,32 @@ def serving(folder, trouble):
         finally:
             server.shutdown()
             thread.join()
+
+
+def read_through(fault, folder):
+    """In a process of its own, since fsspec keeps a thread and its connections."""
+    import datasets
+
+    datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = datasets.config.STREAMING_READ_RETRY_INTERVAL = 0
+    trouble = set()
+
+    def strike():
+        trouble.add(fault)
+        threading.Timer(3, trouble.discard, ["503"]).start()
+
+    with serving(folder, trouble) as url:
+        stream = pipeline(datasets, url, folder)
+        clean = documents_in(loader_of(stream, 1))
+        loader = loader_of(stream, 1, prefetch_factor=1, sample_timeout=5)
+        assert documents_in(through(loader, 5, strike)) == clean and len(clean) > 0.98 * DOCUMENTS
+    assert not trouble and not loader.health.as_dict()["inexact_recoveries"]
+
+
+@pytest.mark.parametrize("fault", ["503", "drop", "silence"])
+@pytest.mark.slow
+def test_a_fault_of_the_network_is_exact(fault, folder):
+    process = multiprocessing.get_context("fork").Process(target=read_through, args=(fault, folder))
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+    process.close()

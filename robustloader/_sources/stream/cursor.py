@@ -17,6 +17,7 @@ from ..fingerprint import fingerprint
 from ..heartbeat import Heartbeat, Signal
 from ..state_dicts import are_equal, has_state
 from .endless import never_ends
+from .hugging_face import skip_first_loads
 
 _END = object()
 
@@ -162,6 +163,8 @@ class Cursor:
     def _load(self, holder: Any, state: Any) -> None:
         before = Attributes(holder) if holder is self._dataset else None
         holder.load_state_dict(state)
+        if before is not None and self._heartbeat.in_worker:
+            skip_first_loads([holder, *before.values()])
         self._loaded += before.changes() if before is not None else ()
 
     def unload_state(self) -> None:

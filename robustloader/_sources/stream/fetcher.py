@@ -181,6 +181,7 @@ class StreamFetcher(Fetcher):
                     self._lose_position(request)
             if self._is_lost:
                 self._seek()
+                self.could_skip_replay = self._seeker.could_skip_replay
                 if request.deadly:
                     self._draws.after_deaths(request.cause, request.deadly)
             if self._spec.workers and self._seeker.never_ends:

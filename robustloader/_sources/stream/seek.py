@@ -30,7 +30,7 @@ from ..._core.rng_state import RngState
 from ..._core.stream_history import ITEMS_TO_CHECK, RAISED, Checkpoint, EpochState
 from ..._faults.errors import LoaderError, StreamBroken, StreamDied
 from ..._faults.pickled_error import PickledError
-from ..._faults.records import DEADLY_REASONS, Failure, Phase
+from ..._faults.records import DEADLY_REASONS, LEAKY_REPLAY, RECYCLED, Failure, Phase
 from ..._platform import generators
 from ..._text import duration
 from .. import failures
@@ -77,10 +77,12 @@ class Seeker:
         self._progress = progress
         self._history = progress.history
         self._batches = batches
+        self.could_skip_replay = False
         self.start: EpochState | None = None  # the dataset as the epoch began
 
         # For one seek:
         self._cause = RESUMED
+        self._state_fails = False  # loading it, or reading on from it, raises
         self._undelivered: Sequence[int] = ()
         self._rng_at: dict[int, RngState] = {}
         self._read: list[Slot] = []  # by the latest check, since its last match or beyond the delivered items
@@ -98,7 +100,8 @@ class Seeker:
 
     @property
     def _can_go_on(self) -> bool:
-        return self._history.latest_state is not None or self._history.has_taken_keys
+        history = self._history
+        return history.has_taken_keys if history.latest_state is None else not self._state_fails
 
     @property
     def _target(self) -> int:
@@ -111,7 +114,7 @@ class Seeker:
         """
         history, progress = self._history, self._progress
         mode = self._options.stream_recovery if cause is not RESUMED or self._is("replay") else "auto"
-        self._cause, self._undelivered, self._read = cause, undelivered, []
+        self._cause, self._undelivered, self._read, self._state_fails = cause, undelivered, [], False
         self._rng_at = {**history.rng_at, **progress.new_rngs, **progress.trainers_draws}
         self._rng_at[history.position + history.ahead] = rng
         if self._rng_at.get(0) == history.origin:  # from before `__iter__`, whose draws must stand
@@ -127,9 +130,11 @@ class Seeker:
                 return self._go_on(rng, keeps_iterator=False)
             if mode == "auto" and self._restore():
                 return self._note_exact("restored and checked")
-            is_too_long = history.seconds > self._options.recovery_timeout and (self._can_go_on or self._is("restart"))
+            is_too_long = history.seconds > self._options.recovery_timeout or cause.kind == LEAKY_REPLAY
+            is_too_long &= self._can_go_on or self._is("restart")
             has_opened = not history.restarts and not (is_too_long and mode == "auto")
             if has_opened and (way := self._replay()):
+                self.could_skip_replay = cause.kind == RECYCLED and mode == "auto" and self._can_go_on
                 return self._note_exact(way)
             if mode == "auto" and self._can_go_on:
                 return self._go_on(rng, keeps_iterator=has_opened)
@@ -165,7 +170,8 @@ class Seeker:
         except (SeekFailed, Finished) as failed:
             if failed.failure.is_unreachable:
                 raise
-            return False  # the state may be at fault, which a replay will show
+            self._state_fails = isinstance(failed, Finished)  # or the storage does, which a replay will show
+            return False
 
     def _is_a_sampler(self) -> bool:
         """Whether the RNG state alone gives the latest items, on the iterator that is open and on a new one."""
@@ -324,10 +330,10 @@ class Seeker:
                     guard.mark(slot)
             what = "Its stream goes on past the keys that guarded had taken."
         generators.restore(rng)
-        if cursor.adapter is not None and not cursor.adapter.loses_items:
+        if cursor.adapter is not None and not cursor.adapter.loses_items and not history.ahead:
             what += " No item is lost or repeated, but their order may differ."
         else:
-            what += " No item is repeated, but any that its buffers held are lost."
+            what += " Any items that its buffers held are lost."
         self._progress.pulled[:] = kept
         self._progress.note_inexact(self._cause, what)
         return False
