@@ -56,6 +56,7 @@ from .seek import RESUMED, Seeker, SeekFailed
 _LONG_RUN, _LONG_RUN_AT_THE_END = 8, 2  # so many bad items in a row may be an outage that doesn't raise
 _FIRST_DRAWS_KEPT = 8  # of the trainer's, for checking the stream's first items
 _IF_RANDOM = 'If the stream is a random sampler with no end, pass stream_recovery="restart".'
+_LOADING = Phase.LOADING
 _INTERRUPTED = failures.from_error("error", KeyboardInterrupt("the stream was interrupted"))
 
 
@@ -348,7 +349,7 @@ class StreamFetcher(Fetcher):
                 is_unusual = self._setback is not None or history.is_random or history.restarts or history.redraws
                 before = self._prepare() if is_unusual else None
                 try:
-                    slot, can_go_on = self._pull(), True
+                    slot, can_go_on = self._pull(1 if is_unusual else wanted - len(pulled)), True
                 except Finished as finished:
                     slot, can_go_on = Slot.of_failure(finished.failure), False
                     if finished.was_earlier:
@@ -381,20 +382,26 @@ class StreamFetcher(Fetcher):
             generators.branch(history.redraws[position], held_too=False)
         return generators.capture()
 
-    def _pull(self) -> Slot | None:
+    def _pull(self, count: int) -> Slot | None:
+        """Pull so many, or up to one that isn't a good item. The last is returned, and the others join `pulled`."""
         progress, history = self._progress, self._progress.history
         if not self._is_open:
             self._is_open = True
             self._cursor.reopen(from_the_start=self._epoch > 0)
-        if history.length is not None and progress.position >= history.length:
+        if history.length is not None and (count := min(count, history.length - progress.position)) <= 0:
             return None
-        slot = self._cursor.pull(Phase.LOADING, len(progress.pulled))
-        if not history.first_item_seconds:
-            self._first_item_seconds = self._first_item_seconds or time.monotonic() - self._heartbeat.born
-            progress.note(first_item_seconds=self._first_item_seconds, never_ends=self._cursor.never_ends)
-        if self._guard.substituted and slot is not None:
-            self._guard.mark(slot)
-        return slot
+        pull, guard, pulled = self._cursor.pull, self._guard, progress.pulled
+        while True:
+            slot = pull(_LOADING, len(pulled))
+            if not history.first_item_seconds:
+                self._first_item_seconds = self._first_item_seconds or time.monotonic() - self._heartbeat.born
+                progress.note(first_item_seconds=self._first_item_seconds, never_ends=self._cursor.never_ends)
+            if guard.substituted and slot is not None:
+                guard.mark(slot)
+            count -= 1
+            if not count or slot is None or slot.failure is not None:
+                return slot
+            pulled.append(slot)
 
     def _after_error(self, failure: Failure, can_go_on: bool, before: RngState | None) -> Slot | None:
         """The slot for this position, or None if it is to be pulled again."""

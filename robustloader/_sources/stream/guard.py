@@ -219,7 +219,7 @@ class Guard:
                 if len(aside) % FAILURES_BEFORE_SEARCH == 0 and (self.has_loaded or self._is_hopeless(len(aside))):
                     yield from self._decide(call, aside, self._fallback)
                 continue
-            if result is not _BAD:
+            if aside and result is not _BAD:
                 yield from self._decide(call, aside, STORAGE_IS_UP)
             yield key, digest, shard, result
         yield from self._decide(call, aside, self._fallback)
@@ -321,16 +321,16 @@ class Guard:
         elif suspect.failure is not None:
             self.reports.append(KeyReport(name, "redrawn" if suspect.is_redrawn else "cured", suspect.failure))
         if not call.loaded or call.loaded[-1] is not turn.key:
+            if len(call.loaded) < 2:
+                self._remember(call.name, turn.key)
             call.controls.keys = call.loaded = [*call.loaded[:1], turn.key]
-            self._remember(call.load, turn.key)
             self._fallback = call.controls
         self.has_loaded = True
         self._climber.note_load()
         self._bad_run.clear()
         return suspect.result
 
-    def _remember(self, load: Callable[[Any], Any], key: Any) -> None:
-        name = _name_of(load)
+    def _remember(self, name: str, key: Any) -> None:
         remembered = self._remembered.setdefault(name, set())
         if len(remembered) < 2 and identify(key) not in remembered:  # two, since one of them may be the key that fails
             remembered.add(identify(key))
