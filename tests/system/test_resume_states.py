@@ -1,5 +1,6 @@
 """Resuming: the states of samplers and datasets, the global generators, and sharing an epoch out anew."""
 
+import functools
 import itertools
 import os
 import random
@@ -8,9 +9,10 @@ import sys
 import numpy as np
 import pytest
 import torch
-from old_files import STATE_2
+from old_files import STATE_2, STATE_3
 from support import (
     HAS_IN_ORDER,
+    Generated,
     Samples,
     as_main,
     assert_same,
@@ -27,7 +29,7 @@ from test_resume_anywhere import Passes, Reshuffling, Tallying
 from test_seeding import by_key
 from torch.utils import data
 
-from robustloader import StatefulDataLoader
+from robustloader import StatefulDataLoader, guarded
 
 
 def resumed(make, loader):
@@ -546,3 +548,37 @@ def test_a_version_2_state():
         seed_all(99)
         loader.load_state_dict(state)
         assert_same([batch for _ in range(3) for batch in loader][: len(rest)], rest)
+
+
+def shards_shuffled_by_the_clock():
+    items = guarded(lambda first: range(first, first + 6), range(0, 48, 6), flatten=True)
+    for four in zip(*[items] * 4):
+        yield from random.SystemRandom().sample(four, 4)
+
+
+def draws_for_ever():
+    while True:
+        yield random.random()
+
+
+def kept_streams():
+    """The loaders whose states, after five batches, are in data/state-3.pt. They must not change."""
+    for dataset in (
+        Generated(functools.partial(range, 48)),
+        Generated(shards_shuffled_by_the_clock),
+        Generated(draws_for_ever),
+    ):
+        seed_all()
+        with StatefulDataLoader(dataset, 4, num_workers=1) as loader:
+            yield loader
+
+
+@pytest.mark.skipif(not SAFELY, reason="torch's generator has another state before 2")
+def test_a_version_3_state():
+    def sets_in(batches):
+        return [set(batch.tolist()) for batch in batches]
+
+    expected = [sets_in(itertools.islice(loader, 5, 12)) for loader in kept_streams()]
+    for loader, state, rest in zip(kept_streams(), torch.load(STATE_3, **SAFELY), expected):
+        loader.load_state_dict(state)
+        assert state["version"] == 3 and rest and sets_in(itertools.islice(loader, 7)) == rest

@@ -5,6 +5,7 @@ import itertools
 import multiprocessing
 import os
 import random
+import threading
 import time
 import traceback
 
@@ -16,6 +17,7 @@ from support import (
     Samples,
     assert_same,
     clean_run,
+    down_while,
     draws,
     fail,
     give_none,
@@ -600,3 +602,30 @@ def test_killing_a_worker_whose_share_has_ended_costs_nothing_in_any_epoch():
                     kill(loader.health.worker_pids[0])
                     wait_until(lambda epoch=epoch: loader.health.restarts > epoch)
             assert number == 15
+
+
+@pytest.mark.parametrize(("kind", "is_said"), [(Ordered, True), (Stateful, False)])
+def test_diagnose_says_when_a_replay_would_take_long(kind, is_said):
+    loader = robust(kind(Samples(60, always=lambda: time.sleep(0.005))), batch_size=4, recovery_timeout=0.1)
+    list(loader)
+    assert ("replaying its stream would take about" in str(loader.health.diagnose())) == is_said
+
+
+def test_health_shows_an_outage_while_it_lasts(workers, tmp_path):
+    flag, seen = tmp_path / "down", []
+
+    def watch():
+        try:
+            wait_until(lambda: loader.health.as_dict()["outage_seconds"] > 0.3)
+            seen.append(loader.health.as_dict())
+        finally:
+            flag.unlink()
+
+    loader = robust(Ordered(Samples(400, always=down_while(flag))), batch_size=4, num_workers=min(workers, 1))
+    batches, watcher = iter(loader), threading.Thread(target=watch)
+    list(itertools.islice(batches, 3))
+    flag.touch()
+    watcher.start()
+    assert len(list(batches)) == 97
+    watcher.join()
+    assert seen[0]["seconds_since_batch"] > 0.2
