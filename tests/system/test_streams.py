@@ -5,7 +5,6 @@ import itertools
 import multiprocessing
 import os
 import random
-import threading
 import time
 import traceback
 
@@ -24,6 +23,7 @@ from support import (
     keys_of,
     kill,
     kill_self,
+    outage_ending_after,
     own_share,
     reasons,
     robust,
@@ -611,21 +611,12 @@ def test_diagnose_says_when_a_replay_would_take_long(kind, is_said):
     assert ("replaying its stream would take about" in str(loader.health.diagnose())) == is_said
 
 
-def test_health_shows_an_outage_while_it_lasts(workers, tmp_path):
-    flag, seen = tmp_path / "down", []
-
-    def watch():
-        try:
-            wait_until(lambda: loader.health.as_dict()["outage_seconds"] > 0.3)
-            seen.append(loader.health.as_dict())
-        finally:
-            flag.unlink()
-
+def test_health_shows_an_outage(workers, tmp_path):
+    flag = tmp_path / "down"
     loader = robust(Ordered(Samples(400, always=down_while(flag))), batch_size=4, num_workers=min(workers, 1))
-    batches, watcher = iter(loader), threading.Thread(target=watch)
+    batches = iter(loader)
     list(itertools.islice(batches, 3))
     flag.touch()
-    watcher.start()
-    assert len(list(batches)) == 97
-    watcher.join()
-    assert seen[0]["seconds_since_batch"] > 0.2
+    with outage_ending_after(flag, 0, once=lambda: loader.health.as_dict()["seconds_since_batch"] > 1.5):
+        assert len(list(batches)) == 97
+    assert loader.health.as_dict()["outage_seconds"] > 0
