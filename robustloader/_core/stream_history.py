@@ -101,7 +101,7 @@ class StreamHistory:
     # `guarded`, whose keys are known by their digests:
     bad_keys: dict[Hashable, BadKey] = field(default_factory=dict)
     taken: array[int] | None = field(default_factory=lambda: array("q"))  # finished; None once they are too many
-    open_keys: Mapping[int, int] = field(default_factory=dict)  # how many items each unfinished one has given
+    open_keys: Mapping[int, int] = field(default_factory=dict)  # the place in each unfinished one
 
     _early_positions: array[int] = field(default_factory=lambda: array("q"))
     _early_fingerprints: array[int] = field(default_factory=lambda: array("q"))

@@ -7,10 +7,14 @@ would lose items, so the worker is given its predecessor's.
 from __future__ import annotations
 
 import types
+from collections import deque
 from typing import Any, Dict, Iterator, Tuple
+
+from .fingerprint import fingerprint
 
 Counts = Dict[Tuple[Any, ...], Any]  # by the path to the attribute
 
+_LIST = "[]"  # the start of a path that no attribute has
 _DEEPEST = 5
 _MOST_ITEMS = 64
 _NUMBERS = (int, float)  # not flags, which usually say that something in the process has been set up
@@ -20,6 +24,16 @@ _OF_THE_PROCESS = frozenset({"multiprocessing", "multiprocess", "threading", "qu
 
 def read_counts(dataset: Any) -> Counts:
     return {path: holder[path[-1]] for path, holder in _counters(dataset, (), set())}
+
+
+def read_lists(dataset: Any) -> Counts:
+    """The length and a digest of each list that is an attribute, as one number. A cache of None is left out."""
+    lists = [(name, value) for name, value in getattr(dataset, "__dict__", {}).items() if type(value) in (list, deque)]
+    return {
+        (_LIST, name): len(value) << 32 | (fingerprint(value) if type(value) is list else 0)
+        for name, value in lists
+        if not value or value[0] is not None
+    }
 
 
 def write_counts(dataset: Any, counts: Counts) -> None:

@@ -15,6 +15,7 @@ import torch
 
 _BYTES_READ = 2048  # of a large buffer, spread evenly over it
 _PARTS_READ = 64
+_LARGEST_UNORDERED = 256  # parts. A larger dict or set, such as a vocabulary, can't be sampled alike in each process.
 _DEEPEST = 6
 _PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__getattr__", "__getattribute__")
 
@@ -57,6 +58,9 @@ class _Reader:
         if issubclass(kind, (list, tuple)):
             base: Any = list if issubclass(kind, list) else tuple
             return self._parts(item if kind is base else list(base.__iter__(item)), digest, depth)
+        for base in (dict, set, frozenset) if not self._runs_its_code else ():
+            if issubclass(kind, base) and (size := base.__len__(item)) > _LARGEST_UNORDERED:
+                return zlib.crc32(str(size).encode(), digest)
         if issubclass(kind, dict) or (self._runs_its_code and isinstance(item, Mapping)):
             # Ignore the order: a mapping that was built from a set differs between spawned processes.
             pairs = item.items() if self._runs_its_code else dict.items(item)

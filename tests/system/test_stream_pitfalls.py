@@ -13,10 +13,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import Generated, flat, kill_self
+from support import Generated, fail, flat, kill_self
 from torch.utils.data import IterableDataset, get_worker_info
 
 from robustloader import DataLoader, LoaderError, StatefulDataLoader, StreamBroken, TooManyBadSamples, guarded
+from robustloader._sources.fingerprint import fingerprint
 
 
 @pytest.fixture(autouse=True)
@@ -444,3 +445,117 @@ def test_an_outage_that_kills_workers_convicts_no_key_of_guarded(first, sign):
 
     loader = DataLoader(Generated(lambda: guarded(load, range(24))), 4, num_workers=1, sample_timeout=0.5)
     assert flat(loader) == list(range(24)) and not loader.health.quarantine
+
+
+# What a recovery can't see from the latest items
+
+
+@pytest.mark.parametrize("fault", [die_once, lambda: first_time("error") and fail()], ids=["kill", "error"])
+def test_a_list_that_is_shuffled_in_place_does_not_make_shares_overlap(fault):
+    class InPlace(IterableDataset):
+        def __init__(self):
+            self.files, self.epoch = list(range(20)), 0
+
+        def __iter__(self):
+            self.epoch += 1
+            random.Random(self.epoch).shuffle(self.files)
+            if self.epoch == 2 and get_worker_info().id:
+                fault()
+            yield from self.files[get_worker_info().id :: 2]
+
+    with DataLoader(InPlace(), 2, num_workers=2, persistent_workers=True) as loader:
+        assert sorted(flat(loader)) == list(range(20))
+        with pytest.raises(StreamBroken, match="Shuffle a copy"):
+            list(loader)
+
+
+def test_a_shard_that_comes_in_another_order_repeats_nothing(workers):
+    def read(shard):
+        for count, row in enumerate(np.random.default_rng().permutation(50)):
+            if (shard, count) == (2, 30) and first_time("error"):
+                raise ConnectionResetError("once")
+            yield 50 * shard + int(row)
+
+    loader = DataLoader(Generated(lambda: guarded(read, range(4), flatten=True)), 5, num_workers=min(workers, 1))
+    values = flat(loader)
+    assert len(values) == len(set(values)) == 180 and [record.key for record in loader.health.quarantine] == [2]
+
+
+def test_nor_does_one_that_a_new_worker_goes_on_with():
+    def noisy():
+        for item in guarded(lambda shard: random.sample(range(50 * shard, 50 * shard + 50), 50), range(4), True):
+            yield (item >= 100 and next(later) == 20 and die_once()) or item, np.random.default_rng().random()
+
+    later = itertools.count()
+    values = flat(items for items, _ in DataLoader(Generated(noisy), 5, num_workers=1))
+    assert len(values) == len(set(values)) >= 170
+
+
+@pytest.mark.parametrize("step", [1, 50], ids=["lags by an item", "names the shard"])
+def test_a_state_that_goes_back_is_not_gone_on_from(step):
+    class Lagging(IterableDataset):
+        at = 0
+
+        def __iter__(self):
+            for item in range(self.at, 200):
+                time.sleep(0.004)
+                self.at = item // step * step
+                yield (item == 190 and die_once()) or item
+
+        def state_dict(self):
+            return {"at": self.at}
+
+        def load_state_dict(self, state):
+            self.at = state["at"]
+
+    assert flat(DataLoader(Lagging(), 5, num_workers=1, recovery_timeout=0.5)) == list(range(200))
+
+
+def test_workers_that_share_out_the_items_of_guarded_keep_their_shares():
+    def share():
+        items = guarded(lambda shard: range(51 * shard, 51 * shard + 51), range(4), flatten=True)
+        for item in itertools.islice(items, get_worker_info().id, None, 2):
+            time.sleep(0.008)
+            yield (item == 170 and die_once()) or item
+
+    assert sorted(flat(DataLoader(Generated(share), 5, num_workers=2, recovery_timeout=0.5))) == list(range(204))
+
+
+def test_a_kill_in_the_first_batch_of_a_queue_raises():
+    taken = multiprocessing.Value("i", 0, lock=False)
+
+    def from_the_queue():
+        while taken.value < 100:
+            taken.value += 1
+            yield (taken.value == 5 and die_once()) or taken.value
+
+    with pytest.raises(StreamBroken, match="does not repeat itself"):
+        list(DataLoader(Generated(from_the_queue), 10, num_workers=1))
+
+
+def test_an_error_in_the_first_item_of_a_list_that_is_used_up_raises():
+    def popping():
+        while stream.todo:
+            file = stream.todo.pop(0)
+            yield (first_time("error") and fail()) or file
+
+    stream = Generated(popping)
+    stream.todo = list(range(8))
+    with pytest.raises(StreamBroken, match="takes items out of a list"):
+        list(DataLoader(stream, 2))
+
+
+@pytest.mark.parametrize("fault", [die_once, lambda: first_time("error") and fail()], ids=["kill", "error"])
+def test_a_fault_in_the_first_batch_of_guarded_shards_in_a_new_order(fault):
+    def shuffled():
+        for count, item in enumerate(guarded(int, np.random.default_rng().permutation(100).tolist())):
+            yield (count == 3 and fault()) or item
+
+    assert sorted(flat(DataLoader(Generated(shuffled), 10, num_workers=1))) == list(range(100))
+
+
+def test_a_large_table_in_an_item_is_not_read():
+    table = dict.fromkeys(range(1000), 1)
+    assert (
+        fingerprint({"table": table}) == fingerprint({"table": dict.fromkeys(table, 2)}) != fingerprint({"table": {}})
+    )

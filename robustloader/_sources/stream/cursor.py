@@ -12,13 +12,14 @@ from ..._faults.records import Failure, Phase
 from ..._platform import generators, torch_internals
 from .. import failures
 from ..attributes import Attributes, Change
-from ..counters import read_counts, write_counts
+from ..counters import read_counts, read_lists, write_counts
 from ..fingerprint import fingerprint
 from ..heartbeat import Heartbeat, Signal
 from ..state_dicts import are_equal, has_state
 from .endless import never_ends
 from .hugging_face import skip_first_loads
 
+FIRST_DIGEST = 2  # added to the fingerprint of a process's first item, so that the sum is no count
 _END = object()
 
 
@@ -64,7 +65,7 @@ class Cursor:
         self._doubt: BaseException | None = None  # an error that may have ended the iterator
         self._is_finished = False  # it is certain to have
         self._loaded: list[Change] = []  # what `load_state_dict` has set
-        self._first_counts = read_counts(dataset)
+        self._first_counts = {**read_counts(dataset), **read_lists(dataset)}
         self.shared_seed: int | None = None
         self.has_yielded = False  # in this process
         self.is_spent = False  # `iter()` returned the same iterator, not reset, so the stream can't start over
@@ -136,7 +137,8 @@ class Cursor:
         if not self.has_yielded:
             self.has_yielded = True
             generators.current.held.find()  # the dataset may have made some on first use
-            heartbeat.show_passed(1)
+            # If it dies before its first batch, this is all that the next process can be checked against.
+            heartbeat.show_passed(1 if self.adapter is not None else FIRST_DIGEST + fingerprint(item))
         return Slot(item)
 
     # States
@@ -180,8 +182,21 @@ class Cursor:
 
     def epoch_state(self, with_state: bool = True) -> EpochState:
         self._heartbeat.beat(Phase.BATCH)
-        counts = {path: now for path, now in read_counts(self._dataset).items() if self._first_counts.get(path) != now}
+        present = {**read_counts(self._dataset), **read_lists(self._dataset)}
+        counts = {path: now for path, now in present.items() if self._first_counts.get(path) != now}
         return EpochState(self._own_state() if with_state else None, counts)
+
+    def _changed_lists(self, saved: EpochState) -> list[int]:
+        """For each list that is not as it was then, how much longer it is."""
+        then = {**self._first_counts, **saved.counts}
+        lists = read_lists(self._dataset).items()
+        return [(now >> 32) - (then[path] >> 32) for path, now in lists if then.get(path, now) != now]
+
+    def has_used_up(self, saved: EpochState) -> bool:
+        return any(growth < 0 for growth in self._changed_lists(saved))
+
+    def has_another_order(self, saved: EpochState) -> bool:
+        return 0 in self._changed_lists(saved)
 
     def go_back_to(self, saved: EpochState, with_counts: bool) -> None:
         """Make the dataset as it was between two epochs. Only a worker's own copy may be given the numbers."""

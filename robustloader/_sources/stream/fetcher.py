@@ -57,6 +57,10 @@ _LONG_RUN, _LONG_RUN_AT_THE_END = 8, 2  # so many bad items in a row may be an o
 _FIRST_DRAWS_KEPT = 8  # of the trainer's, for checking the stream's first items
 _IF_RANDOM = 'If the stream is a random sampler with no end, pass stream_recovery="restart".'
 _LOADING = Phase.LOADING
+_OUT_OF_STEP = (
+    "The stream reorders a list of its own in each epoch, and a new worker has the first order, so its share might "
+    "overlap the others'. Shuffle a copy of the list, or give the stream state_dict and load_state_dict."
+)
 _INTERRUPTED = failures.from_error("error", KeyboardInterrupt("the stream was interrupted"))
 
 
@@ -81,7 +85,7 @@ class StreamFetcher(Fetcher):
         self._epoch = -1
         self._news: StreamProgress | None = None
         self._origin: RngState | None = None
-        self._has_loaded = self._is_replacement = False
+        self._has_loaded = self._is_replacement = self._is_out_of_step = False
         self._first_item_seconds = 0.0
         self._trainers_draws: dict[int, RngState] = {}
         self._controls: list[tuple[str, Any]] = []
@@ -176,6 +180,8 @@ class StreamFetcher(Fetcher):
             self._rng_after = RngState((None,) * len(rng))  # where the last batch left the generators isn't known
 
         def resume() -> Answer:
+            if self._is_out_of_step:
+                raise broken(f"{request.cause.summary.rstrip('.')}. {_OUT_OF_STEP}", request.cause)
             if not self._is_open or (self._spec.workers == 0 and self._setback is None):
                 self._batch_start = rng
                 if (history.epoch == job.epoch and not history.ended) or request.setback or request.deadly:
@@ -209,6 +215,10 @@ class StreamFetcher(Fetcher):
         saved = history.start_state if follows or is_under_way else history.end_state
         if saved is not None and self._spec.workers:
             cursor.go_back_to(saved, with_counts)
+            takes_a_share = self._spec.workers > 1 and with_counts and self._options.stream_recovery != "restart"
+            if takes_a_share and cursor.adapter is None and cursor.has_another_order(saved):
+                # In mid-epoch a replay will show whether the order matters, but passing over keys would not.
+                self._is_out_of_step, history.taken = not (is_under_way and history.position), None
         if follows:  # the trainer left that epoch early, and the next may start where it stopped
 
             def follow() -> Answer:

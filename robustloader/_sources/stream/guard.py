@@ -26,6 +26,7 @@ from ..._transport.status_page import LONGEST_NOTE
 from .. import failures
 from ..climbing import STORAGE_IS_UP, Climber, Controls, Outcome, Suspect
 from ..draft import duplicate
+from ..fingerprint import fingerprint
 from ..heartbeat import Heartbeat, StorageDown
 from ..spec import LoaderSpec
 from .halt import Halt
@@ -35,6 +36,7 @@ _END: Any = object()
 _BAD: Any = object()
 _LONGEST_BAD_RUN = 100_000  # a few bad keys may repeat for ever
 _SECONDS_OF_FIRST_RUN = 6.0
+_ITEMS_OF_A_SHARD_TO_CHECK = 4
 
 current = threading.local()  # has `guard` while a loader is pulling from a stream
 
@@ -124,7 +126,7 @@ class Guard:
         self.substituted = False  # since the latest item was marked
         # Keys are recorded by their digests, so that a new iterator can go past them:
         self.taken: list[int] = []  # finished since the last batch
-        self.open_keys: dict[int, int] = {}  # how many items each unfinished one has given
+        self.open_keys: dict[int, int] = {}  # the `place` in each unfinished one
         self._to_pass_over: Counter[int] = Counter()
         self._to_resume: dict[int, int] = {}
 
@@ -173,7 +175,7 @@ class Guard:
             name, note = _portable(key)
             is_quick = hasattr(load, "draws_nothing") and identify(name) not in self._bad_keys
             while item is not _END and item is not _BAD:
-                self.open_keys[digest] = shard.given
+                self.open_keys[digest] = shard.place
                 yield item
                 item = self._next_quickly(call, key, shard, note) if is_quick else self._next(call, key, shard)
             self.open_keys.pop(digest, None)
@@ -364,12 +366,18 @@ class Guard:
 class _Shard:
     """The items of one key. After an error the shard is opened again, and read up to where it was."""
 
-    def __init__(self, load: Callable[[Any], Any], heartbeat: Heartbeat, given: int) -> None:
+    def __init__(self, load: Callable[[Any], Any], heartbeat: Heartbeat, place: int) -> None:
         self._load = load
         self._heartbeat = heartbeat
         self._items: Iterator[Any] | None = None
-        self.given = given
+        self.given, self._digest = divmod(place, 1 << 32)
         self._start: RngState | None = None
+        self._checked = 0 if hasattr(load, "draws_nothing") else _ITEMS_OF_A_SHARD_TO_CHECK
+
+    @property
+    def place(self) -> int:
+        """How many items it has given, and a digest of the first few."""
+        return self.given << 32 | self._digest
 
     def advance(self, key: Any) -> Any:
         items, self._items = self._items, None
@@ -378,6 +386,8 @@ class _Shard:
                 self._start = generators.capture()
             items = self._reopen(key) if self.given else iter(self._load(key))
         item = next(items, _END)
+        if self.given < self._checked:
+            self._digest = fingerprint((self._digest, item))
         self._items = items
         self.given += 1
         return item
@@ -386,10 +396,13 @@ class _Shard:
         with generators.preserved():
             generators.restore(self._start or generators.capture())
             items: Iterator[Any] = iter(self._load(key))
-            for _ in range(self.given):
+            digest = 0
+            for number in range(self.given):
                 self._heartbeat.beat(Phase.CONTROL)
-                if next(items, _END) is _END:
-                    raise LoaderError("this key gave fewer items when it was opened again after an error")
+                item = next(items, _END)
+                digest = fingerprint((digest, item)) if number < self._checked else digest
+                if item is _END or (number + 1 == min(self.given, self._checked) and digest != self._digest):
+                    raise LoaderError("this key gave other items when it was opened again, so its place is lost")
         self._heartbeat.beat(Phase.LOADING)
         return items
 

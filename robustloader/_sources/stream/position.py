@@ -21,6 +21,7 @@ from ..._transport.messages import FindPosition
 from ..interface import Circumstances, Restoration, WorkerPosition
 from ..judge import recalled
 from ..spec import LoaderSpec
+from .cursor import FIRST_DIGEST
 from .halt import USE_GUARDED
 from .seek import RESUMED
 
@@ -36,11 +37,22 @@ class StreamPosition(WorkerPosition):
 
     def begin_epoch(self) -> None:
         self._deadly_keys.clear()
+        self._loader_state.first_takers.clear()
 
     def advance(self, task: Task) -> None:
         super().advance(task)
         if task.progress is not None:
             self._deadly_items, self._is_from_a_saved_state, self._setback = 0, False, None
+            self._check_takers(task.progress.step[0] == task.progress.size)
+
+    def _check_takers(self, is_first: bool) -> None:
+        """Workers that take the same keys of `guarded` share out its items, and passing over keys would shift those."""
+        history, takers = self.saved.history, self._loader_state.first_takers
+        for digest in [*(history.taken or ()), *history.open_keys] if is_first else ():
+            takers.setdefault(digest, set()).add(self._worker)
+            self._loader_state.workers_share_keys |= len(takers[digest]) > 1
+        if self._loader_state.workers_share_keys:
+            history.taken = None
 
     def load(self, saved: SavedWorker) -> None:
         super().load(saved)
@@ -63,6 +75,7 @@ class StreamPosition(WorkerPosition):
         if next_job is None:
             return Restoration.LATER
         state = self._loader_state
+        self._check_takers(is_first=False)
         job = next_job[0]._replace(bad_keys=self.bad_keys(), controls=state.latest_good, has_loaded=state.has_loaded)
         facts = (self.saved.rng, self.saved.history, self._cause, self._deadly_items, self._is_from_a_saved_state)
         send(FindPosition(job, next_job[1], *facts, self._setback))
@@ -95,6 +108,9 @@ class StreamPosition(WorkerPosition):
     def act_on(self, verdict: Verdict, circumstances: Circumstances, pending: deque[Task]) -> str:
         death, _, key, had_work, _ = circumstances
         options, evidence, suspect = self._spec.options, circumstances.evidence, _suspect_in(circumstances)
+        if death.passed >= FIRST_DIGEST and self.saved.history.epoch < 0 and self._setback is None:
+            cause = death_messages.failure_of(death, again=False)
+            self._setback = Setback(cause, 1, [death.passed - FIRST_DIGEST])
         if evidence is not None and verdict in (Verdict.REDRAW, Verdict.CONVICT):
             is_again = verdict is Verdict.CONVICT and len(evidence.deaths[suspect]) > 1
             failure = death_messages.failure_of(evidence.typical_death(suspect), is_again)

@@ -82,7 +82,7 @@ class Seeker:
 
         # For one seek:
         self._cause = RESUMED
-        self._state_fails = False  # loading it, or reading on from it, raises
+        self._state_fails = False  # it raises, or goes back to delivered items
         self._undelivered: Sequence[int] = ()
         self._rng_at: dict[int, RngState] = {}
         self._read: list[Slot] = []  # by the latest check, since its last match or beyond the delivered items
@@ -101,6 +101,8 @@ class Seeker:
     @property
     def _can_go_on(self) -> bool:
         history = self._history
+        if not history.position and not self.never_ends:  # nothing has been delivered that could come twice
+            return self._cursor.is_stateful or self._guard.keys_met > 0
         return history.has_taken_keys if history.latest_state is None else not self._state_fails
 
     @property
@@ -166,7 +168,13 @@ class Seeker:
             return False
         try:
             self._open_at(checkpoint)
-            return self._follow(checkpoint.position, self._target)
+            if self._follow(checkpoint.position, self._target):
+                return True
+            # Going on from a state that lags, or that only names a shard, would repeat items.
+            earlier = {digest for at, digest in self._history.outer_fingerprints() if at < checkpoint.position}
+            is_coarse = len({each.state for each in self._history.checkpoints}) < len(self._history.checkpoints)
+            self._state_fails = is_coarse or any(slot.fingerprint() in earlier for slot in self._read)
+            return False
         except (SeekFailed, Finished) as failed:
             if failed.failure.is_unreachable:
                 raise
@@ -228,6 +236,10 @@ class Seeker:
             cursor.go_back_to(self.start, with_counts=self._heartbeat.in_worker and not self.never_ends)
         generators.restore(self._history.origin)
         self._guard.begin_iterator()
+        if self.start is not None and not self._target and not self.never_ends and cursor.has_used_up(self.start):
+            raise self._broken(
+                "takes items out of a list of its own, so those that it had taken are lost.", USE_GUARDED
+            )
         cursor.reopen(from_the_start=True)
         if cursor.is_spent:
             raise self._broken("can be read only once.", USE_GUARDED)
@@ -328,7 +340,9 @@ class Seeker:
                 kept = [slot for slot in [cursor.pull(Phase.CONTROL)] if slot is not None]
                 for slot in kept:
                     guard.mark(slot)
-            what = "Its stream goes on past the keys that guarded had taken."
+            what = (
+                "Its stream goes on past the keys that guarded had taken." if history.position else "It starts again."
+            )
         generators.restore(rng)
         if cursor.adapter is not None and not cursor.adapter.loses_items and not history.ahead:
             what += " No item is lost or repeated, but their order may differ."
