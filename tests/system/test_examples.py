@@ -65,7 +65,7 @@ def test_replay_buffers():
         assert "1-17.replay" in case and "Sampled 199 of the 199" in case
     assert "Raised ValueError: high <= 0" in empty
     assert "Raised TooManyBadSamples" in partly_empty
-    story = ["will be reached in", "killed by SIGKILL", "come from {0}.", "state is lost", "come from {0, 1}."]
+    story = ["will be reached in", "killed by SIGKILL", "come from {0}.", "is not exact", "come from {0, 1}."]
     assert sorted(story, key=killed.index) == story
 
 

@@ -281,9 +281,6 @@ def test_the_trainer_and_the_supervisor_keep_nothing_for_each_batch(kind, monkey
     monkeypatch.setattr("robustloader._core.stream_history._RECENT_FINGERPRINTS", 10)
     monkeypatch.setattr("robustloader._observe.loader_state._MOST_SUBSTITUTIONS", 20)
     monkeypatch.setattr("robustloader._observe.loader_state._MOST_BATCHES_KEPT", 20)
-    monkeypatch.setattr(
-        "robustloader._sources.stream.probe.LengthSearch.look_ahead", lambda *_: None
-    )  # slow, and the workers'
     monkeypatch.setattr(logging.getLogger("robustloader"), "disabled", True)  # pytest keeps the records
     samples = Samples(50, {7: fail})
     options = {"sampler": itertools.cycle(range(50))} if kind == "map" else {}

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import multiprocessing
 import os
 import resource
 import signal
@@ -140,7 +141,7 @@ def test_an_outage_at_the_start_of_a_later_epoch(kind, workers, tmp_path):
 def test_an_outage_that_meets_a_streams_replacement_changes_no_batch(kind, good_reads, counter):
     """It begins after that many of the new worker's reads."""
     options, lives = {"batch_size": 4, "num_workers": 2}, counter()
-    life = {}
+    life, down_until = {}, multiprocessing.RawValue("d", 0)
 
     def begin(worker):
         life.update(is_replacement=worker == 0 and lives.bump() > 1, reads=0)
@@ -148,8 +149,8 @@ def test_an_outage_that_meets_a_streams_replacement_changes_no_batch(kind, good_
     def read():
         life["reads"] += 1
         if life["is_replacement"] and life["reads"] > good_reads:
-            life.setdefault("down_until", time.monotonic() + 0.7)
-            if time.monotonic() < life["down_until"]:
+            down_until.value = down_until.value or time.monotonic() + 0.7
+            if time.monotonic() < down_until.value:
                 raise OSError(5, "Input/output error")
 
     expected = list(itertools.islice(robust(KINDS[kind](None), on_error="raise", **options), 30))

@@ -31,7 +31,7 @@ from ..._core.rng_state import RngState
 from ..._core.stream_history import MOST_RNGS, RAISED, Setback, StreamHistory
 from ..._faults.backoff import Backoff
 from ..._faults.errors import StreamDied
-from ..._faults.ladder import Attempt, Cause, Situation, Step, next_step
+from ..._faults.ladder import FAMILIAR, Attempt, Cause, Situation, Step, next_step
 from ..._faults.pickled_error import PickledError
 from ..._faults.records import Failure, Phase
 from ..._platform import generators
@@ -56,6 +56,7 @@ from .seek import RESUMED, Seeker, SeekFailed
 _LONG_RUN, _LONG_RUN_AT_THE_END = 8, 2  # so many bad items in a row may be an outage that doesn't raise
 _FIRST_DRAWS_KEPT = 8  # of the trainer's, for checking the stream's first items
 _IF_RANDOM = 'If the stream is a random sampler with no end, pass stream_recovery="restart".'
+_AFTER_A_BAD_ITEM = 1 << 32  # a branch of the generators that no new draw takes
 _LOADING = Phase.LOADING
 _OUT_OF_STEP = (
     "The stream reorders a list of its own in each epoch, and a new worker has the first order, so its share might "
@@ -434,6 +435,10 @@ class StreamFetcher(Fetcher):
         if not can_go_on:
             self._give_up(failure, position)
         self._latest_bad = position, failure.kind
+        if self._setback is not None and any(each.step is Step.REDRAW for each in self._setback.attempts):
+            # Later items must not depend on how many draws there was time for.
+            generators.restore_globals(self._batch_start, range(len(generators.GLOBALS)))
+            generators.branch(_AFTER_A_BAD_ITEM + position, held_too=False)
         return Slot.of_failure(self._climber.note_verdict(failure, self._setback))
 
     def _try_again(self, position: int, failure: Failure, can_go_on: bool, drew: bool = False) -> bool:
@@ -448,6 +453,7 @@ class StreamFetcher(Fetcher):
         else:
             wait = limit if self._has_loaded or self._cursor.has_yielded else min(FIRST_ITEM_WAIT, limit)
         situation = Situation(self._options.retries, wait=wait, is_hurried=can_go_on and bool(history.wasted))
+        situation = situation._replace(convictions=FAMILIAR * can_go_on)  # for fewer draws, since each costs a seek
         cause = Cause.UNREACHABLE if failure.is_unreachable else Cause.OTHER
         if history.redraws and drew and not attempts and not failure.is_unreachable:
             # Each retry costs a replay, and this stream's failures have been its draws'.
