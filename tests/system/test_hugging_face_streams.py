@@ -125,6 +125,7 @@ def test_a_kill_is_exact_and_later_epochs_are_whole(step, datasets, folder):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow
 def test_a_resume_is_exact(workers, datasets, folder):
     first, second = (loader_of(pipeline(datasets, folder, folder), workers) for _ in range(2))
     batches = iter(first)

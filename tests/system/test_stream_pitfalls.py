@@ -128,6 +128,7 @@ def test_a_replay_buffer_comes_back_with_its_next_episode():
             assert step < 2000, "the new episode is never sampled"
 
 
+@pytest.mark.slow
 def test_workers_that_wait_for_each_other_do_not_hang():
     arrived = multiprocessing.RawArray("i", 2)
 
@@ -168,6 +169,7 @@ def test_one_read_error_does_not_cost_a_shard():
     assert sorted(flat(DataLoader(Generated(Reader), 10, num_workers=1))) == list(range(1000))
 
 
+@pytest.mark.slow
 def test_a_long_replay_is_made():
     def slow():
         for i in range(1000):
@@ -275,6 +277,7 @@ def test_one_error_under_a_packer_leaves_no_trace():
     assert flat(DataLoader(Packed(), 4, num_workers=1)) == clean
 
 
+@pytest.mark.slow
 def test_a_late_checkpoint_goes_on_from_the_state():
     """A replay would outlast `recovery_timeout`, so the shuffle buffer is lost, and little else."""
     first, second = (StatefulDataLoader(Packed(0.003), 4, num_workers=1, recovery_timeout=1) for _ in "12")
@@ -492,6 +495,7 @@ def test_nor_does_one_that_a_new_worker_goes_on_with():
 
 
 @pytest.mark.parametrize("step", [1, 50], ids=["lags by an item", "names the shard"])
+@pytest.mark.slow
 def test_a_state_that_goes_back_is_not_gone_on_from(step):
     class Lagging(IterableDataset):
         at = 0
@@ -511,6 +515,7 @@ def test_a_state_that_goes_back_is_not_gone_on_from(step):
     assert flat(DataLoader(Lagging(), 5, num_workers=1, recovery_timeout=0.5)) == list(range(200))
 
 
+@pytest.mark.slow
 def test_workers_that_share_out_the_items_of_guarded_keep_their_shares():
     def share():
         items = guarded(lambda shard: range(51 * shard, 51 * shard + 51), range(4), flatten=True)

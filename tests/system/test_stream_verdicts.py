@@ -197,6 +197,7 @@ class Mendable:
 
 @pytest.mark.parametrize("collate_fn", [None, noisy_collate])
 @pytest.mark.parametrize("form", ["error", "none", "invalid"])
+@pytest.mark.slow
 def test_a_bad_item_that_loads_in_a_replay_does_not_spoil_it(form, collate_fn, tmp_path):
     stream = mapped(Mendable(tmp_path / "mended", form, {0, 22, 27, 28, 43, 71}))
     options = {"batch_size": 4, "num_workers": 1, "collate_fn": collate_fn, "validate": lambda item: item[0] >= 0}
@@ -369,6 +370,7 @@ def test_a_sampler_that_is_declared_to_have_no_end(workers, tmp_path):
 
 
 @pytest.mark.parametrize(("size", "good"), [(5, 1), (40, 10)])
+@pytest.mark.slow
 def test_a_buffer_whose_files_are_mostly_bad(size, good, workers, tmp_path):
     loader = robust(Buffer(tmp_path, size, range(good, size)), batch_size=64, num_workers=workers)
     with pytest.raises(TooManyBadSamples) as caught:
@@ -526,6 +528,7 @@ def test_a_run_of_none_from_a_queue_loses_nothing(one_iterator, counter):
 
 @pytest.mark.parametrize("fault", [fail, give_none])
 @pytest.mark.parametrize("on_error", ["skip", "replace"])
+@pytest.mark.slow
 def test_a_bad_start_is_not_everything_failing(fault, on_error, workers):
     stream = mapped(Samples(400, dict.fromkeys(range(300), fault)))
     loader = robust(stream, batch_size=4, num_workers=workers, on_error=on_error, max_bad=300, recovery_timeout=1)

@@ -385,6 +385,7 @@ def test_a_draw_that_fails_once_costs_a_random_sampler_nothing(failing_draw, wor
 
 
 @pytest.mark.parametrize("fault", [kill_self, fail])
+@pytest.mark.slow
 def test_late_in_a_run_a_random_sampler_needs_no_long_replay(fault, workers, counter):
     if fault is kill_self and not workers:
         pytest.skip("there is no worker to kill")
