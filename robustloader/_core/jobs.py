@@ -34,6 +34,7 @@ class Job(NamedTuple):
     patience: Patience | None = None
     changes: Mapping[str, Change] | None = None  # to the trainer's dataset, in a persistent worker's later epochs
     start: Any = None  # see `Source.epoch_start`
+    shares_keys: bool = False  # another worker or rank gives `guarded` the same keys
 
     # From the quarantine:
     avoid: Collection[int] = ()  # positions that are not to be loaded

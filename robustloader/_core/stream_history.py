@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import bisect
 from array import array
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any, Hashable, Mapping, NamedTuple, Sequence
 
@@ -88,6 +88,7 @@ class StreamHistory:
     never_ends: bool = False
     is_random: bool = False  # it has been seen that the RNG state alone decides each item
     seeds_itself: bool = False  # except for an iterator's first, before which it seeds the generators
+    counter: str = ""  # a local variable that counts its items
     length: int | None = None  # only in states of version 2, for a random sampler that ends
     old_fingerprints: int = 0  # likewise: those before this position were made by running the items' own code
     collating_draws: bool = False  # collating draws random numbers, so a replay must collate too
@@ -153,6 +154,12 @@ class StreamHistory:
         kept = dict(zip(positions[:64], fingerprints[:64]))
         kept.update(zip(positions[-_RECENT_FINGERPRINTS:], fingerprints[-_RECENT_FINGERPRINTS:]))
         return sorted({**kept, **self._recent}.items())
+
+    def unique_fingerprints(self) -> dict[int, int]:
+        """The position of each item that is like no other."""
+        known = {**dict(zip(self._early_positions, self._early_fingerprints)), **self._recent}
+        times = Counter(known.values())
+        return {digest: position for position, digest in known.items() if times[digest] == 1 and digest != RAISED}
 
     def checkpoint_for(self, position: int) -> Checkpoint | None:
         """The latest checkpoint that leaves enough items before `position` to verify it."""

@@ -98,7 +98,7 @@ class LoaderState:
         self.wait_seconds = self.outage_seconds = self._outage_ended = 0.0
         self.delivered_at = time.monotonic()  # the latest batch; until there is one, when the loader was made
         self.first_takers: dict[int, set[int]] = {}  # the workers that have begun this epoch with each key of `guarded`
-        self.workers_share_keys = False
+        self.workers_share_keys = False  # in this rank or across ranks
         self.has_loaded = False  # a sample has loaded
         self.latest_good: Sequence[Any] = ()  # a few keys that have loaded
         self.good_batch: Sequence[Any] = ()  # keys that have passed every step together

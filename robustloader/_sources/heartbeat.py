@@ -21,6 +21,7 @@ from .._text import duration
 from .._transport.status_page import (
     BEAT,
     DRAWS,
+    FIRST_ITEM,
     HAS_HUNG,
     HAS_LIMIT,
     ITEMS,
@@ -149,6 +150,15 @@ class Heartbeat:
     def show_hang_limit(self) -> None:
         """This stream can be recovered, so a long wait in it is taken for a hang."""
         self.row[HAS_LIMIT] = 1
+
+    def show_first_item(self, epoch: int, digest: int | None = None) -> None:
+        """The stream is asked for this epoch's first item, or has given one with this fingerprint."""
+        self.row[FIRST_ITEM] = (epoch + 1) << 33 | (0 if digest is None else digest + 1)
+
+    def first_item(self, epoch: int) -> list[int] | None:
+        """What an earlier process showed so: no fingerprint or one. None if it had not begun this epoch."""
+        shown, digest = divmod(self.row[FIRST_ITEM], 1 << 33)
+        return None if shown != epoch + 1 else [digest - 1] if digest else []
 
     def show_key(self, pickled_key: bytes, items_given: int) -> None:
         """Publish the key that `guarded` is loading, so that it is known after a crash."""

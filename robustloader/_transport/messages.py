@@ -100,6 +100,7 @@ class FindPosition(NamedTuple):
     deadly: int
     resuming: bool
     setback: Setback | None
+    may_have_begun: bool = False  # the job's epoch, in a process whose heartbeat is gone
 
 
 class JobMessage(NamedTuple):

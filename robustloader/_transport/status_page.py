@@ -20,6 +20,7 @@ DRAWS, SLOWEST, HAS_HUNG = range(19, 22)
 # ... and how many bytes of what it inherited it has copied:
 COPIED = 22
 HAS_LIMIT = 24  # a stream's worker sets this if it is to get the automatic time limit
+FIRST_ITEM = 25  # what a stream has given before its first batch. It is kept for the worker's next process.
 # The trainer writes how many messages it has sent, and the supervisor the rest:
 SENT, PID, STOP = range(16, 19)
 STACK_WANTED = 23  # where no signal can ask for it
@@ -36,7 +37,7 @@ CLOSING, FOR_MEMORY = 1, 2
 # Values of STACK_WANTED.
 THEN_GO_ON, THEN_EXIT = 1, 2
 
-_CELLS = 25
+_CELLS = 26
 _ROW_BYTES = 2048  # whole cache lines, so that workers don't slow each other down
 LONGEST_NOTE = _ROW_BYTES - 8 * _CELLS
 _COUNT_BITS = 40

@@ -413,3 +413,27 @@ def test_an_earlier_attempt_ends_no_one(program):
     script = source_of(start) + textwrap.dedent(SPARED) + textwrap.dedent(source)
     job = program(script, launcher=torchrun(2, "--max_restarts=1", "--monitor_interval=0.1"))
     assert job.finish() == 0 and job.out.count("survived") == 2, job.err
+
+
+@pytest.mark.slow
+def test_ranks_that_share_out_the_items_of_guarded_keep_their_shares(program, tmp_path):
+    source = source_of("""
+        from robustloader import guarded
+
+        def share():
+            items = guarded(lambda shard: range(51 * shard, 51 * shard + 51), range(6), flatten=True)
+            for item in itertools.islice(items, rank, None, 2):
+                time.sleep(0.008)
+                yield kill_self() if item // 2 == 135 and met.bump() == 1 else item
+
+        dist.init_process_group("gloo")
+        multiprocessing.set_start_method("fork", force=True)
+        rank, met, items = dist.get_rank(), Counter("met"), []
+        loader = DataLoader(Generated(share), 3, num_workers=1, recovery_timeout=0.5)
+        for batch in loader:
+            items += batch.tolist()
+            dist.barrier()
+        assert items == list(range(rank, 306, 2)) and loader.health.restarts == 1
+    """)
+    for each in by_hand(program, source, 2):
+        assert each.finish() == 0, each.err

@@ -107,9 +107,8 @@ def saved(loader):
 
 
 def assert_lost_about_a_buffer(documents, clean, recoveries):
-    """The library's own state of a shuffled stream goes back by a document for each shard that is open."""
-    assert recoveries and len(documents) - len(set(documents)) <= recoveries * SHARDS
-    assert len(clean) - len(set(documents)) <= recoveries * 3 * BUFFER
+    assert recoveries and len(documents) == len(set(documents))
+    assert len(clean) - len(set(documents)) <= recoveries * 2 * BUFFER + 8  # and a packer's row
 
 
 @pytest.mark.parametrize("step", [3, 90])
@@ -176,6 +175,39 @@ def test_recycling_is_exact_if_a_replay_does_not_leak(datasets, folder):
     loader = loader_of(stream, 1, collate_fn=leaky, memory_budget="200MB", on_event=(events := []).append)
     assert documents_in(loader) == documents_in(loader_of(stream, 1))
     assert [event for event in events if event.kind == "recycle"]
+
+
+SHUFFLED = {
+    "alone": lambda shuffle, mix, one, _: shuffle(one),
+    "mixed": lambda shuffle, mix, *both: shuffle(mix(both)).map(tokenize),
+    "in batches": lambda shuffle, mix, one, _: shuffle(one).map(dict, batched=True, batch_size=7),
+    "then mixed": lambda shuffle, mix, *both: mix(list(map(shuffle, both))).filter(bool),
+    "after a map": lambda shuffle, mix, one, _: shuffle(one.map(tokenize)).map(dict),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", SHUFFLED)
+def test_going_on_from_a_shuffled_state_repeats_nothing(shape, datasets, folder, workers):
+    def make():
+        files = [[f"{folder}/{number}.parquet" for number in range(first, first + 4)] for first in (0, 4)]
+        options = {"split": "train", "streaming": True, "cache_dir": str(folder / "cache")}
+        sources = [datasets.load_dataset("parquet", data_files=each, **options) for each in files]
+        mix = lambda parts: datasets.interleave_datasets(list(parts))  # noqa: E731
+        stream = SHUFFLED[shape](lambda each: each.shuffle(seed=1, buffer_size=BUFFER), mix, *sources)
+        return loader_of(stream.select_columns(["text"]), workers, recovery_timeout=0)
+
+    def texts(batches):
+        return [text for batch in batches for text in batch["text"]]
+
+    whole = len(texts(make()))
+    for step in (11, 24, 38, 57):
+        first, second = make(), make()
+        before = texts(itertools.islice(batches := iter(first), step))
+        second.load_state_dict(saved(first))
+        del batches
+        both = before + texts(second)
+        assert whole - 5 * BUFFER * max(1, workers) <= len(both) == len(set(both))
 
 
 def test_a_bad_shard_raises(datasets, folder):

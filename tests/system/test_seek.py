@@ -180,6 +180,12 @@ def test_row_3_repeats_nothing_and_counts_what_loses_a_buffer(kind, seed, tmp_pa
     assert lost <= inexact * (2 * BUFFER + SIZE)
 
 
+@pytest.mark.parametrize("gap", range(1, 24, 2))
+def test_row_3_goes_on_again_before_its_next_batch(gap, tmp_path):
+    epochs, inexact, _ = run(BufferedWithState, Storage(tmp_path / "faulty", {100: "error", 100 + gap: "outage"}), {})
+    assert inexact and all(len(set(items)) == len(items) > ITEMS - 5 * BUFFER for items in epochs)
+
+
 @seeds
 def test_row_4_drops_nothing_that_a_live_worker_took_from_a_queue(seed, tmp_path):
     options, faults, _ = schedule(seed, may_resume=False)

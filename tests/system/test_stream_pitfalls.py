@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import Generated, fail, flat, kill_self
+from support import Generated, fail, flat, is_gone, kill, kill_self, wait_until
 from torch.utils.data import IterableDataset, get_worker_info
 
 from robustloader import DataLoader, LoaderError, StatefulDataLoader, StreamBroken, TooManyBadSamples, guarded
@@ -526,16 +526,65 @@ def test_workers_that_share_out_the_items_of_guarded_keep_their_shares():
     assert sorted(flat(DataLoader(Generated(share), 5, num_workers=2, recovery_timeout=0.5))) == list(range(204))
 
 
-def test_a_kill_in_the_first_batch_of_a_queue_raises():
+def queue_of(length, deadly):
+    """Each epoch takes so many numbers."""
     taken = multiprocessing.Value("i", 0, lock=False)
 
     def from_the_queue():
-        while taken.value < 100:
+        for _ in range(length):
             taken.value += 1
-            yield (taken.value == 5 and die_once()) or taken.value
+            yield (taken.value == deadly and die_once()) or taken.value
 
-    with pytest.raises(StreamBroken, match="does not repeat itself"):
-        list(DataLoader(Generated(from_the_queue), 10, num_workers=1))
+    return Generated(from_the_queue)
+
+
+@pytest.mark.parametrize("epoch", [0, 1])
+def test_a_kill_in_the_first_batch_of_a_queue_raises(epoch):
+    with DataLoader(queue_of(100, deadly=100 * epoch + 5), 10, num_workers=1, persistent_workers=True) as loader:
+        assert all(len(flat(loader)) == 100 for _ in range(epoch))
+        with pytest.raises(StreamBroken, match="does not repeat itself"):
+            list(loader)
+
+
+@pytest.mark.parametrize("epoch", [0, 1])
+def test_a_kill_before_the_first_item_of_a_queue_is_counted(epoch, caplog):
+    with DataLoader(queue_of(100, deadly=100 * epoch + 1), 10, num_workers=1, persistent_workers=True) as loader:
+        assert [flat(loader) for _ in range(epoch + 1)][-1][0] == 100 * epoch + 2
+        assert loader.health.as_dict()["inexact_recoveries"] == 1 and "queue" in caplog.text
+
+
+def test_a_kill_between_epochs_costs_a_queue_nothing():
+    with DataLoader(queue_of(20, deadly=0), 10, num_workers=1, persistent_workers=True) as loader:
+        first = flat(loader)
+        kill(pid := loader.health.worker_pids[0])
+        wait_until(lambda: is_gone(pid))
+        assert first + flat(loader) == list(range(1, 41))
+        assert not loader.health.as_dict()["inexact_recoveries"]
+
+
+@pytest.mark.parametrize("order", ["first", "last", "mixed"])
+def test_items_that_bypass_guarded_are_not_repeated(order):
+    def mixed():
+        keys = guarded(lambda key: key, np.random.default_rng().permutation(100).tolist())
+        plain = iter(range(1000, 1100))
+        parts = {"first": (plain, keys), "last": (keys, plain), "mixed": zip(keys, plain)}[order]
+        for count, item in enumerate(itertools.chain.from_iterable(parts)):
+            yield (count == 150 and die_once()) or item
+
+    with pytest.raises(StreamBroken, match="All its items must come through"):
+        list(DataLoader(Generated(mixed), 10, num_workers=1, recovery_timeout=0))
+
+
+def test_a_samplers_lost_counter_is_counted(caplog):
+    def curriculum():
+        step = 0
+        while True:
+            step += 1
+            yield (step == 500 and die_once()) or random.random() * (1 + step // 1000)
+
+    loader = DataLoader(Generated(curriculum), 10, num_workers=1)
+    assert len(list(itertools.islice(loader, 60))) == 60
+    assert loader.health.as_dict()["inexact_recoveries"] == 1 and "`step` starts again" in caplog.text
 
 
 def test_an_error_in_the_first_item_of_a_list_that_is_used_up_raises():

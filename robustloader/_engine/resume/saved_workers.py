@@ -72,6 +72,7 @@ def _save_history(history: StreamHistory) -> dict[str, Any]:
         **{name: getattr(history, name) for name in _HISTORY_FACTS},
         **{name: each and [each.state and _unpickled(each.state), each.counts] for name, each in states.items()},
         "epoch": history.epoch,
+        "counter": history.counter,
         "taken": None if history.taken is None else torch.from_numpy(np.array(history.taken, np.int64)),
         "origin": plain_rng(history.origin),
         "prints": [list(pair) for pair in history.outer_fingerprints()],
@@ -83,7 +84,7 @@ def _save_history(history: StreamHistory) -> dict[str, Any]:
 
 
 def _load_history(saved: dict[str, Any]) -> StreamHistory:
-    history = StreamHistory(epoch=saved["epoch"])
+    history = StreamHistory(epoch=saved["epoch"], counter=saved.get("counter", ""))
     history.advance(Step(saved["position"], [tuple(pair) for pair in saved["prints"]], None, {}))
     vars(history).update({name: saved[name] for name in _HISTORY_FACTS})
     history.taken = None if saved["taken"] is None else array("q", saved["taken"].numpy().tobytes())

@@ -16,10 +16,9 @@ from ..counters import read_counts, read_lists, write_counts
 from ..fingerprint import fingerprint
 from ..heartbeat import Heartbeat, Signal
 from ..state_dicts import are_equal, has_state
-from .endless import never_ends
-from .hugging_face import skip_first_loads
+from .endless import local_integers, never_ends
+from .hugging_face import move_past_buffers, skip_first_loads, streams_among
 
-FIRST_DIGEST = 2  # added to the fingerprint of a process's first item, so that the sum is no count
 _END = object()
 
 
@@ -77,6 +76,9 @@ class Cursor:
     def never_ends(self) -> bool:
         return never_ends(self._items)
 
+    def local_integers(self) -> dict[str, int]:
+        return local_integers(self._items)
+
     def open(self) -> None:
         """Open a new iterator. Unlike `reopen`, this lets errors propagate."""
         self._doubt, self._is_finished = None, False
@@ -91,20 +93,20 @@ class Cursor:
             self.is_stateful = True
             self._heartbeat.show_hang_limit()
 
-    def reopen(self, state: bytes | None = None, from_the_start: bool = False) -> None:
+    def reopen(self, state: bytes | None = None, from_the_start: bool = False, past_buffers: bool = False) -> None:
         # Opening the first iterator counts as starting, so it gets the longer start-up time limit.
         self._heartbeat.beat(Phase.STARTING if self._items is None else Phase.CONTROL)
-        _, error = self._heartbeat.attempt(self._reopen, state, from_the_start)
+        _, error = self._heartbeat.attempt(self._reopen, state, from_the_start, past_buffers)
         if error is not None:
             self._doubt, self._is_finished = error, True
             raise Finished(error)
 
-    def _reopen(self, state: bytes | None, from_the_start: bool) -> None:
+    def _reopen(self, state: bytes | None, from_the_start: bool, past_buffers: bool) -> None:
         if from_the_start:
             torch_internals.seed_datapipe(self._dataset, self.shared_seed)
         own_state, iterator_state = (None, None) if state is None else pickle.loads(state)
         if own_state is not None:
-            self._load(self._source, *own_state)
+            self._load(self._source, own_state[0], past_buffers)
         self.open()
         if iterator_state is not None:
             self._items.load_state_dict(*iterator_state)  # type: ignore[union-attr]
@@ -137,8 +139,7 @@ class Cursor:
         if not self.has_yielded:
             self.has_yielded = True
             generators.current.held.find()  # the dataset may have made some on first use
-            # If it dies before its first batch, this is all that the next process can be checked against.
-            heartbeat.show_passed(1 if self.adapter is not None else FIRST_DIGEST + fingerprint(item))
+            heartbeat.show_passed(1)
         return Slot(item)
 
     # States
@@ -162,11 +163,14 @@ class Cursor:
         own = self._own_state()
         return own == state or (own is not None and state is not None and are_equal(*map(pickle.loads, (own, state))))
 
-    def _load(self, holder: Any, state: Any) -> None:
+    def _load(self, holder: Any, state: Any, past_buffers: bool = False) -> None:
         before = Attributes(holder) if holder is self._dataset else None
         holder.load_state_dict(state)
-        if before is not None and self._heartbeat.in_worker:
-            skip_first_loads([holder, *before.values()])
+        streams = streams_among([holder, *before.values()]) if before is not None else []
+        if past_buffers:
+            move_past_buffers(streams)
+        if self._heartbeat.in_worker:
+            skip_first_loads(streams)
         self._loaded += before.changes() if before is not None else ()
 
     def unload_state(self) -> None:

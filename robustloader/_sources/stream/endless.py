@@ -1,4 +1,4 @@
-"""Proving that an iterator never ends."""
+"""Looking into a generator: proving that it never ends, and reading what it may be counting."""
 
 from __future__ import annotations
 
@@ -17,6 +17,15 @@ def never_ends(items: Any) -> bool:
             return True
         items = items.gi_yieldfrom
     return False
+
+
+def local_integers(items: Any) -> dict[str, int]:
+    """Those of a generator, and of any that it is now yielding from."""
+    found = {}
+    while type(items) is GeneratorType and items.gi_frame is not None:
+        found.update({name: value for name, value in items.gi_frame.f_locals.items() if type(value) is int})
+        items = items.gi_yieldfrom
+    return found
 
 
 @functools.lru_cache(maxsize=256)

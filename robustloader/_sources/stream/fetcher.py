@@ -40,6 +40,7 @@ from ..._transport.messages import FindPosition
 from .. import failures
 from ..assembly import Assembler, Packaging
 from ..climbing import Climber
+from ..fingerprint import fingerprint
 from ..heartbeat import Heartbeat, RaiseError, StorageDown
 from ..interface import Fetcher
 from ..misfits import SamplesEdited
@@ -62,6 +63,7 @@ _OUT_OF_STEP = (
     "The stream reorders a list of its own in each epoch, and a new worker has the first order, so its share might "
     "overlap the others'. Shuffle a copy of the list, or give the stream state_dict and load_state_dict."
 )
+_STARTS_AGAIN = "Its stream had given no batch, and starts again. If it reads from a queue, what it had taken is lost."
 _INTERRUPTED = failures.from_error("error", KeyboardInterrupt("the stream was interrupted"))
 
 
@@ -120,6 +122,8 @@ class StreamFetcher(Fetcher):
             self._climber.follow(job.patience)
         if job.has_loaded:
             self._has_loaded = self._guard.has_loaded = True
+        if job.shares_keys and self._progress.history.taken is not None:
+            self._progress.note(taken=None)
         outer, current.guard = getattr(current, "guard", None), self._guard
         try:
             return action()
@@ -185,8 +189,10 @@ class StreamFetcher(Fetcher):
                 raise broken(f"{request.cause.summary.rstrip('.')}. {_OUT_OF_STEP}", request.cause)
             if not self._is_open or (self._spec.workers == 0 and self._setback is None):
                 self._batch_start = rng
-                if (history.epoch == job.epoch and not history.ended) or request.setback or request.deadly:
-                    self._lose_position(request)
+                first_items = self._first_items(request)
+                is_under_way = history.epoch == job.epoch and not history.ended
+                if is_under_way or request.setback or request.deadly or first_items:
+                    self._lose_position(request, first_items)
             if self._is_lost:
                 self._seek()
                 self.could_skip_replay = self._seeker.could_skip_replay
@@ -198,11 +204,27 @@ class StreamFetcher(Fetcher):
 
         return self._guarding(job, keys, history if history.epoch == job.epoch else None, resume)
 
-    def _lose_position(self, request: FindPosition) -> None:
+    def _first_items(self, request: FindPosition) -> list[int]:
+        """The fingerprint of what the last process took for a first batch that it never sent.
+
+        With none, nothing can show whether the stream is a queue, so the recovery is not known to be exact.
+        """
+        if request.history.epoch == request.job.epoch or request.resuming or self._cursor.adapter is not None:
+            return []
+        shown, setback = self._heartbeat.first_item(request.job.epoch), request.setback
+        if setback is None and shown:
+            return shown
+        has_taken = shown is not None or request.may_have_begun if setback is None else shown and not setback.position
+        if has_taken and not self._cursor.is_stateful and not self._progress.inexact:
+            self._progress.inexact.append((request.cause, _STARTS_AGAIN))
+        return []
+
+    def _lose_position(self, request: FindPosition, first_items: list[int]) -> None:
         cause = RESUMED if request.resuming else request.cause
         if cause is not RESUMED and self._options.stream_recovery == "raise":
             raise broken(f'{cause.summary}, and stream_recovery="raise" recovers nothing.', cause, StreamDied)
-        self._setback = setback = request.setback or Setback(cause, self._progress.position, ())
+        position = self._progress.position + len(first_items)
+        self._setback = setback = request.setback or Setback(cause, position, first_items)
         self._is_open = self._is_lost = True
         if request.setback is not None:
             self._progress.note(redraws=setback.redraws, wasted=setback.wasted)
@@ -249,6 +271,7 @@ class StreamFetcher(Fetcher):
                 return self._end_epoch()
             slots = progress.pulled[:size]
             fingerprints = progress.fingerprints(slots)  # before a collate_fn can change them
+            self._seeker.refuse_repeats(slots)
             answer = self._assemble(slots)
         stand_ins = [at for at, slot in enumerate(slots) if slot.stand_in] if isinstance(answer, Batch) else []
         if type(answer) is not Batch:
@@ -398,6 +421,7 @@ class StreamFetcher(Fetcher):
         progress, history = self._progress, self._progress.history
         if not self._is_open:
             self._is_open = True
+            self._heartbeat.show_first_item(self._epoch)
             self._cursor.reopen(from_the_start=self._epoch > 0)
         if history.length is not None and (count := min(count, history.length - progress.position)) <= 0:
             return None
@@ -407,6 +431,8 @@ class StreamFetcher(Fetcher):
             if not history.first_item_seconds:
                 self._first_item_seconds = self._first_item_seconds or time.monotonic() - self._heartbeat.born
                 progress.note(first_item_seconds=self._first_item_seconds, never_ends=self._cursor.never_ends)
+                if slot is not None and slot.failure is None and not progress.position and self._heartbeat.in_worker:
+                    self._heartbeat.show_first_item(self._epoch, fingerprint(slot.item))
             if guard.substituted and slot is not None:
                 guard.mark(slot)
             count -= 1

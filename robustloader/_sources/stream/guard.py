@@ -119,7 +119,7 @@ class Guard:
         self._began = self._bad_since = time.monotonic()
         self._bad_run: list[Hashable] = []
         self.has_loaded = self.is_replaying = False
-        self._fallback = STORAGE_IS_UP  # the controls of the latest call in which a key has loaded
+        self._latest: Controls | None = None  # those of the latest call in which a key has loaded
         self.keys_met = 0
         self.reports: list[KeyReport] = []
         self.new_bad_keys: list[tuple[Hashable, BadKey]] = []
@@ -203,7 +203,15 @@ class Guard:
             return self._outcome(lambda: load(key), may_be_none=not self._none_is_fault)[1]
 
         self._heartbeat.show_hang_limit()
-        return _Call(load, flatten, Controls([key for name, key in self._controls if name == _name_of(load)], try_key))
+        return _Call(load, flatten, Controls(self._good_keys(_name_of(load)), try_key))
+
+    def _good_keys(self, load: str) -> list[Any]:
+        return [key for name, key in self._controls if name == load]
+
+    def _fallback(self, call: _Call) -> Controls:
+        """For the keys of a call in which none has loaded. Other workers' controls may have come since it began."""
+        keys = self._good_keys(call.name)
+        return Controls(keys, call.controls.try_key) if keys else self._latest or STORAGE_IS_UP
 
     def _firsts(self, call: _Call, keys: Iterable[Any]) -> Iterator[tuple[Any, int, _Shard | None, Any]]:
         """Each key with its digest, and its sample or its shard's first item. Until one loads, the rest wait."""
@@ -219,12 +227,12 @@ class Guard:
             result = self._next(call, key, shard, aside)
             if aside and aside[-1].suspect is result:
                 if len(aside) % FAILURES_BEFORE_SEARCH == 0 and (self.has_loaded or self._is_hopeless(len(aside))):
-                    yield from self._decide(call, aside, self._fallback)
+                    yield from self._decide(call, aside, self._fallback(call))
                 continue
             if aside and result is not _BAD:
                 yield from self._decide(call, aside, STORAGE_IS_UP)
             yield key, digest, shard, result
-        yield from self._decide(call, aside, self._fallback)
+        yield from self._decide(call, aside, self._fallback(call))
 
     def _decide(
         self, call: _Call, aside: list[_Turn], controls: Controls
@@ -326,7 +334,7 @@ class Guard:
             if len(call.loaded) < 2:
                 self._remember(call.name, turn.key)
             call.controls.keys = call.loaded = [*call.loaded[:1], turn.key]
-            self._fallback = call.controls
+            self._latest = call.controls
         self.has_loaded = True
         self._climber.note_load()
         self._bad_run.clear()

@@ -17,6 +17,7 @@ from ..._core.answers import (
     faults_of,
 )
 from ..._core.batch_rules import Ruling
+from ..._core.stream_history import Step
 from ..._core.tasks import Fatal, Task
 from ..._faults.errors import StreamBroken, TooManyBadSamples
 from ..._faults.keys import identify
@@ -25,6 +26,7 @@ from ..._observe.error_notes import original_error
 from ..._observe.incidents import NEIGHBOUR, RESAMPLED
 from ..judge import Judge, SideJobRunner
 from .halt import USE_GUARDED
+from .rank_keys import is_taken_by_two_ranks
 
 _SECONDS_FOR_A_BAD_START = 6.0
 # A random sampler may fail in up to this share of its draws. It is far enough above a half that a sampler which fails
@@ -56,11 +58,25 @@ class _BadStart:
 
 class StreamJudge(Judge):
     _keys_met = _bad_keys_met = 0  # by `guarded`
+    _first_key: int | None = None  # its digest
+    _next_comparison = 0
     _held: _BadStart | None = None
     _good_draws = _failed_draws = 0  # a random sampler's recent draws
 
     def prepare(self, task: Task) -> None:
         task.controls = self._loader_state.latest_good
+        if self._loader_state.workers_share_keys:
+            task.job = task.job._replace(shares_keys=True)
+
+    def _compare_keys_with_other_ranks(self, task: Task, progress: StreamProgress) -> None:
+        """After ever more of the first worker's batches, since the other ranks may be behind."""
+        if not task.worker and progress.size:
+            step = Step(*progress.step)
+            if step.position == progress.size:
+                self._first_key = next(iter([*step.taken, *step.facts.get("open_keys", ())]), None)
+            if self._first_key is not None and step.position >= self._next_comparison:
+                self._next_comparison = 2 * step.position
+                self._loader_state.workers_share_keys |= is_taken_by_two_ranks(self.epoch, self._first_key)
 
     def rule(self, task: Task, runner: SideJobRunner) -> Ruling:
         answer, progress = self._answer_of(task), task.progress or _NO_PROGRESS
@@ -71,12 +87,14 @@ class StreamJudge(Judge):
             state.timings.replay_seconds = max(progress.replay_seconds, state.timings.replay_seconds)
         if isinstance(answer, NeverYielded):
             raise Fatal(self._never_yielded_error(task, answer.failure))
+        if progress.keys_met or self._first_key is not None:
+            self._compare_keys_with_other_ranks(task, progress)
         self._good_draws += progress.size
         if progress.failed_draws or self._good_draws > _RECENT_DRAWS:
             self._settle_redraws(task, progress)
         if isinstance(answer, BatchError):
             return Ruling(error=self._to_raise(answer, self._reporter.origin(task.worker)))
-        if progress.controls:
+        if progress.controls and task.worker is None:  # a worker's are taken as they arrive
             state.latest_good = [*progress.controls, *state.latest_good][:8]
         state.has_loaded |= isinstance(answer, Batch)
         self._budget.seen += progress.size

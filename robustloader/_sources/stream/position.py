@@ -21,7 +21,6 @@ from ..._transport.messages import FindPosition
 from ..interface import Circumstances, Restoration, WorkerPosition
 from ..judge import recalled
 from ..spec import LoaderSpec
-from .cursor import FIRST_DIGEST
 from .halt import USE_GUARDED
 from .seek import RESUMED
 
@@ -32,6 +31,7 @@ class StreamPosition(WorkerPosition):
         self._cause: Failure | None = None  # why the last process ended
         self._is_from_a_saved_state = False
         self._setback: Setback | None = None
+        self._latest_epoch = self._lost_epoch = -1  # of its jobs: now, and when all the workers last ended
         self._deadly_items = 0  # items of the next batch that have each killed two workers
         self._deadly_keys: list[BadKey] = []  # keys of `guarded` that have killed workers in this epoch
 
@@ -43,6 +43,9 @@ class StreamPosition(WorkerPosition):
         super().advance(task)
         if task.progress is not None:
             self._deadly_items, self._is_from_a_saved_state, self._setback = 0, False, None
+            state = self._loader_state
+            if task.progress.controls:  # not only in its turn, since a new worker may need them before that
+                state.latest_good = [*task.progress.controls, *state.latest_good][:8]
             self._check_takers(task.progress.step[0] == task.progress.size)
 
     def _check_takers(self, is_first: bool) -> None:
@@ -62,6 +65,13 @@ class StreamPosition(WorkerPosition):
     def interrupt(self, cause: Failure) -> None:
         self._cause = cause
 
+    def note_job(self, job: Job) -> None:
+        self._latest_epoch = job.epoch
+
+    def note_all_ended(self) -> BaseException | None:
+        self._lost_epoch = self._latest_epoch
+        return None
+
     def set_back(self, setback: Setback) -> None:
         self._cause, self._setback = setback.failure, setback
 
@@ -78,7 +88,7 @@ class StreamPosition(WorkerPosition):
         self._check_takers(is_first=False)
         job = next_job[0]._replace(bad_keys=self.bad_keys(), controls=state.latest_good, has_loaded=state.has_loaded)
         facts = (self.saved.rng, self.saved.history, self._cause, self._deadly_items, self._is_from_a_saved_state)
-        send(FindPosition(job, next_job[1], *facts, self._setback))
+        send(FindPosition(job, next_job[1], *facts, self._setback, may_have_begun=job.epoch <= self._lost_epoch))
         return Restoration.ASKED
 
     def known(self) -> dict[str, Any]:
@@ -108,9 +118,6 @@ class StreamPosition(WorkerPosition):
     def act_on(self, verdict: Verdict, circumstances: Circumstances, pending: deque[Task]) -> str:
         death, _, key, had_work, _ = circumstances
         options, evidence, suspect = self._spec.options, circumstances.evidence, _suspect_in(circumstances)
-        if death.passed >= FIRST_DIGEST and self.saved.history.epoch < 0 and self._setback is None:
-            cause = death_messages.failure_of(death, again=False)
-            self._setback = Setback(cause, 1, [death.passed - FIRST_DIGEST])
         if evidence is not None and verdict in (Verdict.REDRAW, Verdict.CONVICT):
             is_again = verdict is Verdict.CONVICT and len(evidence.deaths[suspect]) > 1
             failure = death_messages.failure_of(evidence.typical_death(suspect), is_again)

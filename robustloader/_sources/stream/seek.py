@@ -47,10 +47,12 @@ _RESUMED = "the loader was resumed from a saved state"
 RESUMED = Failure("error", _RESUMED, "", "resumed", PickledError(LoaderError(_RESUMED)))
 
 _FIRST_ITEMS = 7  # that show a stream to be no queue. It is odd, so that a cycle rarely comes round again just there.
+_ITEMS_TO_WATCH = 64  # after row 3, besides two batches
 _REMEDIES = (
     "Seed it from random, numpy.random or torch; or give it state_dict and load_state_dict; or read its files through "
     'robustloader.guarded; or, if it has no end or repeats do no harm, pass stream_recovery="restart".'
 )
+_COVER_ALL = "All its items must come through robustloader.guarded, or be covered by its state_dict."
 
 
 class SeekFailed(Signal):
@@ -79,6 +81,9 @@ class Seeker:
         self._batches = batches
         self.could_skip_replay = False
         self.start: EpochState | None = None  # the dataset as the epoch began
+
+        self._delivered: dict[int, int] = {}  # after row 3: the positions of earlier items, by their fingerprints
+        self._to_watch = self._matches = 0
 
         # For one seek:
         self._cause = RESUMED
@@ -125,6 +130,7 @@ class Seeker:
             if history.is_random:
                 generators.restore(rng)
                 self.open_sampler()
+                self._note_counter()
                 return True
             if mode == "restart":
                 return self._restart(rng, keeps_iterator=False)
@@ -156,9 +162,17 @@ class Seeker:
 
     def _note_exact(self, way: str) -> bool:
         self._progress.pulled[:] = self._read
-        if self._target:
+        if self._target and not self._note_counter():
             self._heartbeat.notify("stream", f"its stream was {way} to item {self._target}, exactly.", quiet=True)
         return True
+
+    def _note_counter(self) -> bool:
+        """A sampler's new iterator has lost its counter, which may make a difference later, as in a curriculum."""
+        history = self._history
+        if history.is_random and history.counter:
+            what = f"Its stream goes on with a new iterator, in which the variable `{history.counter}` starts again."
+            self._progress.inexact.append((self._cause, what))
+        return history.is_random and bool(history.counter)
 
     # Row 1
 
@@ -186,13 +200,16 @@ class Seeker:
         history, target = self._history, self._target
         start = history.checkpoint_for(target) or Checkpoint(0, history.origin)
         generators.restore(start.rng)
+        before = self._cursor.local_integers()
         if not self._follow(start.position, target) or generators.capture() == start.rng:
             return False
+        steps = {name: now - before.get(name, now) for name, now in self._cursor.local_integers().items()}
+        counter = next((name for name, step in steps.items() if step == target - start.position), "")
         for seeds_itself in (False, True):
             generators.restore(start.rng)
             self._open_sampler(seeds_itself)
             if self._follow(start.position, target):
-                self._progress.note(is_random=True, seeds_itself=seeds_itself)
+                self._progress.note(is_random=True, seeds_itself=seeds_itself, counter=counter)
                 return True
         return False
 
@@ -244,11 +261,11 @@ class Seeker:
         if cursor.is_spent:
             raise self._broken("can be read only once.", USE_GUARDED)
 
-    def _open_at(self, checkpoint: Checkpoint) -> None:
+    def _open_at(self, checkpoint: Checkpoint, past_buffers: bool = False) -> None:
         with generators.preserved():
             self._cursor.close()
             self._guard.begin_iterator()
-            self._cursor.reopen(checkpoint.state)
+            self._cursor.reopen(checkpoint.state, past_buffers=past_buffers)
         if checkpoint.rng is not None:
             generators.restore(checkpoint.rng)
 
@@ -325,7 +342,7 @@ class Seeker:
         history, guard, cursor = self._history, self._guard, self._cursor
         latest, kept = history.latest_state, []
         if latest is not None or cursor.adapter is not None:
-            self._open_after(latest or Checkpoint(0, None))
+            latest = self._open_after(latest or Checkpoint(0, None))
             what = "Its stream goes on from its latest state."
         else:
             # An iterator that has met only new keys may have them from a queue.
@@ -348,25 +365,42 @@ class Seeker:
             what += " No item is lost or repeated, but their order may differ."
         else:
             what += " Any items that its buffers held are lost."
+        if cursor.adapter is None and not self.never_ends:
+            self._delivered, self._matches = history.unique_fingerprints(), 0
+            self._to_watch = _ITEMS_TO_WATCH + 2 * self._progress.size
         self._progress.pulled[:] = kept
         self._progress.note_inexact(self._cause, what)
+        if latest is not None and latest.state is not None:  # the next batch may fail too
+            history.checkpoints.append(latest)
         return False
 
-    def _open_after(self, checkpoint: Checkpoint) -> None:
+    def refuse_repeats(self, slots: list[Slot]) -> None:
+        """Row 3 starts again whatever the state or `guarded` doesn't cover. The next few batches show that."""
+        if self._to_watch <= 0:
+            return
+        self._to_watch -= len(slots)
+        for slot in slots:
+            position = None if slot.stand_in else self._delivered.pop(slot.fingerprint(), None)
+            self._matches += position is not None
+            if position is not None and (position < _ITEMS_TO_WATCH or self._matches > 1):  # one of many may be chance
+                raise self._broken(f"would now give item {position} again.", _COVER_ALL)
+
+    def _open_after(self, checkpoint: Checkpoint) -> Checkpoint | None:
         """An older state would give delivered items again. So read on from it, and take the state that then results.
 
         If it leaves out a buffer, filling that again has taken the source past all that was delivered.
         """
-        self._open_at(checkpoint)
+        self._open_at(checkpoint, past_buffers=True)
         if checkpoint.position == self._history.position:
-            return
+            return checkpoint
         for _ in self._with_reports(checkpoint.position, self._history.position):
             if self._cursor.pull(Phase.CONTROL) is None:
-                return
+                return None
         if (state := self._cursor.state()) is None:
             raise self._broken("has no state to go on from.", _REMEDIES)
         self._guard.forget_news()
-        self._open_at(Checkpoint(self._history.position, None, state))
+        self._open_at(checkpoint := Checkpoint(self._history.position, None, state), past_buffers=True)
+        return checkpoint
 
     def _restart(self, rng: RngState, keeps_iterator: bool) -> bool:
         generators.restore(rng)  # which gives other numbers than the first iterator had

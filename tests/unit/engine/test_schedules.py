@@ -25,7 +25,6 @@ def test_an_outage_while_guarded_replays_its_only_item_leaves_no_trace(monkeypat
     assert check_passing_faults("guarded", 1, World(monkeypatch), schedule, early_outages=True)
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the new worker was given no known good key")
 def test_an_outage_while_guarded_replays_after_an_early_death_leaves_no_trace(monkeypatch):
     schedule = (1, 8, 2, {}, {2: "supervisor", 6: "long outage"}, [35, 34, 190, 92, 2, 140, 92, 138])
     assert check_passing_faults("guarded", 3, World(monkeypatch), schedule, early_outages=True)
