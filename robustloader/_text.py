@@ -8,12 +8,35 @@ import reprlib
 from typing import Any, Iterable
 
 _OWN_FRAME = re.compile(r'^  File "[^"\n]*robustloader[/\\]_.*\n(?:    .*\n)*', re.MULTILINE)
-_keys = reprlib.Repr()
+_PASSWORD = re.compile(r"(?<=://)[^\s/?#'\"]*@")
+# Libraries also quote a URL from its path on, with no host.
+_QUERY = re.compile(r"""(?:(://[^\s'"?]*)|(/[^\s'"?/]*)(?=\?[^\s'"=]+=))\?(?!\.\.\.)[^\s'"]+""")
+
+
+def without_secrets(text: str) -> str:
+    """The text with no password or query in any URL."""
+    text = _PASSWORD.sub("...@", text) if "@" in text else text
+    return _QUERY.sub(r"\1\2?...", text) if "?" in text else text
+
+
+class _KeyRepr(reprlib.Repr):
+    def repr_str(self, text: str, level: int) -> str:
+        return super().repr_str(without_secrets(text), level)  # before its middle is cut out
+
+    def repr_instance(self, key: Any, level: int) -> str:
+        try:
+            return cut(without_secrets(repr(key)), self.maxother)
+        except Exception:
+            return super().repr_instance(key, level)
+
+
+_keys = _KeyRepr()
 _keys.maxstring = _keys.maxother = 200
 
 
 def one_line(text: str, limit: int = 1000) -> str:
     """The text with line breaks and terminal escapes spelled out, cut to `limit` characters."""
+    text = without_secrets(text)
     return _printable(text if len(text) <= limit else text[:limit] + "...")
 
 
@@ -24,7 +47,7 @@ def cut(text: str, limit: int) -> str:
 
 def lines(text: str) -> str:
     """The text with its line breaks, and with terminal escapes spelled out."""
-    return "\n".join(map(_printable, text.rstrip("\n").split("\n")))
+    return "\n".join(map(_printable, without_secrets(text).rstrip("\n").split("\n")))
 
 
 def users_frames(traceback: str) -> str:

@@ -79,6 +79,9 @@ class Process:
     def send_job(self, job, keys, known):
         self.send(JobMessage(job, keys, known, [], []))
 
+    def note_awaited(self, serial):
+        pass
+
     def claim(self, content):
         return content
 
@@ -191,7 +194,7 @@ class SimulatedWorkers:
         while self._news:
             yield self._news.popleft()
 
-    def shut_down(self, by_force=False):
+    def shut_down(self, seconds=0):
         self._processes.clear()
         self._news.clear()
         return []

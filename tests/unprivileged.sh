@@ -10,4 +10,7 @@ trap 'rm -rf "$HOME"' EXIT
 chown 65534 "$HOME"
 export HOME TMPDIR=$HOME HYPOTHESIS_STORAGE_DIRECTORY=$HOME
 # The user keeps one right, to read files, since Python or the checkout may be in root's home folder.
-setpriv --reuid 65534 --regid 65534 --clear-groups --inh-caps +dac_read_search --ambient-caps +dac_read_search "$@"
+# Docker withholds that right, but its images need none.
+keep=(--inh-caps +dac_read_search --ambient-caps +dac_read_search)
+setpriv "${keep[@]}" true 2>/dev/null || keep=()
+setpriv --reuid 65534 --regid 65534 --clear-groups "${keep[@]}" "$@"

@@ -84,7 +84,8 @@ def _save(arguments: dict[str, Any]) -> None:
 
 
 def _load(arguments: dict[str, Any]) -> None:
-    load = sys.modules["accelerate.checkpointing"].load  # with Accelerate's own limits on what is unpickled
+    # Later versions have their own limits on what is unpickled.
+    load = getattr(sys.modules["accelerate.checkpointing"], "load", torch.load)
     for number, prepared in _loaders_in(arguments):
         paths = [_path_of(arguments, number, rank) for rank in (arguments["process_index"], 0)]
         if path := next(filter(Path.exists, paths), None):

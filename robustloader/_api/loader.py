@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Callable, Literal, Sequence, TypeVar
 
 import torch.utils.data
 
+from .._core.look_ahead import Auto
 from .._engine.iterator import LoaderIterator
 from .._observe.loader_state import LoaderState
 from .accelerate_hook import hook_if_imported
@@ -32,6 +33,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     """torch's DataLoader, with supervised workers. It takes all of torch's arguments, and these:
 
     Args:
+        prefetch_factor: As in torch, or "auto" to let workers load further ahead while a slow sample holds one up.
         on_error: For a bad sample: "replace" it, "skip" it, or "raise" at once as torch does. "auto" replaces it,
             except in inference, where it raises if the sample stays bad.
         max_bad: The distinct bad samples allowed in an epoch: a count, a share, or None for any number.
@@ -118,6 +120,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         check_options("DataLoader", options)
         if autotune and len(args) < _NUM_WORKERS_POSITION and any(map(kwargs.get, _ONLY_WITH_WORKERS)):
             kwargs["num_workers"] = kwargs.get("num_workers") or 1  # where autotune starts anyway; torch refuses 0
+        if "prefetch_factor" in kwargs:
+            kwargs["prefetch_factor"] = Auto.in_place_of(kwargs["prefetch_factor"])
         wrapped = self._wrapped_with
         if wrapped is not None:  # a framework is rebuilding a wrapped loader
             options = {name: value for name, value in wrapped.options().items() if name not in self._foreign_names}
@@ -125,8 +129,6 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         super().__init__(as_dataset(dataset), *args, **kwargs)
         inherited = inherited_health(vars(self)["timeout"], self.dataset)
         inherited = inherited or inherited_health(self._wrapped_tag, self.dataset)
-        if inherited is None:  # a framework passes on the default as if it had been given
-            self.health._loader_state.has_fixed_prefetch = kwargs.get("prefetch_factor") is not None
         tag_loader(self, inherited or self.health)
 
     @staticmethod

@@ -7,6 +7,7 @@ import numbers
 from typing import Any, TypeVar
 
 from .._core.options import read_options
+from .._engine.resume.damage import check_whole, damage_refused
 from .._engine.resume.fit import shape_of
 from .._engine.resume.iterator import ResumableIterator
 from .._engine.resume.keeper import StateKeeper, report_changes
@@ -45,14 +46,16 @@ class StatefulDataLoader(DataLoader[_T_co]):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The next iteration goes on from the state. Raises ValueError if the state doesn't fit.
 
-        It also puts back the global random generators that the loader draws from.
+        If the loader has not been iterated, it also puts back the global random generators that it draws from.
         """
         if not state_dict:  # torchdata's way of saying "from the start"
             return
-        state, keeper, loop = in_latest_format(state_dict), self._state_keeper, FitLoop.on_the_stack()
-        # A framework may have finished the saved epoch without seeing StopIteration. Accelerate marks the state then.
-        is_over = loop.has_finished_its_epoch if loop else bool(state.get("_iterator_finished"))
-        loaded = keeper.check(self, state, is_over)
+        keeper, loop = self._state_keeper, FitLoop.on_the_stack()
+        with damage_refused():
+            check_whole(state := in_latest_format(state_dict))
+            # A framework may have finished the saved epoch without seeing StopIteration. Accelerate marks the state.
+            is_over = loop.has_finished_its_epoch if loop else bool(state.get("_iterator_finished"))
+            loaded = keeper.check(self, state, is_over)
         self.close()
         keeper.load(loaded, self.health._loader_state)
         report_changes(loaded, read_options(self._protection()).seeds_samples, shape_of(self))
@@ -77,7 +80,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
         except BaseException:
             keeper.position = None
             raise
-        keeper.loaded = None
+        keeper.loaded, keeper.has_iterated = None, True
         return iterator
 
     def __getstate__(self) -> dict[str, Any]:

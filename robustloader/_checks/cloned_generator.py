@@ -1,4 +1,6 @@
-"""`cloned_generator`: a generator that the dataset holds gives the same numbers in two workers, or in two epochs.
+"""`cloned_generator`: a generator gives the same numbers in two workers, or in two epochs.
+
+It is one that the dataset holds, or a global one that the `worker_init_fn` of a map-style loader seeds.
 
 Each answer has the generators' states. A generator is in use if a worker's first batches take it further along one
 sequence of numbers; of a stream's, each must. That rules out one that is never drawn from, one that is seeded for each
@@ -18,7 +20,7 @@ import numpy as np
 
 from .._core.answers import Batch
 from .._core.checks import EpochRecord
-from .._core.rng_state import HELD, HeldStates
+from .._core.rng_state import HELD, HeldStates, RngState
 from .._core.tasks import Task
 from .._platform.generator_states import KINDS
 from .._platform.held_generators import HeldGenerators
@@ -35,6 +37,12 @@ _TORCH_LAYOUT = struct.Struct("8xi12x624Q")  # how many words are left, plus one
 _IN_EACH_WORKER = (
     "Pass a worker_init_fn that seeds it from torch.initial_seed(), which differs in each worker and epoch; "
     "torch.utils.data.get_worker_info().dataset is that worker's dataset. Or draw from the global generators."
+)
+_GLOBALS = ("Python's global generator", "numpy's global generator", "torch's global generator")
+_KINDS_OF_GLOBALS = ("random", "numpy legacy", "torch")
+_SEEDED_ALIKE = (
+    "The worker_init_fn seeds it alike each time, so augmentation repeats. Leave that out, since the loader seeds all "
+    "three global generators; or seed it from torch.initial_seed(), which differs in each worker and epoch."
 )
 _UNLESS_MEANT = (
     "If they must draw alike, to mix or shuffle items before each takes its share, make the generator in __iter__, and "
@@ -117,15 +125,24 @@ class ClonedGenerator:
         if worker < len(self._states) and worker not in self._have_enough:
             is_batch = isinstance(task.answer, Batch)
             if is_batch:
-                self._states[worker].append(task.rng[HELD] if task.rng else ())
+                self._states[worker].append((*task.rng[HELD], *self._globals_in(task.rng)) if task.rng else ())
             if not is_batch or not self._states[worker][-1] or len(self._states[worker]) == _BATCHES_WATCHED:
                 self._have_enough.add(worker)
         return len(self._have_enough) == len(self._states)
+
+    def _globals_in(self, state: RngState) -> HeldStates:
+        """If the script has given two epochs the same seed, it is not for the `worker_init_fn` to answer for."""
+        seed = self._record.facts["seed"] = self._spec.base_seed
+        is_own_seed = not self._earlier or self._earlier[-1].facts.get("seed") != seed
+        is_watched = self._spec.worker_init_fn is not None and self._spec.workers and not self._is_a_stream
+        return tuple(zip(_GLOBALS, _KINDS_OF_GLOBALS, state)) if is_watched and is_own_seed else ()
 
     def conclude(self) -> str | None:
         stretches = self._record.facts[self.name] = list(map(self._stretches_in, self._states))
         for path, stretch in stretches[0].items():
             if len(stretches) > 1 and _overlap(stretch, stretches[1].get(path)) and self._is_unmeant(path, stretch):
+                if path in _GLOBALS:
+                    return f"{path} gives the same numbers in workers 0 and 1. {_SEEDED_ALIKE}"
                 return (
                     f"the generator {one_line(path)} gives the same numbers in workers 0 and 1, since each has a copy "
                     f"of it, so they repeat each other's augmentation. {_UNLESS_MEANT * self._is_a_stream}"
@@ -133,6 +150,8 @@ class ClonedGenerator:
                 )
         for path, stretch in stretches[0].items():
             if self._repeats_an_epoch(path, stretch):
+                if path in _GLOBALS:
+                    return f"{path} gives the same numbers as in the epoch before. {_SEEDED_ALIKE}"
                 return f"the generator {one_line(path)} gives the same numbers as in the epoch before. " + (
                     f"Each epoch's workers start from a new copy of it, or seed it alike. {_IN_EACH_WORKER}"
                     if self._spec.workers

@@ -65,10 +65,9 @@ class SharedConnection:
             self._report(NAME, text)
 
     def _watch_file(self, member: Member, raw: io.FileIO) -> None:
-        name = f" ({one_line(raw.name)})" if type(raw.name) is str else ""
         advice = "; a file that is open for reading only needs no change" * (raw.readable() and raw.writable())
         text = (
-            f"the worker uses the file {one_line(member.path)}{name}, which was opened before the workers started. "
+            f"the worker uses the file {one_line(member.path)}, which was opened before the workers started. "
             f"They share one offset in it, so they read or overwrite each other's data. {_ON_FIRST_USE}{advice}."
         )
 

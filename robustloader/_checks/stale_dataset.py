@@ -37,7 +37,7 @@ from .._text import cut, one_line
 NAME = "stale_dataset"
 _MOST_CHANGES = 16
 _ELEMENTS_READ = 64
-_LONGEST_SHOWN = 60
+_LONGEST_SHOWN, _CHARACTERS_READ = 60, 256
 _PLAIN = (bool, int, float, complex, type(None), range)
 
 
@@ -137,9 +137,10 @@ def _summarise(member: Member) -> _Value | None:
     if issubclass(kind, (*GENERATOR_TYPES, FILE)):
         return None
     text, checksum = f"a {kind.__name__}", 0
-    if kind in (str, bytes):
-        text, checksum = repr(value[:_LONGEST_SHOWN]), len(value) ^ _checksum(repr(value[-256:]))
-    elif kind in _PLAIN or kind in (pathlib.PosixPath, pathlib.WindowsPath):
+    if kind in (str, bytes, pathlib.PosixPath, pathlib.WindowsPath, np.str_, np.bytes_):  # it may be a secret
+        whole = value if isinstance(value, (str, bytes)) else str(value)
+        text, checksum = "text", len(whole) ^ _checksum(repr((whole[:_CHARACTERS_READ], whole[-_CHARACTERS_READ:])))
+    elif kind in _PLAIN:
         text = repr(value) if kind is not int or value.bit_length() < 256 else text
     elif issubclass(kind, np.generic):
         text = repr(np.generic.item(value))

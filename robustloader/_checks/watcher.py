@@ -8,6 +8,7 @@ from .._core.checks import EpochRecord
 from .._core.tasks import Task
 from .._observe.reporter import Reporter
 from .._sources.spec import LoaderSpec
+from . import short_epoch
 from .cloned_generator import ClonedGenerator
 from .duplicate_stream import DuplicateStream
 from .epochs import EpochCheck
@@ -20,13 +21,13 @@ class EpochWatcher:
     """Shows an epoch's first answers to each check, for as long as one wants them."""
 
     def __init__(self, spec: LoaderSpec, sampler: Any, earlier: list[EpochRecord], reporter: Reporter) -> None:
-        self._reporter = reporter
+        self._reporter, self._sampler, self._is_on = reporter, sampler, spec.options.checks is not None
         self._latest: Task | None = None
         self._record = record = EpochRecord(earlier[-1].number + 1 if earlier else 1)
         before = earlier[-_EPOCHS_KEPT:]
         earlier[:] = [*before, record]
         self.checks: list[EpochCheck] = []
-        if spec.options.checks is not None:
+        if self._is_on:
             self.checks = [
                 DuplicateStream(spec.workers, type(spec.dataset).__name__),
                 ClonedGenerator(spec, record, before),
@@ -38,9 +39,12 @@ class EpochWatcher:
             self._latest = task
             self._conclude([check for check in self.checks if check.observe(task)])
 
-    def finish(self) -> None:
+    def finish(self, batches: int | None) -> None:
+        """`batches` is how many the sampler gave, if that was for a whole map-style epoch."""
         self._record.is_finished = True
         self._conclude(self.checks)
+        if batches is not None and self._is_on and (text := short_epoch.finding(self._sampler, batches)):
+            self._reporter.report_finding(short_epoch.NAME, text)
 
     def _conclude(self, ready: list[EpochCheck]) -> None:
         self.checks = [check for check in self.checks if check not in ready]

@@ -168,9 +168,10 @@ class _Analysis:
         otherwise = "Repair or shorten the slow samples."
         if not timings.workers or timings.is_tuned or (timings.is_stream and timings.working > 0.8 * self._capacity):
             return cause, self._more_workers(otherwise)
-        if timings.is_stream:
-            deeper = {"prefetch_factor": 32}
-            return cause, self._remedy(deeper, self._gain_with(timings.workers), otherwise)
+        if not timings.looks_ahead:
+            deeper = {"prefetch_factor": "auto" if timings.may_look_ahead else 32}
+            if (gain := self._gain_with(timings.workers)) >= _WORTHWHILE_GAIN or timings.is_stream:
+                return cause, self._remedy(deeper, gain, otherwise)
         return cause, self._remedy({"autotune": True}, self._gain_with(self._workers_wanted()), otherwise)
 
     def _of_sampler(self) -> tuple[str, _Remedy]:

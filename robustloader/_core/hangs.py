@@ -8,6 +8,8 @@ from enum import Enum, auto
 
 FIRST_REPORT = 30.0
 FIRST_ITEM_WAIT = 5.0  # seconds that a stream's replacement worker keeps its turn while it has no item
+TIME_TO_FINISH = 5.0  # as in torch: for a worker's last sample and its clean-up, and for the programs that it started
+SHORT_TIME_TO_FINISH = 1.0  # when an error or Ctrl-C is waiting to be shown
 IDLE_LIMIT = 240.0  # two tries fit inside NCCL's ten-minute timeout
 BUSY_LIMIT = 1800.0
 START_ALLOWANCE = 10.0  # a tight limit for samples isn't meant for worker_init_fn

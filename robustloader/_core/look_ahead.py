@@ -6,8 +6,11 @@ a buffer that carries the trainer over the next slow sample.
 
 from __future__ import annotations
 
+from collections import deque
+
 from .costs import Cost
 
+TORCHS_DEPTH = 2  # its default `prefetch_factor`
 MOST_BYTES = 256 << 20
 _MOST_FOR_A_WORKER = 64
 _LEAST_WAIT = 0.05  # seconds; a shorter one is the system's own jitter
@@ -16,6 +19,41 @@ _SECONDS_QUEUED = 0.008  # of work for each worker, so that quick batches don't 
 _MOST_QUEUED, _BYTES_QUEUED = 32, 256 << 10  # larger batches would each need new shared memory
 _BATCHES_BEFORE_QUEUEING = 200  # a shorter epoch would gain next to nothing
 _CALM_ROUNDS = 16  # times through the whole window, with no straggler, before it shrinks
+
+
+class Auto(int):
+    """`prefetch_factor="auto"` as a number, which torch accepts and frameworks pass on."""
+
+    def __repr__(self) -> str:
+        return "'auto'"
+
+    @classmethod
+    def in_place_of(cls, prefetch_factor: object) -> object:
+        if isinstance(prefetch_factor, str) and prefetch_factor != "auto":
+            raise ValueError(f'prefetch_factor must be a number, "auto" or None, not {prefetch_factor!r}')
+        return cls(TORCHS_DEPTH) if isinstance(prefetch_factor, str) else prefetch_factor
+
+
+class Lead:
+    """The batches that a worker has made and the trainer hasn't come to. They may grow after their jobs were sent."""
+
+    def __init__(self, least_depth: int) -> None:
+        self._least_depth = least_depth
+        self._made: deque[tuple[int, int]] = deque(maxlen=4 * _MOST_FOR_A_WORKER)  # serials and bytes
+        self._reached = -1
+
+    def note_batch(self, serial: int, size: int) -> None:
+        self._made.append((serial, size))
+
+    def is_too_long(self, awaited: int, workers: int) -> bool:
+        """`awaited` is the latest job of this worker's that the trainer has waited for."""
+        made = self._made
+        if awaited != self._reached and any(serial == awaited for serial, _ in made):
+            while self._reached != awaited:
+                self._reached = made.popleft()[0]
+        if awaited != self._reached or len(made) < self._least_depth:
+            return False
+        return sum(size for _, size in made) >= MOST_BYTES // max(workers, 1)
 
 
 class LookAhead:

@@ -42,6 +42,8 @@ class Timings:
     is_stream: bool = False
     replay_seconds: float = 0.0  # that recovering the stream would take, once that is over `recovery_timeout`
     is_tuned: bool = False
+    may_look_ahead: bool = False  # `prefetch_factor="auto"` would have an effect
+    looks_ahead: bool = False
     has_persistent_workers: bool = False
 
     def add(self, cost: Cost, keys: Sequence[Any], worker: int | None) -> None:

@@ -18,8 +18,6 @@ from .scheduler import Scheduler, TunedScheduler
 from .workers.interface import Workers
 from .workers.unsupervised import UnsupervisedWorkers, encode
 
-TORCHS_DEPTH = 2  # its default `prefetch_factor`
-
 
 def make_runner(
     loader: Any,
@@ -32,7 +30,7 @@ def make_runner(
     spec = source.spec
     if spec.workers == 0:
         return InlineRunner(source, loader_state, reporter)
-    depth = TORCHS_DEPTH if loader.prefetch_factor is None else loader.prefetch_factor
+    depth = spec.depth
     if depth <= 0:
         raise ValueError(f"prefetch_factor must be 1 or more, not {depth}")
     platform = _platform_for(
@@ -42,7 +40,7 @@ def make_runner(
     pool = Pool(source, platform, loader_state, reporter, pinner, depth * spec.first_workers, in_order)
     if pinner is not None:
         try:
-            pinner.start()
+            pinner.start(pool.read_ahead)
         except BaseException:
             pool.close()
             raise

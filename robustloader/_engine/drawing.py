@@ -21,7 +21,6 @@ from .._sources.interface import Source
 from .._sources.judge import Judge
 from .._sources.sampling import EpochSize, batches_fixed_at_the_start
 from .._sources.spec import LoaderSpec
-from .choice import TORCHS_DEPTH
 from .runner import Runner
 from .seeding import SampleSeeding
 
@@ -65,11 +64,9 @@ class KeyDrawer(torch_internals.BaseIterator):
     def _seeds_samples(self) -> bool:
         return self._spec.options.seeds_samples and source_for(self._spec).has_keys
 
-    def _may_look_ahead(self, loader: Any) -> bool:
-        """Whether loading more than torch would can change nothing, even if the trainer leaves the epoch early."""
-        is_default = loader.prefetch_factor == TORCHS_DEPTH and not self._loader_state.has_fixed_prefetch
-        is_ours_to_choose = is_default and self._source.has_keys and not self._persistent_workers
-        return is_ours_to_choose and self._batches_to_draw_early() > 0
+    def _may_look_ahead(self) -> bool:
+        """Whether loading more than torch would leaves the random numbers and the keys as they are."""
+        return self._source.has_keys and not self._persistent_workers and self._batches_to_draw_early() > 0
 
     def _batches_to_draw_early(self) -> float:
         # If keys repeat, whether a bad one is loaded a second time would depend on timing, and so would a resumed run.

@@ -15,6 +15,8 @@ from typing import Any, Callable, Iterator, Protocol
 from .._checks.stale_dataset import StaleDataset
 from .._checks.watcher import EpochWatcher
 from .._core.batch_rules import RULES, Ruling
+from .._core.hangs import SHORT_TIME_TO_FINISH, TIME_TO_FINISH
+from .._core.look_ahead import TORCHS_DEPTH, Auto
 from .._core.options import Options, error_classes, read_options
 from .._faults.budget import Budget
 from .._observe.dataset_identity import unwrap_subsets
@@ -96,6 +98,8 @@ class EpochLifecycle(KeyDrawer):
         if self._num_workers == 0 and self._timeout != 0:
             raise AssertionError("timeout needs num_workers > 0, as in torch")
         self._in_order = getattr(loader, "in_order", True)
+        depth: Any = Auto.in_place_of(loader.prefetch_factor)
+        self._asks_to_look_ahead = isinstance(depth, Auto)
         self._spec = LoaderSpec(
             dataset=self._dataset,
             collate_fn=self._collate_fn,
@@ -111,6 +115,7 @@ class EpochLifecycle(KeyDrawer):
             resumable=self._keeps_epoch_position,
             raise_on=error_classes(settings.raise_on),
             tuned_from=tuned_from,
+            depth=TORCHS_DEPTH if depth is None else int(depth),
         )
         self._reporter.subset_indices = unwrap_subsets(self._dataset)[1]
         self._runner: Runner | None = None
@@ -141,7 +146,7 @@ class EpochLifecycle(KeyDrawer):
         """torch calls this for each later epoch of persistent workers."""
         self._summarise()
         if self._epoch_log is not None:
-            self._epoch_log.end("left")
+            self._epoch_log.end(self._how_it_was_left())
         self._follow_options(loader)
         with self._among_peers(), self._clock.starting_an_epoch():
             self._start_sampler(loader, is_first=False)
@@ -172,6 +177,8 @@ class EpochLifecycle(KeyDrawer):
         last = (None, False) if self._runner is None else (self._start, self._handled > 0)
         self._repeats_left = self._handled = 0
         self._next_batch: list[Any] = []
+        self._raised_task: Any = None  # the one whose error was last raised
+        self._is_whole = True  # the epoch is not the rest of a saved one
         self._next_batch_task: Any = None  # the task whose batch was last put in `_next_batch`
         self._source = source_for(spec)
         self._start = self._source.epoch_start(*last)
@@ -207,7 +214,8 @@ class EpochLifecycle(KeyDrawer):
             self._reporter.report("notice", _STREAMS_SEEDING)
         if self._runner is None:
             self._pinner = Pinner(self._pin_memory_device, spec.options.recovery_timeout) if self._pin_memory else None
-            looks_ahead = self._may_look_ahead(loader)
+            self._timings.may_look_ahead = bool(spec.workers) and self._may_look_ahead()
+            looks_ahead = self._timings.looks_ahead = self._asks_to_look_ahead and self._timings.may_look_ahead
             self._runner = make_runner(
                 loader, self._source, self._loader_state, self._reporter, self._pinner, looks_ahead
             )
@@ -220,7 +228,7 @@ class EpochLifecycle(KeyDrawer):
             runner.begin_epoch(self._epoch)
             self._start_loading(runner)
         except BaseException:
-            self._stop()
+            self._stop(SHORT_TIME_TO_FINISH)
             raise
 
     def _start_loading(self, runner: Runner) -> None:
@@ -239,6 +247,11 @@ class EpochLifecycle(KeyDrawer):
         else:
             self._stop()
 
+    def _how_it_was_left(self) -> str:
+        """A loop may take every batch and never ask for one more. One with no length may never end."""
+        length = self._source.batches_in_epoch(self._index_sampler)
+        return "stopped" if length is None else "finished" if self._num_yielded >= length else "left"
+
     def _summarise(self) -> None:
         if self._reporter.had_fault:
             self._reporter.report(
@@ -246,14 +259,14 @@ class EpochLifecycle(KeyDrawer):
             )
             self._reporter.had_fault = False
 
-    def _stop(self) -> None:
+    def _stop(self, seconds: float = TIME_TO_FINISH) -> None:
         runner, self._runner = self._runner, None
         self._tasks.clear()
         if self._epoch_log is not None:
-            self._epoch_log.end("left" if self._failure is None else "failed")
+            self._epoch_log.end(self._how_it_was_left() if self._failure is None else "failed")
         if runner is not None and (os.getpid() == self._owner or not self._num_workers):
             began = time.monotonic()
-            runner.close()
+            runner.close(seconds if self._failure is None else SHORT_TIME_TO_FINISH)
             if self._busy and self._handled:  # otherwise it isn't counted as a wait
                 self._timings.starting += time.monotonic() - began
             self._summarise()

@@ -88,7 +88,7 @@ class InlineRunner:
             return FatalError(answer.failure.error)
         return None if isinstance(answer, Ready) else answer
 
-    def settled_workers(self) -> list[SavedWorker]:
+    def settled_workers(self, check_time: Callable[[], None]) -> list[SavedWorker]:
         return []
 
     def resume(self, workers: list[SavedWorker], next_worker: int) -> None:
@@ -103,7 +103,7 @@ class InlineRunner:
     def await_workers(self, seconds: float = 0) -> None:
         """There is no process to wait for or to feed, and each epoch has a runner of its own."""
 
-    begin_epoch = dispatch = end_epoch = await_workers
+    begin_epoch = dispatch = end_epoch = let_workers_go = await_workers
 
-    def close(self) -> None:
+    def close(self, seconds: float) -> None:
         self._fetcher.close()

@@ -7,7 +7,7 @@ import logging
 import math
 import os
 import time
-from typing import Any, Hashable, Iterator, Sequence
+from typing import Any, Hashable, Iterator, NamedTuple, Sequence
 
 from .._core.answers import Batch
 from .._core.batch_rules import Ruling
@@ -27,14 +27,54 @@ _POLL, _SHORT_POLL = 0.25, 0.02
 _REPEATS_WITH_NO_LENGTH = 100
 
 
+class WorkerHandle(NamedTuple):
+    """What such code uses of a `multiprocessing.Process`. Ending one worker would only get it replaced."""
+
+    pid: int
+    iterator: LoaderIterator
+
+    def is_alive(self) -> bool:
+        return self.pid in self.iterator._loader_state.processes.worker_pids
+
+    def terminate(self) -> None:
+        self.iterator._shutdown_workers()
+
+    def join(self, timeout: float | None = None) -> None:
+        """Shutting down has waited already."""
+
+    def kill(self) -> None:
+        self.terminate()
+
+
 class LoaderIterator(EpochLifecycle):
     def __next__(self) -> Any:
-        # The base class does the length check and the profiler's record.
-        if self._IterableDataset_len_called is not None or torch_internals.profiler_is_on():
-            return super().__next__()
-        holder = self._fill_next_batch()
+        try:
+            # The base class does the length check and the profiler's record.
+            if self._IterableDataset_len_called is not None or torch_internals.profiler_is_on():
+                return super().__next__()
+            holder = self._fill_next_batch()
+        except KeyboardInterrupt as interruption:
+            # A notebook keeps the traceback, whose frames would keep this iterator, and so its workers.
+            if self._num_workers:
+                interruption.__traceback__ = None
+                self._let_workers_go()
+                self = None  # type: ignore[assignment]
+            raise
         self._num_yielded += 1
         return holder.pop()
+
+    def _let_workers_go(self) -> None:
+        """A stream's may hold its only position, and persistent ones their datasets' state."""
+        if self._runner is not None and self._source.has_keys and not self._persistent_workers:
+            self._runner.let_workers_go()
+
+    @property
+    def _workers(self) -> list[WorkerHandle]:
+        """By torch's name, for code that manages an iterator itself, as Ultralytics does."""
+        if not self._num_workers:
+            raise AttributeError("_workers")
+        pids = self._loader_state.processes.worker_pids if self._runner is not None else ()
+        return [WorkerHandle(pid, self) for pid in pids]
 
     def _next_data(self) -> Any:
         return self._fill_next_batch().pop()
@@ -119,6 +159,9 @@ class LoaderIterator(EpochLifecycle):
         if self._next_batch:
             return Ruling()
         tasks = self._tasks
+        if self._raised_task is not None:  # only now, so that a state saved after the error still has that batch
+            self._note_handled(self._raised_task, delivered=False)
+            self._raised_task = None
         if self._next_batch_task in tasks:
             tasks.remove(self._next_batch_task)
         while True:
@@ -126,7 +169,7 @@ class LoaderIterator(EpochLifecycle):
                 self._top_up(runner, 1)
             if not tasks:
                 self._judge.finish()
-                self._watcher.finish()
+                self._watcher.finish(self._size.batches_drawn if self._source.has_keys and self._is_whole else None)
                 self._act_on_finding()
                 self._timings.epoch_length = self._handled or None
                 self._finish()
@@ -146,7 +189,10 @@ class LoaderIterator(EpochLifecycle):
             self._handled += 1
             if task.cost is not None:
                 self._timings.add(task.cost, task.keys, task.worker)
-            if ruling.error is not None or ruling.dropped:
+            if ruling.error is not None:
+                self._raised_task, task.ruling = task, None  # the error's frames refer to this iterator
+                tasks.remove(task)
+            elif ruling.dropped:
                 self._note_handled(task, delivered=False)
                 tasks.remove(task)
             else:

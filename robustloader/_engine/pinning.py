@@ -6,13 +6,16 @@ import errno
 import queue
 import threading
 import time
+import weakref
 from concurrent import futures
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 from .._faults.backoff import Backoff
 from .._faults.pickled_error import add_note
 from .._platform import torch_internals
 from .._text import duration
+
+_POLL = 0.002  # for batches that come during the trainer's step
 
 
 class Pinning:
@@ -30,7 +33,7 @@ class Pinner:
         self._device = device
         self._limit = recovery_timeout
         self._closed = threading.Event()
-        self._queue: queue.SimpleQueue[tuple[futures.Future[Any], Any] | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[futures.Future[Any], Any] | bool | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
     def pin(self, batch: Any) -> Any:
@@ -50,8 +53,12 @@ class Pinner:
                     )
                     raise
 
-    def start(self) -> None:
-        """Start the thread, on the caller's current device. That initialises CUDA, so fork the supervisor first."""
+    def start(self, read_ahead: Callable[[], bool]) -> None:
+        """Start the thread, on the caller's current device. That initialises CUDA, so fork the supervisor first.
+
+        `read_ahead` is a method that hands over the batches which have come, and says whether more are due.
+        """
+        self._read_ahead = weakref.WeakMethod(read_ahead)
         setup = torch_internals.pin_thread_setup(self._device)
         # Not a ThreadPoolExecutor, which refuses work once the main thread has ended.
         thread = threading.Thread(target=self._work, args=(setup,), name="robustloader-pin", daemon=True)
@@ -63,9 +70,27 @@ class Pinner:
         self._queue.put((future, batch))
         return Pinning(future)
 
+    def expect_batches(self) -> None:
+        self._queue.put(True)
+
+    def _batches(self) -> Iterator[tuple[futures.Future[Any], Any]]:
+        are_due = False
+        while True:
+            try:
+                item = self._queue.get(timeout=_POLL if are_due else None)
+            except queue.Empty:
+                item = (self._read_ahead() or bool)()
+            if item is None:
+                return
+            if isinstance(item, bool):
+                are_due = item
+            else:
+                yield item
+                del item
+
     def _work(self, setup: Callable[[], None]) -> None:
         is_set_up = False
-        for future, batch in iter(self._queue.get, None):
+        for future, batch in self._batches():
             try:
                 if not is_set_up:
                     setup()

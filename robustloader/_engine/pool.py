@@ -1,6 +1,6 @@
 """Running tasks on workers: assigning each task a worker, and turning the workers' messages into events.
 
-There is no thread. Messages are read, and errors raised, only inside `next()`. The slots hold all that is
+Messages are acted on, and errors raised, only inside `next()`. The slots hold all that is
 needed to go on, so any process, or all of them, can be replaced at any moment.
 """
 
@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import threading
 import time
 import weakref
 from typing import Any, Callable, NamedTuple, Sequence
 
-from .._core.answers import BatchError, NoBatchYet, NotReady, Outage, Ready, SetBack, WorkerFailed
+from .._core.answers import Batch, BatchError, NoBatchYet, NotReady, Outage, Ready, SetBack, WorkerFailed
 from .._core.blame import DEATHS_WITHOUT_PROGRESS
-from .._core.hangs import FIRST_ITEM_WAIT, FIRST_REPORT
+from .._core.hangs import FIRST_ITEM_WAIT, FIRST_REPORT, SHORT_TIME_TO_FINISH, TIME_TO_FINISH
 from .._core.jobs import Job, Notice
 from .._core.rng_state import RngState
 from .._core.saved_worker import SavedWorker
@@ -33,8 +34,8 @@ from .._transport.messages import Left, Recycled, Refused, Result, Stalled, Unst
 from .pinning import Pinner
 from .scheduler import Scheduler
 from .worker_actions import WorkerActions
-from .worker_slot import WorkerSlot
-from .workers.interface import Connected, SupervisorLost, WorkerLost, Workers
+from .worker_slot import WorkerSlot, unpacked
+from .workers.interface import Connected, Link, SupervisorLost, WorkerLost, Workers
 
 _MESSAGES_CAN_WAIT = 0.001  # seconds; if a batch is ready and messages were read this recently, don't poll again
 _SHORTEST_STALL = 1.0  # of a seek, however small `recovery_timeout` is
@@ -98,6 +99,7 @@ class Pool:
         self._fatal: BaseException | None = None
         # Set between steps that belong together; stays set if an exception, such as Ctrl-C, comes between them.
         self._mid_update = False
+        self._turn = threading.RLock()  # to use the workers' links, which the pinning thread does too
         if pinner is not None:
             weakref.finalize(self, pinner.close)
         self._launch()
@@ -138,6 +140,10 @@ class Pool:
         return True
 
     def dispatch(self) -> None:
+        with self._turn:
+            self._dispatch()
+
+    def _dispatch(self) -> None:
         workers = self._workers
         if workers is None or self._mid_update:
             return
@@ -153,6 +159,8 @@ class Pool:
                 slot.send_jobs(self._platform.encode)
         workers.flush()
         self._mid_update = False
+        if self._pinner is not None:
+            self._pinner.expect_batches()
 
     def _follow(self, scheduler: Scheduler) -> None:
         if scheduler.workers > len(self._in_use):
@@ -205,11 +213,44 @@ class Pool:
                 return
             if waited > next_report:
                 next_report *= 2
-                text = f"no workers after {duration(waited)}: the supervisor is importing the program."
+                text = f"no workers after {duration(waited)}: the supervisor is still starting."
                 self._reporter.report("stall", text, pid=workers.supervisor_pid, seconds=waited)
-            self._listen(workers, min(0.25, seconds - waited), None)
+            with self._turn:
+                self._listen(workers, min(0.25, seconds - waited), None)
 
     def wait(self, tasks: Sequence[Task], seconds: float) -> Task | None:
+        if self.scheduler is None:
+            with self._turn:
+                return self._wait(tasks, seconds)
+        if len(tasks) == 1:
+            self._note_awaited(tasks[0])
+        with self._turn:
+            task = self._wait(tasks, seconds)
+        if task is not None:
+            self._note_awaited(task)
+        return task
+
+    def _note_awaited(self, task: Task) -> None:
+        if task.worker is not None and (process := self.slots[task.worker].process) is not None:
+            process.link.note_awaited(task.job.serial)
+
+    def read_ahead(self) -> bool:
+        """For the pinning thread, so that a batch which comes during the trainer's step is pinned during it."""
+        if not self._turn.acquire(blocking=False):
+            return True
+        try:
+            if self._workers is None or self._mid_update:
+                return False
+            self._workers.read_ahead(self._unpack_early)
+            return any(slot.process and slot.process.jobs > slot.process.link.results_ahead for slot in self._in_use)
+        finally:
+            self._turn.release()
+
+    def _unpack_early(self, link: Link, result: Result) -> Result:
+        answer = result.answer
+        return result._replace(answer=unpacked(answer, link, self._pinner)) if isinstance(answer, Batch) else result
+
+    def _wait(self, tasks: Sequence[Task], seconds: float) -> Task | None:
         if self._mid_update:
             self._replace_after_interruption()
         if self._workers is None and self._fatal is None:
@@ -227,19 +268,21 @@ class Pool:
         return task
 
     def end_epoch(self) -> None:
-        if self._workers is not None and not self._mid_update:
-            self._mid_update = True
-            self._workers.return_blocks(at_end_of_epoch=True)
-            self._mid_update = False
+        with self._turn:
+            if self._workers is not None and not self._mid_update:
+                self._mid_update = True
+                self._workers.return_blocks(at_end_of_epoch=True)
+                self._mid_update = False
 
     # Saved states
 
-    def settled_workers(self) -> list[SavedWorker]:
+    def settled_workers(self, check_time: Callable[[], None]) -> list[SavedWorker]:
         if not self._platform.keeps_positions:
             return []
         while any(slot.pending for slot in self._in_use) and self._fatal is None:
+            check_time()
             with contextlib.suppress(Fatal):  # next() raises it
-                self.wait((), 0.25)
+                self.wait([next(slot.pending[-1] for slot in self._in_use if slot.pending)], 0.25)
         return [copy.deepcopy(slot.position.saved) for slot in self.slots]
 
     def resume(self, workers: list[SavedWorker], next_worker: int) -> None:
@@ -286,7 +329,7 @@ class Pool:
         elif are_stranded:
             self._replace_stranded()
         self._mid_update = False
-        self.dispatch()
+        self._dispatch()
         self._timings.receiving += time.monotonic() - self._listened_at
 
     def _handle_message(self, worker: int | None, message: Any) -> None:
@@ -338,10 +381,10 @@ class Pool:
         self._finalizer = weakref.finalize(self, self._workers.shut_down)
         self._launch_backoff.reset()
 
-    def _shut_down(self, why: str, by_force: bool) -> list[Death | SupervisorLost]:
+    def _shut_down(self, why: str, seconds: float = 0.0) -> list[Death | SupervisorLost]:
         losses = []
         if self._workers is not None:
-            losses = self._workers.shut_down(by_force)
+            losses = self._workers.shut_down(seconds)
             self._workers = None
             self._finalizer.detach()
             del self._actions.workers
@@ -356,7 +399,7 @@ class Pool:
         why = "an exception, such as Ctrl-C, came while the trainer was talking to its workers"
         if not self._platform.keeps_positions:  # new workers would repeat random numbers
             self._fatal = LoaderError(f"{why}. Without a supervisor they can't be replaced, so this epoch can't go on.")
-        self._shut_down(why, by_force=True)
+        self._shut_down(why)
         if self._fatal is not None:
             return
         self._loader_state.processes.add_restarts(len(self._in_use))
@@ -364,9 +407,16 @@ class Pool:
             "supervisor", f"{why}. Starting new ones, from the dataset as it is now; no batch is lost."
         )
 
+    def let_workers_go(self) -> None:
+        with self._turn:
+            if self._platform.keeps_positions and self._workers is not None:
+                was_mid_update = self._mid_update
+                self._shut_down("the loader was interrupted", 0.0 if was_mid_update else SHORT_TIME_TO_FINISH)
+                self._mid_update = was_mid_update
+
     def _fork_again(self) -> None:
         self._actions.must_fork_again = False
-        self._shut_down("the workers were forked again after a deadlock", by_force=True)
+        self._shut_down("the workers were forked again after a deadlock")
         for slot in self._in_use:
             for task in slot.pending:
                 task.acquit()
@@ -374,14 +424,14 @@ class Pool:
         self._launch()
 
     def _replace_stranded(self) -> None:
-        self._shut_down("the worker was waiting for one that had ended", by_force=True)
+        self._shut_down("the worker was waiting for one that had ended")
         if self._fatal is None:
             self._loader_state.processes.add_restarts(len(self._in_use))
             self._reporter.report("supervisor", "the other workers were waiting for that one, so all are replaced.")
             self._launch()
 
     def _replace_supervisor(self, loss: SupervisorLost) -> None:
-        self._shut_down("the worker was lost with its supervisor", by_force=True)
+        self._shut_down("the worker was lost with its supervisor")
         self._lost_supervisors += 1
         what = death_messages.describe_supervisor(loss.pid, loss.status)
         if loss.never_ran and loss.status is not None and loss.status > 0:
@@ -394,8 +444,10 @@ class Pool:
             self._reporter.report("supervisor", text, pid=loss.pid)
             self._launch()
 
-    def close(self) -> None:
-        for loss in self._shut_down("the loader was closed", by_force=False):
+    def close(self, seconds: float = TIME_TO_FINISH) -> None:
+        with self._turn:
+            losses = self._shut_down("the loader was closed", seconds)
+        for loss in losses:
             if isinstance(loss, Death):
                 self._actions.report_death(loss, "No batch was lost.")
             else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Protocol, Sequence
+from typing import Callable, Protocol, Sequence
 
 from .._core.rng_state import RngState
 from .._core.saved_worker import SavedWorker
@@ -32,7 +32,7 @@ class Runner(Protocol):
 
     def end_epoch(self) -> None: ...
 
-    def settled_workers(self) -> list[SavedWorker]:
+    def settled_workers(self, check_time: Callable[[], None]) -> list[SavedWorker]:
         """Where each worker is once the last epoch's tasks are done. Empty if that isn't known."""
 
     def resume(self, workers: list[SavedWorker], next_worker: int) -> None:
@@ -41,4 +41,8 @@ class Runner(Protocol):
     def follow_trainers_draws(self, states: dict[int, RngState]) -> None:
         """See `Fetcher.follow_trainers_draws`."""
 
-    def close(self) -> None: ...
+    def let_workers_go(self) -> None:
+        """After Ctrl-C. If there is another `wait`, new ones take over."""
+
+    def close(self, seconds: float) -> None:
+        """Workers get so long to finish."""

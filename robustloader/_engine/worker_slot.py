@@ -17,7 +17,7 @@ from .._platform.signal_handlers import handlers_code
 from .._sources.failures import from_error
 from .._sources.interface import WorkerPosition
 from .._transport.messages import Result
-from .pinning import Pinner
+from .pinning import Pinner, Pinning
 from .workers.interface import Link
 
 
@@ -89,8 +89,8 @@ class WorkerSlot:
         """Give the result to its task."""
         process, task, answer = self.process, self.pending[0], result.answer
         assert process is not None and task.job.serial == result.serial
-        if isinstance(answer, Batch):
-            answer = _unpacked(answer, process.link, pinner)
+        if isinstance(answer, Batch) and type(answer.content) is not Pinning:
+            answer = unpacked(answer, process.link, pinner)
         task.rng, task.progress, task.dataset_state = result.rng, result.progress, result.dataset_state
         task.cost, task.landmark, task.answer = result.cost, result.landmark, answer
         process.jobs -= 1
@@ -110,7 +110,7 @@ class WorkerSlot:
             self.pending.popleft()
 
 
-def _unpacked(batch: Batch, link: Link, pinner: Pinner | None) -> Answer:
+def unpacked(batch: Batch, link: Link, pinner: Pinner | None) -> Answer:
     """The user's unpickling code gets a second try, as loading does."""
     claimed: Any = link.claim(batch.content)
     try:

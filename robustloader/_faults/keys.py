@@ -2,35 +2,54 @@
 
 from __future__ import annotations
 
+import hashlib
+import operator
 import pickle
 from typing import Any, Hashable, Sequence
 
-_THEIR_OWN_IDENTITY = frozenset({int, str})
+from .._text import without_secrets
+
+
+def public_key(key: Any) -> Any:
+    """The key as files have it: a URL loses its password and query, and gains a digest of the whole."""
+    if isinstance(key, str):
+        if (text := without_secrets(key)) == key:
+            return key
+        return f"{text}#{hashlib.blake2b(key.encode(errors='backslashreplace'), digest_size=12).hexdigest()}"
+    if not isinstance(key, (list, tuple, dict)):
+        return key
+    parts = key.values() if isinstance(key, dict) else key
+    public = list(map(public_key, parts))
+    if all(map(operator.is_, public, parts)):
+        return key
+    return dict(zip(key, public)) if isinstance(key, dict) else public if isinstance(key, list) else tuple(public)
 
 
 def identify_all(keys: Sequence[Any]) -> Sequence[Hashable]:
-    """`identify` for each key, skipping the calls when all keys are ints or strings."""
-    return keys if _THEIR_OWN_IDENTITY.issuperset(map(type, keys)) else list(map(identify, keys))
+    """`identify` for each key, skipping the calls when all keys are ints."""
+    return keys if {int}.issuperset(map(type, keys)) else list(map(identify, keys))
 
 
-def identify(key: Any) -> Hashable:
-    """A hashable value that is equal for keys with the same content."""
+def identify(key: Any, whole: bool = False) -> Hashable:
+    """A hashable value that is equal for keys with the same content, and unless `whole`, for a key's public form."""
     kind: Any = type(key)
-    if kind is int or kind is str:
+    if kind is int:
         return key  # type: ignore[no-any-return]
+    if kind is str:
+        return key if whole else public_key(key)  # type: ignore[no-any-return]
     if hasattr(kind, "tolist"):  # tensors hash by identity, and arrays not at all
-        return identify(key.tolist())
+        return identify(key.tolist(), whole)
     if isinstance(key, (list, tuple)):
-        return tuple(map(identify, key))
+        return tuple([identify(part, whole) for part in key])
     if isinstance(key, dict):
-        return frozenset((name, identify(value)) for name, value in key.items())
+        return frozenset((name, identify(value, whole)) for name, value in key.items())
     if kind.__hash__ is not object.__hash__:
         try:
             hash(key)
         except TypeError:
             pass
         else:
-            return key  # type: ignore[no-any-return]
+            return key if whole else public_key(key)  # type: ignore[no-any-return]
     try:
         return kind, pickle.dumps(key)
     except Exception:

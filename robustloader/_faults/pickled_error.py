@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Tuple, cast
 
 import tblib
 
-from .._text import show_error
+from .._text import show_error, without_secrets
 from .errors import RemoteError
 
 _Frame = Tuple[str, str, int]  # file, function, line
@@ -37,9 +37,9 @@ class PickledError:
 
 def format_error(error: BaseException) -> str:
     try:
-        return "".join(traceback.format_exception(type(error), error, error.__traceback__))
+        return without_secrets("".join(traceback.format_exception(type(error), error, error.__traceback__)))
     except Exception:  # its class has a __getattr__ that raises something else than AttributeError
-        frames = "".join(traceback.format_tb(error.__traceback__))
+        frames = without_secrets("".join(traceback.format_tb(error.__traceback__)))
         return f"Traceback (most recent call last):\n{frames}{show_error(error)}\n"
 
 

@@ -11,6 +11,7 @@ import torch.utils.data
 from .._api.health import Health
 from .._api.loader import DataLoader
 from .._api.protection import Protection, check_options, inherited_health, tag_loader
+from .._core.look_ahead import Auto
 from .._observe.loader_state import LoaderState
 from .._platform import torch_internals
 from .._sources.libraries.shared import lent
@@ -70,12 +71,11 @@ def _install() -> None:
 
     @functools.wraps(build)
     def build_with_health(self: Any, *args: Any, **kwargs: Any) -> None:
+        if "prefetch_factor" in kwargs:
+            kwargs["prefetch_factor"] = Auto.in_place_of(kwargs["prefetch_factor"])
         build(self, *args, **kwargs)
         if _in_force and not isinstance(self, DataLoader) and can_protect(self, by_patch=True):
-            inherited = inherited_health(self.timeout, self.dataset)
-            if inherited is None:
-                self.health._loader_state.has_fixed_prefetch = kwargs.get("prefetch_factor") is not None
-            tag_loader(self, inherited or self.health)
+            tag_loader(self, inherited_health(self.timeout, self.dataset) or self.health)
 
     @functools.wraps(iterate)
     def iterate_protected(self: Any) -> Any:

@@ -76,11 +76,17 @@ def _librarys_iterator(loader: Any) -> LoaderIterator:
 
 def _wrap_inside(holder: Any, options: dict[str, Any]) -> Any:
     """Wrap the one loader inside an object such as timm's PrefetchLoader, or what Fabric or Accelerate returns."""
-    inner = [name for name, value in getattr(holder, "__dict__", {}).items() if isinstance(value, _TorchLoader)]
-    if len(inner) != 1:
+    fields = getattr(holder, "__dict__", {})
+    places: list[tuple[str, int | None]] = [(name, None) for name in fields if isinstance(fields[name], _TorchLoader)]
+    for name in fields if not places else ():  # webdataset's loader keeps it in a list of stages
+        parts = fields[name] if type(fields[name]) in (list, tuple) else ()
+        places += [(name, at) for at, part in enumerate(parts) if isinstance(part, _TorchLoader)]
+    if len(places) != 1:
         raise TypeError(f"wrap needs a torch DataLoader, or an object that holds one, not {type(holder).__name__}")
-    twin = copy.copy(holder)
-    protected = vars(twin)[inner[0]] = wrap(vars(holder)[inner[0]], **options)
+    ((name, at),) = places
+    twin, held = copy.copy(holder), fields[name]
+    protected = wrap(held if at is None else held[at], **options)
+    vars(twin)[name] = protected if at is None else type(held)([*held[:at], protected, *held[at + 1 :]])
     if hasattr(protected, "health"):
         vars(twin)["health"] = protected.health
     return twin

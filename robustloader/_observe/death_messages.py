@@ -114,10 +114,7 @@ def describe_supervisor(pid: int, status: int | None) -> str:
 
 
 def supervisor_cannot_start(origin: str, what: str) -> WorkerDied:
-    return WorkerDied(
-        f"{origin}: {what} while starting; its error is on standard error. Under spawn it imports the main "
-        'script, which must iterate the loader only under `if __name__ == "__main__":`.'
-    )
+    return WorkerDied(f"{origin}: {what} while starting; its error is on standard error.")
 
 
 def supervisors_keep_dying(origin: str, what: str) -> WorkerDied:

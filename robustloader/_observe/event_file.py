@@ -9,7 +9,8 @@ import threading
 import time
 from typing import Any, Callable, Iterator, NamedTuple
 
-from .._text import cut, show_key
+from .._faults.keys import public_key
+from .._text import cut, show_key, without_secrets
 from . import json_keys, json_lines
 from .json_lines import Damaged, Problem, Refused, field
 
@@ -88,8 +89,8 @@ class Writer:
             "kind": entry.kind,
             "rank": entry.rank,
             "worker": entry.worker,
-            **({} if entry.key is NO_KEY else {"key": storable(entry.key)}),
-            "message": cut(entry.message, _LONGEST_TEXT),
+            **({} if entry.key is NO_KEY else {"key": storable(public_key(entry.key))}),
+            "message": cut(without_secrets(entry.message), _LONGEST_TEXT),
             "details": {name: storable(value) for name, value in entry.details.items() if value is not None},
         }
         (self._routine if is_routine else self._incidents).append(json_lines.dump(record).encode() + b"\n")
@@ -97,7 +98,7 @@ class Writer:
 
 def storable(value: Any) -> Any:
     if isinstance(value, str):
-        return cut(value, _LONGEST_TEXT)
+        return cut(without_secrets(value), _LONGEST_TEXT)
     try:
         return json_keys.encode(value)
     except json_keys.Unstorable:

@@ -7,7 +7,7 @@ import numbers
 from pathlib import PurePath
 from typing import Any
 
-from .._faults.keys import identify
+from .._faults.keys import identify, public_key
 from .._text import show_key
 from .json_lines import DEEPEST, Damaged, dump
 
@@ -34,7 +34,7 @@ def encode(key: Any) -> Any:
 
 def _encode(key: Any, depth: int) -> Any:
     if type(key) in _PLAIN:
-        return key
+        return public_key(key)
     if depth > DEEPEST // 4:
         raise Unstorable
     if hasattr(type(key), "tolist"):

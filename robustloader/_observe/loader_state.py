@@ -81,7 +81,6 @@ class LoaderState:
     event_log: EventLog | None = None
     takes_storage_for_up = False  # so a sample can be found bad before any has loaded
     recalls_saved_quarantine = True
-    has_fixed_prefetch = False  # the user gave `prefetch_factor`
     tuned_workers = tuned_from = 0  # where autotune has got to, and the `num_workers` that it started from
     working_folder = ""  # the working folder when the loader was built, for a relative log_dir
 

@@ -13,7 +13,7 @@ from typing import Any, Callable, Collection, Container, Hashable, Iterator, Map
 from .._faults.keys import identify
 from .._faults.quarantine import Record
 from .._platform.file_locks import locked
-from .._text import cut, show_key
+from .._text import cut, show_key, without_secrets
 from . import json_keys, json_lines
 from .json_lines import Damaged, Problem, Refused, field
 
@@ -118,7 +118,7 @@ def line_for(saved: Saved) -> str:
     """Raises Unstorable."""
     record = saved.record
     optional: dict[str, Any] = {"accepted": saved.accepted or None, "after": saved.after, "stamp": saved.stamp}
-    optional["traceback"] = cut(record.traceback, _LONGEST_TEXT) or None
+    optional["traceback"] = cut(without_secrets(record.traceback), _LONGEST_TEXT) or None
     optional = {name: value for name, value in optional.items() if value is not None}
     fields = {"key": json_keys.encode(record.key), "reason": record.reason, "error": cut(record.error, _LONGEST_TEXT)}
     return json_lines.dump({**fields, **optional})

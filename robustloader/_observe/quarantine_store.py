@@ -11,7 +11,7 @@ import weakref
 from collections import Counter
 from typing import Any, Callable, Hashable, Sequence
 
-from .._faults.keys import identify
+from .._faults.keys import identify, public_key
 from .._faults.quarantine import Entry, QuarantineList, Record
 from .._faults.records import DEADLY_REASONS
 from .._text import count, one_line, show_key
@@ -243,7 +243,7 @@ class QuarantineStore:
             removed.add(identify(own_key))
             if entry is not None:
                 found.append((own_key, entry, entry.accepted or entry.reason in DEADLY_REASONS))
-        stamps = iter(self.source.stamps([own_key for own_key, _, needs_stamp in found if needs_stamp]))
+        stamps = iter(self.source.stamps([public_key(key) for key, _, needs_stamp in found if needs_stamp]))
         for own_key, entry, needs_stamp in found:
             record = Record(own_key, entry.reason, entry.error, self._traceback_for(identify(own_key), entry))
             saved = Saved(record, entry.after, next(stamps) if needs_stamp else None, entry.accepted)

@@ -12,7 +12,7 @@ from .._core.jobs import Notice
 from .._core.repeats import Tally
 from .._faults.keys import identify
 from .._faults.records import Failure
-from .._text import lines, show_key
+from .._text import lines, show_key, without_secrets
 from .dataset_identity import underlying_key
 from .event_file import NO_KEY as NO_KEY
 from .event_log import EventLog
@@ -83,7 +83,7 @@ class Reporter:
             self.on_recovery(details.get("waited", 0.0))
         is_quiet_resumption = kind == "stream" and level < logging.WARNING
         self.had_fault |= kind not in _NO_FAULT and not is_quiet_resumption
-        message = logged = f"{self.origin(worker, key)}: {text}"
+        message = logged = f"{self.origin(worker, key)}: {without_secrets(text)}"
         number = self._reported.add(f"{kind} {cause}") if cause and level >= logging.WARNING else 1
         is_from_a_sample = kind in _ONE_WARNING_FOR_A_CAUSE or (kind == "restart" and details.get("reason"))
         if is_from_a_sample and not self._reported.is_worth_a_warning(f"{kind} {cause}", group, time.monotonic()):

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
 import signal
 import stat
 import sys
-from typing import Any, Callable, Iterator, Sequence, Tuple
+from typing import Any, Iterator, Sequence, Tuple
 
 from .system import is_linux
 
-_MEMORY_DEVICES = 1  # their major number
 _F_SETNOSIGPIPE = 73  # on macOS
 Identity = Tuple[int, int, int]  # of an open file: its descriptor, device and inode
+_found: dict[tuple[int, int], int] = {}
 
 
 def close_all(fds: Sequence[int]) -> None:
@@ -32,19 +31,6 @@ def avoid_sigpipe(pipe: Any) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
 
 
-def close_after_exit_handlers(close: Callable[[], None]) -> None:
-    """atexit releases its arguments once every handler has run, which is before the slow unloading of torch."""
-    atexit.register(id, _Closer(close))
-
-
-class _Closer:
-    def __init__(self, close: Callable[[], None]) -> None:
-        self._close = close
-
-    def __del__(self) -> None:
-        self._close()
-
-
 def _open_descriptors() -> Iterator[tuple[int, os.stat_result]]:
     """Without standard input, output and error, which are meant to be shared."""
     with contextlib.suppress(OSError):
@@ -59,26 +45,21 @@ def identity_of(fd: int) -> Identity:
     return fd, facts.st_dev, facts.st_ino
 
 
+def descriptor_of(file: tuple[int, int]) -> int:
+    """One that this process has for the file with this device and inode. Raises OSError if it has none."""
+    with contextlib.suppress(KeyError, OSError):
+        if identity_of(_found[file])[1:] == file:
+            return _found[file]
+    _found.clear()
+    _found.update({(facts.st_dev, facts.st_ino): fd for fd, facts in _open_descriptors()})
+    if file not in _found:
+        raise FileNotFoundError
+    return _found[file]
+
+
 def sockets() -> dict[int, int]:
     """The inode of each open socket, by descriptor."""
     return {fd: facts.st_ino for fd, facts in _open_descriptors() if stat.S_ISSOCK(facts.st_mode)}
-
-
-def devices() -> set[int]:
-    """The descriptors of devices, such as a GPU's driver. /dev/null, /dev/urandom and their kin are safe to share."""
-    found = _open_descriptors()
-    return {fd for fd, facts in found if stat.S_ISCHR(facts.st_mode) and os.major(facts.st_rdev) != _MEMORY_DEVICES}
-
-
-def reads_files() -> bool:
-    """Whether a file that has a name is open for reading. psutil can't list open files under gVisor."""
-    import fcntl  # Windows lacks it
-
-    return any(
-        os.path.isfile(os.readlink(f"/proc/self/fd/{fd}"))
-        and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
-        for fd, _ in _open_descriptors()
-    )
 
 
 def make_offsets_private() -> set[Identity]:

@@ -8,6 +8,7 @@ import os
 import socket
 import struct
 import sys
+import time
 from multiprocessing import reduction
 from typing import Any
 
@@ -60,7 +61,14 @@ else:
     def send_descriptor(connection: Any, fd: int, receiver_pid: int) -> None:
         """Not `send_handle`, which may wait for an answer, and breaks under `socket.setdefaulttimeout`."""
         with _socket_of(connection) as sender:
-            sender.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, _FD.pack(fd))])
+            while True:
+                try:
+                    sender.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, _FD.pack(fd))])
+                    return
+                except OSError as error:
+                    if error.errno != errno.EMSGSIZE:  # macOS gives that for a full buffer, and doesn't wait
+                        raise
+                time.sleep(0.001)
 
     def receive_descriptor(connection: Any) -> int:
         with _socket_of(connection) as receiver:

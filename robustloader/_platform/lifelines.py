@@ -37,11 +37,12 @@ def shell_that_kills(group: int) -> list[str]:
     return ["/bin/sh", "-c", f"trap '' HUP INT TERM USR1 USR2; read line; kill -9 {-group} 2>/dev/null"]
 
 
-def start_shell(fd: int, group: int, environment: dict[str, str]) -> None:
+def start_shell(fd: int, group: int, environment: dict[str, str]) -> int | None:
     """Do what `arm` and `aim` would, with a child process. Its own group spares it when the job's group is killed."""
     command, as_input = shell_that_kills(group), (os.POSIX_SPAWN_DUP2, fd, 0)
     with contextlib.suppress(OSError):
-        os.posix_spawn(command[0], command, environment, file_actions=[as_input], setpgroup=0)
+        return os.posix_spawn(command[0], command, environment, file_actions=[as_input], setpgroup=0)
+    return None
 
 
 def continue_instead(fd: int) -> None:

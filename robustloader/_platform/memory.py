@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import mmap
 import os
 import re
+import sys
 import time
 from typing import MutableSequence
 
 import psutil
 
+from . import libc
 from .system import is_linux
 
+_WORDS_OF_USAGE, _PHYS_FOOTPRINT = 12, 9  # macOS's struct rusage_info_v0
 _MAPPING = re.compile(rb"Private_Clean: +(\d+) kB\nPrivate_Dirty: +(\d+) kB\n(?:.*\n)*?Anonymous: +(\d+) kB")
 
 
@@ -90,12 +94,14 @@ def anonymous_bytes(pid: int) -> int:
 
 
 def _unshared_bytes(pid: int) -> int:
-    """Windows counts private memory. macOS gives only the resident size, which includes mapped files."""
+    if sys.platform == "darwin":  # its resident size leaves out compressed pages, and includes mapped files
+        usage = (ctypes.c_uint64 * _WORDS_OF_USAGE)()
+        return 0 if libc.library.proc_pid_rusage(pid, 0, usage) else int(usage[_PHYS_FOOTPRINT])
     try:
         figures = psutil.Process(pid).memory_info()
     except (psutil.Error, OSError):
         return 0
-    return int(getattr(figures, "private", 0) or figures.rss - getattr(figures, "shared", 0))
+    return int(figures.vms if psutil.WINDOWS else figures.rss - getattr(figures, "shared", 0))  # Windows' is private
 
 
 @functools.lru_cache(maxsize=256)

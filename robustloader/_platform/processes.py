@@ -6,19 +6,21 @@ may not have a managed child, and at exit multiprocessing would send such a chil
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import gc
 import importlib
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.forkserver
+import multiprocessing.popen_fork
 import multiprocessing.util
 import os
 import re
 import signal
 import sys
 import time
-from typing import Any, Callable, Iterator
+from typing import Any, Callable
 
 import psutil
 
@@ -92,7 +94,7 @@ def start(method: str, name: str, target: Callable[..., None], *arguments: Any) 
     importlib.import_module("multiprocessing.resource_tracker").ensure_running()
     if method == "forkserver":
         multiprocessing.forkserver.ensure_running()
-    with signals.held_back(), _without_unreadable_main():
+    with signals.held_back():
         popen = process._Popen(process)
     return Child(popen.pid, popen)
 
@@ -112,7 +114,7 @@ def _fork(process: Any) -> Child:
                     gc.freeze()  # finalisers of the parent's garbage must run only in the parent
                     if collecting:
                         gc.enable()
-                    status = process._bootstrap()
+                    status = _bootstrap(process)
                 finally:
                     os._exit(status)
     except BaseException:  # a Ctrl-C that was held back
@@ -123,6 +125,17 @@ def _fork(process: Any) -> Child:
         if collecting:
             gc.enable()
     return Child(pid)
+
+
+def _bootstrap(process: Any) -> int:
+    """Where multiprocessing runs a forked child's own exit handlers, as later versions of Python do, so does this."""
+    runs_handlers = hasattr(multiprocessing.popen_fork, "atexit")
+    if runs_handlers:
+        atexit._clear()
+    status: int = process._bootstrap()
+    if runs_handlers:
+        atexit._run_exitfuncs()
+    return status
 
 
 def _run(target: Callable[..., None], arguments: tuple[Any, ...]) -> None:
@@ -138,25 +151,6 @@ def _run(target: Callable[..., None], arguments: tuple[Any, ...]) -> None:
         for util in (twin, multiprocessing.util):
             if util is not None:
                 util._exit_function()
-
-
-def main_is_importable() -> bool:
-    main = sys.modules["__main__"]
-    name = getattr(getattr(main, "__spec__", None), "name", None)
-    if name is not None:
-        return not name.endswith("__main__")  # multiprocessing doesn't run these again
-    return os.path.isfile(getattr(main, "__file__", None) or "")
-
-
-@contextlib.contextmanager
-def _without_unreadable_main() -> Iterator[None]:
-    """A script read from standard input names "<stdin>" as its file, which spawn would try to run."""
-    main = vars(sys.modules["__main__"])
-    hidden = {} if main_is_importable() or "__file__" not in main else {"__file__": main.pop("__file__")}
-    try:
-        yield
-    finally:
-        main.update(hidden)
 
 
 def io_bytes(pid: int) -> int:

@@ -11,6 +11,7 @@ from typing import Any, Iterator
 # Terminals and schedulers send these to every process of a job. The trainer decides what they
 # mean, and may need more batches to reach its checkpoint.
 JOB_WIDE = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU})
+TRAINER_EXITS = signal.SIGURG  # in the ordinary way; for a supervisor that is ending. By default it does nothing.
 OURS: frozenset[int] = JOB_WIDE
 if hasattr(signal, "SIGRTMIN"):  # macOS lacks it
     DUMP_STACK, DUMP_STACK_AND_DIE = signal.SIGRTMIN + 10, signal.SIGRTMIN + 11

@@ -9,6 +9,7 @@ import os
 import random
 import sys
 import threading
+import types
 from typing import Any, Callable, Collection, Iterator, Sequence
 
 import numpy as np
@@ -287,8 +288,22 @@ def storage_as_bytes(storage: Any) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(source)
 
 
+def storage_of(tensor: torch.Tensor) -> Any:
+    return tensor.untyped_storage() if _HAS_UNTYPED else untyped(tensor.storage())
+
+
+def descriptor_of(storage: Any) -> int:
+    return int(storage._get_shared_fd())
+
+
+def storage_on(fd: int, size: int) -> Any:
+    """The storage on a descriptor of shared memory, which is mapped once however often this is called."""
+    handle = types.SimpleNamespace(detach=lambda: os.dup(fd))
+    return _reductions.rebuild_storage_fd(UntypedStorage, handle, size)
+
+
 def storage_from_bytes(data: torch.Tensor, dtype: torch.dtype | None) -> Any:
-    storage = data.untyped_storage() if _HAS_UNTYPED else untyped(data.storage())
+    storage = storage_of(data)
     return storage if dtype is None else TypedStorage(wrap_storage=storage, dtype=dtype, **_QUIET)
 
 

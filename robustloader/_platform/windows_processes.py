@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 from typing import Any, Callable
 
@@ -21,7 +22,8 @@ class Child:
         return status
 
     def send(self) -> None:
-        self._popen.kill()
+        with contextlib.suppress(PermissionError):  # it is ending already
+            self._popen.kill()
 
     def end(self) -> None:
         self.send()

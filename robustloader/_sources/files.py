@@ -6,26 +6,27 @@ file that the sample had open or named in a variable is only a candidate.
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import dis
 import functools
 import inspect
 import io
 import os
-import sys
 from collections import deque
 from types import CodeType, FrameType
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 _LONGEST_PATH = 4096
 _MOST_CANDIDATES = 4
 _CODE_FILES = (".py", ".pyc", ".so")
-_WRITING = os.O_WRONLY | os.O_RDWR
 
 # Files opened by the current try; recording starts at the first failure.
 opened: deque[Any] = deque(maxlen=_MOST_CANDIDATES)
 # `opened` for recent failed tries, by the error's id.
 _opened_before: deque[tuple[int, tuple[Any, ...]]] = deque(maxlen=16)
+is_recording = False
+_real_open = io.open
 
 
 def note_failure(error: BaseException) -> None:
@@ -34,6 +35,7 @@ def note_failure(error: BaseException) -> None:
 
 def files_behind(chain: list[BaseException], steps: list[tuple[FrameType, int]]) -> tuple[str | None, list[str]]:
     """The file that was being read, or else the candidates, likeliest first."""
+    global is_recording
     if not steps or isinstance(chain[-1], KeyError):  # for a KeyError, a path on the failing line is the missing key
         return None, []
     with contextlib.suppress(Exception):  # the frames hold the user's objects, which may do anything
@@ -51,24 +53,33 @@ def files_behind(chain: list[BaseException], steps: list[tuple[FrameType, int]])
             in_scope += sorted(used)
             in_scope += (file for value in frame.f_locals.values() if not _is_closed(value) for file in _file_of(value))
         record = next((files for number, files in _opened_before if number == id(chain[0])), None)
-        if record is not None:
-            _record_opens()
+        is_recording |= record is not None
         lately = (file for path in reversed(record or ()) for file in _file_of(path))
         return None, list(dict.fromkeys([*lately, *in_scope]))[:_MOST_CANDIDATES]
     return None, []
 
 
-@functools.lru_cache(maxsize=None)
-def _record_opens() -> None:
-    """Record opened files, to find one that was closed before its bytes failed to parse. The hook is permanent."""
+@functools.wraps(_real_open)
+def _recording_open(file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
+    if _is_path(file) and mode in ("r", "rb", "rt") and not (path := os.fsdecode(file)).endswith(_CODE_FILES):
+        opened.append(path)
+    return _real_open(file, mode, *arguments, **options)
 
-    def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and _is_path(arguments[0]) and not arguments[2] & _WRITING:
-            path = os.fsdecode(arguments[0])
-            if not path.endswith(_CODE_FILES):
-                opened.append(path)
 
-    sys.addaudithook(hook)
+def recorded(action: Callable[..., Any], *arguments: Any) -> Any:
+    """Record the files that it opens, to find one that was closed before its bytes failed to parse.
+
+    An audit hook would see more, but it can't be removed, and slows the whole program.
+    """
+    opened.clear()
+    modules = [each for each in (vars(builtins), vars(io)) if each["open"] is _real_open]
+    try:
+        for each in modules:
+            each["open"] = _recording_open
+        return action(*arguments)
+    finally:
+        for each in modules:
+            each["open"] = _real_open if each["open"] is _recording_open else each["open"]
 
 
 @functools.lru_cache(maxsize=256)

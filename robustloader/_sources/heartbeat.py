@@ -38,6 +38,7 @@ from .spec import LoaderSpec
 from .stopwatch import Stopwatch
 
 CLOSE_FILES = "Close the files that the dataset opens, or keep fewer of them open, or raise `ulimit -n`."
+NO_DEBUGGER = "A worker has no terminal. To stop at a breakpoint in the dataset, pass num_workers=0."
 SAMPLES = "unspoiled samples"  # as a resource: a `collate_fn` has edited them and then failed
 
 _BUG = "This is an error in the code and not in the data, so it is neither retried nor held against a sample."
@@ -195,10 +196,8 @@ class Heartbeat:
 
     def attempt(self, action: Callable[..., Any], *arguments: Any) -> tuple[Any, BaseException | None]:
         """Return (result, None) or (None, error). Returning the error keeps it from being the next one's context."""
-        if files.opened:
-            files.opened.clear()
         try:
-            result = action(*arguments)
+            result = files.recorded(action, *arguments) if files.is_recording else action(*arguments)
             if self.uses_cuda:  # or a kernel's failure would show on a later sample
                 torch_internals.wait_for_kernels()
             return result, None
@@ -245,7 +244,11 @@ class Heartbeat:
             raise RaiseError(error, is_fatal=True)
 
     def _is_the_programs(self, error: BaseException) -> bool:
-        if isinstance(error, self._raise_on or ()) or isinstance(causes.chain_of(error)[-1], bdb.BdbQuit):
+        if isinstance(error, self._raise_on or ()):
+            return True
+        if isinstance(causes.chain_of(error)[-1], bdb.BdbQuit):
+            if self.in_worker and not error.args:
+                add_note(error, NO_DEBUGGER)
             return True
         if causes.is_bug(error):
             add_note(error, _BUG)

@@ -64,7 +64,7 @@ class Fetcher(ABC):
         """With no workers: keep in `states`, by position, where the trainer left the generators that both use."""
 
     def close(self) -> None:  # noqa: B027
-        """For a dataset that outlives this fetcher."""
+        """No more jobs will come. The dataset may outlive this fetcher."""
 
 
 class Restoration(Enum):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Callable
 
+from .._core.look_ahead import TORCHS_DEPTH
 from .._core.options import Options
 from .._platform import torch_internals
 
@@ -27,6 +28,7 @@ class LoaderSpec:
     resumable: bool = False  # the loader can save its state
     raise_on: tuple[type[BaseException], ...] = ()
     tuned_from: int | None = None  # the workers to start with, under autotune
+    depth: int = TORCHS_DEPTH  # the least batches under way at each worker
     worker: int = 0
 
     @property

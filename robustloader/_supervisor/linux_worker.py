@@ -20,7 +20,9 @@ from .watched_worker import WatchedWorker
 
 
 class LinuxWorker(WatchedWorker):
-    def start(self, method: str, source: Any, status_file: int) -> int:
+    shell: int | None = None  # the pid of the process that stands in for its lifeline
+
+    def start(self, method: str, source: Any, script: dict[str, Any], status_file: int) -> int:
         """Returns the trainer's end of the channel."""
         self._clear_row(anonymous_bytes(os.getpid()) if method == "fork" else 0)
         with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as always:
@@ -42,7 +44,8 @@ class LinuxWorker(WatchedWorker):
             always.callback(os.close, workers_stacks)
             forks.keep_from_children(self)
             fds = map(Descriptor, (status_file, workers_end, lifeline, workers_stacks))
-            self._child = processes.start(method, f"robustloader-worker-{self.worker}", work, self.worker, source, *fds)
+            name = f"robustloader-worker-{self.worker}"
+            self._child = processes.start(method, name, work, self.worker, source, script, *fds)
             # The worker does this too, but later. If it were stopped first, gVisor would send the trainer SIGHUP.
             with contextlib.suppress(OSError):  # a spawned one can no longer be moved
                 os.setpgid(self._child.pid, self._child.pid)
@@ -50,7 +53,7 @@ class LinuxWorker(WatchedWorker):
             if method != "fork":  # a spawned worker can't do this itself until it has finished importing
                 lifelines.aim(lifeline, self._child.pid)
             if not lifelines.signals_whole_groups():
-                lifelines.start_shell(read_end, self._child.pid, {OWNER_VARIABLE: str(self._child.pid)})
+                self.shell = lifelines.start_shell(read_end, self._child.pid, {OWNER_VARIABLE: str(self._child.pid)})
             on_failure.pop_all()
         self._note_started(self._child.pid)
         self._proof = threads.DeadlockProof(self.pid)
@@ -89,5 +92,10 @@ class LinuxWorker(WatchedWorker):
     def reap(self) -> int | None:
         """Call this once the worker has exited. Returns its exit status."""
         self.kill()
-        remove_openmp_file(self.pid)
-        return self._child.poll()
+        return self.status()
+
+    def status(self) -> int | None:
+        """Once it has exited, this reaps it, and leaves the programs that it has started."""
+        if (status := self._child.poll()) is not None:
+            remove_openmp_file(self.pid)
+        return status

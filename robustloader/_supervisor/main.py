@@ -7,8 +7,10 @@ death means for the batches.
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import signal
+import sys
 import time
 from typing import Any
 
@@ -23,8 +25,8 @@ from .._platform.openmp import remove_openmp_file
 from .._platform.pages import map_shared
 from .._transport.channel import Channel, wait_for
 from .._transport.messages import EnsureWorker, KnownHang, Left, Refused, Started, SupervisorConfig
-from .._transport.pickled_dataset import PickledDataset
 from .._transport.status_page import (
+    CHILDREN_LEFT,
     ENDING,
     JOB,
     PHASE,
@@ -32,16 +34,18 @@ from .._transport.status_page import (
     RESTARTS,
     STOP,
     TICKS,
+    TIME_LEFT,
+    WORKERS_LEAVING,
     StatusPage,
 )
 from .._worker.isolation import OWNER_VARIABLE
-from .forking import can_fork_after_importing
 from .linux_worker import LinuxWorker
 from .memory import MemoryWatch
-from .progress import GRACE, ProgressWatch
+from .progress import ProgressWatch
 from .watched_worker import process_state
 
 _UNASKED_STARTS = 3  # automatic restarts in a row of a worker that dies before it gets a job
+_TIME_TO_KILL, _LOOK_AT_THE_TRAINER = 0.5, 0.05
 _GONE = (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
 
 
@@ -83,10 +87,9 @@ class _Supervisor:
         self._status_file = status_file
         self._status_page = StatusPage(map_shared(status_file).handle())
         self._channel = Channel(channel_fd)
-        can_fork = not isinstance(source, PickledDataset) or can_fork_after_importing(
-            source.modules, [channel_fd, *source.descriptors]
-        )
-        self._method = "fork" if can_fork else "spawn"
+        self._method = "spawn" if config.start_method == "spawn" else "fork"  # this process stands for a fork server
+        if "torch" in sys.modules:  # so it is quick, and then needn't be done in each worker
+            importlib.import_module(".._worker.loop", __package__)
         lifelines.continue_instead(channel_fd)  # from here on, the supervisor itself checks that the trainer is alive
         remove_openmp_file(os.getpid())
         if config.options.budget_bytes:
@@ -143,7 +146,7 @@ class _Supervisor:
         is_restart = row[PID] != 0 and not is_retry
         watched = LinuxWorker(worker, self._status_page, self._progress.new_stall(), self._config.options.budget_bytes)
         try:
-            trainers_end = watched.start(self._method, self._source, self._status_file)
+            trainers_end = watched.start(self._method, self._source, self._config.script, self._status_file)
         except OSError as error:
             self._channel.send(Refused(worker, error))
             return
@@ -199,24 +202,44 @@ class _Supervisor:
                         process.kill()
 
     def stop_workers(self) -> None:
-        self._status_page.supervisor[ENDING] = 1
+        """Let the workers finish, and then the programs that they have started, unless the trainer is killed."""
+        row, workers = self._status_page.supervisor, self._watched_workers
+        deadline = time.monotonic() + row[TIME_LEFT] / 1000
+        farewells: list[int] = []
+        signal.signal(signals.TRAINER_EXITS, lambda number, _: farewells.append(number))
+        row[ENDING] = WORKERS_LEAVING
         self._status_page.order_stop()
-        deadline = time.monotonic() + GRACE
-        while self._watched_workers and time.monotonic() < deadline:
-            for watched, status in self._reap_children():
-                if status and watched.row[PHASE] != Phase.LEFT:
-                    self._channel.send(watched.describe_death(status, self._memory.explain_sigkill))
-            if self._watched_workers:
-                wait_for([], deadline - time.monotonic(), self._alarm.fd)
-                self._alarm.clear()
-        for watched in self._watched_workers.values():
+        everyone = list(workers.values())  # while their pipes are open, their groups live on
+        while time.monotonic() < deadline and (process_state(self._config.trainer_pid) not in _GONE or farewells):
+            for watched in list(workers.values()):
+                if (status := watched.status()) is not None:
+                    del workers[watched.worker]
+                    if status and watched.row[PHASE] != Phase.LEFT:
+                        watched.kill()
+                        self._channel.send(watched.describe_death(status, self._memory.explain_sigkill))
+            if not workers:
+                if not self._has_children() or not self._has_programs(everyone):
+                    break
+                if row[ENDING] != CHILDREN_LEFT:
+                    row[ENDING] = CHILDREN_LEFT
+                    self._channel.stop_sending()  # which ends the trainer's wait
+            wait_for([], _LOOK_AT_THE_TRAINER, self._alarm.fd)
+            self._alarm.clear()
+        for watched in workers.values():
             watched.kill()
-        deadline = time.monotonic() + GRACE / 2
+        for watched in everyone if not self._adopts_orphans else ():
+            watched.kill_marked()
+        deadline = time.monotonic() + _TIME_TO_KILL
         while self._has_children() and time.monotonic() < deadline:
             self._kill_strays()
             wait_for([], 0.01, self._alarm.fd)
             self._alarm.clear()
-        self._channel.leave_open_until_exit()
+        self._channel.stop_sending()
+
+    @staticmethod
+    def _has_programs(workers: list[LinuxWorker]) -> bool:
+        own = {pid for watched in workers for pid in (watched.pid, watched.shell)}
+        return any(child.pid not in own for child in psutil.Process().children())
 
     def _has_children(self) -> bool:
         self._reap_children()

@@ -17,7 +17,7 @@ from .._platform.handover import Descriptor
 from .._platform.spawning import TwoSteps
 from .._platform.surroundings import Surroundings
 from .._transport.pipes import TrainersEnd
-from .._transport.status_page import BEAT, STACK_END, STACK_WANTED, THEN_EXIT, THEN_GO_ON
+from .._transport.status_page import STACK_END, STACK_WANTED, THEN_EXIT, THEN_GO_ON
 from .._worker.before_imports import set_up
 from .._worker.portable import work
 from .watched_worker import ExplainSigkill, WatchedWorker
@@ -38,7 +38,7 @@ class PortableWorker(WatchedWorker):
         self, method: str, source: Any, status_file: int, channel: TrainersEnd, surroundings: Surroundings | None
     ) -> None:
         self._clear_row(inherited=0)
-        self.row[BEAT] = self.row[STACK_END] = self.row[STACK_WANTED] = 0
+        self.row[STACK_END] = self.row[STACK_WANTED] = 0
         self.channel = channel
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
@@ -58,10 +58,6 @@ class PortableWorker(WatchedWorker):
             channel.start()
             on_failure.pop_all()
         self._note_started(self._process.pid)
-
-    @property
-    def is_importing(self) -> bool:
-        return not self.row[BEAT]
 
     @property
     def has_exited(self) -> bool:
@@ -94,8 +90,7 @@ class PortableWorker(WatchedWorker):
         if is_windows and status in _FROM_OUTSIDE:
             return from_outside
         if 0 < status < _FIRST_WINDOWS_EXCEPTION and self.is_importing:
-            how = f"exited with status {status}. Its error is on standard error. Each worker imports the script"
-            return f'{how}, which must iterate the loader only under `if __name__ == "__main__":`', "crash"
+            return super()._cause_of(status, explain_sigkill)
         if is_windows and status >= _FIRST_WINDOWS_EXCEPTION:
             return f"crashed with the Windows exception 0x{status:08X}", "crash"
         # A worker that ends itself writes its stack first. That is the only sign where the status tells nothing.

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import Callable, Collection, TypeVar
 
-from .._core.hangs import IDLE_LIMIT, Pace, Stall
+from .._core.hangs import IDLE_LIMIT, TIME_TO_FINISH, Pace, Stall
 from .._faults.records import ON_A_SAMPLE, Phase
 from .._text import duration
 from .._transport.messages import Stalled, SupervisorConfig
 from .._transport.status_page import HAS_HUNG, HAS_LIMIT, JOB, PHASE, POSITION, SLOWEST
 from .watched_worker import WatchedWorker
 
-GRACE = 1.0  # for workers to finish the sample in hand
 _TICK, _SHORTEST_TICK = 0.25, 0.005
 _USAGE_INTERVAL = 10.0
 _DEADLOCKED = "was deadlocked, with each of its threads waiting for a lock or for another thread, and was killed"
@@ -65,7 +64,7 @@ class ProgressWatch:
             watched.is_reporting = False
             return
         if watched.row[PHASE] == Phase.LEFT:  # a thread that the dataset started may keep the worker from exiting
-            if stall.seconds > GRACE:
+            if stall.seconds > TIME_TO_FINISH:
                 watched.kill()
             return
         if self._timeout is not None and stall.seconds >= _TICK and watched.is_deadlocked():

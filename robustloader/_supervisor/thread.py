@@ -14,13 +14,14 @@ from collections import deque
 from functools import partial
 from typing import Any, Callable
 
+from .._core.hangs import SHORT_TIME_TO_FINISH
 from .._core.jobs import Notice
 from .._faults.records import Death, Phase
 from .._transport.messages import Left, SupervisorConfig
 from .._transport.status_page import PHASE, StatusPage
 from .memory import MemoryWatch
 from .portable_worker import PortableWorker
-from .progress import GRACE, ProgressWatch
+from .progress import ProgressWatch
 
 _POLL_WHILE_EXITING = 0.005
 
@@ -39,6 +40,7 @@ class SupervisorThread:
         self._watched: dict[int, PortableWorker] = {}  # the trainer adds to it, and this thread removes
         self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._is_stopping = False
+        self._time_to_finish = SHORT_TIME_TO_FINISH
         self.error: Exception | None = None  # that ended the thread
         self._thread = threading.Thread(target=self._run, name="robustloader-supervisor", daemon=True)
         self._thread.start()
@@ -91,10 +93,10 @@ class SupervisorThread:
 
     def _stop_workers(self) -> None:
         self._status_page.order_stop()
-        everyone, deadline = list(self._watched.values()), time.monotonic() + GRACE
+        everyone, deadline = list(self._watched.values()), time.monotonic() + self._time_to_finish
         for watched in everyone:
             watched.channel.stop_sending()
-        while time.monotonic() < deadline and not all(map(_has_nothing_to_finish, everyone)):
+        while time.monotonic() < deadline and not all(each.has_exited for each in everyone):
             time.sleep(_POLL_WHILE_EXITING)
         for watched in everyone:
             if watched.has_exited:
@@ -104,9 +106,9 @@ class SupervisorThread:
                 watched.reap()
                 watched.close()
 
-    def stop(self) -> None:
-        """End the workers, and wait for that."""
-        self._is_stopping = True
+    def stop(self, seconds: float = 0.0) -> None:
+        """End the workers, and wait for that. They get so long to finish."""
+        self._time_to_finish, self._is_stopping = seconds, True
         self.wake()
         if threading.current_thread() is not self._thread:  # the garbage collector may call this there
             self._thread.join()
@@ -116,8 +118,3 @@ class SupervisorThread:
 def _report(reports: deque[Any], on_news: Callable[[], None], message: Any) -> None:
     reports.append(message)
     on_news()
-
-
-def _has_nothing_to_finish(watched: PortableWorker) -> bool:
-    """One that leaves closes its pipe after its exit handlers, and before the slow unloading of torch."""
-    return watched.is_importing or watched.has_exited or (watched.channel.ended and watched.row[PHASE] == Phase.LEFT)

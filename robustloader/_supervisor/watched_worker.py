@@ -87,6 +87,7 @@ class WatchedWorker(abc.ABC):
         row = self.row
         row[PHASE], row[JOB], row[INHERITED] = Phase.STARTING, -1, inherited
         row[TAKEN] = row[PASSED] = row[BATCHES] = row[NOTE] = row[STOP] = row[HAS_HUNG] = row[SLOWEST] = 0
+        row[BEAT] = 0
 
     def _note_started(self, pid: int) -> None:
         self.pid = self.row[PID] = pid
@@ -149,8 +150,7 @@ class WatchedWorker(abc.ABC):
 
     @property
     def is_importing(self) -> bool:
-        """Whether it has yet to run any of this package's code, where that is known."""
-        return False
+        return not self.row[BEAT]
 
     @property
     def is_stopped(self) -> bool:
@@ -196,6 +196,7 @@ class WatchedWorker(abc.ABC):
             return Stack()
         with mmap.mmap(self._stacks, 0, access=mmap.ACCESS_READ) as pages:  # reading would move the worker's offset
             dump = pages[self._dump_read : self._dump_read + _LONGEST_DUMP]
+        os.lseek(self._stacks, 0, os.SEEK_END)  # Windows has just put it at the start
         self._dump_read += len(dump)
         return read_stack(dump.decode(errors="replace"), crashed)
 
@@ -215,6 +216,9 @@ class WatchedWorker(abc.ABC):
 
     def _cause_of(self, status: int, explain_sigkill: ExplainSigkill) -> tuple[str, str | None]:
         """How it ended, and the quarantine reason if a sample can be to blame."""
+        if status > 0 and self.is_importing:
+            how = f"exited with status {status}. Its error is on standard error. Each worker imports the script"
+            return f'{how}, which must iterate the loader only under `if __name__ == "__main__":`', "crash"
         if status >= 0:
             return f"exited with status {status}", "crash"
         name = descriptions.signal_name(-status)

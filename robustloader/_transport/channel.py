@@ -17,7 +17,7 @@ from collections import deque
 from typing import Any, Callable, NamedTuple, Sequence
 
 from .._platform import forks, libc, rlimits
-from .._platform.descriptors import close_after_exit_handlers, close_all
+from .._platform.descriptors import close_all
 from .messages import LARGEST_PACKET
 
 MOST_DESCRIPTORS = 128
@@ -193,10 +193,6 @@ class Channel:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self.close()
-
-    def leave_open_until_exit(self) -> None:
-        """Close the channel at exit, since the other end takes the close to mean that this process has finished."""
-        close_after_exit_handlers(self.close)
 
     def close(self) -> None:
         self.ended = True

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from .._platform import torch_internals
+from . import shared_tensors
 from .arena import SMALLEST_BLOCK, Arena, Block
 from .layout import Extent, lay_out, view_of
 from .messages import LARGEST_PACKET
@@ -40,7 +41,15 @@ class Packed(NamedTuple):
 Sealed = Union[bytes, Tuple[int, int]]  # a pickle, or the block that holds it and its length
 
 
-def pack(batch: Any) -> Packed:
+class _Part:
+    def __init__(self, parts: list[Any], part: Any) -> None:
+        self._reduced = set_apart(parts, part)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+def pack(batch: Any, keeps_shared: bool = True) -> Packed:
     parts: list[Any] = []
 
     def reduce_tensor(tensor: torch.Tensor) -> Any:
@@ -48,6 +57,9 @@ def pack(batch: Any) -> Packed:
             return torch_internals.reduce_unusual_tensor(tensor)
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.resolve_conj().resolve_neg()
+        if keeps_shared and tensor.is_shared() and (name := shared_tensors.name_of(tensor)) is not None:
+            place = torch_internals.storage_of(tensor).nbytes(), tensor.storage_offset(), tensor.stride()
+            return shared_tensors.shared_or, (_Part(parts, tensor), name, *place)
         return set_apart(parts, tensor)
 
     def reduce_array(array: np.ndarray) -> Any:
@@ -193,7 +205,7 @@ def encode(content: Any) -> Sealed:
     """Encode keys for a worker. Plain pickling would send the whole storage behind a tensor key."""
     if type(content) is int or (type(content) is list and _SIMPLE_KEYS.issuperset(map(type, content))):
         return _SIMPLE + pickle.dumps(content, PROTOCOL)
-    return seal(pack(content), None)
+    return seal(pack(content, keeps_shared=False), None)
 
 
 def decode(sealed: Sealed) -> Any:

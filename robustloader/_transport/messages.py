@@ -25,6 +25,7 @@ class SupervisorConfig(NamedTuple):
     may_wait_for_data: bool
     workers_hold_data: bool
     options: Options
+    script: dict[str, Any] = {}  # for workers that are not forked from the trainer to import
 
 
 # Trainer to supervisor

@@ -1,4 +1,4 @@
-"""Sending the dataset to a supervisor that is not forked from the trainer.
+"""Sending the dataset to workers that are not forked from the trainer.
 
 The dataset is pickled once, at `iter()`, and each worker unpickles its own copy. So no two workers share what
 `__setstate__` opens, and a replacement starts from the same state.
@@ -19,10 +19,10 @@ import types
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Iterator, NamedTuple
 
-from .._platform import libc, rlimits, torch_internals
+from .._platform import libc, rlimits
 from .._platform.descriptors import close_all
 from .._platform.handover import Descriptor
-from .._platform.processes import main_is_importable
+from .._platform.spawning import main_is_importable
 from .._text import show_error
 
 _inherited: tuple[int, ...] = ()
@@ -32,7 +32,6 @@ class PickledDataset(NamedTuple):
     files: tuple[Descriptor, ...]  # several only if the pickle is over `ulimit -f`
     by_value: bool
     descriptors: tuple[Descriptor, ...]  # of shared tensors, queues and the like
-    modules: list[str]  # that unpickling will import
 
     def load(self) -> Any:
         global _inherited
@@ -84,7 +83,6 @@ def pickle_dataset(content: Any) -> PickledDataset:
 
 
 def _pickle_to_files(content: Any, by_value: bool) -> PickledDataset:
-    modules: dict[str, None] = {}
     from_main: dict[str, Any] = {}
     main = vars(sys.modules["__main__"])
     lost_main = not main_is_importable()
@@ -96,7 +94,6 @@ def _pickle_to_files(content: Any, by_value: bool) -> PickledDataset:
             pickler._recurse = not (_is_importable_module(home) and vars(home) is obj.__globals__)
         if isinstance(obj, (type, types.FunctionType)) and obj.__module__:
             name = obj.__name__
-            modules[obj.__module__] = None
             if obj.__module__ == "__main__" and lost_main and not by_value:
                 raise pickle.PicklingError(f"a new process can't import {name}")
             if by_value and obj.__module__ == "__main__" and main.get(name) is obj:
@@ -104,7 +101,6 @@ def _pickle_to_files(content: Any, by_value: bool) -> PickledDataset:
         elif by_value and isinstance(obj, types.CodeType):  # dill lags behind each new Python's fields
             return marshal.loads, (marshal.dumps(obj),)
         elif by_value and _is_importable_module(obj):  # dill would copy all of one that isn't installed
-            modules[obj.__name__] = None
             return importlib.import_module, (obj.__name__,)
         elif _is_output_file(obj):  # dill would open it again by name, which empties it
             raise pickle.PicklingError(f"{obj.name!r} is open for writing")
@@ -114,7 +110,7 @@ def _pickle_to_files(content: Any, by_value: bool) -> PickledDataset:
     with _collecting() as collector:
         _pickler(file, by_value, inspect).dump((content, from_main))  # pickling `content` fills `from_main`
         pickled = _files_of(memoryview(file.getvalue()))  # with `getbuffer`, freeing a traceback could warn
-    return PickledDataset(pickled, by_value, tuple(collector.descriptors), list(modules))
+    return PickledDataset(pickled, by_value, tuple(collector.descriptors))
 
 
 def _files_of(content: memoryview) -> tuple[Descriptor, ...]:
@@ -140,6 +136,8 @@ class _KeepsBases:
 
 
 def _pickler(file: io.BytesIO, by_value: bool, inspect: Any) -> Any:
+    from .._platform import torch_internals  # the supervisor needs this module, and does without torch
+
     twin = importlib.import_module("multiprocess.reduction").ForkingPickler
     kind = type("Pickler", (_KeepsBases, twin) if by_value else (ForkingPickler,), {"reducer_override": inspect})
     pickler = kind(file, 4)

@@ -17,7 +17,7 @@ from collections import deque
 from typing import Any, Callable, NamedTuple, Sequence
 
 from .._platform import forks
-from .._platform.descriptors import avoid_sigpipe, close_after_exit_handlers, close_all
+from .._platform.descriptors import avoid_sigpipe, close_all
 from .._platform.handover import pipe_for_child, receive_descriptor, send_descriptor
 from .._platform.pages import Pages
 from .loans import map_blocks
@@ -161,6 +161,3 @@ class WorkersEnd:
         with contextlib.suppress(OSError):  # Windows raises once the trainer has closed its end
             return bool(self._pipes.jobs.poll(max(seconds, 0)))
         return True
-
-    def leave_open_until_exit(self) -> None:
-        close_after_exit_handlers(self._pipes.close)

@@ -23,21 +23,25 @@ HAS_LIMIT = 24  # a stream's worker sets this if it is to get the automatic time
 FIRST_ITEM = 25  # what a stream has given before its first batch. It is kept for the worker's next process.
 # The trainer writes how many messages it has sent, and the supervisor the rest:
 SENT, PID, STOP = range(16, 19)
+AWAITED = 26  # under look-ahead, the trainer writes one more than the serial of the job that it last waited for
 STACK_WANTED = 23  # where no signal can ask for it
 STACK_END = 15  # the size of the worker's file of stacks after it last answered that
 # Memory, in bytes. See `_core.memory.Load` for the first four. The supervisor may write these too.
 SIZE, CLAIM, GROWTH, FRESH, INHERITED, RECYCLE = range(9, 15)
 # The supervisor's own row has STOP too, which the trainer writes, and:
 TICKS, RESTARTS, LIMIT, ROOM = range(4)  # the last two are the tightest memory limit, and what is left of it
-ENDING = 4  # set when the supervisor begins an orderly exit
+ENDING = 4  # how far the supervisor is in an orderly exit
 KEPT = 5  # the trainer writes how many workers have been wanted all along
+TIME_LEFT = 6  # ... and the milliseconds that they get to finish
 
 # Values of STOP and RECYCLE.
 CLOSING, FOR_MEMORY = 1, 2
+# Values of ENDING.
+WORKERS_LEAVING, CHILDREN_LEFT = 1, 2
 # Values of STACK_WANTED.
 THEN_GO_ON, THEN_EXIT = 1, 2
 
-_CELLS = 26
+_CELLS = 27
 _ROW_BYTES = 2048  # whole cache lines, so that workers don't slow each other down
 LONGEST_NOTE = _ROW_BYTES - 8 * _CELLS
 _COUNT_BITS = 40

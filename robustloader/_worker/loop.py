@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import bdb
 import contextlib
 import gc
 import os
+import sys
 import time
 from collections import deque
 from typing import Any, Callable, Protocol, Sequence
 
 from .._core.answers import Batch, FatalError, Outage, SetBack
 from .._core.jobs import Job
+from .._core.look_ahead import Lead
 from .._core.rng_state import HELD
 from .._faults.causes import DESCRIPTORS
 from .._faults.pickled_error import PickledError, format_error
@@ -23,13 +26,26 @@ from .._platform.openmp import remove_openmp_file
 from .._platform.system import is_linux
 from .._sources.attributes import Attributes
 from .._sources.choice import source_for
-from .._sources.heartbeat import CLOSE_FILES, SAMPLES, DeviceLost, Exhausted, Heartbeat, Stopped
+from .._sources.heartbeat import CLOSE_FILES, NO_DEBUGGER, SAMPLES, DeviceLost, Exhausted, Heartbeat, Stopped
 from .._sources.spec import LoaderSpec
 from .._text import duration, show_error, size
 from .._transport import encoding
 from .._transport.arena import Arena
 from .._transport.messages import FindPosition, JobMessage, Recycled, Result, Resume, Retire, Unstartable
-from .._transport.status_page import BATCHES, BEAT, CLOSING, JOB, PHASE, RECYCLE, SIZE, STOP, TAKEN, StatusPage
+from .._transport.status_page import (
+    AWAITED,
+    BATCHES,
+    BEAT,
+    CLOSING,
+    JOB,
+    PHASE,
+    PID,
+    RECYCLE,
+    SIZE,
+    STOP,
+    TAKEN,
+    StatusPage,
+)
 from .checks import WorkerChecks
 from .collation import ArenaPackaging
 from .memory_budget import MemoryBudget
@@ -50,7 +66,6 @@ class Channel(Protocol):
     def finish_sending(self, while_waiting: Callable[[], None]) -> None: ...
     def receive(self) -> tuple[Any, Sequence[int]] | None: ...
     def wait(self, seconds: float) -> bool: ...
-    def leave_open_until_exit(self) -> None: ...
 
 
 class Pickled(Protocol):
@@ -59,6 +74,8 @@ class Pickled(Protocol):
 
 def serve(worker: int, source: LoaderSpec | Pickled, status_page: StatusPage, channel: Channel, stacks: int) -> None:
     heartbeat = Heartbeat(status_page.workers[worker], True, channel.send, status_page.notes[worker])
+    if sys.breakpointhook is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
+        sys.breakpointhook = _refuse_breakpoint
     try:
         with contextlib.suppress(Stopped):
             loop, error = heartbeat.attempt(_Loop, worker, source, status_page, heartbeat, channel)
@@ -71,7 +88,10 @@ def serve(worker: int, source: LoaderSpec | Pickled, status_page: StatusPage, ch
             file.write(format_error(error.error if isinstance(error, DeviceLost) else error))
         raise SystemExit(1) from None
     heartbeat.row[PHASE] = Phase.LEFT
-    channel.leave_open_until_exit()
+
+
+def _refuse_breakpoint(*_: Any, **__: Any) -> None:
+    raise bdb.BdbQuit(NO_DEBUGGER)
 
 
 class _Loop:
@@ -106,23 +126,29 @@ class _Loop:
         self._fetcher = source_for(spec).make_fetcher(heartbeat, self._packaging)
         self._memory_budget = MemoryBudget(status_page, heartbeat, budget) if budget else None
         self._rng = generators.capture()
+        self._lead = Lead(spec.depth)
+        self._rows = status_page.workers
 
     def run(self) -> None:
-        try:
-            while (message := self._receive()) is not None and self._obey(message):
-                pass
-        except Stopped:
-            if self._row[STOP] == CLOSING:
-                return
-            self._make_room()
-        except Exhausted as exhausted:
-            _send(self._channel, self._heartbeat, _recycled_for(exhausted))
-        if not self._channel.ended:  # a new worker will take over
-            self._heartbeat.row[PHASE] = Phase.LEFT
+        with contextlib.suppress(Stopped):
+            self._serve_jobs()
+        self._row[PHASE] = Phase.LEFT
+        self._fetcher.close()
+        if not self._channel.ended and self._row[STOP] != CLOSING:  # a new worker will take over
             del self._fetcher
             # Close what this worker opened on the dataset, such as an LMDB reader, but nothing inherited.
             self._inherited_attributes.put_back()
             gc.collect()
+
+    def _serve_jobs(self) -> None:
+        try:
+            while (message := self._receive()) is not None and self._obey(message):
+                pass
+        except Stopped:
+            if self._row[STOP] != CLOSING:
+                self._make_room()
+        except Exhausted as exhausted:
+            _send(self._channel, self._heartbeat, _recycled_for(exhausted))
 
     def _receive(self) -> Any:
         idle = 0.0
@@ -180,6 +206,8 @@ class _Loop:
         else:
             if message.job is None:
                 return True
+            while self._row[AWAITED] and self._is_too_far_ahead():
+                self._heartbeat.pause(_BEAT_INTERVAL / 4)
             job = self._begin(message.job)
             if message.known is not None:
                 job = job._replace(**encoding.decode(message.known))
@@ -191,6 +219,9 @@ class _Loop:
 
         _send(self._channel, self._heartbeat, result.flatten(changes), fds, with_copies)
         return not isinstance(result.answer, (Outage, SetBack))
+
+    def _is_too_far_ahead(self) -> bool:
+        return self._lead.is_too_long(self._row[AWAITED] - 1, sum(row[PID] > 0 for row in self._rows))
 
     def _begin(self, job: Job) -> Job:
         self._heartbeat.beat(Phase.WAITING)
@@ -217,6 +248,7 @@ class _Loop:
             if self._arena.copied:
                 self._heap.expect(self._arena.copied)
         cost = stopwatch.stop(batch_bytes)
+        self._lead.note_batch(job.serial, batch_bytes)
         if self._checks.has_work:
             self._checks.after_batch()
         moved_to = None

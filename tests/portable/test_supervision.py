@@ -194,8 +194,8 @@ else:
         screen, terminal = os.openpty()
         try:
             with script(source, tmp_path, stdout=terminal, start_new_session=True) as trainer:
+                assert os.read(screen, 100).split() == [b"importing"]  # macOS lets it exit only once this is read
                 assert trainer.wait(200) == 0
-                assert os.read(screen, 100).split() == [b"importing"]
         finally:
             os.close(screen), os.close(terminal)
 

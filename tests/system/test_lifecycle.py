@@ -389,6 +389,7 @@ def test_a_workers_children_end_with_it(victim):
         kill(loader.health.worker_pids[0] if victim == "worker" else loader.health.supervisor_pid)
         wait_until(lambda: is_gone(first), 2)
         assert victim == "supervisor" or not is_gone(second)
+        kill(second)
 
 
 @pytest.mark.linux_system

@@ -1,7 +1,9 @@
 """`robustloader report`, on the logs of real runs that ended in each way."""
 
+import itertools
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -10,7 +12,7 @@ import pytest
 import torch
 from commands import Forked, assert_usage_error, command, events_in
 from old_files import EVENTS, VERSION_1
-from support import GIB, MIB, Generated, Samples, fail, lay_out, segfault, wait_until
+from support import GIB, MIB, Generated, Rows, Samples, fail, lay_out, segfault, wait_until
 
 from robustloader import DataLoader
 from robustloader._supervisor import memory
@@ -24,6 +26,7 @@ def job(tmp_path):
 
     def run(dataset, after_batch=lambda index: None, rank=0, **options):
         def train():
+            dataset.robustloader_id = "one"
             os.environ["RANK"] = str(rank)
             loader = DataLoader(dataset, 4, log_dir=tmp_path / "logs", **{"retries": 0, **options})
             for index, _ in enumerate(loader):
@@ -46,8 +49,8 @@ def test_a_run_that_ended_well(job):
     job(Samples(40, {1: fail, 9: fail}))
     report = job(Samples(40, {2: fail, 7: segfault}), rank=3, num_workers=1)
     assert report["outcome"] == "survived" and "this sample is broken" in report["likely_cause"]
-    assert report["likely_cause"].startswith(
-        "The run finished. 3 samples (1-2, 9) could not be loaded and were replaced."
+    assert re.match(
+        r"The run finished. 3 samples \(1-2, 9\) of Samples-\w+ could not be loaded", report["likely_cause"]
     )
     assert "robustloader scan" in report["advice"]
     assert [(each["title"], each["count"], each["ranks"]) for each in report["incidents"][:3]] == [
@@ -231,3 +234,39 @@ def test_a_bad_file_is_given_with_its_range_of_keys(job, tmp_path):
     (incident,) = (each for each in account["incidents"] if each["kind"] == "quarantine")
     assert incident["files"] == [{"file": str(gone), "count": 31, "keys": "20-49, 61"}]
     assert f"Keys 20-49, 61 in {gone}" in command("report", tmp_path / "logs").out
+
+
+def test_bad_files_are_those_that_are_known_and_still_bad(tmp_path):
+    paths = [tmp_path / f"a {number}.json" for number in range(20)]
+    for number, path in enumerate(paths):
+        path.write_text("{" if number in (3, 5, 8) else "1")
+
+    def load(key):
+        if key == 11:
+            raise ValueError("no file is at fault")
+        with open(paths[key]) as file:
+            return json.load(file)
+
+    loader = DataLoader(Rows(20, load), 4, shuffle=True, log_dir=tmp_path / "logs")
+    list(loader), paths[5].write_text("1"), list(loader)
+    done = command("report", tmp_path / "logs", "--bad-files")
+    assert (done.status, done.out) == (0, f"{paths[3]}\n{paths[8]}\n") and "not known for 1 bad sample" in done.err
+
+
+def test_two_loaders_samples_are_kept_apart(tmp_path):
+    for length, bad in ((40, 3), (30, 4)):
+        list(DataLoader(Samples(length, {bad: fail}), 4, shuffle=True, log_dir=tmp_path / "logs"))
+    incidents = [each for each in command("report", tmp_path / "logs", "--json").json["incidents"] if each["loader"]]
+    assert sorted([sample["key"] for sample in each["samples"]] for each in incidents) == [["3"], ["4"]]
+
+
+@pytest.mark.parametrize(
+    "sampler, steps, opening",
+    [(None, 10, "The run finished."), (itertools.count(), 10, "The run has ended"), (None, 9, "No loader failed. The")],
+)
+def test_a_loop_that_counts_its_own_steps(tmp_path, sampler, steps, opening):
+    def train():
+        list(itertools.islice(DataLoader(Rows(40, int), 4, sampler=sampler, log_dir=tmp_path / "logs"), steps))
+
+    Forked(train).finish()
+    assert command("report", tmp_path / "logs", "--json").json["likely_cause"].startswith(opening)

@@ -397,7 +397,7 @@ def test_only_the_generators_that_the_loader_draws_from_are_put_back():
         state, saved = loader.state_dict(), rng_states()
         seed_all(99)
         expected = tuple(saved[at] if at in used else own for at, own in enumerate(rng_states()))
-        loader.load_state_dict(state)
+        StatefulDataLoader(Samples(8), 4, True, num_workers=1, **options).load_state_dict(state)
         assert_same(rng_states(), expected)
 
 

@@ -238,3 +238,34 @@ def test_accepted_findings_are_not_loaded_warned_of_or_counted(tmp_path, workers
         assert len(delivered) == 40 and set(delivered) == set(range(12, 40)) - {30}
     assert {int(path.name[6:]) for path in tmp_path.glob("loaded*")} == set(delivered)
     assert loader.health.substituted(7) == [2] and not caplog.text
+
+
+@pytest.mark.extras
+def test_what_a_decoder_prints_is_listed_under_its_sample(tmp_path):
+    pytest.importorskip("cv2")
+    (tmp_path / "photos.py").write_text("""
+import functools, os, sys, cv2, numpy as np
+
+FOLDER = os.path.dirname(__file__)
+for number in range(2):
+    jpeg = cv2.imencode(".jpg", np.random.default_rng(0).integers(0, 255, (64, 64, 3), np.uint8))[1].tobytes()
+    with open(f"{FOLDER}/{number}.jpg", "wb") as file:
+        file.write(jpeg[: len(jpeg) // (1 + number)])
+
+greet = functools.lru_cache(lambda pid: print("hello", file=sys.stderr))
+
+class Photos:
+    def __len__(self):
+        return 4200
+
+    def __getitem__(self, key):
+        greet(os.getpid())
+        if key == 100:
+            os.write(2, b"a bad sample's words")
+            raise ValueError("corrupt")
+        return cv2.imread(f"{FOLDER}/{int(key in (7, 3001))}.jpg")
+""")
+    done = command("scan", f"{tmp_path}/photos.py:Photos", "--json")
+    assert [(sorted(each["keys"]), "JPEG" in each["text"]) for each in done.json["printed"]] == [([7, 3001], True)]
+    assert [each["key"] for each in done.json["bad"]] == [100] and "hello" in done.err
+    assert "2 samples loaded, but printed: " in command("scan", f"{tmp_path}/photos.py:Photos", "--limit", 3100).out

@@ -22,6 +22,7 @@ class TrainersDataset:
         self._roots = {"dataset": dataset, "collate_fn": collate_fn}
         self._first_counts = self._counts()
         self._has_warned = False
+        self.has_position = not is_stream and has_state(dataset)  # which only the dataset itself knows
 
     def _counts(self) -> dict[Any, Any]:
         """A stream may count its own epochs. If its library does, that is in `next_start`."""

@@ -11,7 +11,7 @@ from ..._core.rng_state import RngState
 from ..._core.saved_worker import SavedWorker
 from ..._core.tasks import Task
 from ..._faults.budget import Budget
-from ..._faults.keys import identify
+from ..._faults.keys import identify, public_key
 from ..._platform import generators
 from ..._sources.fingerprint import fingerprint_of_keys
 from .plain import NotPlain, plain_key, plain_rng, rng_from
@@ -44,6 +44,9 @@ class EpochPosition:
         # Recent batches' indices, each with its bad positions.
         self.spares: deque[tuple[int, list[int]]] = deque(maxlen=_SPARES_KEPT)
         self.rng_before_draw: dict[int, RngState] = {}
+        # With no workers, from the start of a batch until it is delivered:
+        self.rng_before_batch: RngState | None = None
+        self.is_loading = False  # only until it is made or has failed
         self.generators_before_first: dict[str, Any] = {}
         self.workers = [SavedWorker() for _ in range(max(workers, 1))]
         self.trainers_draws: dict[int, RngState] = {}  # for a stream with no workers
@@ -60,6 +63,7 @@ class EpochPosition:
         self.keys_drawn += len(task.keys)
 
     def note_handled(self, task: Task, delivered: bool) -> None:
+        self.rng_before_batch = None
         drawn = self.outstanding.pop(task.index, None)
         if drawn is None:
             return
@@ -84,6 +88,7 @@ class EpochPosition:
         if self.at_start["sampler"]["own"]:  # only such a sampler can go on without giving them again
             with contextlib.suppress(NotPlain):
                 keys = {at: [plain_key(each.keys), each.keys_before] for at, each in self.outstanding.items()}
+                keys = keys if public_key(keys) == keys else {}
         return {
             **self.at_start,
             **self.save_workers(),
@@ -101,7 +106,7 @@ class EpochPosition:
             "rng_before_draw": {index: plain_rng(state) for index, state in self.rng_before_draw.items()},
             "generators_before_first": self.generators_before_first,
             "trainers_draws": {position: plain_rng(state) for position, state in self.trainers_draws.items()},
-            "rng": plain_rng(generators.capture()),
+            "rng": plain_rng(self.rng_before_batch or generators.capture()),
         }
 
     def load(self, saved: dict[str, Any], is_shared_anew: bool) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
+import time
 from dataclasses import replace
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator, Sequence
 
 from ..._core.rng_state import HELD, RngState
 from ..._core.saved_worker import SavedWorker
@@ -13,6 +15,7 @@ from ..._platform import generators, torch_internals
 from ..epochs import Settings
 from ..iterator import LoaderIterator
 from ..runner import Runner
+from ..scheduler import Scheduler
 from ..seeding import SampleSeeding
 from . import order_generators
 from .epoch_position import EpochPosition
@@ -122,7 +125,7 @@ class ResumableIterator(LoaderIterator):
         if loaded is None or loaded.workers is None:
             if loaded is not None and loaded.unmade_generators and not self._num_workers and self._seeding is None:
                 runner.resume([SavedWorker(RngState((*generators.capture()[:HELD], loaded.unmade_generators)))], 0)
-            position.workers = runner.settled_workers() or position.workers
+            position.workers = runner.settled_workers(self._timer()) or position.workers
         else:
             self._keeper.dataset.put_back(self._dataset_later, loaded.fit.is_own)  # the workers have their copies
             if loaded.epoch is not None:
@@ -134,6 +137,12 @@ class ResumableIterator(LoaderIterator):
                 runner.resume(load_workers(workers), position.next_worker)
         runner.follow_trainers_draws(position.trainers_draws)
         super()._start_loading(runner)
+
+    def _timer(self) -> Callable[[], None]:
+        """Gives `iter()` the time that `timeout` gives `next()`."""
+        self._began = time.monotonic()
+        self._deadline = self._began + (self._timeout or math.inf)
+        return self._check_time
 
     def _can_resume_workers(self, runner: Runner, loaded: Loaded) -> bool:
         assert loaded.workers is not None
@@ -148,7 +157,7 @@ class ResumableIterator(LoaderIterator):
     # Going on from the middle of an epoch
 
     def _find_position(self, loaded: Loaded, epoch: dict[str, Any]) -> None:
-        position = self._position
+        position, self._is_whole = self._position, False
         position.load(epoch, loaded.fit.is_shared_anew)
         found: dict[int, tuple[Task, int]] = {}
         if self._source.has_keys:
@@ -171,7 +180,7 @@ class ResumableIterator(LoaderIterator):
         self._num_yielded = position.delivered
         # These go on drawing from the global generators, whatever the script has done to them since the load.
         is_loaded_inline = not self._num_workers and not loaded.state["loader"]["num_workers"] and not self._seeding
-        if loaded.fit.is_own and (is_loaded_inline or len(position.rng_before_draw) > 1):
+        if loaded.fit.is_own and loaded.sets_globals and (is_loaded_inline or len(position.rng_before_draw) > 1):
             order_generators.restore_globals(epoch["rng"], order_generators.GLOBAL_NAMES)
 
     def _draw_from(self, keys: Iterator[Any], batches_before: int = 0, keys_before: int = 0) -> None:
@@ -205,6 +214,18 @@ class ResumableIterator(LoaderIterator):
             position.note_drawn(self._drawn[-1])
         position.sampler_ended |= not has_drawn
         return has_drawn
+
+    def _wait(self, tasks: Sequence[Task], scheduler: Scheduler | None = None) -> Task:
+        """With no workers a batch moves the trainer's generators, and a signal handler may save the state meanwhile."""
+        position = self._position
+        if self._num_workers or tasks[0].answer is not None or tasks[0].index not in position.outstanding:
+            return super()._wait(tasks, scheduler)
+        position.rng_before_batch = position.rng_before_batch or generators.capture()
+        try:
+            position.is_loading = True
+            return super()._wait(tasks, scheduler)
+        finally:
+            position.is_loading = False
 
     def _note_handled(self, task: Task, delivered: bool) -> None:
         self._position.note_handled(task, delivered)

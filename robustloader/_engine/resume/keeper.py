@@ -9,6 +9,8 @@ import time
 from typing import Any, NamedTuple
 
 from ..._core.rng_state import HeldStates
+from ..._faults.errors import LoaderError
+from ..._faults.keys import public_key
 from ..._faults.quarantine import Record
 from ..._observe.loader_state import LoaderState
 from ..._observe.reporter import logger
@@ -23,6 +25,12 @@ from .samplers import Sampling
 from .sharing import Share, share_of
 from .versions import FORMAT, VERSION
 
+_NO_TEXT = "it was found bad before the loader's state was saved"
+_IN_MID_BATCH = (
+    "the dataset is in the middle of a batch, so its state_dict doesn't fit the loader's position. With no workers, "
+    "have a signal handler only set a flag, and save the state between two batches."
+)
+
 
 class Loaded(NamedTuple):
     """A state that the next `iter()` goes on from."""
@@ -32,6 +40,7 @@ class Loaded(NamedTuple):
     workers: dict[str, Any] | None  # of that epoch, or persistent ones
     fit: Fit
     seeded_otherwise: frozenset[str]  # the generators for which another rank's state has no value of use
+    sets_globals: bool  # a loader that has been iterated is being rewound, and the trainer's numbers must go on
     unmade_generators: HeldStates = ()  # those that the dataset makes on first use
 
     def share(self, index_sampler: Any) -> Share | None:
@@ -56,6 +65,7 @@ class StateKeeper:
         self.globals_used: set[str] = set()  # the global generators that the loader has drawn from
         self.position: EpochPosition | None = None
         self.loaded: Loaded | None = None
+        self.has_iterated = False
 
     def without_position(self) -> StateKeeper:
         twin = copy.copy(self)
@@ -74,6 +84,8 @@ class StateKeeper:
         if loaded is not None and loaded.epoch is not None:
             return dict(loaded.state)
         if position is not None and not position.finished:
+            if position.is_loading and self.dataset.has_position:
+                raise LoaderError(_IN_MID_BATCH)
             epoch = position.save()
         elif position is not None and position.at_start["is_persistent"]:
             workers = position.save_workers()
@@ -89,7 +101,7 @@ class StateKeeper:
             "sampler": self.sampling.save(),
             "dataset": self.dataset.save(),
             "next_start": self.dataset.next_start(),
-            "rng": plain_rng(generators.capture()),
+            "rng": epoch["rng"] if epoch else plain_rng(generators.capture()),
             "globals_used": sorted(self.globals_used),
             "seed_marks": self._seed_marks,
             "quarantine": _save_quarantine(loader_state),
@@ -108,35 +120,37 @@ class StateKeeper:
         fit = fit_of(loader, state, epoch, workers)
         marks = {} if fit.is_own else state["seed_marks"]
         otherwise = frozenset(name for name, mark in marks.items() if self._seed_marks.get(name, mark) != mark)
-        return Loaded(state, epoch, workers, fit, otherwise)
+        return Loaded(state, epoch, workers, fit, otherwise, not self.has_iterated)
 
     def load(self, loaded: Loaded, loader_state: LoaderState) -> None:
         """What belongs to the saved epoch itself is left to the iterator."""
-        state, epoch, _, fit, otherwise, _ = loaded
+        state, epoch, _, fit, otherwise, sets_globals, _ = loaded
         loader_state.recent_epochs.clear()  # to go through an epoch again is no mistake now
         loader_state.epochs = state["epochs"] or loader_state.epochs
         if fit.is_own:
             loader_state.has_loaded |= state["has_loaded"]
             loader_state.good_batch = loader_state.good_batch or state["good_batch"]
-            for *fields, after, was_tried in state["quarantine"]:
+            for key, reason, error, traceback, after, was_tried in state["quarantine"]:
                 tried_in = epoch["number"] if epoch is not None and was_tried else -1
-                loader_state.quarantine.reinstate(Record(*fields), after, tried_in, time.monotonic())
-                loader_state.quarantine.from_a_state.append(fields[0])
+                loader_state.quarantine.reinstate(
+                    Record(key, reason, error or _NO_TEXT, traceback), after, tried_in, time.monotonic()
+                )
+                loader_state.quarantine.from_a_state.append(key)
         if epoch is None:
             self.dataset.go_on_from(state.get("next_start"))
             self.sampling.put_back(state["sampler"], but=otherwise)
             loaded = loaded._replace(unmade_generators=self.dataset.put_back(state["dataset"], fit.is_own))
         self.globals_used = set(state["globals_used"])
-        if self.globals_used:
+        if self.globals_used and sets_globals:
             order_generators.restore_globals(state["rng"], self.globals_used - otherwise)
-        unused = set(order_generators.GLOBAL_NAMES) - self.globals_used
+        unused = set(order_generators.GLOBAL_NAMES) - (self.globals_used if sets_globals else set())
         order_generators.move_on(self.sampling, otherwise - unused, loader_state.epochs, epoch["drawn"] if epoch else 0)
         self.position, self.loaded = None, loaded
 
 
 def report_changes(loaded: Loaded, seeds_samples: bool, shape: dict[str, Any]) -> None:
     """Say what the loader can't restore. With `seeding="sample"` the batches are the same all the same."""
-    state, epoch, workers, fit, otherwise, _ = loaded
+    state, epoch, workers, fit, otherwise, *_ = loaded
     saved = state["loader"]
     changes = [f"{name} was {saved[name]} and is {shape[name]}" for name in saved if saved[name] != shape[name]]
     if changes:
@@ -155,21 +169,22 @@ def report_changes(loaded: Loaded, seeds_samples: bool, shape: dict[str, Any]) -
 
 
 def _plain_keys(keys: Any) -> list[Any]:
-    """Only keys that need no conversion, since they will be loaded."""
+    """Only keys that need no conversion and hold no secret, since they will be loaded."""
     with contextlib.suppress(NotPlain):
-        if repr(plain := plain_key(list(keys))) == repr(list(keys)):
+        if repr(plain := plain_key(public_key(list(keys)))) == repr(list(keys)):
             return list(plain)
     return []
 
 
 def _save_quarantine(loader_state: LoaderState) -> list[list[Any]]:
+    """Checkpoints get published, so no error's text goes in."""
     saved, entries = [], loader_state.quarantine.entries()
     for record, after, tried_in in entries:
         try:
-            key = plain_key(record.key)
+            key = plain_key(public_key(record.key))
         except NotPlain:
             continue
-        saved.append([key, record.reason, record.error, record.traceback, after, tried_in == loader_state.epochs])
+        saved.append([key, record.reason, "", "", after, tried_in == loader_state.epochs])
     if len(saved) < len(entries) and loader_state.reported.add("unsaved keys") == 1:
         left_out = count(len(entries) - len(saved), "quarantined sample")
         logger.warning("The state leaves out %s: only keys made of numbers and text can be saved.", left_out)

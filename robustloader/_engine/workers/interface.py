@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator, NamedTuple, Protocol
+from typing import Any, Callable, Iterator, NamedTuple, Protocol
 
+from ..._core.hangs import TIME_TO_FINISH
 from ..._core.jobs import Job
 from ..._faults.records import Death
+from ..._transport.messages import Result
 
 
 class Link(Protocol):
@@ -15,6 +17,9 @@ class Link(Protocol):
 
     def send_job(self, job: Job, keys: Any, known: Any) -> None:
         """The last two are encoded, and `known` may be None."""
+
+    def note_awaited(self, serial: int) -> None:
+        """The trainer wants this job's answer. A worker that is far ahead of it waits."""
 
     def claim(self, content: Any) -> Any:
         """Take over the memory of a batch that has arrived. It runs none of the user's code."""
@@ -33,6 +38,10 @@ class Link(Protocol):
     @property
     def has_loaded(self) -> bool:
         """Whether the process has had a sample or an item."""
+
+    @property
+    def results_ahead(self) -> int:
+        """How many `Workers.read_ahead` has taken in."""
 
     @property
     def beat(self) -> int:
@@ -76,8 +85,11 @@ class Workers(Protocol):
     def wait(self, seconds: float, for_worker: int | None) -> None:
         """Until there may be a message. It changes nothing, so Ctrl-C can safely cut it short."""
 
+    def read_ahead(self, prepare: Callable[[Link, Result], Result]) -> None:
+        """For another thread, while the trainer is busy: take in the results that have come, for `messages` to give."""
+
     def messages(self) -> Iterator[tuple[int | None, Any]]:
         """What has come, each with the worker that it concerns. A worker's own messages come before its end."""
 
-    def shut_down(self, by_force: bool = False) -> list[Death | SupervisorLost]:
-        """End every process, and wait for that. Returns the deaths and losses that had not been read."""
+    def shut_down(self, seconds: float = TIME_TO_FINISH) -> list[Death | SupervisorLost]:
+        """End the workers, which get so long to finish. Returns the deaths and losses that had not been read."""

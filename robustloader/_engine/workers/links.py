@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator, Sequence
+from collections import deque
+from typing import Any, Callable, Iterator, Sequence
 
-from ..._core.jobs import Job
+from ..._core.jobs import Job, Notice
 from ..._faults.records import Phase
 from ..._platform.pages import Pages
+from ..._platform.surroundings import SourceFiles
 from ..._transport import encoding
 from ..._transport.arena import Changes
 from ..._transport.loans import Loans, map_blocks, may_borrow
 from ..._transport.messages import JobMessage, Result
 from ..._transport.status_page import (
+    AWAITED,
     BATCHES,
     BEAT,
     COPIED,
@@ -38,6 +41,7 @@ class ChannelLink:
         self._row = row
         self._is_forked = is_forked
         self._results = 0
+        self.early: deque[Any] = deque()  # what `read_ahead` has taken in
 
     def send(self, message: object) -> None:
         self.channel.send(message)
@@ -45,6 +49,9 @@ class ChannelLink:
 
     def send_job(self, job: Job, keys: Any, known: Any) -> None:
         self.send(JobMessage(job, keys, known, *self.loans.settle()).flatten())
+
+    def note_awaited(self, serial: int) -> None:
+        self._row[AWAITED] = serial + 1
 
     def return_blocks(self, keep_all: bool) -> None:
         self.send(JobMessage(None, None, None, *self.loans.settle(keep_all)).flatten())
@@ -55,6 +62,20 @@ class ChannelLink:
 
     def receive(self) -> Any:
         """The next message, or None."""
+        if not self.early:
+            return self._receive()
+        if isinstance(message := self.early.popleft(), BaseException):
+            raise message
+        return message
+
+    def read_ahead(self, prepare: Callable[[Any, Result], Result]) -> None:
+        try:
+            while self._results < self._row[BATCHES] and (message := self._receive()) is not None:
+                self.early.append(prepare(self, message) if type(message) is Result else message)
+        except BaseException as error:
+            self.early.append(error)
+
+    def _receive(self) -> Any:
         received = self.channel.receive()
         if received is None or type(received[0]) is not tuple:
             return received and received[0]
@@ -70,7 +91,11 @@ class ChannelLink:
     @property
     def has_more_results(self) -> bool:
         """Saves a read that would find nothing. Any other message makes the channel readable for the next wait."""
-        return self._results < self._row[BATCHES]
+        return bool(self.early) or self._results < self._row[BATCHES]
+
+    @property
+    def results_ahead(self) -> int:
+        return sum(type(message) is Result for message in self.early)
 
     def claim(self, content: Any) -> encoding.Packed:
         return encoding.unseal(content, self.loans, may_borrow())
@@ -97,6 +122,7 @@ class ChannelLink:
     def close(self) -> None:
         self.channel.hang_up()
         self.loans.close()
+        self.early.clear()
 
 
 class LinkedWorkers:
@@ -104,6 +130,16 @@ class LinkedWorkers:
 
     _links: dict[int, ChannelLink]
     _status: StatusPage
+    _source_files: SourceFiles | None  # if workers import the program
+
+    def _notices_of_edits(self) -> Iterator[Notice]:
+        if self._source_files is not None and (edited := self._source_files.newly_edited()):
+            effect = "A new worker imports the code as it is now, so its batches may differ from those before."
+            yield Notice("notice", f"edited since the workers started: {', '.join(edited)}. {effect}")
+
+    def read_ahead(self, prepare: Callable[[Any, Result], Result]) -> None:
+        for link in self._links.values():
+            link.read_ahead(prepare)
 
     def forget(self, worker: int) -> None:
         self._status.supervisor[KEPT] = min(self._status.supervisor[KEPT], worker)

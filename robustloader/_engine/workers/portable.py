@@ -11,6 +11,7 @@ import queue
 from functools import partial
 from typing import Any, Iterator, NamedTuple, Sequence
 
+from ..._core.hangs import TIME_TO_FINISH
 from ..._core.jobs import Notice
 from ..._faults.records import Death
 from ..._observe.process_stats import ProcessStats
@@ -81,10 +82,7 @@ class PortableWorkers(LinkedWorkers):
 
     def request(self, worker: int, is_retry: bool) -> None:
         is_restart = self._status.workers[worker][PID] != 0 and not is_retry
-        if self._source_files is not None and (edited := self._source_files.newly_edited()):
-            effect = "A new worker imports the code as it is now, so its batches may differ from those before."
-            text = f"edited since the workers started: {', '.join(edited)}. {effect}"
-            self._supervisor.reports.append(Notice("notice", text))
+        self._supervisor.reports.extend(self._notices_of_edits())
         try:
             self._start(worker)
         except OSError as error:
@@ -134,10 +132,13 @@ class PortableWorkers(LinkedWorkers):
             self._links.popitem()[1].close()
         self._dataset = None
 
-    def shut_down(self, by_force: bool = False) -> list[Death | SupervisorLost]:
+    def shut_down(self, seconds: float = TIME_TO_FINISH) -> list[Death | SupervisorLost]:
         if os.getpid() != self._owner:
             return []
-        self._cleanup.close()
+        try:
+            self._supervisor.stop(seconds)
+        finally:
+            self._cleanup.close()
         deaths: list[Death | SupervisorLost] = [each for each in self._supervisor.reports if isinstance(each, Death)]
         self._supervisor.reports.clear()
-        return [] if by_force else deaths
+        return deaths if seconds else []

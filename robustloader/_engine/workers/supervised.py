@@ -10,6 +10,7 @@ Nothing here refers to the user's objects, so a finaliser can hold it without ke
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import signal
 import time
@@ -17,12 +18,15 @@ from typing import Any, Iterator
 
 import psutil
 
+from ..._core.hangs import TIME_TO_FINISH
 from ..._core.jobs import Notice
 from ..._faults.records import Death
 from ..._observe.process_stats import ProcessStats
 from ..._platform import libc, lifelines, processes
 from ..._platform.handover import Descriptor
 from ..._platform.pages import map_shared
+from ..._platform.spawning import Scriptless, this_script
+from ..._platform.surroundings import SourceFiles
 from ..._sources.interface import Source
 from ..._supervisor.main import supervise
 from ..._transport import pickled_dataset
@@ -36,16 +40,19 @@ from ..._transport.messages import (
     SupervisorConfig,
 )
 from ..._transport.status_page import (
+    CHILDREN_LEFT,
     ENDING,
     KEPT,
     TICKS,
+    TIME_LEFT,
     StatusPage,
     size_for,
 )
+from . import lingering
 from .interface import Connected, SupervisorLost
 from .links import ChannelLink, LinkedWorkers
 
-_TIME_TO_LEAVE = 1.8
+_TIME_TO_KILL = 0.8  # for the supervisor, once the workers' time is up
 _SILENCE_IF_STOPPED = 1.0
 _SILENCE = 60.0  # forking a very large trainer takes seconds
 
@@ -62,12 +69,16 @@ class SupervisedWorkers(LinkedWorkers):
         self._ticks = 0
         self._silence = 0.0
         spec = source.spec
+        script, self._source_files = ({}, None) if self._is_forked else (this_script(), SourceFiles())
         config = SupervisorConfig(
-            self._owner, method, workers, source.may_wait_for_data, source.workers_hold_data, spec.options
+            self._owner, method, workers, source.may_wait_for_data, source.workers_hold_data, spec.options, script
         )
+        lingering.reap()
         with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as always:
             given: Any = spec
-            if method != "fork":
+            if self._is_forked:
+                importlib.import_module("..._worker.loop", __package__)  # once, and not in each supervisor
+            else:
                 given = pickled_dataset.pickle_dataset(spec)
                 always.callback(given.close)
             status_file = libc.memory_file(size_for(spec.workers))
@@ -80,7 +91,8 @@ class SupervisedWorkers(LinkedWorkers):
             on_failure.callback(self._channel.hang_up)
             lifelines.arm(theirs)
             fds = Descriptor(status_file), Descriptor(theirs)
-            self._supervisor = processes.start(method, "robustloader-supervisor", supervise, config, given, *fds)
+            name = Scriptless("robustloader-supervisor")
+            self._supervisor = processes.start(method, name, supervise, config, given, *fds)
             on_failure.callback(self._supervisor.end)
             lifelines.aim(theirs, self._supervisor.pid)
             stats.add(self._status, self._supervisor.pid)
@@ -102,12 +114,13 @@ class SupervisedWorkers(LinkedWorkers):
 
     def wait(self, seconds: float, for_worker: int | None) -> None:
         began = time.monotonic()
+        seconds = 0 if any(link.early for link in self._links.values()) else seconds
         self._readable = wait_for([*(link.channel for link in self._links.values()), self._channel], seconds)
         self._waited = 0.0 if self._readable else min(seconds, time.monotonic() - began)  # any longer was suspension
 
     def messages(self) -> Iterator[tuple[int | None, Any]]:
         for worker, link in self._links.items():
-            if link.channel.fd in self._readable:
+            if link.channel.fd in self._readable or link.early:
                 while (message := link.receive()) is not None:
                     yield worker, message
                     if not link.has_more_results:
@@ -120,7 +133,7 @@ class SupervisedWorkers(LinkedWorkers):
                 yield from self._unread(worker)
             is_frozen = not self._channel.ended and self._supervisor.poll() is None
             never_ran = not self._has_run
-            self.shut_down(by_force=True)
+            self.shut_down(0)
             yield None, SupervisorLost(self._supervisor.pid, None if is_frozen else self._supervisor.poll(), never_ran)
 
     def _from_supervisor(self, message: Any, fds: Any) -> Iterator[tuple[int | None, Any]]:
@@ -132,6 +145,7 @@ class SupervisedWorkers(LinkedWorkers):
             row = self._status.workers[worker]
             link = self._links[worker] = ChannelLink(Channel(fds[0]), message.pid, row, self._is_forked)
             message = Connected(link)
+            yield from ((None, notice) for notice in self._notices_of_edits())
         elif not isinstance(message, Refused):
             yield from self._unread(worker)  # results sent before the worker stalled or ended still count
             if not isinstance(message, Stalled):
@@ -158,32 +172,37 @@ class SupervisedWorkers(LinkedWorkers):
             return psutil.Process(self._supervisor.pid).status() == psutil.STATUS_STOPPED
         return False
 
-    def shut_down(self, by_force: bool = False) -> list[Death | SupervisorLost]:
+    def shut_down(self, seconds: float = TIME_TO_FINISH) -> list[Death | SupervisorLost]:
         if self._is_shut_down or os.getpid() != self._owner:
             return []
         self._is_shut_down = True
         losses: list[Death | SupervisorLost] = []
-        was_lost = False
+        was_lost = has_left_children = False
         try:
+            self._status.supervisor[TIME_LEFT] = int(1000 * seconds)
             self._status.order_stop()
             for link in self._links.values():
                 link.close()
             self._links.clear()
             self._channel.stop_sending()
             self._supervisor.send(signal.SIGCONT)
-            if not by_force and self._has_run:  # a supervisor that hasn't run is still importing
-                losses += self._last_deaths()
+            if seconds and self._has_run:  # a supervisor that hasn't run has no workers
+                losses += self._last_deaths(seconds + _TIME_TO_KILL)
                 has_ended = self._channel.ended or self._supervisor.poll() is not None
                 was_lost = has_ended and not self._status.supervisor[ENDING]
+                has_left_children = self._status.supervisor[ENDING] == CHILDREN_LEFT
         finally:
             self._channel.hang_up()
             self._stats.remove(self._status)
-            self._supervisor.end()  # the kernel then ends any worker that is left
+            if has_left_children:
+                lingering.leave_running(self._supervisor)
+            else:
+                self._supervisor.end()  # the kernel then ends any worker that is left
         return [*losses, SupervisorLost(self._supervisor.pid, self._supervisor.poll(), False)] if was_lost else losses
 
-    def _last_deaths(self) -> list[Death]:
+    def _last_deaths(self, seconds: float) -> list[Death]:
         deaths = []
-        deadline = time.monotonic() + _TIME_TO_LEAVE
+        deadline = time.monotonic() + seconds
         while not self._channel.ended and self._supervisor.poll() is None and time.monotonic() < deadline:
             wait_for([self._channel], 0.05)
             for message, fds in iter(self._channel.receive, None):

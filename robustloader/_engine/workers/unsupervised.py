@@ -15,6 +15,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any, Iterator
 
 from ..._core.answers import Batch
+from ..._core.hangs import TIME_TO_FINISH
 from ..._core.jobs import Job
 from ..._faults.errors import WorkerDied
 from ..._faults.records import Death
@@ -29,7 +30,7 @@ _GRACE = 1.0
 
 class QueueLink:
     is_setting_up = is_starting = has_loaded = False  # only read for later workers, which this platform lacks
-    beat = 0
+    beat = results_ahead = 0
 
     def __init__(self, spec: LoaderSpec, worker: int, context: Any) -> None:
         self.jobs, self.results = context.Queue(), context.Queue()
@@ -42,6 +43,9 @@ class QueueLink:
 
     def send_job(self, job: Job, keys: Any, known: Any) -> None:
         self.jobs.put((job, keys, known))
+
+    def note_awaited(self, serial: int) -> None:
+        """They never look ahead."""
 
     def claim(self, content: Any) -> Any:
         return content
@@ -90,6 +94,9 @@ class UnsupervisedWorkers:
             if not was_alive:
                 self._inbox.append((for_worker, WorkerLost(_death_of(for_worker))))
 
+    def read_ahead(self, prepare: Any) -> None:
+        """Their batches are taken in only by `next()`."""
+
     def messages(self) -> Iterator[tuple[int | None, Any]]:
         while self._inbox:
             worker, message = self._inbox.popleft()
@@ -108,11 +115,11 @@ class UnsupervisedWorkers:
             return WorkerLost(error if process.is_alive() else _death_of(worker))
         return result
 
-    def shut_down(self, by_force: bool = False) -> list[Death | SupervisorLost]:
+    def shut_down(self, seconds: float = TIME_TO_FINISH) -> list[Death | SupervisorLost]:
         links, self._links = self._links if os.getpid() == self._owner else [], []
         for link in links:
             link.jobs.put(None)
-        deadline = time.monotonic() + _GRACE
+        deadline = time.monotonic() + seconds
         for link in links:
             link.process.join(max(0, deadline - time.monotonic()))
             if isinstance(link.process, multiprocessing.process.BaseProcess):  # a thread's pid is made up

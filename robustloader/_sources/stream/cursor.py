@@ -10,7 +10,7 @@ from typing import Any, Iterator
 from ..._core.stream_history import RAISED, EpochState
 from ..._faults.records import Failure, Phase
 from ..._platform import generators, torch_internals
-from .. import failures
+from .. import failures, files
 from ..attributes import Attributes, Change
 from ..counters import read_counts, read_lists, write_counts
 from ..fingerprint import fingerprint
@@ -116,6 +116,10 @@ class Cursor:
         if inspect.isgenerator(self._items):
             self._heartbeat.attempt_aside(self._items.close)
 
+    def drop(self) -> None:
+        """Let go of the iterator, as torch does. Its `finally` runs unless the dataset has kept it."""
+        self._items = self._doubt = None
+
     def pull(self, phase: Phase, position: int = 0) -> Slot | None:
         """The next position, or None at the end of the data. Raises Finished."""
         heartbeat = self._heartbeat
@@ -215,8 +219,9 @@ class Cursor:
 
 
 def _codes_of(error: BaseException) -> list[Any]:
-    """The code of each frame in the error's traceback, outermost first, without that of `Heartbeat.attempt`."""
-    return [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
+    """The code of each frame in the error's traceback, outermost first, without those of `Heartbeat.attempt`."""
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
+    return [code for code in codes if code is not files.recorded.__code__]
 
 
 def _killed_a_generator(error: BaseException) -> bool:

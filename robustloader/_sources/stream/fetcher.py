@@ -109,6 +109,7 @@ class StreamFetcher(Fetcher):
         self._trainers_draws = states
 
     def close(self) -> None:
+        self._cursor.drop()
         self._cursor.unload_state()
 
     # Epochs

@@ -76,7 +76,7 @@ class _Call:
         """The same in any process, and after the script has been edited."""
         if type(key) is int and abs(key) < 1 << 62:
             return key ^ self._salt
-        identity = identify(key)
+        identity = identify(key, whole=True)
         text = repr(sorted(map(repr, identity)) if isinstance(identity, frozenset) else identity)
         digest = hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).digest()
         return int.from_bytes(digest, "big", signed=True) ^ self._salt

@@ -196,6 +196,7 @@ def _add_profile(parser: argparse.ArgumentParser) -> None:
 def _add_report(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="LOG_DIR", nargs="?", help="default: $ROBUSTLOADER_LOG_DIR")
     parser.add_argument("--html", metavar="FILE", help="also write a page with a timeline and memory plots")
+    parser.add_argument("--bad-files", action="store_true", help="print only the bad files' paths, one to a line")
     _add_json(parser)
 
 

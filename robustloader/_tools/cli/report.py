@@ -8,6 +8,7 @@ import sys
 
 from ..._text import count
 from ..report.account import account_of
+from ..report.bad_files import BadFiles
 from ..report.tally import Tally
 from ..report.text import as_text
 from . import output
@@ -19,8 +20,11 @@ def main(options: argparse.Namespace) -> int:
     if not folder:
         raise UsageError("report needs a log folder (see robustloader report --help)")
     page = options.html and output.page_module("report", options.html)
+    if options.bad_files and options.json:
+        raise UsageError("--bad-files prints one path to a line, and doesn't take --json")
+    bad_files = BadFiles()
     try:
-        tally = Tally(folder)
+        tally = Tally(folder, bad_files.add) if options.bad_files else Tally(folder)
     except OSError as error:
         raise UsageError(f"can't read the log folder {folder!r}: {error.strerror}") from None
     if not tally.events and not tally.quarantines:
@@ -31,7 +35,11 @@ def main(options: argparse.Namespace) -> int:
     account = account_of(tally)
     if page:
         output.write_page(options.html, page.as_html(tally, account))
-    if options.json:
+    if options.bad_files:
+        sys.stdout.writelines(f"{path}\n" for path in bad_files.paths)
+        if unknown := bad_files.samples_with_no_file:
+            print(f"robustloader: the file is not known for {count(unknown, 'bad sample')}", file=sys.stderr)
+    elif options.json:
         output.print_json(account)
     else:
         print("\n".join(as_text(account)), flush=True)

@@ -26,10 +26,8 @@ def protect(job: dict[str, Any]) -> None:
     validate = job["validate"] and _Named(job["validate"])
     patch(**job["options"], validate=validate, raise_on=tuple(map(_error_named, job["raise_on"])))
     loader_class: Any = torch.utils.data.DataLoader
-    begin = loader_class.__iter__
 
-    @functools.wraps(begin)
-    def begin_and_tell(self: Any) -> Any:
+    def note_use(self: Any) -> None:
         _tell_the_first_process(job["pid"], job["fd"], job["inode"])
         if self.num_workers == 0 and not job["options"].get("autotune") and torch.utils.data.get_worker_info() is None:
             _warn_of_no_workers()
@@ -37,9 +35,17 @@ def protect(job: dict[str, Any]) -> None:
             _function_named(target)  # import it now, so that a wrong name isn't blamed on the samples
         if job["profile"] and isinstance(health := getattr(self, "health", None), Health):
             _healths_to_diagnose(os.getpid()).setdefault(health, type(self.dataset).__name__)
-        return begin(self)
 
-    loader_class.__iter__ = begin_and_tell
+    def noting_use(method: Any) -> Any:
+        @functools.wraps(method)
+        def note_and_call(self: Any) -> Any:
+            note_use(self)
+            return method(self)
+
+        return note_and_call
+
+    for name in ("__iter__", "_get_iterator"):  # a subclass may call only the second
+        setattr(loader_class, name, noting_use(getattr(loader_class, name)))
 
 
 @functools.lru_cache(maxsize=None)

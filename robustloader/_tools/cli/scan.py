@@ -14,7 +14,7 @@ from typing import Any, Iterator
 
 from ..._faults.pickled_error import format_error
 from ..._observe.event_file import storable
-from ..._text import count, duration, one_line, show_error, show_key, users_frames
+from ..._text import count, duration, lines, one_line, show_error, show_key, show_keys, users_frames
 from ..scan.findings import Findings
 from . import output, targets
 from .arguments import UsageError, loader_options
@@ -140,6 +140,9 @@ def _as_dict(findings: Findings) -> dict[str, Any]:
             }
             for cause in causes
         ],
+        "printed": [
+            {"text": lines(text), "keys": list(map(storable, keys))} for text, keys in findings.printed.items()
+        ],
         "interrupted": findings.interrupted,
         "reached_limit": findings.reached_limit,
         "error": error and {"error": show_error(error), "traceback": format_error(error)},
@@ -162,6 +165,10 @@ def _as_text(findings: Findings, seconds: float, shapes_vary: bool) -> Iterator[
         if cause.traceback and first.reason != "none":
             yield textwrap.indent(users_frames(cause.traceback), "    ")
         yield ""
+    for text, keys in list(findings.printed.items())[:_LISTED]:
+        yield f"{count(len(keys), 'sample')} loaded, but printed: {one_line(text)}\n  {show_keys(keys, _LISTED)}\n"
+    if len(findings.printed) > _LISTED:
+        yield f"Samples printed {len(findings.printed) - _LISTED} more texts, which --json lists.\n"
     if findings.error is not None:
         yield f"The scan could not go on:\n{textwrap.indent(users_frames(format_error(findings.error)), '    ')}\n"
     if shapes_vary:
@@ -172,6 +179,8 @@ def _as_text(findings: Findings, seconds: float, shapes_vary: bool) -> Iterator[
         f"Scanned {findings.scanned}{of_all} samples of {one_line(findings.dataset)} in {duration(seconds)}{ending}: "
         f"{len(findings.bad) or 'none'} bad."
     ) + f" The loader failed {count(len(findings.wrong_data), 'check')}." * bool(findings.wrong_data)
+    if printers := sum(map(len, findings.printed.values())):
+        yield f"{count(printers, 'other')} printed on standard error, as a decoder may for a damaged file."
     if findings.saved_in is not None:
         yield f"Saved in {one_line(findings.saved_in)}. A run with this log folder starts from it."
     if findings.accepted:

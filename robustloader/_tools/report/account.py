@@ -85,6 +85,7 @@ def _incident(group: Group) -> dict[str, Any]:
     return {
         "kind": one_line(group.kind, 40),
         "title": title_of(group),
+        "loader": one_line(group.example.loader, 60) if group.is_of_samples else None,
         "count": group.count,
         "ranks": sorted(group.ranks),
         "first": group.example.time,

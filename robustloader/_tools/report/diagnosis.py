@@ -87,6 +87,8 @@ def diagnose(tally: Tally) -> Diagnosis:
     is_running = any(process.exit is None for process in latest)
     was_left = not is_running and any(process.left_its_last_epoch for process in latest)
     opening = "The run is still going." if is_running else "The run finished." if runs else "No failure is logged."
+    if not is_running and any(process.stopped_an_endless_epoch for process in latest):
+        opening = "The run has ended, and no loader failed."
     if was_left:  # Hydra and Lightning, for two, catch an error and then exit
         opening = (
             "No loader failed. The program left its last epoch early: "
@@ -179,7 +181,7 @@ def _of_incident(group: Group, outcome: str, opening: str, other_causes: int) ->
     if group.kind == "quarantine":
         what = _describe_bad_samples(group)
         if other_causes:
-            what += f" Samples also failed for {count(other_causes, 'other reason')}."
+            what += f" {count(other_causes, 'more group')} of bad samples {'is' if other_causes == 1 else 'are'} below."
     else:
         span = f" in {duration(group.last - group.example.time)}" * (group.count > 1)
         what = f"Most common incident: {title_of(group)}, {count(group.count, 'time')}{span}."
@@ -191,10 +193,16 @@ def _of_incident(group: Group, outcome: str, opening: str, other_causes: int) ->
 def _describe_bad_samples(group: Group) -> str:
     action = next(iter(group.actions)) if len(group.actions) == 1 else "quarantined"
     if group.has_unlisted_keys:  # so the distinct samples can't be counted
-        return f"{count(group.count, 'time')}, a sample could not be loaded and was {action}."
+        return f"{count(group.count, 'time')}, a sample{_of_loader(group)} could not be loaded and was {action}."
     keys = set().union(*group.keys_by_file.values())
     verb = "was" if len(keys) == 1 else "were"
-    return f"{count(len(keys), 'sample')} ({show_keys(keys)}) could not be loaded and {verb} {action}."
+    return (
+        f"{count(len(keys), 'sample')} ({show_keys(keys)}){_of_loader(group)} could not be loaded and {verb} {action}."
+    )
+
+
+def _of_loader(group: Group) -> str:
+    return f" of {one_line(group.example.loader, 60)}" * bool(group.example.loader)
 
 
 def title_of(group: Group) -> str:

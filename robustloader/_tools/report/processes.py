@@ -49,7 +49,11 @@ class Process:
 
     @property
     def left_its_last_epoch(self) -> bool:
-        return self.edge is not None and self.edge.details.get("how") != "finished"
+        return self.edge is not None and self.edge.details.get("how") not in ("finished", "stopped")
+
+    @property
+    def stopped_an_endless_epoch(self) -> bool:
+        return self.edge is not None and self.edge.details.get("how") == "stopped"
 
     @property
     def is_local(self) -> bool:

@@ -8,7 +8,7 @@ import os
 import re
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 from ..._faults.keys import identify
 from ..._faults.quarantine import Record
@@ -51,6 +51,10 @@ class Group:
     has_unlisted_keys: bool = False  # a key is missing from `keys_by_file`
     actions: set[str] = field(default_factory=set)  # what was done with the bad samples
 
+    @property
+    def is_of_samples(self) -> bool:
+        return self.kind == "quarantine"
+
 
 class Vitals(NamedTuple):
     memory: float  # the workers' total, at its highest
@@ -72,7 +76,8 @@ class Quarantined:
 
 
 class Tally:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, on_entry: Callable[[Entry], None] = lambda _: None) -> None:
+        self._on_entry = on_entry
         self.folder = folder
         self.events = 0
         self.totals: Counter[str] = Counter()  # by kind
@@ -136,6 +141,7 @@ class Tally:
             self.quarantines.append(found)
 
     def _add(self, entry: Entry) -> None:
+        self._on_entry(entry)
         self.events += 1
         kind = entry.kind if entry.kind in self.totals or len(self.totals) < _MOST_GROUPS else "other"
         self.totals[kind] += 1
@@ -165,7 +171,7 @@ class Tally:
         rank = min(entry.rank, _MOST_RANKS)
         if kind not in ("notice", "check"):
             self.timeline.add((rank, kind if kind in TITLES else "other"), entry.time, 1)
-        name = (kind, _cause_of(entry))
+        name = (kind, _cause_of(entry) + entry.loader[:300] * (kind == "quarantine"))  # each has its own keys
         if name not in self._groups and len(self._groups) >= _MOST_GROUPS:
             name = (kind, "")
         group = self._groups.get(name)

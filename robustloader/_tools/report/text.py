@@ -90,7 +90,8 @@ def describe_loader(loader: dict[str, Any]) -> str:
 
 def _incidents(incidents: list[dict[str, Any]], already_shown: str) -> Iterator[str]:
     for each in incidents[:_INCIDENTS_SHOWN]:
-        yield f"\n{each['count']} x {each['title']}, on {name_ranks(each['ranks'])}, first at {moment(each['first'])}"
+        where = f" in {each['loader']}" * bool(each["loader"]) + f", on {name_ranks(each['ranks'])}"
+        yield f"\n{each['count']} x {each['title']}{where}, first at {moment(each['first'])}"
         yield f"  {each['example']}"
         if each["count"] > 1 and each["files"]:
             for part in each["files"][:_SAMPLES_SHOWN]:

@@ -35,6 +35,7 @@ class Findings:
         self.causes: dict[str, Cause] = {}
         self.bad: set[Hashable] = set()
         self.wrong_data: dict[str, str] = {}  # the message of each check that failed, by its name
+        self.printed: dict[str, list[Any]] = {}  # the keys of samples that load, by what they print
         self.interrupted = self.reached_limit = False
         self.error: BaseException | None = None  # that ended the scan early
         self.saved_in: str | None = None

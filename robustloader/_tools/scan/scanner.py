@@ -26,6 +26,7 @@ from ..._sources import failures
 from ..._sources.draft import duplicate
 from .checks import check_first_batches
 from .findings import Finding, Findings, Outline, Shapes
+from .printed import StderrTap, printed_by
 
 STREAM_LIMIT = 100_000
 _SPREAD_FIRST = 16
@@ -97,7 +98,8 @@ class Data(NamedTuple):
 class _Outliner:
     """The scan's collate_fn: returns the samples' shapes, and raises for samples that a loader couldn't deliver."""
 
-    def __init__(self, data: Data, validate: Callable[[Any], Any] | None) -> None:
+    def __init__(self, data: Data, validate: Callable[[Any], Any] | None, tap: StderrTap) -> None:
+        self._tap = tap
         self._data = data._replace(dataset=None, sampler=None, loader=None)
         self._validate = validate
 
@@ -111,7 +113,11 @@ class _Outliner:
             self._data.collate([duplicate(sample), duplicate(sample)])
         return verdict
 
-    def __call__(self, samples: Any) -> list[Outline]:
+    def __call__(self, samples: Any) -> tuple[list[Outline], str]:
+        """With what was printed since the last batch."""
+        return self._outlines(samples), self._tap.take()
+
+    def _outlines(self, samples: Any) -> list[Outline]:
         if type(samples) is not list:  # `__getitems__` made the batch itself
             return []
         if any(sample is None for sample in samples):
@@ -165,7 +171,9 @@ class Scanner:
         self.shapes = Shapes()
         self.findings = Findings(type(data.dataset).__name__, None if keys is None else len(keys))
         validate = options.pop("validate", None)
-        outliner = _Outliner(data, validate)
+        self._data, self._tap = data._replace(sampler=None, loader=None), StderrTap(data.worker_init_fn)
+        self._noisy_keys: list[Any] = []  # of the batches during which something was printed
+        outliner = _Outliner(data, validate, self._tap)
         # The checks that one epoch allows are all about what workers share, so they go by the loader's workers.
         checked_workers = data.loader.num_workers if data.loader is not None and data.has_checks else 0
         self._checked_loader, self._options = data.loader if checked_workers else None, options
@@ -176,7 +184,7 @@ class Scanner:
             batch_sampler=self._batches,
             collate_fn=outliner,
             validate=outliner.check if validate or data.collate_fn else None,
-            worker_init_fn=data.worker_init_fn,
+            worker_init_fn=self._tap,
             on_error="skip",
             max_bad=limit if keys is None else None,
             on_event=self._note,
@@ -195,8 +203,12 @@ class Scanner:
             if self._checked_loader is not None:
                 with _unlogged(lambda kind: True):
                     check_first_batches(self._checked_loader, self._note, **self._options)
-            with _unlogged(_TOLD_IN_THE_RESULT.__contains__), self._loader:
-                self._scan_stream() if self._batches is None else self._scan_keys(self._batches)
+            with self._tap.opened():
+                with _unlogged(_TOLD_IN_THE_RESULT.__contains__), self._loader:
+                    self._scan_stream() if self._batches is None else self._scan_keys(self._batches)
+                with _unlogged(lambda kind: True):
+                    for key, text in printed_by(self._data.load, self._noisy_keys, self._tap, **self._options):
+                        findings.printed.setdefault(text, []).append(key)
         except KeyboardInterrupt:
             findings.interrupted = True
         except TooManyBadSamples:
@@ -217,12 +229,16 @@ class Scanner:
 
     def _scan_keys(self, batches: _Batches) -> None:
         good = ([key for key in batch if identify(key) not in self.findings.bad] for batch in batches)
-        for outlines, keys in zip(self._start(), filter(None, good)):
+        for (outlines, printed), keys in zip(self._start(), filter(None, good)):
+            self._noisy_keys += keys if printed else ()
             self._count(keys, outlines if len(outlines) == len(keys) else [])
 
     def _scan_stream(self) -> None:
-        for outlines in self._start():
-            self._count([f"item {self._good + len(self.findings.bad)}"], outlines)
+        for outlines, printed in self._start():
+            key = f"item {self._good + len(self.findings.bad)}"
+            if printed:
+                self.findings.printed.setdefault(printed, []).append(key)
+            self._count([key], outlines)
             if self.findings.scanned >= self._limit:
                 self.findings.reached_limit = True
                 return
