@@ -6,7 +6,7 @@ GPU_TOOLS := multiprocess tblib psutil tqdm pyinstrument pytest pytest-timeout h
 GVISOR := runsc --network=none --ignore-cgroups --root .venv/runsc do
 
 .PHONY: programs demo test test-slow test-unit test-unprivileged lint bench test-versions
-.PHONY: test-platforms test-hosts test-gvisor test-portable test-wine test-gpu
+.PHONY: test-platforms test-hosts test-gvisor test-portable test-wine test-gpu test-ultralytics
 
 demo: .venv/ready
 	$(BIN)/python examples/digits.py
@@ -67,6 +67,15 @@ test-portable: .venv/ready-to-test
 
 test-wine:
 	tests/wine.sh --numprocesses 2 --dist worksteal --timeout 900 --one-case tests/portable $(CORE_TESTS)
+
+test-ultralytics: .venv-vision/ready
+	.venv-vision/bin/python -m pytest tests/system/vision/test_ultralytics.py
+
+# torchvision needs a torch of its own.
+.venv-vision/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-vision
+	.venv-vision/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 ultralytics --editable ".[test]"
+	touch $@
 
 # It uses the torch that $(PYTHON) has, which must be a CUDA build, and installs the rest beside it.
 test-gpu:

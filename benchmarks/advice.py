@@ -23,7 +23,7 @@ from robustloader._sources.stopwatch import Stopwatch
 # Each with the setting that it starts from, and the batches after which a user would ask.
 CASES = {
     "`remote`, 2 workers": (Remote, {}, 60),
-    "`stragglers`, `prefetch_factor=2`": (Stragglers, {"prefetch_factor": 2}, None),
+    "`stragglers`, 4 workers": (Stragglers, {}, None),
     "`jpeg`, 1 worker": (Jpeg, {"num_workers": 1}, None),
     "`jpeg`, 2 workers": (Jpeg, {}, None),
 }
@@ -84,7 +84,9 @@ def measure(options: Options) -> Report:
     table = report.table("Following the advice", header)
     for case, runs in report.data.items():
         ratios = [each["gain"] / each["predicted"] for each in runs]
-        advice = ", ".join(f"`{name}={value}`" for name, value in runs[0]["advice"].items()) or "No setting would help"
+        advice = (
+            ", ".join(f"`{name}={value!r}`" for name, value in runs[0]["advice"].items()) or "No setting would help"
+        )
         verdict = report.check(case, abs(statistics.median(ratios) - 1) <= TOLERANCE, "0.7 to 1.3")
         gains = (statistics.median(each[name] for each in runs) for name in ("predicted", "gain"))
         table.append([case, runs[0]["bottleneck"], advice, *gains, with_range(ratios), verdict])

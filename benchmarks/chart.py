@@ -28,7 +28,7 @@ TITLES = {
 }
 FEEDING_NAMES = {
     "autotune": "with autotune",
-    "defaults": "robustloader",
+    "look-ahead": "with look-ahead",
     "torch": "torch",
     "tuned by hand": "torch, tuned",
     "limit": "the limit",

@@ -5,6 +5,7 @@ The first round tries every fixed setting, and the later ones repeat the best.
 
 from __future__ import annotations
 
+import functools
 import gc
 import itertools
 import statistics
@@ -42,7 +43,8 @@ def grid(loader: str, workers: tuple[int, ...], depths: tuple[int, ...], **more:
     return [Setting(loader, {"num_workers": count, "prefetch_factor": depth, **more}) for count, depth in pairs]
 
 
-TORCH, DEFAULTS, TUNED = Setting("torch", {}), Setting("ours", {}), Setting("ours", {"autotune": True})
+TORCH, TUNED = Setting("torch", {}), Setting("ours", {"autotune": True})
+AHEAD = Setting("ours", {"prefetch_factor": "auto"})
 LIMIT = Setting("limit", {})
 
 
@@ -85,7 +87,9 @@ def has_torchs_batches(scale: float) -> bool:
         torch.manual_seed(0)
         return [zlib.crc32(batch.numpy()) for batch in loader(**arguments(make(Augmented, scale / 2)))]
 
-    return checksums(robustloader.DataLoader) == checksums(torch.utils.data.DataLoader)
+    return checksums(functools.partial(robustloader.DataLoader, **AHEAD.options)) == checksums(
+        torch.utils.data.DataLoader
+    )
 
 
 def peak_under_budget(scale: float) -> tuple[float, int]:
@@ -119,7 +123,7 @@ def measure(options: Options) -> Report:
         Stragglers: {
             "torch": [TORCH],
             "tuned by hand": grid("torch", (4, 8), (8, 32)),
-            "defaults": [DEFAULTS],
+            "look-ahead": [AHEAD],
             "autotune": [TUNED],
             "limit": [LIMIT],
         },
@@ -134,7 +138,7 @@ def measure(options: Options) -> Report:
         ("remote", "autotune", "torch", 12),
         ("remote", "autotune", "tuned by hand", 1),
         ("slowing", "autotune", "tuned by hand", 1),
-        ("stragglers", "defaults", "torch", 1.6),
+        ("stragglers", "look-ahead", "torch", 1.6),
         ("stragglers", "autotune", "limit", 0.85),
         *((name, "autotune", "tuned by hand", 0.95) for name in ("jpeg", "images", "tiny")),
     ):

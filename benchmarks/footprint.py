@@ -22,6 +22,8 @@ from processes import DEADLINE, contained, running
 from report import Options, Report, cell, medians, progress, with_range
 from workloads import WORKLOADS, make
 
+from robustloader._platform.memory import private_bytes
+
 TARGET = 1.1
 PAIR = ("torch", "robustloader")
 
@@ -51,6 +53,14 @@ def tree_memory() -> float:
     return 0
 
 
+def worker_memory(trainer: int) -> float:
+    """What the largest process with no children has to itself."""
+    with contextlib.suppress(psutil.Error):
+        workers = [each for each in psutil.Process(trainer).children(recursive=True) if not each.children()]
+        return max((private_bytes(each.pid) for each in workers), default=0) / 2**20
+    return 0
+
+
 def peak_memory(name: str, form: str, scale: float) -> dict[str, float]:
     others, command = shared_memory(), [sys.executable, __file__, name, form, str(scale)]
     with contained() as log, log.open("w") as stderr:
@@ -58,14 +68,15 @@ def peak_memory(name: str, form: str, scale: float) -> dict[str, float]:
         with trainer.stdin, trainer.stdout:
             trainer.stdout.readline()
             start = peak = tree_memory()
-        deadline = time.monotonic() + DEADLINE
+        worker, deadline = 0.0, time.monotonic() + DEADLINE
         while trainer.poll() is None and time.monotonic() < deadline:
             peak = max(peak, tree_memory())
+            worker = max(worker, worker_memory(trainer.pid) if name == "jpeg" else 0)
             time.sleep(0.005)
         if trainer.returncode != 0:
             raise SystemExit(f"{form} did not finish {name}")
     progress(f"{name:8}{form:21}{peak - others:9.0f} MiB")
-    return {"peak_mib": peak - others, "above_the_start_mib": peak - start}
+    return {"peak_mib": peak - others, "above_the_start_mib": peak - start, "worker_mib": worker}
 
 
 def train(name: str, form: str, scale: str) -> None:
@@ -106,6 +117,10 @@ def measure(options: Options) -> Report:
         ratio = statistics.median(spread)
         target = report.at_most(f"{name}'s memory over torch's", ratio, TARGET)
         table.append([f"`{name}`", *map(cells.get, loaders), with_range(spread), target])
+    if "jpeg" in report.data:
+        theirs, ours = (report.data["jpeg"][loader]["worker_mib"] for loader in PAIR)
+        table = report.table("Peak private MiB of one worker", ["Workload", *PAIR, "Over torch's", "Target"])
+        table.append(["`jpeg`", theirs, ours, ours / theirs, report.at_most("a jpeg worker", ours / theirs, TARGET)])
     return report
 
 
