@@ -35,6 +35,7 @@ SECTIONS = (
     "memory",
     "minerl_speed",
     "lockstep",
+    "ranks",
     "logs",
     "quarantine",
     "checks",

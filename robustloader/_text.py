@@ -5,27 +5,49 @@ from __future__ import annotations
 import itertools
 import re
 import reprlib
+from pathlib import PurePath
 from typing import Any, Iterable
 
 _OWN_FRAME = re.compile(r'^  File "[^"\n]*robustloader[/\\]_.*\n(?:    .*\n)*', re.MULTILINE)
-_PASSWORD = re.compile(r"(?<=://)[^\s/?#'\"]*@")
-# Libraries also quote a URL from its path on, with no host.
-_QUERY = re.compile(r"""(?:(://[^\s'"?]*)|(/[^\s'"?/]*)(?=\?[^\s'"=]+=))\?(?!\.\.\.)[^\s'"]+""")
+# As a `Path`, a URL has only one slash there.
+_PASSWORD = re.compile(r"(?:(?<=://)|(?<=:/)(?=[^/:\s]+:))(?:[^\s/?@:]{0,200}:(?!\d+/)[^\s@]{0,200}|[^\s/?@]{1,200})@")
+# Libraries also quote a URL with no host, or with spaces in it. So any "?name=" begins a query.
+_QUERY = re.compile(
+    r"(?:(://[^\s?:]{0,1000}(?::\d+[^\s?:]{0,1000})?)\?|\?(?=[^\s?=]{1,200}=))(?!\.\.\.)\S+(?: [^\s&]{0,200}&\S+)*"
+)
+_AFTER_A_URL = "'\")]}>,.:;"
 
 
 def without_secrets(text: str) -> str:
     """The text with no password or query in any URL."""
     text = _PASSWORD.sub("...@", text) if "@" in text else text
-    return _QUERY.sub(r"\1\2?...", text) if "?" in text else text
+    return _QUERY.sub(_without_query, text) if "?" in text else text
+
+
+def _without_query(match: re.Match[str]) -> str:
+    return f"{match[1] or ''}?...{match[0][len(match[0].rstrip(_AFTER_A_URL)) :]}"
+
+
+def show_place(place: str) -> str:
+    """A path or a URL that stands alone. A file's name may look like a query, and must stay as it is."""
+    if ":/" not in place:
+        return place
+    address, mark, query = _PASSWORD.sub("...@", place).partition("?")
+    return address + mark + (query if query.startswith("...") else "..." * bool(query))
+
+
+def show_file(path: str) -> str:
+    return _printable(show_place(path))
 
 
 class _KeyRepr(reprlib.Repr):
     def repr_str(self, text: str, level: int) -> str:
-        return super().repr_str(without_secrets(text), level)  # before its middle is cut out
+        return super().repr_str(without_secrets(show_place(text)), level)  # before its middle is cut out
 
     def repr_instance(self, key: Any, level: int) -> str:
         try:
-            return cut(without_secrets(repr(key)), self.maxother)
+            is_a_place = isinstance(key, (bytes, PurePath))
+            return cut(without_secrets(show_place(repr(key)) if is_a_place else repr(key)), self.maxother)
         except Exception:
             return super().repr_instance(key, level)
 

@@ -5,12 +5,24 @@ from __future__ import annotations
 import itertools
 import sys
 import traceback
-from typing import Any
+from typing import Any, Iterator
 
 from .._engine.resume.keeper import Loaded
 from .._faults.budget import length_of
 
-_FRAMES_SEARCHED = 16
+_FRAMES_SEARCHED = 18
+
+
+def _callers_from_lightning() -> Iterator[Any]:
+    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), _FRAMES_SEARCHED):
+        if "lightning" in frame.f_globals.get("__name__", "").partition(".")[0]:
+            yield frame.f_locals.get("self")
+
+
+def is_read_ahead_by_lightning() -> bool:
+    """It stays a batch ahead of loaders that have no length, to know which batch is the last."""
+    fetchers = (each for each in _callers_from_lightning() if type(each).__name__ == "_PrefetchDataFetcher")
+    return any(each.prefetch_batches and each.length is None for each in itertools.islice(fetchers, 1))
 
 
 class FitLoop:
@@ -21,11 +33,8 @@ class FitLoop:
     @staticmethod
     def on_the_stack() -> FitLoop | None:
         """The loop that is setting up its loaders, in a version that saves their states."""
-        for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), _FRAMES_SEARCHED):
-            is_lightnings = "lightning" in frame.f_globals.get("__name__", "").partition(".")[0]
-            if is_lightnings and hasattr(loop := frame.f_locals.get("self"), "_combined_loader_states_to_load"):
-                return FitLoop(loop)
-        return None
+        loops = (each for each in _callers_from_lightning() if hasattr(each, "_combined_loader_states_to_load"))
+        return next(map(FitLoop, loops), None)
 
     @property
     def has_finished_its_epoch(self) -> bool:

@@ -11,9 +11,9 @@ from .._engine.resume.damage import check_whole, damage_refused
 from .._engine.resume.fit import shape_of
 from .._engine.resume.iterator import ResumableIterator
 from .._engine.resume.keeper import StateKeeper, report_changes
-from .._engine.resume.versions import in_latest_format
+from .._engine.resume.versions import in_latest_format, sealed
 from .._text import show_key
-from .lightning_hook import FitLoop
+from .lightning_hook import FitLoop, is_read_ahead_by_lightning
 from .loader import DataLoader
 from .signatures import extends
 
@@ -41,7 +41,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The loader's state as of the last delivered batch."""
-        return self._state_keeper.save(self, self.health._loader_state)
+        return sealed(self._state_keeper.save(self, self.health._loader_state))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The next iteration goes on from the state. Raises ValueError if the state doesn't fit.
@@ -54,7 +54,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
         with damage_refused():
             check_whole(state := in_latest_format(state_dict))
             # A framework may have finished the saved epoch without seeing StopIteration. Accelerate marks the state.
-            is_over = loop.has_finished_its_epoch if loop else bool(state.get("_iterator_finished"))
+            is_over = loop.has_finished_its_epoch if loop else bool(state_dict.get("_iterator_finished"))
             loaded = keeper.check(self, state, is_over)
         self.close()
         keeper.load(loaded, self.health._loader_state)
@@ -76,7 +76,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
             self.load_state_dict(loop.state_left_unloaded(self))
         keeper = self._state_keeper
         try:
-            iterator = ResumableIterator(self, self._protection(), keeper)
+            iterator = ResumableIterator(self, self._protection(), keeper, is_read_ahead_by_lightning)
         except BaseException:
             keeper.position = None
             raise

@@ -156,10 +156,12 @@ class StreamHistory:
         return sorted({**kept, **self._recent}.items())
 
     def unique_fingerprints(self) -> dict[int, int]:
-        """The position of each item that is like no other."""
+        """The position of each item that is like no other. Empty if the stream often has an item twice anyway."""
         known = {**dict(zip(self._early_positions, self._early_fingerprints)), **self._recent}
-        times = Counter(known.values())
-        return {digest: position for position, digest in known.items() if times[digest] == 1 and digest != RAISED}
+        times = Counter(digest for digest in known.values() if digest != RAISED)
+        if len(times) < 0.99 * sum(times.values()):
+            return {}
+        return {digest: position for position, digest in known.items() if times[digest] == 1}
 
     def checkpoint_for(self, position: int) -> Checkpoint | None:
         """The latest checkpoint that leaves enough items before `position` to verify it."""

@@ -111,12 +111,9 @@ class KeyDrawer(torch_internals.BaseIterator):
             given = next(self._sampler_iter, END) if seeding is None else seeding.next_from(self._sampler_iter, END)
             if given is END:
                 return None
-            seeds = None if seeding is None else seeding.seeds_after(size.keys_drawn)
-            task = (
-                self._make_task(given, seeds)
-                if size.batches_drawn
-                else self._make_task(given, seeds, changes=self._changes)
-            )
+            task = self._make_task(given, None, changes=None if size.batches_drawn else self._changes)
+            if seeding is not None:
+                task.job = task.job._replace(seeds=seeding.seeds_for(task.keys, size.keys_drawn))
         except Exception as error:  # raised in its turn, after the batches before it
             task = Task(Job(-1), [], [], self._budget)
             task.answer = BatchError(PickledError(error))

@@ -25,7 +25,8 @@ from .._observe.loader_state import LoaderState
 from .._observe.reporter import Reporter
 from .._observe.summary import summary_of
 from .._platform import generators, torch_internals
-from .._ranks.peers import peers_for
+from .._ranks.comparison import Comparison
+from .._ranks.peers import comparison_for, peers_for
 from .._sources.choice import source_class, source_for
 from .._sources.sampling import batches_fixed_at_the_start
 from .._sources.spec import LoaderSpec
@@ -63,6 +64,7 @@ class Settings(Protocol):
 
 class EpochLifecycle(KeyDrawer):
     _epoch_log: EpochLog | None = None
+    _comparison: Comparison | None = None
     _handled: int
     _first_epoch = 0  # the number, in jobs, of the first epoch that new workers load
 
@@ -146,7 +148,7 @@ class EpochLifecycle(KeyDrawer):
         """torch calls this for each later epoch of persistent workers."""
         self._summarise()
         if self._epoch_log is not None:
-            self._epoch_log.end(self._how_it_was_left())
+            self._epoch_log.end("left")
         self._follow_options(loader)
         with self._among_peers(), self._clock.starting_an_epoch():
             self._start_sampler(loader, is_first=False)
@@ -177,7 +179,7 @@ class EpochLifecycle(KeyDrawer):
         last = (None, False) if self._runner is None else (self._start, self._handled > 0)
         self._repeats_left = self._handled = 0
         self._next_batch: list[Any] = []
-        self._raised_task: Any = None  # the one whose error was last raised
+        self._unnoted: tuple[Any, bool] | None = None  # arguments for `_note_handled`, at the next call of `next()`
         self._is_whole = True  # the epoch is not the rest of a saved one
         self._next_batch_task: Any = None  # the task whose batch was last put in `_next_batch`
         self._source = source_for(spec)
@@ -186,6 +188,10 @@ class EpochLifecycle(KeyDrawer):
         self._budget = Budget(spec.options.max_bad, self._size)
         self._judge = self._source.make_judge(self._loader_state, self._reporter, self._budget, self._index_sampler)
         self._watcher = EpochWatcher(spec, self._index_sampler, self._loader_state.recent_epochs, self._reporter)
+        self._comparison = comparison_for(self._loader_state) if spec.options.checks is not None else None
+        if self._comparison is not None:
+            in_step = self._settings.lockstep is not False
+            self._comparison.begin_epoch(self, self._index_sampler, spec.dataset, self._in_order, in_step)
         if self._runner is None:
             self._stale_dataset = StaleDataset(spec.dataset, self._persistent_workers and bool(spec.options.checks))
         self._changes = self._stale_dataset.changes()
@@ -209,6 +215,7 @@ class EpochLifecycle(KeyDrawer):
             self._loader_state,
             self._reporter,
             self._runner is None,
+            lambda: self._source.batches_in_epoch(self._index_sampler),
         )
         if spec.options.seeding == "sample" and self._seeding is None and self._reporter.is_first("stream's seeding"):
             self._reporter.report("notice", _STREAMS_SEEDING)
@@ -247,11 +254,6 @@ class EpochLifecycle(KeyDrawer):
         else:
             self._stop()
 
-    def _how_it_was_left(self) -> str:
-        """A loop may take every batch and never ask for one more. One with no length may never end."""
-        length = self._source.batches_in_epoch(self._index_sampler)
-        return "stopped" if length is None else "finished" if self._num_yielded >= length else "left"
-
     def _summarise(self) -> None:
         if self._reporter.had_fault:
             self._reporter.report(
@@ -262,8 +264,10 @@ class EpochLifecycle(KeyDrawer):
     def _stop(self, seconds: float = TIME_TO_FINISH) -> None:
         runner, self._runner = self._runner, None
         self._tasks.clear()
+        if self._comparison is not None:
+            self._comparison.leave()
         if self._epoch_log is not None:
-            self._epoch_log.end(self._how_it_was_left() if self._failure is None else "failed")
+            self._epoch_log.end("left" if self._failure is None else "failed")
         if runner is not None and (os.getpid() == self._owner or not self._num_workers):
             began = time.monotonic()
             runner.close(seconds if self._failure is None else SHORT_TIME_TO_FINISH)

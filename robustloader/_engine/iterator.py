@@ -16,6 +16,7 @@ from .._core.tasks import Fatal, Task
 from .._faults.errors import CheckFailed, LoaderError
 from .._observe.event_log import details_of
 from .._platform import torch_internals
+from .._ranks import replicas
 from .._sources.draft import duplicate
 from .._sources.inference import note_read
 from .._text import count, show_error
@@ -47,6 +48,8 @@ class WorkerHandle(NamedTuple):
 
 
 class LoaderIterator(EpochLifecycle):
+    _is_read_ahead = False  # the caller holds each batch back for a step, so a saved state must still have it to come
+
     def __next__(self) -> Any:
         try:
             # The base class does the length check and the profiler's record.
@@ -89,6 +92,10 @@ class LoaderIterator(EpochLifecycle):
                 self._busy = True
                 ruling = self._own_ruling()
                 self._clock.note_wait(began, time.monotonic())
+                if self._comparison is not None and ruling.error is None:
+                    self._comparison.note_batch(
+                        self._num_yielded, self._next_batch[0], self._loader_state, self._reporter
+                    )
                 if self._peers is not None:
                     ruling = self._peers.settle(ruling, self._check_time)
                     if self._next_batch and isinstance(ruling.error, StopIteration):
@@ -103,7 +110,10 @@ class LoaderIterator(EpochLifecycle):
                     self._stop()
         if ruling.error is None:
             self._loader_state.delivered_at = ended
-            self._note_handled(self._next_batch_task, delivered=True)
+            if self._is_read_ahead:
+                self._unnoted = self._next_batch_task, True
+            else:
+                self._note_handled(self._next_batch_task, delivered=True)
             return self._next_batch
         try:
             if self._reporter.event_log is not None and not isinstance(ruling.error, StopIteration):
@@ -159,9 +169,10 @@ class LoaderIterator(EpochLifecycle):
         if self._next_batch:
             return Ruling()
         tasks = self._tasks
-        if self._raised_task is not None:  # only now, so that a state saved after the error still has that batch
-            self._note_handled(self._raised_task, delivered=False)
-            self._raised_task = None
+        if self._unnoted is not None:
+            self._note_handled(*self._unnoted)
+            self._unnoted = None
+        self._act_on_other_ranks()
         if self._next_batch_task in tasks:
             tasks.remove(self._next_batch_task)
         while True:
@@ -169,6 +180,9 @@ class LoaderIterator(EpochLifecycle):
                 self._top_up(runner, 1)
             if not tasks:
                 self._judge.finish()
+                if self._comparison is not None:
+                    self._comparison.end_epoch()
+                    self._act_on_other_ranks()
                 self._watcher.finish(self._size.batches_drawn if self._source.has_keys and self._is_whole else None)
                 self._act_on_finding()
                 self._timings.epoch_length = self._handled or None
@@ -190,7 +204,8 @@ class LoaderIterator(EpochLifecycle):
             if task.cost is not None:
                 self._timings.add(task.cost, task.keys, task.worker)
             if ruling.error is not None:
-                self._raised_task, task.ruling = task, None  # the error's frames refer to this iterator
+                self._unnoted = task, False  # so that a state saved after the error still has this batch to come
+                task.ruling = None  # the error's frames refer to this iterator
                 tasks.remove(task)
             elif ruling.dropped:
                 self._note_handled(task, delivered=False)
@@ -218,10 +233,16 @@ class LoaderIterator(EpochLifecycle):
                 self._look_ahead(runner, scheduler.while_waiting(len(self._tasks), time.monotonic() - self._began))
         return task
 
-    def _act_on_finding(self) -> None:
+    def _act_on_finding(self, is_fatal: bool = False) -> None:
         finding, self._reporter.finding = self._reporter.finding, None
-        if finding is not None and self._spec.options.checks == "raise":
+        if finding is not None and (is_fatal or self._spec.options.checks == "raise"):
             raise Fatal(CheckFailed(finding))
+
+    def _act_on_other_ranks(self) -> None:
+        while self._comparison is not None and self._comparison.findings:
+            check, text = self._comparison.findings.popleft()
+            self._reporter.report_finding(check, text)
+            self._act_on_finding(is_fatal=check == replicas.NAME and self._settings.lockstep is not False)
 
     def _time_to_wait(self, most: float = _POLL) -> float:
         return max(0.0, min(most, self._deadline - time.monotonic())) if self._timeout else most

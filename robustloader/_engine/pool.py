@@ -63,6 +63,11 @@ class Platform(NamedTuple):
     keeps_positions: bool  # workers report their RNG states, and can be restored to them
 
 
+def _shut_down_in_turn(workers: Workers, turn: Any) -> None:
+    with turn:
+        workers.shut_down()
+
+
 class Pool:
     def __init__(
         self,
@@ -378,7 +383,7 @@ class Pool:
             if self._launch_backoff.tries == 1:
                 self._reporter.report("refused", death_messages.describe_refusal(refusal), errno=refusal.errno)
             return
-        self._finalizer = weakref.finalize(self, self._workers.shut_down)
+        self._finalizer = weakref.finalize(self, _shut_down_in_turn, self._workers, self._turn)
         self._launch_backoff.reset()
 
     def _shut_down(self, why: str, seconds: float = 0.0) -> list[Death | SupervisorLost]:

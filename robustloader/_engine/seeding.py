@@ -8,6 +8,7 @@ from typing import Any, Iterator
 
 from .._core.jobs import Seeds
 from .._platform import generators, torch_internals
+from .._sources.fingerprint import fingerprint
 from .._sources.sampling import distributed_sampler_of
 
 
@@ -16,15 +17,19 @@ class SampleSeeding:
 
     def __init__(self, epoch_seed: int, index_sampler: Any, skipped: int = 0) -> None:
         sampler = distributed_sampler_of(index_sampler)
+        self._follows_keys = sampler is None and torch_internals.world_size() > 1
         if sampler is None:
-            self._seed, self._first, self._stride = generators.derive_seed(epoch_seed, torch_internals.rank()), 0, 1
+            self._seed, self._first, self._stride = generators.derive_seed(epoch_seed, 0), 0, 1
         else:
             self._seed, self._first, self._stride = epoch_seed, skipped + sampler.rank, sampler.num_replicas
         self._samplers_seeds: dict[int, int] | None = None  # for each global generator that the sampler draws from
 
-    def seeds_after(self, keys: int) -> Seeds:
-        """For the batch that follows this many of the rank's keys."""
-        return self._seed, self._first + keys * self._stride, self._stride
+    def seeds_for(self, keys: list[Any], keys_before: int) -> Seeds:
+        """Ranks that were seeded alike get the same numbers only for the same keys, as replicas must."""
+        first = self._first + keys_before * self._stride
+        if self._follows_keys:
+            first += (hash(tuple(keys)) if {int}.issuperset(map(type, keys)) else fingerprint(keys)) % (1 << 40)
+        return self._seed, first, self._stride
 
     def next_from(self, sampler: Iterator[Any], end: Any) -> Any:
         """The sampler's next keys.

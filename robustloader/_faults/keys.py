@@ -5,17 +5,19 @@ from __future__ import annotations
 import hashlib
 import operator
 import pickle
+from pathlib import PurePath
 from typing import Any, Hashable, Sequence
 
-from .._text import without_secrets
+from .._text import show_place
 
 
 def public_key(key: Any) -> Any:
     """The key as files have it: a URL loses its password and query, and gains a digest of the whole."""
-    if isinstance(key, str):
-        if (text := without_secrets(key)) == key:
+    if isinstance(key, (str, bytes, PurePath)):
+        whole = key.decode("latin-1") if isinstance(key, bytes) else str(key)
+        if (text := show_place(whole)) == whole:
             return key
-        return f"{text}#{hashlib.blake2b(key.encode(errors='backslashreplace'), digest_size=12).hexdigest()}"
+        return f"{text}#{hashlib.blake2b(whole.encode(errors='backslashreplace'), digest_size=12).hexdigest()}"
     if not isinstance(key, (list, tuple, dict)):
         return key
     parts = key.values() if isinstance(key, dict) else key

@@ -91,7 +91,7 @@ class DatasetIdentity:
     def _stamp(self, key: Any, is_folder: Callable[[str], bool]) -> str:
         listed: list[Any] = []
         folders = [""]
-        for dataset, own_key in _holders_of(self._dataset, key, 0):
+        for dataset, own_key in holders_of(self._dataset, key, 0):
             length = length_of(dataset)
             for value in [dataset] if type(dataset) in (list, dict) else attributes_of(dataset).values():
                 with contextlib.suppress(Exception):
@@ -139,7 +139,7 @@ def _is_a(kind: Any, dataset: Any) -> bool:
     return getattr(type(dataset), "__getitem__", None) is kind.__getitem__
 
 
-def _holders_of(dataset: Any, key: Any, depth: int) -> Iterator[tuple[Any, Any]]:
+def holders_of(dataset: Any, key: Any, depth: int) -> Iterator[tuple[Any, Any]]:
     """The dataset and the datasets that it wraps, each with the sample's key in that dataset."""
     inner = []
     with contextlib.suppress(Exception):
@@ -153,7 +153,7 @@ def _holders_of(dataset: Any, key: Any, depth: int) -> Iterator[tuple[Any, Any]]
             wrapped = filter(is_dataset, attributes_of(dataset).values())
             inner = [(each, key) for each in wrapped if length_of(each) == length_of(dataset)]
     for each, own_key in inner if depth < _DEEPEST else ():
-        yield from _holders_of(each, own_key, depth + 1)
+        yield from holders_of(each, own_key, depth + 1)
 
 
 def _paths_in(value: Any, depth: int) -> Iterator[str]:

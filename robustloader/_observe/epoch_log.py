@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import weakref
-from typing import Any
+from typing import Any, Callable
 
 from .._core.options import Options
 from .._platform import torch_internals
@@ -24,6 +25,7 @@ def begin_epoch_log(
     loader_state: LoaderState,
     reporter: Reporter,
     has_new_workers: bool,
+    length: Callable[[], int | None],
 ) -> EpochLog | None:
     """Start logging an epoch, if there is a log folder.
 
@@ -35,7 +37,7 @@ def begin_epoch_log(
     if event_log is None:
         return None
     event_log.note_begin(loader_state.epochs, workers)
-    epoch_log = EpochLog(iterator, event_log, options.budget_bytes, loader_state, reporter)
+    epoch_log = EpochLog(iterator, event_log, options.budget_bytes, loader_state, reporter, length())
     if loader_state.recalls_saved_quarantine and not options.rules.raises:
         event_log.store.recall(reporter.say, workers > 0)
     return epoch_log
@@ -60,15 +62,24 @@ def _event_log_for(
 
 class EpochLog:
     def __init__(
-        self, iterator: object, event_log: EventLog, budget: int | None, loader_state: LoaderState, reporter: Reporter
+        self,
+        iterator: object,
+        event_log: EventLog,
+        budget: int | None,
+        loader_state: LoaderState,
+        reporter: Reporter,
+        length: int | None,
     ) -> None:
         self._event_log = event_log
         self._budget = budget
         self._loader_state = loader_state
         self._reporter = reporter
         self._epoch = loader_state.epochs
+        self._how_left = functools.partial(_how_left, loader_state, length and loader_state.batches + length)
         # The finalizer must not hold the reporter, whose `on_event` may refer to the loader and keep it alive.
-        self._finalizer = weakref.finalize(iterator, _end_unattended, event_log, self._epoch, os.getpid())
+        self._finalizer = weakref.finalize(
+            iterator, _end_unattended, event_log, self._epoch, os.getpid(), self._how_left
+        )
 
     def catch_up(self, waiting: float = 0.0) -> None:
         if self._finalizer.alive:
@@ -77,9 +88,16 @@ class EpochLog:
     def end(self, how: str) -> None:
         if self._finalizer.detach() is not None:
             self._event_log.before_stopping(self._loader_state, self._budget, failed=how == "failed")
-            self._event_log.note_end(self._epoch, how, self._reporter.say)
+            self._event_log.note_end(self._epoch, self._how_left() if how == "left" else how, self._reporter.say)
 
 
-def _end_unattended(event_log: EventLog, epoch: int, pid: int) -> None:
+def _how_left(loader_state: LoaderState, batches_at_the_end: int | None) -> str:
+    """A loop may take every batch and never ask for one more. An epoch with no length may never end."""
+    if batches_at_the_end is None:
+        return "stopped"
+    return "finished" if loader_state.batches >= batches_at_the_end else "left"
+
+
+def _end_unattended(event_log: EventLog, epoch: int, pid: int, how: Callable[[], str]) -> None:
     if os.getpid() == pid:
-        event_log.note_end(epoch, "left", logger.warning)
+        event_log.note_end(epoch, how(), logger.warning)

@@ -98,7 +98,7 @@ class Writer:
 
 def storable(value: Any) -> Any:
     if isinstance(value, str):
-        return cut(without_secrets(value), _LONGEST_TEXT)
+        return cut(without_secrets(value) if "://" in value else value, _LONGEST_TEXT)
     try:
         return json_keys.encode(value)
     except json_keys.Unstorable:

@@ -16,7 +16,7 @@ from .._core.timings import Timings
 from .._faults.pickled_error import format_error
 from .._faults.quarantine import QuarantineList
 from .._platform import exit_error
-from .._text import one_line, show_error
+from .._text import one_line, show_error, without_secrets
 from .event_file import NO_KEY, Entry, Writer
 from .process_stats import ProcessStats
 from .quarantine_store import QuarantineStore, Say
@@ -91,7 +91,12 @@ def folder_at(path: str, rank: int, pid: int) -> _Folder:
 
 def details_of(error: BaseException) -> dict[str, Any]:
     notes = " ".join(map(str, vars(error).get("__notes__", [])))
-    return {"type": type(error).__name__, "error": show_error(error), "note": notes, "traceback": format_error(error)}
+    return {
+        "type": type(error).__name__,
+        "error": show_error(error),
+        "note": without_secrets(notes),
+        "traceback": format_error(error),
+    }
 
 
 class EventLog:

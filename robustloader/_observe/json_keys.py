@@ -23,7 +23,7 @@ def encode(key: Any) -> Any:
     if type(key) is int and key.bit_length() <= 64:  # the usual case, which needs no trial
         return key
     try:
-        encoded = _encode(key, 0)
+        encoded = _encode(public_key(key), 0)
         text = dump(encoded)
         if len(text) <= _LONGEST and identify(decode(json.loads(text))) == identify(key):
             return encoded
@@ -34,11 +34,11 @@ def encode(key: Any) -> Any:
 
 def _encode(key: Any, depth: int) -> Any:
     if type(key) in _PLAIN:
-        return public_key(key)
+        return key
     if depth > DEEPEST // 4:
         raise Unstorable
     if hasattr(type(key), "tolist"):
-        return _encode(key.tolist(), depth + 1)
+        return _encode(public_key(key.tolist()), depth + 1)
     if isinstance(key, (list, tuple)):
         return [_encode(part, depth + 1) for part in key]
     if isinstance(key, dict):

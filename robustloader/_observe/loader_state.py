@@ -79,6 +79,7 @@ class LoaderState:
     any_has_delivered = False  # any loader in this process
 
     event_log: EventLog | None = None
+    comparison: Any = None  # with the other ranks' loaders
     takes_storage_for_up = False  # so a sample can be found bad before any has loaded
     recalls_saved_quarantine = True
     tuned_workers = tuned_from = 0  # where autotune has got to, and the `num_workers` that it started from
@@ -124,5 +125,6 @@ class LoaderState:
             "recent_keys": RecentKeys(),
             "timings": dataclasses.replace(self.timings, slowest=[]),
             "event_log": None,
+            "comparison": None,
             "recent_epochs": [],
         }

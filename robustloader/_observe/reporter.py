@@ -21,6 +21,8 @@ logger = logging.getLogger("robustloader")
 _NO_FAULT = ("notice", "stall", "memory", "failure", "check", "autotune")
 _ONE_WARNING_FOR_A_CAUSE = ("quarantine", "retry", "redraw", "recycle", "inexact")
 
+_MAY_CHANGE_A_BATCH = ("quarantine", "substitute", "skip", "resample", "redraw", "inexact")
+
 
 @dataclass(frozen=True)
 class Event:
@@ -41,6 +43,7 @@ class Reporter:
         self.had_fault = False
         self.on_recovery: Callable[[float], None] | None = None  # given the seconds that an outage was waited for
         self.finding: str | None = None  # from a check for wrong data, until the iterator has acted on it
+        self.latest_change: str | None = None  # the message of a fault that may have changed the next batch
         self.event_log: EventLog | None = None
         self.subset_indices: list[Sequence[Any]] = []
 
@@ -84,6 +87,8 @@ class Reporter:
         is_quiet_resumption = kind == "stream" and level < logging.WARNING
         self.had_fault |= kind not in _NO_FAULT and not is_quiet_resumption
         message = logged = f"{self.origin(worker, key)}: {without_secrets(text)}"
+        if kind in _MAY_CHANGE_A_BATCH:
+            self.latest_change = message
         number = self._reported.add(f"{kind} {cause}") if cause and level >= logging.WARNING else 1
         is_from_a_sample = kind in _ONE_WARNING_FOR_A_CAUSE or (kind == "restart" and details.get("reason"))
         if is_from_a_sample and not self._reported.is_worth_a_warning(f"{kind} {cause}", group, time.monotonic()):

@@ -13,15 +13,21 @@ from .._core.cores import Cores
 from .._core.costs import Placement
 from .limits import cpu_quota
 
-# As torchrun, Open MPI, Intel's MPI and SLURM set them. SLURM's may look like "4(x2),3".
-_LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE")
+# For torchrun, Open MPI, Intel's MPI and SLURM: the number of ranks on the host, and a variable that only a rank has.
+_LAUNCHERS = {
+    "LOCAL_WORLD_SIZE": "LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_SIZE": "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALNRANKS": "MPI_LOCALRANKID",
+    "SLURM_STEP_TASKS_PER_NODE": "SLURM_STEP_ID",
+}
 _MOST_THREADS = 4
 
 
 def cores() -> Cores:
     on_host = os.cpu_count() or 1
     own = allowed_cores(os.getpid()) or on_host
-    return Cores(on_host, own, cpu_quota(), _local_ranks(), own < (allowed_cores(os.getppid()) or own))
+    ranks, mark = _local_ranks()
+    return Cores(on_host, own, cpu_quota(), ranks, own < (allowed_cores(_launcher(mark)) or own))
 
 
 def allowed_cores(pid: int) -> int | None:
@@ -30,15 +36,31 @@ def allowed_cores(pid: int) -> int | None:
     return None
 
 
-def _local_ranks() -> int:
-    for name in _LOCAL_RANKS:
-        number = os.environ.get(name, "").split(",")[0].partition("(")[0]
-        if number.isdecimal() and int(number):
-            return int(number)
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return 1
-    ranks = torch.distributed.get_world_size()  # as under Lightning's own launcher: one for each GPU, or all are here
-    return min(ranks, torch.cuda.device_count() if torch.cuda.is_initialized() else ranks)
+def _local_ranks() -> tuple[int, str | None]:
+    """With the variable that marks the processes of one rank, if there is one."""
+    is_in_a_job = torch.distributed.is_available() and torch.distributed.is_initialized()
+    world = torch.distributed.get_world_size() if is_in_a_job else 1
+    for name, mark in _LAUNCHERS.items():
+        if ranks := _number_in(name):
+            in_each_task = world // (_number_in("SLURM_NTASKS") or world) if name.startswith("SLURM") else 1
+            return (ranks * in_each_task, None) if in_each_task > 1 else (ranks, mark)
+    # As under Lightning's own launcher: one for each GPU, or all are here.
+    return min(world, torch.cuda.device_count() if torch.cuda.is_initialized() else world), None
+
+
+def _number_in(variable: str) -> int:
+    """SLURM's may look like "4(x2),3"."""
+    number = os.environ.get(variable, "").split(",")[0].partition("(")[0]
+    return int(number) if number.isdecimal() else 0
+
+
+def _launcher(mark: str | None) -> int:
+    """The pid of the nearest ancestor that is not part of this rank, as a wrapping script is."""
+    pid = os.getppid()
+    with contextlib.suppress(psutil.Error, OSError):
+        while mark and mark in os.environ and psutil.Process(pid).environ().get(mark) == os.environ[mark]:
+            pid = psutil.Process(pid).ppid()
+    return pid
 
 
 def placement() -> tuple[Placement, list[int]]:

@@ -7,7 +7,7 @@ import os
 import signal
 import stat
 import sys
-from typing import Any, Iterator, Sequence, Tuple
+from typing import Any, Collection, Iterator, Sequence, Tuple
 
 from .system import is_linux
 
@@ -55,6 +55,14 @@ def descriptor_of(file: tuple[int, int]) -> int:
     if file not in _found:
         raise FileNotFoundError
     return _found[file]
+
+
+def let_go_of_all(but: Collection[int]) -> None:
+    """Release inherited locks and ports. The numbers stay taken, since objects may still close them."""
+    with open(os.devnull, "r+b", buffering=0) as nothing:
+        for fd, _ in list(_open_descriptors()):
+            if fd not in but and fd != nothing.fileno():
+                os.dup2(nothing.fileno(), fd, inheritable=False)
 
 
 def sockets() -> dict[int, int]:

@@ -53,12 +53,43 @@ def ranks_of(group: Any) -> tuple[int, ...]:
     return tuple(sorted(to_global(group, place) for place in range(distributed.get_world_size(group))))
 
 
-def collectives_started() -> int:
-    """How many collectives the default group has started, or 0 if its backend doesn't count them."""
-    with contextlib.suppress(AttributeError, RuntimeError):
-        world: Any = torch.distributed.group.WORLD
-        return int(world._get_sequence_number_for_group())
-    return 0
+def world_size() -> int:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_world_size()
+    from_launcher = os.environ.get("WORLD_SIZE", "")
+    return int(from_launcher) if from_launcher.isdecimal() else 1
+
+
+def collectives_started(with_rank: int | None = None) -> dict[str, int]:
+    """How many each of this rank's groups has started, by its name, if its backend counts them."""
+    c10d: Any = torch.distributed.distributed_c10d
+    counts = {}
+    for group, name in list(c10d._pg_names.items()):
+        with contextlib.suppress(AttributeError, RuntimeError, ValueError, KeyError):
+            if with_rank is None or with_rank in _members_of(group):
+                counts[name] = int(group._get_sequence_number_for_group())
+    return counts
+
+
+def _members_of(group: Any) -> tuple[int, ...]:
+    return ranks_of(None if group is torch.distributed.group.WORLD else group)
+
+
+def ranks_awaited_in(frame: types.FrameType) -> tuple[int, ...]:
+    """If this is one of `torch.distributed`'s own functions, the ranks that it waits for."""
+    names = frame.f_locals if frame.f_globals is vars(torch.distributed.distributed_c10d) else {}
+    with contextlib.suppress(RuntimeError, ValueError, KeyError):
+        if frame.f_code.co_name in ("send", "recv") and (peer := names.get("src", names.get("dst"))) is not None:
+            return (peer,)
+        return _members_of(names["group"])
+    return ()
+
+
+def has_job_store() -> bool:
+    """Whether this is one of several ranks that can reach each other so. MPI has only a stand-in, which may crash."""
+    distributed = torch.distributed
+    is_in_a_job = distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+    return is_in_a_job and distributed.get_backend() != "mpi"
 
 
 def job_store(purpose: str, own_connection: bool = False) -> Any:

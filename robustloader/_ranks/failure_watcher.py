@@ -1,8 +1,10 @@
-"""Without lockstep: tells the other ranks why this rank's loader failed, and stops waiting for a rank that exited.
+"""Tells the other ranks why this rank's loader failed, and stops waiting for a rank that exited.
 
-A rank whose loader raises posts the cause. If it then starts to exit, with no batch in between, it
-posts that too. A thread on each rank that is in mid-epoch reads the posts once a second. It ends its
-own process only if another rank is exiting after a failure and this one has been stuck for 20 s.
+Without lockstep, a rank whose loader raises posts the cause. If it then starts to exit, with no batch in between, it
+posts that too. A thread on each rank that is in mid-epoch reads the posts once a second. It ends its own process only
+if that has been stuck for 20 s in a collective which the exiting rank never joined.
+
+The same thread makes the exchanges of `comparison.py`, so that the trainer never waits for the store.
 """
 
 from __future__ import annotations
@@ -12,10 +14,12 @@ import contextlib
 import logging
 import multiprocessing.util
 import os
+import queue
 import sys
 import threading
 import time
 import weakref
+from collections import defaultdict
 from typing import Any
 
 import torch.distributed as dist
@@ -46,7 +50,10 @@ class RankFailureWatcher:
         self._world = weakref.ref(dist.group.WORLD)
         self._pid = os.getpid()
         self._rank = dist.get_rank()
-        self._notices: SharedNotices | None = SharedNotices()
+        self._store = torch_internals.job_store("notices", own_connection=True)
+        self._notices: SharedNotices | None = SharedNotices(self._store)
+        self.comparisons: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._requests: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
         self._in_mid_epoch: weakref.WeakSet[Any] = weakref.WeakSet()
         self._trainer = threading.current_thread()
         self._batches = 0
@@ -54,6 +61,7 @@ class RankFailureWatcher:
         self._lingered_at = -_SURVIVED_AFTER
         self._posts: dict[int, Post] = {}
         self._hooks = self._collectives = 0
+        self._latest_counts: dict[str, int] = {}  # of collectives, since a failure; the groups may be gone at exit
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="robustloader-rank-watcher", daemon=True)
         self._thread.start()
@@ -76,9 +84,19 @@ class RankFailureWatcher:
 
     def note_failure(self, cause: str) -> None:
         now = time.monotonic()
-        self._failure, self._collectives = (cause, now), torch_internals.collectives_started()
+        self._failure, self._collectives = (cause, now), self._count_collectives()
         self._register_exit_hooks()  # again, to run before any exit hooks added since
         self._post(Post(self._rank, cause, exiting=False), linger=now - self._lingered_at > 60)
+
+    def hurry(self, seconds: float = 0.0) -> None:
+        """Have the comparisons made now, and wait so long for that."""
+        self._requests.put(done := threading.Event())
+        done.wait(seconds if self._thread.is_alive() else 0)
+
+    def _count_collectives(self) -> int:
+        if self.is_current:
+            self._latest_counts = torch_internals.collectives_started()
+        return sum(self._latest_counts.values())
 
     def _register_exit_hooks(self) -> None:
         """Register every kind of exit hook, to run before whatever may block: thread joins, child joins, atexit."""
@@ -95,18 +113,15 @@ class RankFailureWatcher:
         self._forget_survived_failure()
         failure, self._failure = self._failure, None
         if failure is not None and time.monotonic() - failure[1] < _SURVIVED_AFTER:
-            self._post(Post(self._rank, failure[0], exiting=True), linger=True)
+            self._post(Post(self._rank, failure[0], True, self._latest_counts), linger=True)
         self._done.set()
+        self.hurry()
         if threading.current_thread() is not self._thread:
             self._thread.join(2)  # a daemon thread that is inside torch when Python ends aborts the process
 
     def _forget_survived_failure(self) -> None:
         """Forget the failure if this rank has run two or more collectives since. A single one may be its clean-up."""
-        if (
-            self._failure is not None
-            and self.is_current
-            and torch_internals.collectives_started() > self._collectives + 1
-        ):
+        if self._failure is not None and self._count_collectives() > self._collectives + 1:
             self._failure = None
 
     def _post(self, post: Post, linger: bool) -> None:
@@ -119,22 +134,44 @@ class RankFailureWatcher:
                     time.sleep(_LINGER)
 
     def _watch(self) -> None:
-        clock = StuckClock()
-        while not self._done.wait(_INTERVAL):
+        clocks: defaultdict[int, StuckClock] = defaultdict(StuckClock)  # by the rank that is leaving
+        while (request := self._pause()) is not None:
             self._forget_survived_failure()
             if not threading.main_thread().is_alive():  # how Python 3.8 shows that it is exiting
                 self._at_exit()
             elif not self.is_current:
                 if self._failure is None:  # otherwise the exit is still to be posted
-                    self._notices = None
+                    self._notices = self._store = None
                     return
-            elif self._in_mid_epoch:
-                self._read()
-                leaver = next((post for post in self._posts.values() if post.exiting), None)
-                if leaver is not None and clock.look(self._trainer, self._batches, time.monotonic()) >= _STUCK_FOR:
-                    self._end_this_rank(leaver, clock.stack)
             else:
-                clock = StuckClock()
+                self._compare()
+                self._look_for_leavers(clocks)
+            request.set()
+
+    def _pause(self) -> threading.Event | None:
+        """Until the next look is due or asked for. None if the process is exiting."""
+        request = threading.Event()
+        with contextlib.suppress(queue.Empty):
+            request = self._requests.get(timeout=_INTERVAL)
+        return None if self._done.is_set() else request
+
+    def _compare(self) -> None:
+        try:
+            for comparison in (reference() for reference in self.comparisons.valuerefs()):
+                if comparison is not None and comparison.is_in_mid_epoch and self._notices is not None:
+                    comparison.exchange(self._store)
+        except RuntimeError:  # the store's host has gone
+            self._notices = None
+
+    def _look_for_leavers(self, clocks: defaultdict[int, StuckClock]) -> None:
+        if not self._in_mid_epoch:
+            clocks.clear()
+            return
+        self._read()
+        for post in self._posts.values():
+            clock = clocks[post.rank]
+            if post.exiting and clock.look(self._trainer, self._batches, post, time.monotonic()) >= _STUCK_FOR:
+                self._end_this_rank(post, clock.stack)
 
     def _read(self) -> None:
         if self._notices is None:
@@ -147,15 +184,17 @@ class RankFailureWatcher:
         for post in posts:
             if post.rank != self._rank and self._posts.get(post.rank) != post:
                 self._posts[post.rank] = post
-                what = "is exiting after its loader failed" if post.exiting else "reports that its loader failed"
+                what = "is exiting after a loader failed" if post.exiting else "reports that its loader failed"
                 logger.warning("rank %d: rank %d %s: %s", self._rank, post.rank, what, one_line(post.cause))
 
     def _end_this_rank(self, leaver: Post, stack: str) -> None:
         text = (
-            f"rank {self._rank}: exiting, since rank {leaver.rank} is leaving after its loader failed "
-            f"({one_line(leaver.cause)}), and this rank has been stuck for {duration(_STUCK_FOR)}, probably in a "
+            f"rank {self._rank}: exiting, since rank {leaver.rank} is leaving after a loader failed "
+            f"({one_line(leaver.cause)}), and this rank has been stuck for {duration(_STUCK_FOR)}, in a "
             f"collective that can't finish now:\n{lines(stack)}"
         )
+        self._count_collectives()  # other ranks may be waiting for this one, in another group
+        self._post(Post(self._rank, leaver.cause, True, self._latest_counts), linger=True)
         with contextlib.suppress(Exception):
             if logger.isEnabledFor(logging.CRITICAL):
                 logger.critical("%s", text)

@@ -12,8 +12,11 @@ from .._core.batch_rules import BatchRules, Ruling
 from .._core.hangs import FIRST_REPORT
 from .._faults.errors import LoaderError, RankFailed
 from .._faults.pickled_error import add_note
+from .._observe.loader_state import LoaderState
 from .._observe.reporter import Reporter
+from .._platform import torch_internals
 from .._text import duration, show_error
+from .comparison import Comparison
 from .connection import INTERFACE_ADVICE
 from .failure_watcher import failure_watcher
 from .lockstep import Ballot, Vote, vote_group_of
@@ -25,6 +28,8 @@ def peers_for(lockstep: Any, rules: BatchRules, reporter: Reporter) -> InStep | 
     if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() == 1:
         return None
     if lockstep is not False:
+        if not torch_internals.has_job_store():
+            raise ValueError("lockstep needs torch's store, which the MPI backend lacks. Use gloo or NCCL.")
         return InStep(lockstep, reporter)
     if rules.may_drop_batches and reporter.is_first("skip"):
         reporter.report(
@@ -32,7 +37,16 @@ def peers_for(lockstep: Any, rules: BatchRules, reporter: Reporter) -> InStep | 
             'with on_error="skip", a rank that drops a batch takes fewer steps than the others, which then hang '
             'in a collective. Pass lockstep=True, or on_error="replace".',
         )
-    return Apart()
+    return Apart() if torch_internals.has_job_store() else None
+
+
+def comparison_for(loader_state: LoaderState) -> Comparison | None:
+    if not torch_internals.has_job_store():
+        return None
+    if loader_state.comparison is None or not loader_state.comparison.watcher.is_current:
+        loader_state.comparison = Comparison(dist.get_rank(), dist.get_world_size())
+    comparison: Comparison = loader_state.comparison
+    return comparison
 
 
 def _cause_of(error: BaseException) -> str:

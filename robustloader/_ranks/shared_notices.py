@@ -15,13 +15,14 @@ class Post(NamedTuple):
     rank: int
     cause: str
     exiting: bool
+    collectives: dict[str, int] = {}  # how many it had started as it left, in each of its groups
 
 
 class SharedNotices:
     """Both methods raise RuntimeError if the store's host has gone."""
 
-    def __init__(self) -> None:
-        self._store: Any = torch_internals.job_store("notices", own_connection=True)
+    def __init__(self, store: Any) -> None:
+        self._store = store
 
     def read(self) -> list[Post]:
         return _parse(torch_internals.peek(self._store, _KEY))

@@ -1,51 +1,36 @@
-"""Whether the training thread is stuck: at one line of Python, with no new batch, and writing nothing."""
+"""Whether the training thread is stuck in a collective that a rank which is leaving will never join."""
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import threading
 import traceback
+from types import FrameType
 
-_BACKGROUND_CHATTER = 32 << 10  # bytes written between two checks; the store's own server writes a few
+from .._platform import torch_internals
+from .shared_notices import Post
 
 
 class StuckClock:
     def __init__(self) -> None:
         self._sight: object = None
-        self._written = 0
         self._since = 0.0
         self.stack = ""
 
-    def look(self, thread: threading.Thread, batches: int, now: float) -> float:
-        """How many seconds the thread has been stuck."""
+    def look(self, thread: threading.Thread, batches: int, leaver: Post, now: float) -> float:
+        """For how many seconds it has been, at one line of Python."""
         frame = sys._current_frames().get(thread.ident or 0)
-        task = f"/proc/self/task/{thread.native_id}"
-        sight = frame and (id(frame), frame.f_code, frame.f_lineno, batches, _written(task))
-        written = _written("/proc/self")
-        is_saving = frame is not None and any(
-            each.f_globals.get("__name__") == "torch.serialization" for each, _ in traceback.walk_stack(frame)
-        )
-        if (
-            not sight
-            or sight != self._sight
-            or written - self._written > _BACKGROUND_CHATTER
-            or is_saving
-            or _waits_for_disk(task)
-        ):
+        sight = frame and _waits_for(leaver, frame) and (id(frame), frame.f_code, frame.f_lineno, batches)
+        if not sight or sight != self._sight:
             self._since = now
             self.stack = "".join(traceback.format_stack(frame, limit=8)) if frame else ""
-        self._sight, self._written = sight, written
+        self._sight = sight
         return now - self._since
 
 
-def _written(folder: str) -> int:
-    with contextlib.suppress(OSError, IndexError), open(f"{folder}/io") as file:
-        return int(file.read().split("wchar:")[1].split()[0])
-    return 0
-
-
-def _waits_for_disk(task: str) -> bool:
-    with contextlib.suppress(OSError, IndexError), open(f"{task}/stat") as file:
-        return file.read().rpartition(")")[2].split()[0] == "D"
-    return False
+def _waits_for(leaver: Post, frame: FrameType) -> bool:
+    """A GPU's collective is waited for at some later line, so the counts come first. They leave out `recv`."""
+    own = torch_internals.collectives_started(with_rank=leaver.rank)
+    if any(own.get(group, 0) > number for group, number in leaver.collectives.items()):
+        return True
+    return leaver.rank in torch_internals.ranks_awaited_in(frame)

@@ -10,7 +10,7 @@ from typing import Any
 from .._faults import causes
 from .._faults.pickled_error import PickledError, format_error
 from .._faults.records import Failure
-from .._text import one_line, show_error
+from .._text import show_error, show_file
 from .files import files_behind
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -32,8 +32,8 @@ def from_error(reason: str, error: BaseException, summary: str = "") -> Failure:
         traceback=_traceback_of(whole_chain),
         kind=f"{reason} {type(root).__name__}{number} {place}",
         error=PickledError(error),
-        file=file and one_line(file),
-        candidates=tuple(map(one_line, candidates)),
+        file=file and show_file(file),
+        candidates=tuple(map(show_file, candidates)),
         is_unreachable=causes.is_unreachable(error, _has_folder),
     )
 

@@ -55,7 +55,9 @@ def files_behind(chain: list[BaseException], steps: list[tuple[FrameType, int]])
         record = next((files for number, files in _opened_before if number == id(chain[0])), None)
         is_recording |= record is not None
         lately = (file for path in reversed(record or ()) for file in _file_of(path))
-        return None, list(dict.fromkeys([*lately, *in_scope]))[:_MOST_CANDIDATES]
+        candidates = list(dict.fromkeys([*lately, *in_scope]))
+        quoted = [file for file in candidates if any(repr(file) in str(error) for error in chain)]  # as by Pillow
+        return (quoted[0], []) if len(quoted) == 1 else (None, candidates[:_MOST_CANDIDATES])
     return None, []
 
 

@@ -63,10 +63,10 @@ class _Alarm:
     """A descriptor that becomes readable when a child ends."""
 
     def __init__(self) -> None:
-        self.fd, self._write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.fd, self.write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signals.outlive_job_wide_signals()
         signal.signal(signal.SIGCHLD, signals.do_nothing)
-        signal.set_wakeup_fd(self._write_end, warn_on_full_buffer=False)
+        signal.set_wakeup_fd(self.write_end, warn_on_full_buffer=False)
         signals.let_through()
         forks.keep_from_children(self)
 
@@ -76,7 +76,7 @@ class _Alarm:
 
     def close(self) -> None:
         signal.set_wakeup_fd(-1)
-        close_all([self.fd, self._write_end])
+        close_all([self.fd, self.write_end])
 
 
 class _Supervisor:
@@ -222,6 +222,8 @@ class _Supervisor:
                     break
                 if row[ENDING] != CHILDREN_LEFT:
                     row[ENDING] = CHILDREN_LEFT
+                    own = [fd for watched in everyone for fd in watched.descriptors]
+                    descriptors.let_go_of_all(but={*own, self._channel.fd, self._alarm.fd, self._alarm.write_end})
                     self._channel.stop_sending()  # which ends the trainer's wait
             wait_for([], _LOOK_AT_THE_TRAINER, self._alarm.fd)
             self._alarm.clear()

@@ -113,6 +113,10 @@ class WatchedWorker(abc.ABC):
         """Whether that is proved, which takes two calls."""
         return False
 
+    @property
+    def descriptors(self) -> list[int]:
+        return self._fds
+
     def close(self) -> None:
         fds, self._fds = self._fds, []
         close_all(fds)

@@ -41,14 +41,6 @@ class Packed(NamedTuple):
 Sealed = Union[bytes, Tuple[int, int]]  # a pickle, or the block that holds it and its length
 
 
-class _Part:
-    def __init__(self, parts: list[Any], part: Any) -> None:
-        self._reduced = set_apart(parts, part)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduced
-
-
 def pack(batch: Any, keeps_shared: bool = True) -> Packed:
     parts: list[Any] = []
 
@@ -57,9 +49,8 @@ def pack(batch: Any, keeps_shared: bool = True) -> Packed:
             return torch_internals.reduce_unusual_tensor(tensor)
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.resolve_conj().resolve_neg()
-        if keeps_shared and tensor.is_shared() and (name := shared_tensors.name_of(tensor)) is not None:
-            place = torch_internals.storage_of(tensor).nbytes(), tensor.storage_offset(), tensor.stride()
-            return shared_tensors.shared_or, (_Part(parts, tensor), name, *place)
+        if keeps_shared and tensor.is_shared() and (reduced := shared_tensors.reduce(tensor)) is not None:
+            return reduced
         return set_apart(parts, tensor)
 
     def reduce_array(array: np.ndarray) -> Any:

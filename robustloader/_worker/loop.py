@@ -207,6 +207,8 @@ class _Loop:
             if message.job is None:
                 return True
             while self._row[AWAITED] and self._is_too_far_ahead():
+                if self._row[RECYCLE]:
+                    raise Stopped
                 self._heartbeat.pause(_BEAT_INTERVAL / 4)
             job = self._begin(message.job)
             if message.known is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 from typing import Any
 
@@ -19,6 +20,8 @@ def work(
     isolate(lifeline, stacks)
     status_page, channel = StatusPage(map_shared(status_file).handle()), Channel(channel_fd, in_worker=True)
     os.close(status_file)
+    process: Any = multiprocessing.current_process()  # some programs pick a GPU or a seed by its number
+    process._identity = (*process._identity[:-2], process._identity[-2] + worker)
     if script:
         import_script(script)
         signals.outlive_job_wide_signals()  # the script may have set handlers

@@ -130,7 +130,8 @@ def test_lockstep(program):
         assert type(error_of(lambda: list(unstartable))) is (ValueError if rank == 1 else RankFailed)
 
         stateful = robustloader.StatefulDataLoader(skipping.dataset, max_bad=0, lockstep=True)
-        assert error_of(lambda: list(stateful)) and stateful.state_dict()["epoch"]["delivered"] == 3
+        assert error_of(lambda: list(stateful))
+        assert stateful.state_dict()["state of any rank"][0]["epoch"]["delivered"] == 3
 
         loader = DataLoader(Samples(4), lockstep=True)
         batches = iter(loader)
@@ -299,7 +300,7 @@ def test_looking_for_notices_does_not_make_a_file_store_longer(program):
         from robustloader._ranks.shared_notices import Post, SharedNotices
 
         dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=0, world_size=1)
-        notices = SharedNotices()
+        notices = SharedNotices(robustloader._platform.torch_internals.job_store("notices"))
         for posts in ([], [Post(0, "why", False)]):
             list(map(notices.post, posts))
             before = os.path.getsize("store")
@@ -367,11 +368,15 @@ SPARED = """
 """
 
 
-@pytest.mark.parametrize("why", ["it went on", "collectives", "no loader", "a checkpoint", "it is exiting"])
+ENDED = ["all_reduce", "recv", "a subgroup", "a later line"]
+
+
+@pytest.mark.parametrize("why", ["it went on", "collectives", "a subgroup's", "no loader", "it is busy", *ENDED])
 @pytest.mark.slow
 def test_who_is_ended_and_who_is_not(why, program):
+    """Rank 1 fails, and lingers at exit for longer than rank 0 is given."""
     source = f"""
-        why = {why!r}
+        why, pair = {why!r}, dist.new_group([0, 1])
         batches = iter(DataLoader(Samples(9, {{0: fail}} if rank else {{}}), on_error="raise"))
         if why == "no loader" and rank == 0:
             del batches
@@ -381,15 +386,21 @@ def test_who_is_ended_and_who_is_not(why, program):
                 next(batches)
             if why == "it went on":
                 next(batches)
-        if why == "collectives":
-            dist.all_reduce(torch.ones(1)), dist.barrier()
-        if rank == 0:
-            with open("checkpoint", "wb", buffering=0) as file:
-                for _ in range(14):
-                    time.sleep(0.5); why == "a checkpoint" and file.write(b".")
+            threading.Thread(target=time.sleep, args=[8]).start()
+        for _ in range(2 * (why in ("collectives", "a subgroup's"))):
+            dist.all_reduce(torch.ones(1), group=pair if why == "a subgroup's" else None)
+        with contextlib.suppress(RuntimeError):
+            if rank == 0 and why == "it is busy":
+                time.sleep(7)
+            elif rank == 0 and why == "recv":
+                dist.recv(torch.ones(1), 1)
+            elif rank == 0 and why == "a later line":
+                dist.all_reduce(torch.ones(1), async_op=True).wait()
+            elif rank == 0:
+                dist.all_reduce(torch.ones(1), group=pair if why == "a subgroup" else None)
     """
     first, second = by_hand(program, source_of(SPARED) + textwrap.dedent(source), 2)
-    assert (first.finish(), second.finish()) == (why == "it is exiting", 0), first.err
+    assert (first.finish(), second.finish()) == (why in ENDED, 0), first.err
     assert ("rank 1" in first.err) == (why != "no loader")
 
 
@@ -399,7 +410,7 @@ def test_an_earlier_attempt_ends_no_one(program):
         is_first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
         batches = iter(DataLoader(Samples(9, {0: fail} if rank and is_first else {}), on_error="raise"))
         next(batches)
-        time.sleep(6)
+        time.sleep(6 * rank), dist.barrier()
         print("survived")
     """
     # torchrun's store keeps gloo's addresses of the first attempt too, so each attempt meets at a key of its own.

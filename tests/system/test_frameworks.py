@@ -168,7 +168,7 @@ ACCELERATE = """
         assert set(reasons(ready).values()) == {"error", "invalid"} and ready.health.restarts == 1
 
     ready = accelerator.prepare(make(Rows("stateful"), robustloader.StatefulDataLoader))
-    assert train(ready) == 8 // ranks and ready.state_dict()["version"] == 3
+    assert train(ready) == 8 // ranks and ready.state_dict()["version"] == 4
     assert type(accelerator.prepare(TorchLoader([1])).base_dataloader) is TorchLoader
     accelerator.end_training()
 """

@@ -129,7 +129,7 @@ def test_a_state_that_is_saved_far_ahead(counter):
     while not loader.dataset.reached:
         next(batches)
     state, rest = through_a_file(loader.state_dict()), [*batches, *loader]
-    assert len(state["epoch"]["outstanding"]) > 10
+    assert len(state["state of any rank"][0]["epoch"]["outstanding"]) > 10
     other = robustloader.StatefulDataLoader(Samples(60), shuffle=True, num_workers=2)
     draws()
     other.load_state_dict(state)

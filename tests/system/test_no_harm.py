@@ -8,6 +8,7 @@ import os
 import pickle
 import random
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -137,7 +138,10 @@ def start_program(command, _):
 
 def test_a_workers_program_gets_to_finish_and_is_not_waited_for(make):
     command = "until [ -e go ]; do sleep 0.02; done; touch uploaded"
-    list(make(range(4), num_workers=1, worker_init_fn=functools.partial(start_program, command)))
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = server.getsockname()
+        list(make(range(4), num_workers=1, worker_init_fn=functools.partial(start_program, command)))
+    socket.create_server(address).close()  # no process still has the trainer's
     Path("go").touch()
     wait_until(Path("uploaded").exists, 4)
 
@@ -269,7 +273,9 @@ def test_a_kernel_that_is_interrupted_five_times_has_no_more_processes_than_with
                         pass
                     time.sleep(0.3)
                     manager.interrupt_kernel()
-                    assert client.get_shell_msg(timeout=100)["content"]["ename"] == "KeyboardInterrupt"
+                    while (reply := client.get_shell_msg(timeout=100))["msg_type"] != "execute_reply":
+                        pass
+                    assert reply["content"]["ename"] == "KeyboardInterrupt"
                 kernel, deadline = psutil.Process(manager.provisioner.pid), time.monotonic() + 3
                 count = lambda: sum(each.status() != "zombie" for each in kernel.children(recursive=True))
                 while count() and time.monotonic() < deadline:
@@ -418,7 +424,9 @@ def test_a_damaged_state_is_refused_as_it_is_loaded_or_does_no_harm(is_stream):
 
     next(batches := iter(loader := build()))
     state, rest, refused = loader.state_dict(), flat(batches), 0
-    for damaged in each_without_one_key(state, 1):
+    (content,) = state["state of any rank"]
+    inside = ({**state, "state of rank 0": (less,)} for less in each_without_one_key(content, 1))
+    for damaged in (*each_without_one_key(state, 0), *inside):
         loader = build()
         try:
             loader.load_state_dict(damaged)
@@ -465,6 +473,28 @@ def test_a_signed_url_reaches_no_log_file_or_checkpoint_and_is_still_matched(tmp
     before, again = loads.value, build()
     assert len(set(flat(again))) == 39 and loads.value == before + 1 and len(again.health.quarantine) == 1
     assert again.health.quarantine.release(URLS[6]) and not again.health.quarantine.release(URLS[7])
+
+
+@pytest.mark.parametrize("kind", [str, Path, str.encode, lambda url: (url, 3)])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://host/l'eau 3.jpg?sig=made-up",
+        "https://host:8080/a@b.jpg?name=UTF-8''a b.jpg&sig=made-up",
+        "https://host/3.jpg?made-up",
+        "s3://KEY:made/up'made-up@bucket/3.jpg",
+    ],
+)
+def test_nor_does_an_unusual_one(url, kind, tmp_path, caplog):
+    def load(key):
+        if key != 1:
+            raise ValueError(f"can't read {url!r}")
+        return key
+
+    loader = StatefulDataLoader(Rows(4, load), 2, sampler=[1, kind(url), 1, 1], log_dir=tmp_path)
+    states = [loader.state_dict() for _ in loader]
+    shown = " ".join([caplog.text, repr(states), *(path.read_text() for path in tmp_path.iterdir())])
+    assert ".jpg" in caplog.text and "made-up" not in shown and b"made-up".hex() not in shown
 
 
 @pytest.mark.wrong_data

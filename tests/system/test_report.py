@@ -237,7 +237,7 @@ def test_a_bad_file_is_given_with_its_range_of_keys(job, tmp_path):
 
 
 def test_bad_files_are_those_that_are_known_and_still_bad(tmp_path):
-    paths = [tmp_path / f"a {number}.json" for number in range(20)]
+    paths = [tmp_path / f"a {number}.json?w=500" for number in range(20)]
     for number, path in enumerate(paths):
         path.write_text("{" if number in (3, 5, 8) else "1")
 
@@ -251,6 +251,16 @@ def test_bad_files_are_those_that_are_known_and_still_bad(tmp_path):
     list(loader), paths[5].write_text("1"), list(loader)
     done = command("report", tmp_path / "logs", "--bad-files")
     assert (done.status, done.out) == (0, f"{paths[3]}\n{paths[8]}\n") and "not known for 1 bad sample" in done.err
+
+
+def test_a_file_that_pillow_quotes_is_known(tmp_path):
+    image = pytest.importorskip("PIL.Image")
+    paths = [str(tmp_path / f"{number}.png") for number in range(8)]
+    for path in paths:
+        image.new("L", (2, 2)).save(path)
+    (tmp_path / "3.png").write_text("no picture")
+    list(DataLoader(Rows(8, lambda key: image.open(paths[key]).load()[0, 0]), 4, True, log_dir=tmp_path / "logs"))
+    assert command("report", tmp_path / "logs", "--bad-files").out == f"{paths[3]}\n"
 
 
 def test_two_loaders_samples_are_kept_apart(tmp_path):

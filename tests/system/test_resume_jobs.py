@@ -119,6 +119,32 @@ def test_lightning_on_two_ranks_and_then_others(program, tmp_path):
     succeed(by_hand(program, definitions + as_main(on_three), 3, tmp_path))
 
 
+@pytest.mark.extras
+@needs_lightnings_states
+@pytest.mark.slow
+def test_lightning_resumes_a_stream_with_the_batch_that_it_had_read_ahead(program, tmp_path):
+    body = """
+        def fit(workers, path=None, callbacks=()):
+            lightning.seed_everything(1, verbose=False)
+            stream = Generated(lambda: map(Samples(24).__getitem__, own_share(range(24))))
+            model = Model(lambda: StatefulDataLoader(stream, 4, num_workers=workers))
+            saving = dict(callbacks=list(callbacks), enable_checkpointing=bool(callbacks))
+            lightning.Trainer(max_epochs=2, **saving, **QUIET).fit(model, ckpt_path=path)
+            return model.seen
+
+        torch.multiprocessing.set_start_method("fork", force=True)
+        Checkpoint = lightning.pytorch.callbacks.ModelCheckpoint
+        for workers in (0, 2):
+            folder = Path(sys.argv[1]) / str(workers)
+            by_step = Checkpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+            whole = fit(workers, callbacks=[by_step])
+            for step in (1, 3, 5, 6, 8):
+                assert_same(fit(workers, folder / f"step={step}.ckpt"), whole[step:], f"{workers} {step}")
+    """
+    job = program(textwrap.dedent(COMMON) + textwrap.dedent(LIGHTNING) + as_main(body), tmp_path)
+    assert job.finish() == 0, job.err
+
+
 needs_cpu_ranks = pytest.mark.skipif(
     not hasattr(torch.cpu, "device_count"), reason="on CPUs, Accelerate needs torch.cpu.device_count"
 )

@@ -562,7 +562,7 @@ def draws_for_ever():
 
 
 def kept_streams():
-    """The loaders whose states, after five batches, are in data/state-3.pt. They must not change."""
+    """The loaders whose states, after five batches, are in data/state-3.pt and state-4.pt. They must not change."""
     for dataset in (
         Generated(functools.partial(range, 48)),
         Generated(shards_shuffled_by_the_clock),
@@ -574,11 +574,14 @@ def kept_streams():
 
 
 @pytest.mark.skipif(not SAFELY, reason="torch's generator has another state before 2")
-def test_a_version_3_state():
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_state_of_a_later_version(version):
     def sets_in(batches):
         return [set(batch.tolist()) for batch in batches]
 
     expected = [sets_in(itertools.islice(loader, 5, 12)) for loader in kept_streams()]
-    for loader, state, rest in zip(kept_streams(), torch.load(STATE_3, **SAFELY), expected):
+    for loader, state, rest in zip(
+        kept_streams(), torch.load(STATE_3.with_name(f"state-{version}.pt"), **SAFELY), expected
+    ):
         loader.load_state_dict(state)
-        assert state["version"] == 3 and rest and sets_in(itertools.islice(loader, 7)) == rest
+        assert state["version"] == version and rest and sets_in(itertools.islice(loader, 7)) == rest

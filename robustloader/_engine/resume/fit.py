@@ -35,6 +35,7 @@ def shape_of(loader: Any) -> dict[str, Any]:
         "num_workers": loader.max_workers if loader.autotune and not is_stream else loader.num_workers,
         "number of batches": None if is_stream else length_of(loader._index_sampler),
         "number of ranks": None if sampler is None else int(sampler.num_replicas),
+        "world size": torch_internals.world_size(),
     }
 
 
@@ -66,7 +67,7 @@ def fit_of(loader: Any, state: dict[str, Any], epoch: dict[str, Any] | None, wor
     if has_dataset_states:
         refuse_any("num_workers", why=". Each worker's dataset has a state of its own, which can't be shared out.")
     if epoch is not None and is_stream:
-        refuse_any(*own, why=". A stream's position holds only for the same workers and batches.")
+        refuse_any(*own, why=". A stream's position holds only for the same ranks, workers and batches.")
         if not is_own:
             raise ValueError(
                 f"rank {rank} was given the state of rank {state['rank']}, and a stream's position holds for one rank "

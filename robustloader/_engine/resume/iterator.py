@@ -31,8 +31,8 @@ _BEFORE_ITER = ("sampler", "rng_before_iter")
 class ResumableIterator(LoaderIterator):
     _keeps_epoch_position = True
 
-    def __init__(self, loader: Any, settings: Settings, keeper: StateKeeper) -> None:
-        self._keeper = keeper
+    def __init__(self, loader: Any, settings: Settings, keeper: StateKeeper, is_read_ahead: Callable[[], bool]) -> None:
+        self._keeper, self._ask_if_read_ahead = keeper, is_read_ahead
         self._loaded = keeper.loaded  # until the first epoch has begun
         super().__init__(loader, settings)
 
@@ -99,7 +99,8 @@ class ResumableIterator(LoaderIterator):
         base_seed = workers["base_seed"]
         if not fit.keeps_workers:  # or they would repeat earlier numbers, or another rank's
             share = share_of(self._index_sampler)
-            place = (torch_internals.rank(), share.rank if share else 0, loaded.state["epochs"] or 0)
+            rank = 0 if share or fit.is_own else torch_internals.rank()  # replicas must stay alike
+            place = (rank, share.rank if share else 0, loaded.state["epochs"] or 0)
             base_seed = generators.derive_seed(base_seed, *place, epoch["drawn"] if epoch else 0)
         self._spec = replace(self._spec, base_seed=base_seed, shared_seed=getattr(self, "_shared_seed", None))
         if fit.keeps_workers and self._num_workers:
@@ -214,6 +215,12 @@ class ResumableIterator(LoaderIterator):
             position.note_drawn(self._drawn[-1])
         position.sampler_ended |= not has_drawn
         return has_drawn
+
+    def _fill_next_batch(self) -> list[Any]:
+        if not self._handled:  # with no workers, such a dataset's own state would be a batch ahead
+            is_bound = not self._num_workers and self._keeper.dataset.has_position
+            self._is_read_ahead = not is_bound and self._ask_if_read_ahead()
+        return super()._fill_next_batch()
 
     def _wait(self, tasks: Sequence[Task], scheduler: Scheduler | None = None) -> Task:
         """With no workers a batch moves the trainer's generators, and a signal handler may save the state meanwhile."""

@@ -23,7 +23,7 @@ from .fit import Fit, fit_of, samplers_rank, shape_of
 from .plain import NotPlain, plain_key, plain_rng
 from .samplers import Sampling
 from .sharing import Share, share_of
-from .versions import FORMAT, VERSION
+from .versions import CONTENT_VERSION, FORMAT
 
 _NO_TEXT = "it was found bad before the loader's state was saved"
 _IN_MID_BATCH = (
@@ -93,7 +93,7 @@ class StateKeeper:
             workers = loaded.workers
         return {
             "format": FORMAT,
-            "version": VERSION,
+            "version": CONTENT_VERSION,
             "rank": torch_internals.rank(),
             "sampler's rank": samplers_rank(loader),
             "loader": shape_of(loader),

@@ -4,10 +4,32 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..._platform import torch_internals
 from ..._text import show_key
 
-FORMAT, VERSION = "robustloader.StatefulDataLoader", 3
+FORMAT, VERSION = "robustloader.StatefulDataLoader", 4
+CONTENT_VERSION = 3  # version 4 is a wrapping around that
+_OF_RANK, _OF_ANY_RANK = "state of rank ", "state of any rank"
 _TORCHDATAS_KEYS = {"_snapshot", "_index_sampler_state", "_sampler_iter_yielded", "_steps_since_snapshot"}
+
+
+def sealed(content: dict[str, Any]) -> dict[str, Any]:
+    """`torch.distributed.checkpoint` takes dicts and lists apart, but not a tuple. Of equal keys it keeps any one."""
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "epochs": content["epochs"],
+        f"{_OF_RANK}{content['rank']}": (content,),
+        _OF_ANY_RANK: (content,),
+    }
+
+
+def _unsealed(state: dict[str, Any]) -> dict[str, Any]:
+    """A rank that is new to the job, and loads only what a checkpoint has, still has a blank state as its own."""
+    (other,), (own,) = state[_OF_ANY_RANK], state.get(f"{_OF_RANK}{torch_internals.rank()}", state[_OF_ANY_RANK])
+    if not any(str(name).startswith(_OF_RANK) for name in state):
+        raise KeyError(f"{_OF_RANK}{other['rank']}")
+    return dict(own if own["loader"]["world size"] == other["loader"]["world size"] else other)
 
 
 def in_latest_format(state: Any) -> dict[str, Any]:
@@ -23,6 +45,7 @@ def in_latest_format(state: Any) -> dict[str, Any]:
         raise ValueError(
             f"the state has format version {state['version']}, and this robustloader reads only up to {VERSION}"
         )
+    state = _unsealed(state) if state["version"] == VERSION else state
     state = _from_version_1(state) if state["version"] == 1 else state
     return _from_version_2(state) if state["version"] == 2 else state
 
@@ -42,7 +65,7 @@ def _from_version_2(state: dict[str, Any]) -> dict[str, Any]:
 
     parts = {name: state[name] for name in ("epoch", "workers") if state[name] is not None}
     parts = {name: {**part, "trails": list(map(trail_from, part["trails"]))} for name, part in parts.items()}
-    return {**state, **parts, "version": VERSION}
+    return {**state, **parts, "version": CONTENT_VERSION}
 
 
 def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:

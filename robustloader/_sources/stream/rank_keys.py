@@ -11,7 +11,7 @@ from ..._platform import torch_internals
 
 def is_taken_by_two_ranks(epoch: int, first_key: int) -> bool:
     """Says that this rank's epoch began with the key of this digest. It never waits, so ask again later."""
-    if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() == 1:
+    if not torch_internals.has_job_store():
         return False
     with contextlib.suppress(RuntimeError):  # the store's host may have finished
         store, name, rank = torch_internals.job_store("first keys"), f"{epoch}/{first_key}", str(dist.get_rank())

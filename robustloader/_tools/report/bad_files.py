@@ -7,7 +7,7 @@ from typing import Hashable
 
 from ..._faults.keys import identify
 from ..._observe.event_file import NO_KEY, Entry, text_in
-from ..._text import one_line
+from ..._text import show_file
 
 
 class BadFiles:
@@ -26,7 +26,7 @@ class BadFiles:
 
     @property
     def paths(self) -> list[str]:
-        return sorted({one_line(file, 8000) for _, file in self._latest.values() if file})
+        return sorted({show_file(file) for _, file in self._latest.values() if file})
 
     @property
     def samples_with_no_file(self) -> int:

@@ -40,3 +40,14 @@ def test_a_quota_of_either_version(tmp_path):
             for name, value in (("quota", quota), ("period", 100000))
         }
         assert cpu_quota(lay_out(tmp_path / "1", {**v1, **limits})) == cores
+
+
+SRUN = {"SLURM_STEP_TASKS_PER_NODE": "2", "SLURM_NTASKS": "2", "SLURM_STEP_ID": "0"}
+
+
+def test_one_task_that_starts_all_the_ranks(monkeypatch):
+    for name, value in {**SRUN, "SLURM_STEP_TASKS_PER_NODE": "1(x2)"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(cpus.torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(cpus.torch.distributed, "get_world_size", lambda: 16)
+    assert cpus.cores().ranks == 8
