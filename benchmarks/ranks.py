@@ -19,6 +19,7 @@ from torch.utils.data import DistributedSampler
 
 from robustloader._ranks import overlap, replicas
 from robustloader._ranks.shared_notices import SharedNotices
+from robustloader._sources.fingerprint import fingerprint
 
 RANKS, GROUP, SECONDS, STEP = (256, 1024), 8, 6, 0.1
 FILES = [f"{number}.jpg" for number in range(100_000)]
@@ -48,7 +49,8 @@ class Rank:
         replicas._times_seen.clear()
         for index in range(round(second / STEP), round((second + 1) / STEP)):
             is_bad = index == 25
-            self._replicas.note_batch(1, index, (images, self._share, index), is_bad, "bad" if is_bad else None)
+            digest = fingerprint((images, self._share, index))
+            self._replicas.note_batch(replicas.Seen(1, index, digest, is_bad, "bad" if is_bad else None))
         findings = [None if self._deal.is_settled else self._deal.exchange(self._store)]
         if any([*findings, self._replicas.exchange(self._store), self._notices.read()]):
             raise SystemExit("a check raised a false alarm")

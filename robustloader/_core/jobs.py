@@ -11,7 +11,8 @@ from .rng_state import RngState
 from .stream_history import BadKey
 
 # For `seeding="sample"`: the epoch's seed, the position of the batch's first sample, and the step to the next one's.
-Seeds = Tuple[int, int, int]
+# Last, whether a sample's key counts as well as its position.
+Seeds = Tuple[int, int, int, bool]
 
 
 class Landmark(NamedTuple):

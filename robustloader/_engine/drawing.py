@@ -113,7 +113,7 @@ class KeyDrawer(torch_internals.BaseIterator):
                 return None
             task = self._make_task(given, None, changes=None if size.batches_drawn else self._changes)
             if seeding is not None:
-                task.job = task.job._replace(seeds=seeding.seeds_for(task.keys, size.keys_drawn))
+                task.job = task.job._replace(seeds=seeding.seeds_for(size.keys_drawn))
         except Exception as error:  # raised in its turn, after the batches before it
             task = Task(Job(-1), [], [], self._budget)
             task.answer = BatchError(PickledError(error))

@@ -239,8 +239,8 @@ class LoaderIterator(EpochLifecycle):
             raise Fatal(CheckFailed(finding))
 
     def _act_on_other_ranks(self) -> None:
-        while self._comparison is not None and self._comparison.findings:
-            check, text = self._comparison.findings.popleft()
+        while self._comparison is not None and self._comparison.watcher.findings:
+            check, text = self._comparison.watcher.findings.popleft()
             self._reporter.report_finding(check, text)
             self._act_on_finding(is_fatal=check == replicas.NAME and self._settings.lockstep is not False)
 

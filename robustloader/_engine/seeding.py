@@ -8,7 +8,6 @@ from typing import Any, Iterator
 
 from .._core.jobs import Seeds
 from .._platform import generators, torch_internals
-from .._sources.fingerprint import fingerprint
 from .._sources.sampling import distributed_sampler_of
 
 
@@ -24,12 +23,9 @@ class SampleSeeding:
             self._seed, self._first, self._stride = epoch_seed, skipped + sampler.rank, sampler.num_replicas
         self._samplers_seeds: dict[int, int] | None = None  # for each global generator that the sampler draws from
 
-    def seeds_for(self, keys: list[Any], keys_before: int) -> Seeds:
+    def seeds_for(self, keys_before: int) -> Seeds:
         """Ranks that were seeded alike get the same numbers only for the same keys, as replicas must."""
-        first = self._first + keys_before * self._stride
-        if self._follows_keys:
-            first += (hash(tuple(keys)) if {int}.issuperset(map(type, keys)) else fingerprint(keys)) % (1 << 40)
-        return self._seed, first, self._stride
+        return self._seed, self._first + keys_before * self._stride, self._stride, self._follows_keys
 
     def next_from(self, sampler: Iterator[Any], end: Any) -> Any:
         """The sampler's next keys.

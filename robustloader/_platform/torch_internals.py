@@ -7,6 +7,7 @@ import functools
 import inspect
 import os
 import random
+import socket
 import sys
 import threading
 import types
@@ -71,6 +72,11 @@ def collectives_started(with_rank: int | None = None) -> dict[str, int]:
     return counts
 
 
+def has_gpu_groups() -> bool:
+    c10d: Any = torch.distributed.distributed_c10d
+    return any(str(backend).lower() != "gloo" for backend, *_ in list(c10d._pg_map.values()))
+
+
 def _members_of(group: Any) -> tuple[int, ...]:
     return ranks_of(None if group is torch.distributed.group.WORLD else group)
 
@@ -90,6 +96,18 @@ def has_job_store() -> bool:
     distributed = torch.distributed
     is_in_a_job = distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
     return is_in_a_job and distributed.get_backend() != "mpi"
+
+
+def job_store_is_there() -> bool:
+    """Its host may have finished. torch would then try to connect for as long as the group's timeout."""
+    store: Any = torch.distributed.distributed_c10d._get_default_store()
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    try:
+        socket.create_connection((store.host, store.port), timeout=5).close()
+    except (AttributeError, OSError) as error:  # another kind of store has no host
+        return not isinstance(error, ConnectionRefusedError)
+    return True
 
 
 def job_store(purpose: str, own_connection: bool = False) -> Any:

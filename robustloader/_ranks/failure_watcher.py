@@ -19,7 +19,7 @@ import sys
 import threading
 import time
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from typing import Any
 
 import torch.distributed as dist
@@ -34,6 +34,7 @@ _INTERVAL = 1.0
 _STUCK_FOR = 20.0
 _LINGER = 1.5  # rank 0 may host the store, so it waits this long for the other ranks to read its post
 _SURVIVED_AFTER = 600.0
+_LOOKS_AFTER_A_BATCH = 3  # a loader may be built anew for each epoch, so its comparison must outlast it
 _current: RankFailureWatcher | None = None
 
 
@@ -50,9 +51,12 @@ class RankFailureWatcher:
         self._world = weakref.ref(dist.group.WORLD)
         self._pid = os.getpid()
         self._rank = dist.get_rank()
-        self._store = torch_internals.job_store("notices", own_connection=True)
-        self._notices: SharedNotices | None = SharedNotices(self._store)
-        self.comparisons: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        is_there = torch_internals.job_store_is_there()
+        self._store = torch_internals.job_store("notices", own_connection=True) if is_there else None
+        self._notices = SharedNotices(self._store) if is_there else None
+        self._comparisons: dict[Any, int] = {}  # with the number of the look that came after its latest batch
+        self._looks = 0
+        self.findings: deque[tuple[str, str]] = deque()  # each check's name and message, for any loader to report
         self._requests: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
         self._in_mid_epoch: weakref.WeakSet[Any] = weakref.WeakSet()
         self._trainer = threading.current_thread()
@@ -87,6 +91,9 @@ class RankFailureWatcher:
         self._failure, self._collectives = (cause, now), self._count_collectives()
         self._register_exit_hooks()  # again, to run before any exit hooks added since
         self._post(Post(self._rank, cause, exiting=False), linger=now - self._lingered_at > 60)
+
+    def compare_soon(self, comparison: Any) -> None:
+        self._comparisons[comparison] = self._looks + 1
 
     def hurry(self, seconds: float = 0.0) -> None:
         """Have the comparisons made now, and wait so long for that."""
@@ -156,10 +163,19 @@ class RankFailureWatcher:
         return None if self._done.is_set() else request
 
     def _compare(self) -> None:
+        """Only while batches come. Later the store's host may have exited, and torch would print an error."""
+        self._looks += 1
+        comparisons = self._comparisons.copy()
+        for comparison, look in comparisons.items():
+            if look + _LOOKS_AFTER_A_BATCH < self._looks:
+                del self._comparisons[comparison]
+        if self._notices is None or not any(
+            look >= self._looks and comparison.is_in_mid_epoch for comparison, look in comparisons.items()
+        ):
+            return
         try:
-            for comparison in (reference() for reference in self.comparisons.valuerefs()):
-                if comparison is not None and comparison.is_in_mid_epoch and self._notices is not None:
-                    comparison.exchange(self._store)
+            for comparison in comparisons:
+                comparison.exchange(self._store)
         except RuntimeError:  # the store's host has gone
             self._notices = None
 

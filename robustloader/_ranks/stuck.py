@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import sys
 import threading
 import traceback
@@ -9,6 +10,8 @@ from types import FrameType
 
 from .._platform import torch_internals
 from .shared_notices import Post
+
+_WAITING_MODULES = ("torch.distributed", "torch.nn.parallel", "torch.autograd", "torch._ops")
 
 
 class StuckClock:
@@ -29,8 +32,13 @@ class StuckClock:
 
 
 def _waits_for(leaver: Post, frame: FrameType) -> bool:
-    """A GPU's collective is waited for at some later line, so the counts come first. They leave out `recv`."""
+    """The counts say that a collective was started, though it may have raised since. They leave out `recv`."""
     own = torch_internals.collectives_started(with_rank=leaver.rank)
     if any(own.get(group, 0) > number for group, number in leaver.collectives.items()):
-        return True
+        return torch_internals.has_gpu_groups() or _may_wait_in(frame)  # any later line may wait for a GPU
     return leaver.rank in torch_internals.ranks_awaited_in(frame)
+
+
+def _may_wait_in(frame: FrameType) -> bool:
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+    return frame.f_globals.get("__name__", "").startswith(_WAITING_MODULES) or ".wait()" in line

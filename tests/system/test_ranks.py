@@ -62,6 +62,13 @@ def test_when_replicas_have_diverged(program):
             seed_all(next(seeds))
             return findings(*arguments, num_workers=2, **options)
 
+        class Opaque:
+            def __init__(self, content):
+                self.content = content
+            def tolist(self):
+                return []
+
+        import functools
         seeds = itertools.count()
         for key in (0, 37):
             text = after_seeding(bad_on(1, key=key), 4)
@@ -72,11 +79,86 @@ def test_when_replicas_have_diverged(program):
         assert not after_seeding(Rows(200, lambda key: fail() if (key, rank) == (37, 1) else key + 1000 * rank), 4)
         begins_alike = Rows(200, lambda key: fail() if (key, rank) == (37, 1) else key + 1000 * rank * (key > 20))
         assert not after_seeding(begins_alike, 4)
+        def buried(samples):
+            return functools.reduce(lambda inner, _: [inner], range(8), samples)
+
+        own_keys = range(100 * rank, 100 * rank + 100)
+        assert not after_seeding(bad_on(0), 4, sampler=own_keys, collate_fn=lambda each: Opaque(buried(each)))
+        for bad, key in (((1,), 37), ((0, 1), 0)):  # after a peek on one rank
+            events = []
+            loader = DataLoader(bad_on(*bad, key=key), 4, on_event=events.append)
+            if rank == 0:
+                next(iter(loader))
+            seed_all(next(seeds))
+            epoch(loader)
+            assert any(gathered(any(event.kind == "check" for event in events))) == (len(bad) == 1)
         for bad in ((1,), ()):  # the same loader again, once it is repaired
             seed_all()
             assert bool(findings(bad_on(*bad), 4)) == bool(bad)
     """
     succeed(by_hand(program, script(body), 2))
+
+
+@pytest.mark.wrong_data
+@pytest.mark.slow
+def test_replicas_that_are_rolled_back_rebuilt_or_given_one_state(program):
+    body = """
+        def make(dataset=bad_on(0, 1), **options):
+            seed_all()
+            sampler = DistributedSampler(dataset, 1, 0)
+            return StatefulDataLoader(dataset, 4, sampler=sampler, num_workers=1, checks="raise", **options)
+
+        loader = make(lockstep=True)
+        state = loader.state_dict()
+        for number in range(2):
+            loader.load_state_dict(state)
+            seed_all(number)
+            epoch(loader)
+
+        loader, resumed = make(), make()
+        list(itertools.islice(batches := iter(loader), 5))
+        resumed.load_state_dict(gathered(loader.state_dict())[0])
+        assert f"state of rank {rank}" in resumed.state_dict()
+        assert epoch(resumed) == epoch(batches)
+
+        events = []
+        for number in range(12):
+            seed_all(number)
+            epoch(DataLoader(bad_on(1, key=19), 4, sampler=range(20), on_event=events.append))
+        assert any(gathered(any(event.kind == "check" for event in events)))
+    """
+    succeed(by_hand(program, script(body), 2))
+
+
+@pytest.mark.slow
+def test_a_rank_whose_collective_has_raised_is_left_to_save_its_work(program):
+    body = """
+        failure_watcher._STUCK_FOR = 1
+        batches = iter(DataLoader(bad_on(1), on_error="raise"))
+        try:
+            for _ in range(99):
+                dist.all_reduce(next(batches))
+        except RuntimeError:
+            time.sleep(4)
+            print("saved", flush=True)
+            os._exit(0)
+    """
+    healthy, failed = by_hand(program, script(body), 2)
+    assert failed.finish() == 1 and healthy.finish() == 0 and "saved" in healthy.out
+
+
+@pytest.mark.slow
+def test_a_loader_that_starts_after_the_stores_host_has_gone(program):
+    body = """
+        host = gathered(os.getpid())[0]
+        if rank == 1:
+            import psutil
+            wait_until(lambda: not psutil.pid_exists(host) or psutil.Process(host).status() == "zombie")
+            print(flat(DataLoader(range(3))), flush=True)
+        os._exit(0)
+    """
+    _, late = succeed(by_hand(program, script(body), 2))
+    assert "[0, 1, 2]" in late.out and "c10d" not in late.err
 
 
 @pytest.mark.parametrize("options", ["seeding='sample'", "autotune=True"])
@@ -87,6 +169,8 @@ def test_ranks_get_the_same_numbers_for_the_same_keys_only(program, options):
             rows = Rows(24, lambda _: random.random())
             one, other = gathered(flat(DataLoader(rows, 4, sampler=keys, num_workers=rank, {options})))
             assert len({{*one, *other}}) == 12 * len(set(map(tuple, gathered(keys))))
+            seed_all()
+            assert flat(DataLoader(rows, 3, sampler=keys, {options})) == (one, other)[rank]
     """
     succeed(by_hand(program, script(body), 2))
 

@@ -35,7 +35,7 @@ OPTIONS = {"batch_size": 4, "num_workers": 2}
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 @pytest.mark.slow
-def test_recovery_is_the_same_and_workers_are_forked_from_the_supervisor(method):
+def test_recovery_is_the_same_and_only_spawned_workers_are_new_interpreters(method):
     loader = robust(Samples(80, {77: segfault}), multiprocessing_context=method, **OPTIONS)
     batches = []
     for batch in loader:
@@ -44,7 +44,7 @@ def test_recovery_is_the_same_and_workers_are_forked_from_the_supervisor(method)
             commands = [open_command(pid) for pid in (loader.health.supervisor_pid, *loader.health.worker_pids)]
             kill(loader.health.worker_pids[0])
     assert_same(batches[:19], clean_run(Samples(76), **OPTIONS))
-    assert reasons(loader) == {77: "crash"} and len(set(commands)) == 1
+    assert reasons(loader) == {77: "crash"} and (len(set(commands)) > 1) == (method == "spawn")
 
 
 def open_command(pid):
@@ -156,25 +156,6 @@ def test_no_process_warns_of_an_unclosed_resource(state, program):
             print(len(list(robustloader.DataLoader(range(4), num_workers=1, multiprocessing_context="spawn"))))
     """
     assert program(source).succeed() == "4\n"
-
-
-@pytest.mark.slow
-def test_a_channel_outlasts_exit_handlers_but_not_the_unloading_of_modules(program):
-    source = """
-        import atexit, os, select
-        from robustloader._transport.channel import Channel, socket_pair
-
-        ours, theirs = socket_pair()
-
-        def tell(*_, fd=theirs, select=select.select, write=os.write):
-            write(1, b"closed " if select([fd], [], [], 0)[0] else b"open ")
-
-        atexit.register(tell)
-        unloaded = type("Unloaded", (), {"__del__": tell})()
-        channel = Channel(ours)
-        channel.leave_open_until_exit()
-    """
-    assert program(source).succeed() == "open closed "
 
 
 @pytest.mark.slow

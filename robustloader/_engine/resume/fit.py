@@ -14,7 +14,7 @@ _SHARING = ("batch_size", "number of ranks")
 
 
 class Fit(NamedTuple):
-    is_own: bool  # this rank saved it
+    is_own: bool  # this rank saved it, or a replica of it
     has_same_workers: bool
     is_shared_anew: bool  # the rest of its epoch goes to other ranks, or into other batches
 
@@ -44,13 +44,17 @@ def samplers_rank(loader: Any) -> int | None:
     return None if sampler is None else int(sampler.rank)
 
 
-def fit_of(loader: Any, state: dict[str, Any], epoch: dict[str, Any] | None, workers: dict[str, Any] | None) -> Fit:
+def fit_of(
+    loader: Any, state: dict[str, Any], epoch: dict[str, Any] | None, workers: dict[str, Any] | None, seeded_alike: bool
+) -> Fit:
     """Raises ValueError if the state can't be honoured. `epoch` is None between epochs."""
     own, saved = shape_of(loader), state["loader"]
     changed = [name for name in own if name in saved and saved[name] != own[name]]
     is_stream = own["dataset kind"] == "stream"
     rank = torch_internals.rank()
-    is_own = state["rank"] == rank and state.get("sampler's rank", samplers_rank(loader)) == samplers_rank(loader)
+    share = samplers_rank(loader)
+    is_replicas = seeded_alike and share is not None and "sampler's rank" in state and not changed
+    is_own = (state["rank"] == rank or is_replicas) and state.get("sampler's rank", share) == share
 
     def refuse_any(*names: str, why: str = "") -> None:
         if any(name in changed for name in names):

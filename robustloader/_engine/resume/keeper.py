@@ -117,9 +117,10 @@ class StateKeeper:
         if is_over and epoch is not None:
             workers = epoch if epoch["is_persistent"] else None
             epoch = None
-        fit = fit_of(loader, state, epoch, workers)
-        marks = {} if fit.is_own else state["seed_marks"]
+        marks = state["seed_marks"]
         otherwise = frozenset(name for name, mark in marks.items() if self._seed_marks.get(name, mark) != mark)
+        fit = fit_of(loader, state, epoch, workers, seeded_alike=bool(marks) and not otherwise & {"torch", "generator"})
+        otherwise = frozenset() if fit.is_own else otherwise
         return Loaded(state, epoch, workers, fit, otherwise, not self.has_iterated)
 
     def load(self, loaded: Loaded, loader_state: LoaderState) -> None:

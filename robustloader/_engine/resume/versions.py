@@ -19,7 +19,7 @@ def sealed(content: dict[str, Any]) -> dict[str, Any]:
         "format": FORMAT,
         "version": VERSION,
         "epochs": content["epochs"],
-        f"{_OF_RANK}{content['rank']}": (content,),
+        f"{_OF_RANK}{torch_internals.rank()}": (content,),
         _OF_ANY_RANK: (content,),
     }
 

@@ -13,7 +13,7 @@ from collections import deque
 from time import perf_counter
 from typing import Any, Callable, Iterator, Sequence
 
-from ..._core.jobs import Job
+from ..._core.jobs import Job, Seeds
 from ..._core.rng_state import RngState
 from ..._faults.budget import length_of
 from ..._faults.keys import identify
@@ -27,6 +27,7 @@ from .. import failures, files
 from ..assembly import Assembler
 from ..climbing import STORAGE_IS_UP, Climber, Controls, Outcome, Suspect
 from ..draft import Draft, duplicate
+from ..fingerprint import fingerprint
 from ..heartbeat import RaiseError, Signal, Stopped
 from ..misfits import History
 from ..spec import LoaderSpec
@@ -89,14 +90,13 @@ class KeyLoader(History):
     def seed_sample(self, position: int) -> None:
         """For `seeding="sample"`. Samples have the even numbers, and batches the odd ones."""
         if self.job.seeds is not None:
-            seed, first, stride = self.job.seeds
-            self._seeder.begin(seed)
-            self._seeder.seed(2 * (first + position * stride))
+            self._seeder.begin(self.job.seeds[0])
+            self._seeder.seed(_number_of(self.job.seeds, position, self.keys[position : position + 1]))
 
     def seed_batch(self) -> None:
         if self.job.seeds is not None:
             self._seeder.begin(self.job.seeds[0])
-            self._seeder.seed(2 * self.job.seeds[1] + 1)
+            self._seeder.seed(_number_of(self.job.seeds, 0, self.keys[:1]) + 1)
 
     def start_of(self, draft: Draft, position: int) -> RngState | None:
         """The generators before that sample's first try, if that is known."""
@@ -171,7 +171,7 @@ class KeyLoader(History):
                 if read is not None:
                     marks.append(read())
                 elif seeds is not None:
-                    self._seeder.seed(2 * (seeds[1] + position * seeds[2]))
+                    self._seeder.seed(_number_of(seeds, position, (key,)))
                 files.opened.clear()
             sample = dataset[key]
             if sample is None or validates:
@@ -481,3 +481,9 @@ def _order_of(passed: list[Any], original: list[Any]) -> list[int] | None:
     for position, key in enumerate(original):
         places.setdefault(id(key), []).append(position)
     return [places[id(key)].pop() for key in passed]
+
+
+def _number_of(seeds: Seeds, position: int, key: Sequence[Any]) -> int:
+    """`key` is in a sequence, which is empty if the batch is."""
+    _, first, stride, follows_keys = seeds
+    return 2 * (first + position * stride + (fingerprint(tuple(key)) << 8 if follows_keys else 0))
