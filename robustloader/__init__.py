@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ._api.loader import DataLoader
     from ._api.shared_list import SharedList
     from ._api.stateful import StatefulDataLoader
+    from ._cache.function import cached
     from ._integrations.patching import patch
     from ._integrations.wrapping import wrap
     from ._sources.stream.guard import guarded
@@ -39,6 +40,7 @@ __all__ = [
     "TooManyBadSamples",
     "WorkerDied",
     "all_finite",
+    "cached",
     "guarded",
     "patch",
     "stress",
@@ -49,6 +51,7 @@ __all__ = [
 _HOMES = {
     "DataLoader": "._api.loader",
     "all_finite": "._api.finite",
+    "cached": "._cache.function",
     "guarded": "._sources.stream.guard",
     "SharedList": "._api.shared_list",
     "StatefulDataLoader": "._api.stateful",

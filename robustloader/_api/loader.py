@@ -16,7 +16,15 @@ from .._observe.loader_state import LoaderState
 from .accelerate_hook import hook_if_imported
 from .function_stream import as_dataset
 from .health import Health
-from .protection import OPTION_NAMES, Protection, check_options, inherited_health, tag_loader, tagged
+from .protection import (
+    OPTION_NAMES,
+    Protection,
+    check_options,
+    inherited_health,
+    keep_workers_if_overlapping,
+    tag_loader,
+    tagged,
+)
 from .signatures import extends
 
 if TYPE_CHECKING:
@@ -48,6 +56,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         seeding: "worker", as in torch, or "sample": a sample's random numbers then don't depend on the workers.
         autotune: Add and retire workers, starting from `num_workers`, to keep the trainer fed. It seeds each sample.
         max_workers: The most that `autotune` may run.
+        overlap_epochs: Let workers go on into the next epoch while this one ends. It seeds each sample.
         lockstep: True or a process group: all its ranks end each epoch, or fail, on the same step.
         log_dir: A folder for the event log and the saved quarantine. It falls back on ROBUSTLOADER_LOG_DIR.
         on_event: Called in the trainer with each event.
@@ -72,6 +81,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     seeding: str
     autotune: bool
     max_workers: int
+    overlap_epochs: bool
     lockstep: Any
     log_dir: str | os.PathLike[str] | None
     on_event: Callable[[Event], object] | None
@@ -94,6 +104,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         seeding: Literal["worker", "sample"] = "worker",
         autotune: bool = False,
         max_workers: int = 64,
+        overlap_epochs: bool = False,
         lockstep: Any = False,
         log_dir: str | os.PathLike[str] | None = None,
         on_event: Callable[[Event], object] | None = None,
@@ -113,12 +124,17 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             "seeding": seeding,
             "autotune": autotune,
             "max_workers": max_workers,
+            "overlap_epochs": overlap_epochs,
             "lockstep": lockstep,
             "log_dir": log_dir,
             "on_event": on_event,
         }
         check_options("DataLoader", options)
-        if autotune and len(args) < _NUM_WORKERS_POSITION and any(map(kwargs.get, _ONLY_WITH_WORKERS)):
+        if (
+            autotune
+            and len(args) < _NUM_WORKERS_POSITION
+            and (overlap_epochs or any(map(kwargs.get, _ONLY_WITH_WORKERS)))
+        ):
             kwargs["num_workers"] = kwargs.get("num_workers") or 1  # where autotune starts anyway; torch refuses 0
         if "prefetch_factor" in kwargs:
             kwargs["prefetch_factor"] = Auto.in_place_of(kwargs["prefetch_factor"])
@@ -127,6 +143,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             options = {name: value for name, value in wrapped.options().items() if name not in self._foreign_names}
         vars(self).update(options)  # frameworks rebuild a loader from attributes named after its arguments
         super().__init__(as_dataset(dataset), *args, **kwargs)
+        keep_workers_if_overlapping(self, options)
         inherited = inherited_health(vars(self)["timeout"], self.dataset)
         inherited = inherited or inherited_health(self._wrapped_tag, self.dataset)
         tag_loader(self, inherited or self.health)

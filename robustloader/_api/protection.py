@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field, fields
 from typing import Any, Callable
 
+from torch.utils.data import IterableDataset
+
 from .._core.options import read_options
 from .._observe.loader_state import LoaderState
 from .health import Health
@@ -28,6 +30,7 @@ class Protection:
     seeding: str = "worker"
     autotune: bool = False
     max_workers: int = 64
+    overlap_epochs: bool = False
     health: Health = field(default_factory=lambda: Health(LoaderState()))
 
     @property
@@ -45,6 +48,12 @@ def check_options(function: str, options: dict[str, Any]) -> None:
     for name in options.keys() - OPTION_NAMES:
         raise TypeError(f"{function} has no option {name!r}. It takes {', '.join(OPTION_NAMES)}.")
     read_options(Protection(**options))
+
+
+def keep_workers_if_overlapping(loader: Any, options: dict[str, Any]) -> None:
+    """torch's `__iter__` reads this attribute, and so do frameworks."""
+    if options.get("overlap_epochs") and loader.num_workers and not isinstance(loader.dataset, IterableDataset):
+        vars(loader)["persistent_workers"] = True
 
 
 class Tagged:

@@ -92,8 +92,12 @@ class _Analysis:
     def diagnosis(self) -> Diagnosis:
         timings, bottleneck = self._timings, self._bottleneck()
         cause, remedy = getattr(self, f"_of_{bottleneck}")()
+        overlap = self._overlapping()
+        if overlap is not None and not remedy.options and bottleneck in ("trainer", "startup"):
+            remedy, overlap = overlap, None
         waiting = timings.waited / self._total
-        lines = (f"The trainer waits for data {waiting:.0%} of the time.", *filter(None, [cause]), remedy.text)
+        more = [overlap and overlap.text, self._caching() if bottleneck in ("cpu", "io") else None]
+        lines = (f"The trainer waits for data {waiting:.0%} of the time.", *filter(None, [cause, remedy.text, *more]))
         if timings.replay_seconds:
             lines += (
                 f"If a worker died now, replaying its stream would take about {duration(timings.replay_seconds)}. To "
@@ -198,6 +202,25 @@ class _Analysis:
         return cause, self._remedy({"persistent_workers": True}, gain, f"{_OPEN_LESS}.")
 
     # Remedies
+
+    def _overlapping(self) -> _Remedy | None:
+        """The wait for an epoch's first batch can be hidden only if the workers have time to spare."""
+        timings = self._timings
+        if not timings.may_overlap or timings.epochs < 2:
+            return None
+        loading = self._batches * max(self._batch_seconds / timings.workers, self._batch_cpu / self._cores.share)
+        gain = self._total / max(self._total - timings.starting, loading)
+        opening = f"Each epoch's first batch takes {short_time(timings.starting / timings.epochs)} to come. "
+        return self._remedy({"overlap_epochs": True}, gain, "", opening) if gain >= _WORTHWHILE_GAIN else None
+
+    def _caching(self) -> str | None:
+        if (name := self._timings.to_cache) is None:
+            return None
+        if name:
+            return f"To read and decode each file only once, give the dataset loader=robustloader.cached({name})."
+        return (
+            "robustloader.cached can save the work that each epoch repeats. `robustloader profile` names the function."
+        )
 
     @property
     def _capacity(self) -> float:

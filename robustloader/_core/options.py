@@ -30,6 +30,7 @@ class Options:
     seeding: str
     autotune: bool
     max_workers: int
+    overlap_epochs: bool
 
     @property
     def rules(self) -> BatchRules:
@@ -37,7 +38,7 @@ class Options:
 
     @property
     def seeds_samples(self) -> bool:
-        return self.seeding == "sample" or self.autotune
+        return self.seeding == "sample" or self.autotune or self.overlap_epochs
 
     @property
     def budget_bytes(self) -> int | None:
@@ -55,12 +56,13 @@ def read_options(loader: Any) -> Options:
         retries=int(loader.retries),
         sample_timeout=_plain(loader.sample_timeout),
         recovery_timeout=float(loader.recovery_timeout),
-        memory_budget=_bytes_in(loader.memory_budget) or loader.memory_budget,
+        memory_budget=bytes_in(loader.memory_budget) or loader.memory_budget,
         stream_recovery=loader.stream_recovery,
         checks=loader.checks,
         seeding=loader.seeding,
         autotune=loader.autotune,
         max_workers=int(loader.max_workers),
+        overlap_epochs=loader.overlap_epochs,
     )
 
 
@@ -80,7 +82,7 @@ def _plain(value: Any) -> Any:
     return float(value) if isinstance(value, numbers.Real) else value
 
 
-def _bytes_in(value: Any) -> int | None:
+def bytes_in(value: Any) -> int | None:
     """GB is decimal and GiB binary. A bare G is binary, as it is for Slurm, Docker and cgroups."""
     if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip().lower())):
         number, prefix, suffix = match.groups()
@@ -130,7 +132,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     ),
     "recovery_timeout": (lambda value: _is_number(value, 0), "a number of seconds, 0 or more"),
     "memory_budget": (
-        lambda value: value is None or _is_word(value, "auto") or _bytes_in(value) is not None,
+        lambda value: value is None or _is_word(value, "auto") or bytes_in(value) is not None,
         '"auto", a number of bytes, text such as "512MiB", "8G" or "1.5 gb", or None for no action',
     ),
     "stream_recovery": (
@@ -143,6 +145,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     ),
     "seeding": (lambda value: _is_word(value, "worker", "sample"), '"worker" or "sample"'),
     "autotune": (lambda value: isinstance(value, bool), "True or False"),
+    "overlap_epochs": (lambda value: isinstance(value, bool), "True or False"),
     "max_workers": (lambda value: _is_count(value) and value > 0, "an int, 1 or more"),
     "lockstep": (
         lambda value: isinstance(value, bool) or any(kind.__name__ == "ProcessGroup" for kind in type(value).__mro__),

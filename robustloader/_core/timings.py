@@ -45,6 +45,8 @@ class Timings:
     may_look_ahead: bool = False  # `prefetch_factor="auto"` would have an effect
     looks_ahead: bool = False
     has_persistent_workers: bool = False
+    may_overlap: bool = False  # `overlap_epochs=True` would have an effect
+    to_cache: str | None = None  # the name of the dataset's `loader`, or "". None if no cache is to be advised.
 
     def add(self, cost: Cost, keys: Sequence[Any], worker: int | None) -> None:
         """A process's first batch opens files and fills caches, so it counts only until there is another kind."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator, Mapping, NamedTuple
 
 from .._core.answers import BatchError
 from .._core.checks import Change
@@ -13,6 +13,7 @@ from .._core.jobs import Job, Seeds
 from .._core.tasks import Task
 from .._core.timings import Timings
 from .._faults.budget import Budget
+from .._faults.keys import identify_all
 from .._faults.pickled_error import PickledError
 from .._observe.loader_state import LoaderState
 from .._platform import torch_internals
@@ -21,10 +22,16 @@ from .._sources.interface import Source
 from .._sources.judge import Judge
 from .._sources.sampling import EpochSize, batches_fixed_at_the_start
 from .._sources.spec import LoaderSpec
+from . import overlap
 from .runner import Runner
 from .seeding import SampleSeeding
 
 END: Any = object()
+
+
+class _Guess(NamedTuple):
+    keys: Iterator[Any]
+    seeding: SampleSeeding
 
 
 class KeyDrawer(torch_internals.BaseIterator):
@@ -49,6 +56,10 @@ class KeyDrawer(torch_internals.BaseIterator):
     _empty_draws: int  # torch asks a sampler that has ended again, once for each batch
     _early_batches: float  # how many of the epoch's may be drawn before torch would
     _drawing: bool
+    _may_guess = False  # under `overlap_epochs`
+    _guess: _Guess | None
+    _early: deque[Task]  # the guessed tasks that have been submitted
+    _inherited: deque[Task]  # the last epoch's, until this one has asked for them
 
     def _start_sampler(self, loader: Any, is_first: bool) -> None:
         """torch starts it a second time if there are workers, and draws no seed for persistent ones' later epochs.
@@ -57,12 +68,55 @@ class KeyDrawer(torch_internals.BaseIterator):
         """
         if not is_first or (self._num_workers and not self._seeds_samples):
             super()._reset(loader, is_first)
-        if not is_first and self._seeds_samples:
+        if not is_first and self._seeds_samples and not self._overlaps:
             self._base_seed = torch_internals.draw_seed(loader.generator)
 
     @property
     def _seeds_samples(self) -> bool:
         return self._spec.options.seeds_samples and source_for(self._spec).has_keys
+
+    @property
+    def _overlaps(self) -> bool:
+        return self._spec.options.overlap_epochs and self._seeds_samples
+
+    def _seed_epoch_by_its_number(self) -> None:
+        """Call it before the epoch is counted."""
+        state = self._loader_state
+        if state.first_seed is None:
+            state.first_seed = int(self._base_seed)
+        self._base_seed = overlap.seed_of_epoch(state.first_seed, state.epochs + 1)
+        KeyDrawer._draw_from(self, self._sampler_iter)
+
+    def _draw_from(self, keys: Iterator[Any]) -> None:
+        twin = overlap.seeded(self._index_sampler, int(self._base_seed)) if self._overlaps else None
+        self._sampler_iter = keys if twin is None else iter(twin)
+
+    def _go_on_into_the_next_epoch(self, runner: Runner, under_way: int) -> None:
+        """As far as a key in quarantine, which only that epoch's judge can deal with."""
+        state = self._loader_state
+        if self._guess is None:
+            seed = overlap.seed_of_epoch(state.first_seed or 0, state.epochs + 1)
+            sampler = overlap.guess_next(self._index_sampler, seed)
+            self._guess = _Guess(iter(() if sampler is None else sampler), SampleSeeding(seed, sampler))
+        while self._may_guess and len(self._tasks) + len(self._early) < under_way:
+            task = None if (given := next(self._guess.keys, END)) is END else self._make_task(given, None)
+            if task is None or (state.quarantine and any(map(state.quarantine.holds, task.keys))):
+                self._may_guess = False
+                return
+            seeds = self._guess.seeding.seeds_for(sum(len(each.keys) for each in self._early))
+            task.job, task.controls = task.job._replace(epoch=self._epoch + 1, seeds=seeds), state.latest_good
+            runner.submit(task)
+            self._early.append(task)
+
+    def _made_early(self, task: Task) -> Task | None:
+        """The task that was guessed in place of this one. At the first wrong guess, all are dropped."""
+        early, job = self._inherited.popleft(), task.job
+        is_plain = task.answer is None and not (job.avoid or job.once or job.changes)
+        if is_plain and early.job.seeds == job.seeds and identify_all(early.keys) == identify_all(task.keys):
+            early.budget, early.index = task.budget, task.index
+            return early
+        self._inherited.clear()
+        return None
 
     def _may_look_ahead(self) -> bool:
         """Whether loading more than torch would leaves the random numbers and the keys as they are."""
@@ -87,9 +141,13 @@ class KeyDrawer(torch_internals.BaseIterator):
             if not self._drawn and not self._draw():
                 continue
             task = self._drawn.popleft()
-            if task.answer is None and not runner.submit(task):
+            if self._inherited and (early := self._made_early(task)) is not None:
+                task = early
+            elif task.answer is None and not runner.submit(task):
                 break
             self._tasks.append(task)
+        if self._may_guess and self._empty_draws:
+            self._go_on_into_the_next_epoch(runner, under_way)
         self._drawing = False
         runner.dispatch()
 

@@ -12,6 +12,7 @@ from collections import deque
 from dataclasses import replace
 from typing import Any, Callable, Iterator, Protocol
 
+from .._cache import context
 from .._checks.stale_dataset import StaleDataset
 from .._checks.watcher import EpochWatcher
 from .._core.batch_rules import RULES, Ruling
@@ -30,6 +31,8 @@ from .._ranks.peers import comparison_for, peers_for
 from .._sources.choice import source_class, source_for
 from .._sources.sampling import batches_fixed_at_the_start
 from .._sources.spec import LoaderSpec
+from .._sources.state_dicts import has_state
+from . import overlap
 from .choice import make_runner
 from .drawing import KeyDrawer
 from .pinning import Pinner
@@ -121,6 +124,7 @@ class EpochLifecycle(KeyDrawer):
         )
         self._reporter.subset_indices = unwrap_subsets(self._dataset)[1]
         self._runner: Runner | None = None
+        self._early = deque()
         self._owner = os.getpid()
         self._serials = itertools.count()
         self._inside = threading.RLock()  # held during next()
@@ -171,6 +175,12 @@ class EpochLifecycle(KeyDrawer):
 
     def _prepare_epoch(self, loader: Any) -> None:
         spec = self._spec
+        if self._overlaps:
+            self._seed_epoch_by_its_number()
+        self._inherited, self._early = self._early, deque()
+        # A dataset's own state would show that it had loaded more.
+        self._may_guess = self._overlaps and bool(self._persistent_workers) and not has_state(spec.dataset)
+        self._guess = None
         self._seeding = SampleSeeding(int(self._base_seed), self._index_sampler) if self._seeds_samples else None
         self._tasks, self._drawn, self._empty_draws = deque(), deque(), 0
         self._finished = self._closing = self._drawing = False
@@ -201,6 +211,9 @@ class EpochLifecycle(KeyDrawer):
             timings.workers, timings.most_workers = spec.first_workers, spec.workers
         timings.is_stream, timings.is_tuned = not self._source.has_keys, spec.tuned_from is not None
         timings.has_persistent_workers = bool(self._persistent_workers)
+        if self._runner is None and self._source.has_keys:
+            timings.may_overlap = bool(spec.workers) and not self._overlaps and overlap.can_guess(self._index_sampler)
+            timings.to_cache = context.function_to_cache(unwrap_subsets(spec.dataset)[0])
 
     def _begin_epoch(self, loader: Any) -> None:
         self._prepare_epoch(loader)
@@ -219,6 +232,8 @@ class EpochLifecycle(KeyDrawer):
         )
         if spec.options.seeding == "sample" and self._seeding is None and self._reporter.is_first("stream's seeding"):
             self._reporter.report("notice", _STREAMS_SEEDING)
+        if spec.options.overlap_epochs and not self._overlaps and self._reporter.is_first("stream's overlap"):
+            self._reporter.report("notice", "overlap_epochs does nothing for a stream.")
         if self._runner is None:
             self._pinner = Pinner(self._pin_memory_device, spec.options.recovery_timeout) if self._pin_memory else None
             self._timings.may_look_ahead = bool(spec.workers) and self._may_look_ahead()
@@ -249,7 +264,8 @@ class EpochLifecycle(KeyDrawer):
         if self._epoch_log is not None:
             self._epoch_log.end("finished")
         if self._persistent_workers and self._runner is not None:
-            self._runner.end_epoch()
+            if not self._early:
+                self._runner.end_epoch()
             self._summarise()
         else:
             self._stop()
@@ -264,6 +280,8 @@ class EpochLifecycle(KeyDrawer):
     def _stop(self, seconds: float = TIME_TO_FINISH) -> None:
         runner, self._runner = self._runner, None
         self._tasks.clear()
+        self._early.clear()
+        self._inherited.clear()
         if self._comparison is not None:
             self._comparison.leave()
         if self._epoch_log is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Callable, Sequence, TypeVar
 
+from .._cache import context
 from .._core.answers import Answer, EndOfStream, FatalError, NotReady, Ready
 from .._core.jobs import Job
 from .._core.rng_state import HELD, RngState
@@ -30,6 +31,8 @@ class InlineRunner:
 
     def __init__(self, source: Source, loader_state: LoaderState, reporter: Reporter) -> None:
         self._heartbeat = Heartbeat(private_row(), False, reporter.report_notice)
+        report = reporter.report_finding if source.spec.options.checks is not None else lambda *_: None
+        self._epoch = context.Epoch(source.spec.base_seed + loader_state.epochs, report)
         self._held = HeldGenerators(source.spec.roots)
         self._fetcher = self._with_held_generators(source.make_fetcher, self._heartbeat, InlinePackaging())
         self._position = source.make_position(0, loader_state, reporter)  # only a saved state ever moves it
@@ -52,12 +55,12 @@ class InlineRunner:
 
     def _with_held_generators(self, action: Callable[..., _T], *arguments: Any) -> _T:
         """Snapshots include this dataset's generators only while it loads, since the process may have other loaders."""
-        outer = generators.current.held
+        outer = generators.current.held, context.current
         try:
-            generators.current.held = self._held
+            generators.current.held, context.current = self._held, self._epoch
             return action(*arguments)
         finally:
-            generators.current.held = outer
+            generators.current.held, context.current = outer
 
     def _do(self, task: Task) -> None:
         job, answer, stopwatch = task.job, None, self._heartbeat.stopwatch

@@ -10,7 +10,7 @@ import torch.utils.data
 
 from .._api.health import Health
 from .._api.loader import DataLoader
-from .._api.protection import Protection, check_options, inherited_health, tag_loader
+from .._api.protection import Protection, check_options, inherited_health, keep_workers_if_overlapping, tag_loader
 from .._core.look_ahead import Auto
 from .._observe.loader_state import LoaderState
 from .._platform import torch_internals
@@ -55,6 +55,10 @@ class Patch:
         self.undo()
 
 
+def _options_in_force() -> dict[str, Any]:
+    return {name: value for each in _in_force for name, value in each._options.items()}
+
+
 def _install() -> None:
     build, iterate = _TorchLoader.__init__, _TorchLoader._get_iterator
     begin = _TorchLoader.__iter__
@@ -62,6 +66,8 @@ def _install() -> None:
 
     @functools.wraps(begin)
     def begin_protected(self: Any) -> Any:
+        if not isinstance(self, DataLoader) and _options_in_force().get("overlap_epochs") and can_protect(self, True):
+            keep_workers_if_overlapping(self, _options_in_force())
         if _in_force and type(getattr(self, "_iterator", None)) is torch_internals.WorkerIterator:
             self._iterator = None  # persistent workers from before the patch
         if _in_force and not isinstance(self, DataLoader) and streaming_loaders.is_plain_litdata(self):
@@ -81,8 +87,7 @@ def _install() -> None:
     def iterate_protected(self: Any) -> Any:
         if not _in_force:  # the patch was undone, but a caller kept a reference to this function
             return iterate(self)
-        options = {name: value for each in _in_force for name, value in each._options.items()}
-        return streaming_loaders.iterator_class(type(self))(self, Protection(**options, health=self.health))
+        return streaming_loaders.iterator_class(type(self))(self, Protection(**_options_in_force(), health=self.health))
 
     health = functools.cached_property(lambda _: Health(LoaderState()))  # for loaders that were built earlier
     health.__set_name__(_TorchLoader, "health")

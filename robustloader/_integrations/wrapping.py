@@ -8,7 +8,7 @@ from typing import Any
 import torch.utils.data
 
 from .._api.loader import DataLoader
-from .._api.protection import OPTION_NAMES, Protection, check_options, tag_loader
+from .._api.protection import OPTION_NAMES, Protection, check_options, keep_workers_if_overlapping, tag_loader
 from .._engine.iterator import LoaderIterator
 from .._platform import torch_internals
 from . import streaming_loaders
@@ -41,6 +41,7 @@ def wrap(loader: Any, **options: Any) -> Any:
     twin = _blank(kind, protection, frozenset(own) | getattr(loader, "_foreign_names", frozenset()))
     vars(twin).update(state)
     vars(twin).update({name: value for name, value in protection.options().items() if name not in twin._foreign_names})
+    keep_workers_if_overlapping(twin, options)
     tag_loader(twin, protection.health)
     if twin._wrapped_with is not None:
         type(twin)._wrapped_tag = vars(twin)["timeout"]

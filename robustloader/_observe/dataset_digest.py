@@ -149,6 +149,8 @@ def _take_object_apart(value: Any) -> tuple[str, list[Any]]:
         return value.__name__, [*captured_by(value), value.__defaults__, data]
     if issubclass(kind, functools.partial):
         return "partial", [value.func, value.args, value.keywords]
+    if kind.__name__ == "CachedFunction":  # it gives the same data
+        return _take_object_apart(value.__wrapped__)
     if package == "pandas":
         return str(value.shape), [(value.iloc if hasattr(kind, "iloc") else value)[_spread(len(value))].to_numpy()]
     if package == "h5py":

@@ -80,6 +80,7 @@ class LoaderState:
 
     event_log: EventLog | None = None
     comparison: Any = None  # with the other ranks' loaders
+    first_seed: int | None = None  # from which `overlap_epochs` makes each epoch's
     takes_storage_for_up = False  # so a sample can be found bad before any has loaded
     recalls_saved_quarantine = True
     tuned_workers = tuned_from = 0  # where autotune has got to, and the `num_workers` that it started from

@@ -66,6 +66,10 @@ class HeldGenerators:
         self.found = found[:_MOST_GENERATORS]
         return any(held.path not in known for held in self.found)
 
+    def forget_roots(self) -> None:
+        """So that they aren't kept alive. It can then find no more."""
+        self._roots = {}
+
     def twins(self) -> dict[str, str]:
         """For each generator, the first that has the same state. One may be for an image and the other for its mask."""
         states = self.read()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Callable, Collection, Mapping
 
+from .._cache import context
 from .._checks import stale_dataset
 from .._checks.copy_on_read import CopyOnRead
 from .._checks.shared_connection import SharedConnection
@@ -34,6 +35,10 @@ class WorkerChecks:
         copies = CopyOnRead(self._spec.roots, row, status_page.workers, memory, self._report)
         if copies.is_watching:
             self._copies, self.has_work = copies, True
+
+    def begin_epoch(self, epoch: int) -> None:
+        report = self._report if self._spec.options.checks is not None else lambda *_: None
+        context.current = context.Epoch(self._spec.base_seed + epoch, report)
 
     def note_changes(self, changes: Mapping[str, Change]) -> None:
         """Before the job that brings them. They are looked at again after it, when a stream's `__iter__` has run."""

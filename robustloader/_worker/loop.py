@@ -126,6 +126,7 @@ class _Loop:
         self._fetcher = source_for(spec).make_fetcher(heartbeat, self._packaging)
         self._memory_budget = MemoryBudget(status_page, heartbeat, budget) if budget else None
         self._rng = generators.capture()
+        self._epoch = -1
         self._lead = Lead(spec.depth)
         self._rows = status_page.workers
 
@@ -228,6 +229,9 @@ class _Loop:
     def _begin(self, job: Job) -> Job:
         self._heartbeat.beat(Phase.WAITING)
         self._row[JOB] = job.serial
+        if job.epoch != self._epoch:
+            self._epoch = job.epoch
+            self._checks.begin_epoch(job.epoch)
         if self._memory_budget is not None:
             self._memory_budget.before_batch()
         return job

@@ -126,7 +126,8 @@ class ResumableIterator(LoaderIterator):
         if loaded is None or loaded.workers is None:
             if loaded is not None and loaded.unmade_generators and not self._num_workers and self._seeding is None:
                 runner.resume([SavedWorker(RngState((*generators.capture()[:HELD], loaded.unmade_generators)))], 0)
-            position.workers = runner.settled_workers(self._timer()) or position.workers
+            if not self._inherited:  # or the workers have no state to wait for
+                position.workers = runner.settled_workers(self._timer()) or position.workers
         else:
             self._keeper.dataset.put_back(self._dataset_later, loaded.fit.is_own)  # the workers have their copies
             if loaded.epoch is not None:
@@ -185,7 +186,7 @@ class ResumableIterator(LoaderIterator):
             order_generators.restore_globals(epoch["rng"], order_generators.GLOBAL_NAMES)
 
     def _draw_from(self, keys: Iterator[Any], batches_before: int = 0, keys_before: int = 0) -> None:
-        self._sampler_iter = keys
+        super()._draw_from(keys)
         self._size.batches_drawn, self._size.keys_drawn = batches_before, keys_before
 
     def _draw_again(self, task: Task, avoid: list[int] | None, once: list[int] | None) -> None:

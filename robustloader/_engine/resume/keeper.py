@@ -105,6 +105,7 @@ class StateKeeper:
             "globals_used": sorted(self.globals_used),
             "seed_marks": self._seed_marks,
             "quarantine": _save_quarantine(loader_state),
+            "first_seed": loader_state.first_seed,
             "has_loaded": loader_state.has_loaded,
             "good_batch": _plain_keys(loader_state.good_batch),
             "epoch": epoch,
@@ -127,7 +128,10 @@ class StateKeeper:
         """What belongs to the saved epoch itself is left to the iterator."""
         state, epoch, _, fit, otherwise, sets_globals, _ = loaded
         loader_state.recent_epochs.clear()  # to go through an epoch again is no mistake now
-        loader_state.epochs = state["epochs"] or loader_state.epochs
+        loader_state.epochs = loader_state.epochs if state["epochs"] is None else state["epochs"]
+        if (seed := state.get("first_seed")) is not None:
+            is_another = bool(otherwise & {"torch", "generator"})
+            loader_state.first_seed = generators.derive_seed(seed, torch_internals.rank()) if is_another else seed
         if fit.is_own:
             loader_state.has_loaded |= state["has_loaded"]
             loader_state.good_batch = loader_state.good_batch or state["good_batch"]

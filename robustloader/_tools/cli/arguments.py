@@ -29,6 +29,11 @@ _LOADER_FLAGS = {
     "seeding": ("WAY", "worker, as in torch (the default), or sample: the same batches with any number of workers"),
     "max_workers": ("N", "the most workers that --autotune may give a loader (default: 64)"),
 }
+_SWITCHES = {
+    "lockstep": "end or fail all ranks on the same step",
+    "autotune": "add and retire workers to keep the script fed",
+    "overlap_epochs": "let workers go on into the next epoch while this one ends",
+}
 
 
 class UsageError(Exception):
@@ -76,7 +81,7 @@ def _split_off_program(arguments: list[str]) -> list[str]:
 
 def loader_options(options: argparse.Namespace) -> dict[str, Any]:
     """The loader options that were given on the command line."""
-    return {name: value for name, value in vars(options).items() if name in (*_LOADER_FLAGS, "lockstep", "autotune")}
+    return {name: value for name, value in vars(options).items() if name in (*_LOADER_FLAGS, *_SWITCHES)}
 
 
 def _add_loader_flags(parser: argparse.ArgumentParser, *names: str, **more_help: str) -> None:
@@ -145,16 +150,9 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
         metavar="CLASSES",
         help="errors to raise at once, such as NameError,AttributeError or package.errors:ConfigError",
     )
-    parser.add_argument(
-        "--lockstep", action="store_true", default=argparse.SUPPRESS, help="end or fail all ranks on the same step"
-    )
+    for name, text in _SWITCHES.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", action="store_true", default=argparse.SUPPRESS, help=text)
     parser.add_argument("--profile", action="store_true", help="at exit, say whether and why each loader was slow")
-    parser.add_argument(
-        "--autotune",
-        action="store_true",
-        default=argparse.SUPPRESS,
-        help="add and retire workers to keep the script fed",
-    )
 
 
 def _add_scan(parser: argparse.ArgumentParser) -> None:

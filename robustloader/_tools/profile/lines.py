@@ -29,6 +29,10 @@ class Line(NamedTuple):
 _times: defaultdict[Line, list[float]] = defaultdict(lambda: [0.0, 0.0])
 
 
+def is_users(file: str) -> bool:
+    return not file.startswith((*_LIBRARIES, _PACKAGE))
+
+
 def start(users_init: Callable[[int], None] | None, worker: int) -> None:
     """The profiled worker's `worker_init_fn`."""
     if users_init is not None:
@@ -69,7 +73,7 @@ def _line_of(stack: list[str]) -> Line | None:
     ours = [at for at in range(loop, len(frames)) if frames[at][1].startswith(_PACKAGE)]
     theirs = frames[ours[-1] + 1 :] if ours else []
     in_python = [frame for frame in theirs if frame[2] and not frame[1].startswith("<built-in")]
-    own = [frame for frame in in_python if not frame[1].startswith(_LIBRARIES)]
+    own = [frame for frame in in_python if is_users(frame[1])]
     is_dataset = bool(in_python) and in_python[0][0] in ("__getitem__", "__getitems__", "__iter__", "default_collate")
     is_importing = any(file.startswith("<frozen importlib") for _, file, _ in theirs)  # which happens only once
     if is_importing or not (own or is_dataset):

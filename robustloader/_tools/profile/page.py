@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import pages
-from .text import conclusion_of, place_of, summary_of
+from .text import conclusion_of, place_of, savings_of, summary_of
 
 
 def as_html(target: str, result: dict[str, Any]) -> str:
@@ -23,5 +23,9 @@ def as_html(target: str, result: dict[str, Any]) -> str:
         "lines": pages.stacked_bars("lines", list(map(place_of, lines)), shares, "% of a sample's time"),
         "settings": pages.stacked_bars("settings", [each["arguments"] for each in trials], rates, "batches a second"),
     }
-    words = {"target": target, "summary": summary_of(result), "conclusion": conclusion_of(result)}
+    words = {
+        "target": target,
+        "summary": " ".join([summary_of(result), *savings_of(result)]),
+        "conclusion": conclusion_of(result),
+    }
     return pages.render(Path(__file__).with_suffix(".html"), {"place": place_of}, **result, **words, plots=plots)

@@ -21,6 +21,18 @@ def place_of(line: dict[str, Any]) -> str:
     return f"{line['function']} ({os.path.basename(line['file'])}:{line['line']})"
 
 
+def savings_of(result: dict[str, Any]) -> list[str]:
+    savings = []
+    if found := result["to_cache"]:
+        savings.append(
+            f"{place_of(found)} takes {found['share']:.0%} of a sample and draws no random numbers. If it depends only "
+            "on its arguments, wrap it in robustloader.cached."
+        )
+    if result["has_short_epochs"]:
+        savings.append("Epochs are short. overlap_epochs=True removes the wait at the start of each.")
+    return savings
+
+
 def conclusion_of(result: dict[str, Any]) -> str:
     caveat = "More workers help only if each takes its own share of the stream. " * result["is_stream"]
     if result["is_unsplit_stream"]:
@@ -44,6 +56,7 @@ def as_text(result: dict[str, Any]) -> Iterator[str]:
         f"{each['function']} {each['share']:.0%}" for each in result["functions"] if each["share"] >= _LEAST_SHARE
     )
     yield f"\nBy function: {', '.join(functions) or 'all of the time went to the loader itself'}."
+    yield from savings_of(result)
     yield "\n  batches a second, with no training step"
     for trial in result["settings"]:
         yield f"{trial['batches_per_second']:10,.1f}  {trial['arguments']}{' (current)' * trial['is_current']}"

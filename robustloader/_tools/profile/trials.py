@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import linecache
 import math
 import time
@@ -15,6 +17,7 @@ from ..._core.bottleneck import as_arguments
 from ..._platform import cpus
 from ..._text import one_line
 from . import lines
+from .repeated_work import Traced, set_up_worker
 from .target import Target
 
 _SHARE_FOR_LINES = 0.3
@@ -22,6 +25,8 @@ _LINES_LISTED = 12
 _AS_GOOD = 0.93  # of the best rate; the first setting that reaches it is preferred, since it has fewer workers
 _MOST_WORKERS = 64
 _MOST_ROUNDS = 3
+_SAMPLES_TRACED = 32
+_SHORT_EPOCH = 16  # batches for each worker
 
 Progress = Callable[[], object]
 
@@ -51,7 +56,24 @@ def profile(target: Target, seconds: float, progress: Progress) -> dict[str, Any
     best = next(trial for trial in trials if trial["batches_per_second"] >= _AS_GOOD * top)
     current = next((trial["batches_per_second"] for trial in trials if trial["is_current"]), None)
     gain = best["batches_per_second"] / current if current else None
+    workers = settings[trials.index(best)]["num_workers"]
+    result["has_short_epochs"] = not target.is_stream and (epoch_length or math.inf) <= _SHORT_EPOCH * workers
+    result["to_cache"] = None if target.is_stream else _function_to_cache(target)
     return {**result, "is_stream": target.is_stream, "settings": trials, "best": best["arguments"], "gain": gain}
+
+
+def _function_to_cache(target: Target) -> dict[str, Any] | None:
+    own = target.loader(num_workers=0)
+    batches = own.batch_sampler or ([key] for key in own.sampler)
+    traced: Any = Traced(own.dataset, list(itertools.islice(itertools.chain.from_iterable(batches), _SAMPLES_TRACED)))
+    kept = ("worker_init_fn", "multiprocessing_context", "sample_timeout")
+    options = {name: target.arguments[name] for name in kept if name in target.arguments}
+    init = functools.partial(set_up_worker, options.pop("worker_init_fn", None))
+    loader: Any = DataLoader(traced, None, num_workers=1, worker_init_fn=init, on_error="raise", retries=0, **options)
+    with contextlib.suppress(Exception), loader:  # a bad sample leaves this advice out
+        found = next(iter(loader))
+        return {**found, "function": one_line(found["function"]), "file": one_line(found["file"])} if found else None
+    return None
 
 
 def _batches_for(loader: DataLoader[Any], seconds: float, progress: Progress) -> Iterator[Any]:

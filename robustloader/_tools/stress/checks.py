@@ -62,6 +62,8 @@ def _ending(seen: Observation, plan: Round, _: Workload) -> Iterator[Breach]:
         )
     elif len(seen.delivered) != len(seen.clean):
         yield Breach(_promise_of(plan), f"it gave {len(seen.delivered)} batches, and torch {len(seen.clean)}")
+    elif seen.next_epoch_differs:
+        yield Breach(_promise_of(plan), "the next epoch, from the cache and begun early, was not the clean run's")
     elif not seen.has_torchs_rng_state:
         yield Breach(1, "the trainer's generators were not left as torch leaves them")
     if seen.descriptors_left:

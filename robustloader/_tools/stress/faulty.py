@@ -13,7 +13,7 @@ import random
 import signal
 import time
 import zlib
-from typing import Any, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from ..._platform import generators
 from ..._sources.stream.guard import guarded
 from .digest import digest
 from .schedule import BATCH_SIZE, MOST_TUNED_WORKERS, REASONS, WORKERS, Fault, Kind
-from .workload import Workload
+from .workload import Workload, augmented
 
 STORAGE_DOWN = "the harness took the storage down"
 _DOWN_UNTIL, _PART_DOWN_UNTIL, _LEAK_UNCHECKED = range(3)
@@ -158,6 +158,7 @@ class Numbered:
         self.injector = injector
         self.edits_in_place = self.has_checksums = False
         self.latency = 0.0
+        self.decode: Callable[[int], Any] | None = None
         self._seed = seed
         self._stored = np.ones((length, 1))
 
@@ -166,6 +167,8 @@ class Numbered:
 
     def __getitem__(self, number: int) -> Any:
         keys = self.workload.keys
+        if (decode := self.decode) is not None:
+            return self.numbered(number, lambda: augmented(decode(number), number))
         return self.numbered(number, lambda: self.workload.data.load(keys[number % len(keys)]))
 
     def numbered(self, number: int, load: Any) -> Any:

@@ -68,6 +68,7 @@ _CYCLE: list[tuple[str, tuple[Kind, ...]]] = [
 ]
 ROUNDS_IN_A_CYCLE = len(_CYCLE)
 _SEEDED_BY_SAMPLE = (2, 11, 13)  # places in the first cycle. In every second cycle it is the other map-style rounds.
+_WITH_LESS_WORK = (0, 1)  # places whose faults all pass, since the next epoch would meet a bad sample again
 
 
 class Fault(NamedTuple):
@@ -92,6 +93,7 @@ class Round(NamedTuple):
     lockstep: bool = False
     seeding: str = "worker"
     autotune: bool = False
+    does_less: bool = False  # with a cache and `overlap_epochs`, and with an epoch after the one that has the faults
 
     @property
     def ranks(self) -> int:
@@ -120,7 +122,9 @@ def round_at(seed: int, number: int, is_builtin: bool, is_stream: bool) -> Round
     seeds_samples = (place in _SEEDED_BY_SAMPLE) != cycle % 2 and layout != STREAM and not is_stream
     is_tuned = seeds_samples and place % 2 == cycle // 2 % 2 and Kind.LEAK not in kinds
     return _lay_out(rng, number, layout, chosen)._replace(
-        seeding="sample" if seeds_samples else "worker", autotune=is_tuned
+        seeding="sample" if seeds_samples else "worker",
+        autotune=is_tuned,
+        does_less=is_builtin and seeds_samples and cycle % 2 == 1 and place in _WITH_LESS_WORK,
     )
 
 

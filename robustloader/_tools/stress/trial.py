@@ -20,6 +20,7 @@ import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
 from ..._api.loader import DataLoader
+from ..._cache.function import cached
 from ..._platform import generators
 from ..._text import show_error
 from .digest import digest
@@ -27,7 +28,7 @@ from .faulty import FaultInjector, Numbered, NumberedStream
 from .killer import Killer
 from .schedule import BATCH_SIZE, FROM_OUTSIDE, MAP, MOST_TUNED_WORKERS, RESEEDED, STREAM, WORKERS, Fault, Kind, Round
 from .trainers import ParentLink
-from .workload import Workload
+from .workload import Workload, decoded
 
 TorchLoader: Any = torch.utils.data.DataLoader
 _HELD = 12  # batches, to see whether one changes after delivery
@@ -59,6 +60,7 @@ class Observation:
     waited_for_error: float = 0.0
     has_torchs_rng_state: bool = True
     leak_went_unchecked: bool = False
+    next_epoch_differs: bool = False
     descriptors_left: list[str] = field(default_factory=list)
 
 
@@ -101,20 +103,29 @@ class Trial:
         self._send_result()
 
     def clean_epoch(self, parent_link: ParentLink) -> list[Batch]:
-        batches = []
+        batches, less = [], self._plan.does_less
         if self._plan.seeding == "sample":
-            loader = self._loader(DataLoader, None, workers=1, seeding="sample", checks=None)
+            loader = self._loader(DataLoader, None, workers=1, seeding="sample", checks=None, overlap_epochs=less)
         else:
             loader = self._loader(TorchLoader, None)
         for batch in loader:
             parent_link.beat()
             batches.append(Batch(batch[0].tolist(), digest(batch), checksums=batch[3].tolist()))
+        self._next_epoch = self._digests_of_next_epoch(loader, parent_link)
         return batches
+
+    def _digests_of_next_epoch(self, loader: Any, parent_link: ParentLink) -> list[bytes]:
+        digests = []
+        for batch in loader if self._plan.does_less else ():
+            parent_link.beat()
+            digests.append(digest(batch))
+        return digests
 
     def _samples(self, injector: FaultInjector | None) -> Numbered:
         plan = self._plan
         seed = plan.seed if plan.has(*RESEEDED) and plan.seeding == "worker" else None
         samples = Numbered(self._workload, plan.samples, seed, injector)
+        samples.decode = (cached(decoded) if injector else decoded) if plan.does_less else None
         samples.has_checksums = plan.seeding == "sample"
         samples.latency = _LATENCY_WHEN_TUNED if plan.autotune and injector else 0.0
         return samples
@@ -152,6 +163,7 @@ class Trial:
             "checks": None,  # the harness wraps the dataset and gives it other workers than its own loader does
             "seeding": plan.seeding,
             "autotune": plan.autotune,
+            "overlap_epochs": plan.does_less,
             "max_workers": MOST_TUNED_WORKERS,
             "lockstep": plan.lockstep,
             "on_event": self._note_event,
@@ -185,6 +197,7 @@ class Trial:
                         dist.all_reduce(torch.ones(1))
                     self._strike_from_outside(index, health)
                     asked_at = time.monotonic()
+                seen.next_epoch_differs = self._digests_of_next_epoch(loader, self._parent_link) != self._next_epoch
         except Exception as error:
             seen.error = f"{show_error(error)} {' '.join(vars(error).get('__notes__', []))}".strip()
             seen.waited_for_error = time.monotonic() - asked_at

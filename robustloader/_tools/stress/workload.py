@@ -19,8 +19,16 @@ class BuiltIn:
         return 1000
 
     def __getitem__(self, key: int) -> dict[str, Any]:
-        image = torch.full((3, 32, 32), float(key)).add_(torch.randn(3, 1, 32))
-        return {"image": image, "state": np.random.normal(size=5), "reward": random.gauss(0, 1), "name": f"#{key}"}
+        return augmented(decoded(key), key)
+
+
+def decoded(key: int) -> torch.Tensor:
+    return torch.full((3, 32, 32), float(key))
+
+
+def augmented(image: torch.Tensor, key: int) -> dict[str, Any]:
+    image.add_(torch.randn(3, 1, 32))
+    return {"image": image, "state": np.random.normal(size=5), "reward": random.gauss(0, 1), "name": f"#{key}"}
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,55 @@
+"""How a cache's nameless files reach the workers, whoever starts them and however.
+
+multiprocessing hands each new process its parent's configuration, so the files go in that, by the cache's name. This
+module must stay quick to import, since a supervisor passes them on.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+from typing import Any, Tuple
+
+from .._platform import libc
+from .._platform.descriptors import close_all
+from .._platform.handover import Descriptor
+
+TALLY_BYTES = 32 << 10
+Files = Tuple[Descriptor, ...]  # the tally; and unless it has a folder, the index and the entries
+_KEY = "robustloader caches"
+
+
+def _shared() -> dict[str, Files]:
+    config: Any = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+    files: dict[str, Files] = config.setdefault(_KEY, {})
+    return files
+
+
+def is_importing_for_a_parent() -> bool:
+    """Its configuration has yet to arrive."""
+    return bool(getattr(multiprocessing.current_process(), "_inheriting", False))
+
+
+def files_of(name: str, in_memory: bool) -> Files:
+    """Those that this process has inherited, or else new ones."""
+    if name not in _shared():
+        sizes = (TALLY_BYTES, 0, 0) if in_memory else (TALLY_BYTES,)
+        _shared()[name] = tuple(Descriptor(libc.memory_file(size)) for size in sizes)
+    return _shared()[name]
+
+
+def release(name: str) -> None:
+    close_all(_shared().pop(name, ()))
+
+
+def own_for_appending(fd: int) -> int:
+    """A new descriptor, with an offset that is this process's own where the system allows."""
+    try:
+        return os.open(f"/proc/self/fd/{fd}", os.O_RDWR | os.O_APPEND)
+    except OSError:
+        own = os.dup(fd)
+    if os.name == "posix":
+        import fcntl
+
+        fcntl.fcntl(own, fcntl.F_SETFL, os.O_APPEND)
+    return own
