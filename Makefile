@@ -31,7 +31,7 @@ lint: .venv/ready-to-test
 	$(BIN)/lint-imports --no-cache
 
 # pip has compiled the peers. Under PYTHONDONTWRITEBYTECODE, compiling at each import would add to our memory alone.
-bench: .venv-bench/ready
+bench: .venv-bench/ready .venv-vision/ready
 	.venv-bench/bin/python -m compileall -q robustloader
 	.venv-bench/bin/python benchmarks/run.py $(ARGS)
 
@@ -72,9 +72,10 @@ test-ultralytics: .venv-vision/ready
 	.venv-vision/bin/python -m pytest tests/system/vision/test_ultralytics.py
 
 # torchvision needs a torch of its own.
-.venv-vision/ready: pyproject.toml
+.venv-vision/ready: pyproject.toml benchmarks/requirements-real.txt
 	$(PYTHON) -m venv .venv-vision
-	.venv-vision/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 ultralytics --editable ".[test]"
+	.venv-vision/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 ultralytics --editable ".[test]" \
+		--requirement benchmarks/requirements-real.txt
 	touch $@
 
 # It uses the torch that $(PYTHON) has, which must be a CUDA build, and installs the rest beside it.

@@ -24,7 +24,9 @@ from loaders import FORMS, PEERS
 from report import Options, progress
 
 ROOT = Path(__file__).resolve().parents[1]
+VISION = ROOT / ".venv-vision"  # `real` needs torchvision, which needs a torch of its own
 SECTIONS = (
+    "real",
     "feeding",
     "speed",
     "training",
@@ -63,7 +65,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 
 def environment() -> dict[str, Any]:
-    wanted = {*PEERS, "robustloader", "numpy", "minerl"}
+    wanted = {*PEERS, "robustloader", "torchvision", "monai", "timm", "numpy", "minerl"}
     versions = {name: each.version for each in metadata.distributions() if (name := each.metadata["Name"]) in wanted}
     models = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
     return {
@@ -109,6 +111,8 @@ def run_section(name: str, args: argparse.Namespace) -> int:
 
 def main(argv: list[str]) -> int:
     args = parse(argv)
+    if args.sections == ["real"] and Path(sys.prefix) != VISION:
+        return subprocess.call([VISION / "bin" / "python", __file__, *argv])
     if len(args.sections) == 1:
         return run_section(args.sections[0], args)
     # Each gets a new process: several fork from theirs, and must not inherit what another has imported or started.
