@@ -22,7 +22,7 @@ _HEAD, _DIGEST = struct.Struct("<16sQQ32x"), 16
 _BUCKET, _SLOT = struct.Struct("<8Q"), struct.Struct("<Q")
 _OFFSET_BITS = 44
 _OFFSET = (1 << _OFFSET_BITS) - 1
-_LEVELS = [(_BUCKET.size * sum(64 << 3 * lower for lower in range(level)), 64 << 3 * level) for level in range(7)]
+_LEVELS = [(_BUCKET.size * sum(4096 << 3 * lower for lower in range(level)), 4096 << 3 * level) for level in range(5)]
 _MOST_PARTS = 512  # in one system call
 
 if sys.platform == "win32":  # processes share the offset, so these may miss their place, which the checks then find
