@@ -29,7 +29,7 @@ from .._text import show_error
 from . import context, entries, sharing, space
 from .store import Store
 
-_HITS_BETWEEN_CHECKS = 200
+_HITS_BETWEEN_CHECKS, _SHARE_FOR_CHECKS = 200, 0.02  # of the time
 _OWNERS_WATCHED = 16  # objects of a method whose first hits are each checked, and whose generators are remembered
 _SECONDS_BETWEEN_LOOKS, _BYTES_BETWEEN_LOOKS = 0.5, 16 << 20  # at the free space
 # The tally, which the trainer and its workers share. Hits and misses follow, in a row for each process.
@@ -75,6 +75,7 @@ class Cache:
         self._next_look, self._allowance, self._latest_size = 0.0, 0, 0
         self._round: object = None  # the epoch and the number of clears, as of the latest hit
         self._checked: set[str] = set()
+        self._next_check = 0.0
         self._hits = self.pid % _HITS_BETWEEN_CHECKS
         self._generators: dict[str, HeldGenerators] = {}
         self._reported: set[str] = set()
@@ -100,10 +101,12 @@ class Cache:
                 tally[self._row] += 1
                 return value
         tally[self._row + (content is None)] += 1
+        began = time.monotonic()
         value, has_drawn = self._watched(compute, owner, token)
         if content is not None:
             if not has_drawn and entries.is_the_same(value, content):
                 self._checked.add(token)
+                self._next_check = began + (time.monotonic() - began) / _SHARE_FOR_CHECKS
             else:
                 self._empty_stale(clears)
         elif has_drawn:
@@ -113,7 +116,7 @@ class Cache:
                 "would never change. Cache only what comes before the augmentation.",
             )
         elif value is not None:
-            self._keep(digest, value)
+            self._keep(digest, value, clears)
         return value
 
     def _watched(self, compute: partial[Any], owner: Any, token: str) -> tuple[Any, bool]:
@@ -134,6 +137,8 @@ class Cache:
             self._round, self._checked = now, set()
         self._hits += 1
         is_first = token not in self._checked and len(self._checked) < _OWNERS_WATCHED
+        if context.current is None and time.monotonic() > self._next_check:  # another loader's epochs can't be seen
+            return True
         return is_first or not self._hits % _HITS_BETWEEN_CHECKS
 
     def _empty_stale(self, clears: int) -> None:
@@ -163,7 +168,7 @@ class Cache:
 
     # Room
 
-    def _keep(self, digest: bytes, value: Any) -> None:
+    def _keep(self, digest: bytes, value: Any, clears: int) -> None:
         store = self._store
         with contextlib.suppress(OSError):  # such as a full disk
             room = self._tally[_LIMIT] - store.size
@@ -175,9 +180,12 @@ class Cache:
             except Exception as error:
                 raise TypeError(f"the result of {self._label} can't be cached: {show_error(error)}") from error
             self._latest_size = size = sum(map(len, parts))
-            if size <= min(room, self._allowance) and store.get(digest) is None:  # another worker may have been quicker
+            is_wanted = self._tally[_CLEARS] == clears and store.get(digest) is None  # another may have been quicker
+            if size <= min(room, self._allowance) and is_wanted:
                 allowance, self._allowance = self._allowance, 0  # it stays so if the write fails
                 store.put(digest, parts)
+                if self._tally[_CLEARS] != clears:
+                    store.shrink(0)
                 self._allowance = allowance - size
                 self._next_look -= _SECONDS_BETWEEN_LOOKS * size / _BYTES_BETWEEN_LOOKS
 
@@ -192,9 +200,9 @@ class Cache:
     # For the user
 
     def clear(self, clears: int | None = None) -> None:
-        with contextlib.suppress(OSError):
-            self._store.shrink(0)
+        self._store.shrink(0)
         self._tally[_CLEARS] = (self._tally[_CLEARS] if clears is None else clears) + 1
+        self._store.shrink(0)  # of what was written meanwhile, by a call that saw the old count
 
     def reset(self) -> None:
         self.clear()

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .._platform.torch_internals import TypedStorage
 from .._transport.encoding import is_plain
 from .store import ALIGNMENT
 
@@ -20,7 +21,13 @@ _COUNT = struct.Struct("<Q")
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind is torch.Tensor and is_plain(value) and value.numel() and not vars(value):
+        if (
+            kind is TypedStorage and str(getattr(value, "_untyped_storage", value).device) == "cpu"
+        ):  # torch would pickle its address
+            return _storage, (torch.empty(0, dtype=value.dtype).set_(value),)
+        if kind is torch.Tensor and is_plain(value) and not vars(value):
+            if not value.numel():
+                return _empty, (value.shape, value.dtype)
             order = sorted(range(value.dim()), key=value.stride, reverse=True)  # such as channels last
             dense = value.resolve_conj().resolve_neg().permute(order).contiguous()
             content = dense.reshape(-1).view(torch.uint8).numpy()
@@ -29,6 +36,14 @@ class _Pickler(pickle.Pickler):
         if kind is getattr(sys.modules.get("PIL.Image"), "Image", None) and value.palette is None:
             return _image, (value.mode, value.size, value.info, pickle.PickleBuffer(value.tobytes()))
         return NotImplemented
+
+
+def _storage(tensor: Any) -> Any:
+    return getattr(tensor, "_typed_storage", tensor.storage)()
+
+
+def _empty(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype)
 
 
 def _tensor(content: Any, dtype: torch.dtype, shape: tuple[int, ...], places: list[int]) -> torch.Tensor:

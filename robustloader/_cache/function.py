@@ -15,6 +15,8 @@ import weakref
 from collections import Counter
 from typing import Any, Callable, Generic, TypeVar, overload
 
+from torch.utils.data import get_worker_info
+
 from .._core.options import bytes_in
 from .._platform.spawning import main_is_importable
 from .._text import show_key
@@ -24,6 +26,8 @@ from .cache import Cache, CacheInfo, Settings
 _T = TypeVar("_T")
 _made_at: Counter[str] = Counter()  # by line of a module
 _open: dict[str, Cache] = {}  # by name. Not on the function, which is part of a dataset that gets copied and compared.
+_living: Counter[str] = Counter()  # the objects of each cached method
+_dead: Counter[str] = Counter()  # since its cache was last emptied
 
 
 @overload
@@ -75,12 +79,12 @@ class CachedFunction(Generic[_T]):
         functools.update_wrapper(self, function, updated=())
         self._settings = settings
         self._enrol()
-        if not sharing.is_importing_for_a_parent():
-            self._cache()  # now, since workers may be started before its first call
 
     def _enrol(self) -> None:
         context.users[self._settings.name] += 1
         weakref.finalize(self, _release, self._settings.name).atexit = False
+        if not sharing.is_importing_for_a_parent():
+            self._cache()  # now, since workers may be started before its first call
 
     def _cache(self) -> Cache:
         cache = _open.get(self._settings.name)
@@ -113,7 +117,7 @@ class CachedFunction(Generic[_T]):
 
     def __set_name__(self, kind: type, name: str) -> None:
         if self._is_a_function and self._settings.stem is None:
-            owners.watch(kind)
+            owners.watch(kind, functools.partial(_note_owner, self._settings.name))
 
     @property
     def _is_a_function(self) -> bool:
@@ -163,6 +167,21 @@ class _Method:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
+
+def _note_owner(name: str, owner: Any) -> None:
+    if get_worker_info() is None:
+        _living[name] += 1
+        weakref.finalize(owner, _note_death, name, os.getpid()).atexit = False
+
+
+def _note_death(name: str, pid: int) -> None:
+    """No call can reach a dead object's entries, and they can only be freed along with the rest."""
+    _living[name] -= 1
+    _dead[name] += 1
+    if _dead[name] >= _living[name] and pid == os.getpid() and name in _open:
+        del _dead[name]
+        _open[name].clear()
 
 
 def _release(name: str) -> None:

@@ -101,7 +101,9 @@ def describe_function(function: Any, seen: tuple[Any, ...] = ()) -> str:
         return repr(value) if type(value) in (str, bytes) or isinstance(value, os.PathLike) else describe(value)
 
     if isinstance(function, types.FunctionType):
-        cells = [cell.cell_contents for cell in function.__closure__ or ()]
+        # The class of a method that calls `super()` doesn't exist yet, and is in the method's name.
+        named = zip(function.__code__.co_freevars, function.__closure__ or ())
+        cells = [_content_of(cell, name) for name, cell in named if name != "__class__"]
         return _name_of(function) + part([function.__code__, function.__defaults__, function.__kwdefaults__, cells])
     if isinstance(function, functools.partial):
         return part([function.func, function.args, function.keywords])
@@ -113,6 +115,13 @@ def describe_function(function: Any, seen: tuple[Any, ...] = ()) -> str:
         owner = getattr(function, "__self__", None)
         return f"{function.__name__} of {part(owner)}"
     return describe_object(function)
+
+
+def _content_of(cell: Any, name: str) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        raise TypeError(f"a cache with a folder depends on the function's {name}, which has no value yet") from None
 
 
 def describe_object(holder: Any) -> str:

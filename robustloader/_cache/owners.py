@@ -11,7 +11,7 @@ import multiprocessing.context
 import os
 import weakref
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, Callable
 
 _tokens: dict[int, tuple[str, weakref.ref[Any]]] = {}  # by the object's id
 
@@ -48,6 +48,7 @@ class _New:
     """A class's `__new__`. Tools that read the class's signature still get that of its `__init__`."""
 
     def __init__(self, kind: Any) -> None:
+        self.listeners: list[Callable[[Any], None]] = []
         self._kind, self._own = kind, vars(kind).get("__new__") and kind.__new__
 
     @property
@@ -57,9 +58,13 @@ class _New:
     def __call__(self, kind: Any, /, *arguments: Any, **options: Any) -> Any:
         make = self._own or super(self._kind, kind).__new__
         token_of(owner := make(kind) if make is object.__new__ else make(kind, *arguments, **options))
+        for listener in self.listeners:
+            listener(owner)
         return owner
 
 
-def watch(kind: Any) -> None:
-    if not isinstance(kind.__new__, _New):
+def watch(kind: Any, listener: Callable[[Any], None]) -> None:
+    """`listener` is given each new object."""
+    if "__new__" not in vars(kind) or not isinstance(kind.__new__, _New):
         kind.__new__ = staticmethod(_New(kind))
+    kind.__new__.listeners.append(listener)

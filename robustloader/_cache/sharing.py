@@ -6,6 +6,7 @@ module must stay quick to import, since a supervisor passes them on.
 
 from __future__ import annotations
 
+import gc
 import multiprocessing
 import os
 from typing import Any, Tuple
@@ -16,6 +17,7 @@ from .._platform.handover import Descriptor
 
 TALLY_BYTES = 32 << 10
 Files = Tuple[Descriptor, ...]  # the tally; and unless it has a folder, the index and the entries
+_MOST_CACHES = 64  # a fork server takes about 250 descriptors, and each new process is given those of all
 _KEY = "robustloader caches"
 
 
@@ -33,8 +35,15 @@ def is_importing_for_a_parent() -> bool:
 def files_of(name: str, in_memory: bool) -> Files:
     """Those that this process has inherited, or else new ones."""
     if name not in _shared():
+        if len(_shared()) >= _MOST_CACHES:
+            gc.collect()
+        if len(_shared()) >= _MOST_CACHES:
+            raise RuntimeError(
+                f"a process can have {_MOST_CACHES} caches, since each keeps files open. Call cached once, and give "
+                "the result to every dataset; or decorate a method, whose objects each get their own entries."
+            )
         sizes = (TALLY_BYTES, 0, 0) if in_memory else (TALLY_BYTES,)
-        _shared()[name] = tuple(Descriptor(libc.memory_file(size)) for size in sizes)
+        _shared()[name] = tuple(Descriptor(libc.memory_file(size, b"cache of robustloader")) for size in sizes)
     return _shared()[name]
 
 

@@ -36,6 +36,7 @@ class Job(NamedTuple):
     changes: Mapping[str, Change] | None = None  # to the trainer's dataset, in a persistent worker's later epochs
     start: Any = None  # see `Source.epoch_start`
     shares_keys: bool = False  # another worker or rank gives `guarded` the same keys
+    is_early: bool = False  # sent before its epoch began, under `overlap_epochs`
 
     # From the quarantine:
     avoid: Collection[int] = ()  # positions that are not to be loaded

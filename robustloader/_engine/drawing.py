@@ -97,14 +97,17 @@ class KeyDrawer(torch_internals.BaseIterator):
         if self._guess is None:
             seed = overlap.seed_of_epoch(state.first_seed or 0, state.epochs + 1)
             sampler = overlap.guess_next(self._index_sampler, seed)
-            self._guess = _Guess(iter(() if sampler is None else sampler), SampleSeeding(seed, sampler))
+            self._guess = _Guess(iter(sampler), SampleSeeding(seed, sampler))
         while self._may_guess and len(self._tasks) + len(self._early) < under_way:
             task = None if (given := next(self._guess.keys, END)) is END else self._make_task(given, None)
             if task is None or (state.quarantine and any(map(state.quarantine.holds, task.keys))):
                 self._may_guess = False
                 return
             seeds = self._guess.seeding.seeds_for(sum(len(each.keys) for each in self._early))
-            task.job, task.controls = task.job._replace(epoch=self._epoch + 1, seeds=seeds), state.latest_good
+            task.job, task.controls = (
+                task.job._replace(epoch=self._epoch + 1, seeds=seeds, is_early=True),
+                state.latest_good,
+            )
             runner.submit(task)
             self._early.append(task)
 

@@ -31,7 +31,6 @@ from .._ranks.peers import comparison_for, peers_for
 from .._sources.choice import source_class, source_for
 from .._sources.sampling import batches_fixed_at_the_start
 from .._sources.spec import LoaderSpec
-from .._sources.state_dicts import has_state
 from . import overlap
 from .choice import make_runner
 from .drawing import KeyDrawer
@@ -178,8 +177,13 @@ class EpochLifecycle(KeyDrawer):
         if self._overlaps:
             self._seed_epoch_by_its_number()
         self._inherited, self._early = self._early, deque()
-        # A dataset's own state would show that it had loaded more.
-        self._may_guess = self._overlaps and bool(self._persistent_workers) and not has_state(spec.dataset)
+        if self._overlaps and self._persistent_workers:
+            obstacle = overlap.obstacle(self._index_sampler, spec.dataset)
+            if obstacle is not None and self._reporter.is_first("overlap"):
+                self._reporter.report("notice", f"overlap_epochs loads no batches early, since {obstacle}.")
+            self._may_guess = obstacle is None
+        else:
+            self._may_guess = False
         self._guess = None
         self._seeding = SampleSeeding(int(self._base_seed), self._index_sampler) if self._seeds_samples else None
         self._tasks, self._drawn, self._empty_draws = deque(), deque(), 0
@@ -211,8 +215,9 @@ class EpochLifecycle(KeyDrawer):
             timings.workers, timings.most_workers = spec.first_workers, spec.workers
         timings.is_stream, timings.is_tuned = not self._source.has_keys, spec.tuned_from is not None
         timings.has_persistent_workers = bool(self._persistent_workers)
+        if self._loader_state.epochs == 2 and spec.workers and self._source.has_keys and not self._overlaps:
+            timings.may_overlap = overlap.obstacle(self._index_sampler, spec.dataset) is None
         if self._runner is None and self._source.has_keys:
-            timings.may_overlap = bool(spec.workers) and not self._overlaps and overlap.can_guess(self._index_sampler)
             timings.to_cache = context.function_to_cache(unwrap_subsets(spec.dataset)[0])
 
     def _begin_epoch(self, loader: Any) -> None:

@@ -8,13 +8,18 @@ from __future__ import annotations
 import copy
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import data
 
 from .._platform import generators
+from .._platform.members import members
+from .._sources.state_dicts import has_state
+from .._text import one_line
 
 _RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _FIXED = (data.SequentialSampler, range, list, tuple)
+_SHARED = ("SynchronizedBase", "_CData", "SharedMemory", "BaseProxy", "SemLock")  # Value, RawValue, a manager's, Event
 
 
 def seed_of_epoch(first_seed: int, number: int) -> int:
@@ -33,21 +38,42 @@ def _copy_with(sampler: Any, **attributes: Any) -> Any:
     return twin
 
 
+def _new_generator() -> torch.Generator:
+    return torch.Generator(torch.empty(()).device)
+
+
 def seeded(sampler: Any, epoch_seed: int) -> Any | None:
-    """A copy of one of torch's random samplers that draws from the seed alone. None for any other."""
-    if type(_inner(sampler)) not in _RANDOM:
+    """A copy that draws from the seed, if it is one of torch's random samplers and has no generator. Otherwise None."""
+    if type(inner := _inner(sampler)) not in _RANDOM or inner.generator is not None:
         return None
-    generator = torch.Generator(torch.empty(()).device)
-    return _copy_with(sampler, generator=generator.manual_seed(generators.derive_seed(epoch_seed, -1)))
+    return _copy_with(sampler, generator=_new_generator().manual_seed(generators.derive_seed(epoch_seed, -1)))
 
 
-def can_guess(sampler: Any) -> bool:
-    return type(_inner(sampler)) in (*_RANDOM, *_FIXED, data.DistributedSampler)
+def obstacle(sampler: Any, dataset: Any) -> str | None:
+    """Why the next epoch can't be begun early, if it can't."""
+    if type(_inner(sampler)) not in (*_RANDOM, *_FIXED, data.DistributedSampler):
+        return f"the next order of a {type(_inner(sampler)).__name__} can't be foreseen"
+    if has_state(dataset):
+        return "the dataset's state_dict would show them"
+    shared = next((member for member in members({"dataset": dataset}) if _is_shared(member.value)), None)
+    return f"{one_line(shared.path)} is shared with the workers, and may change between epochs" if shared else None
 
 
-def guess_next(sampler: Any, epoch_seed: int) -> Any | None:
-    """A sampler with the next epoch's likely order. None if drawing from it might run the user's code."""
+def _is_shared(value: Any) -> bool:
+    if type(value) is np.ndarray:
+        value = value.base
+    if type(value) in (torch.Tensor, torch.nn.Parameter):
+        return bool(value.layout is torch.strided and value.is_shared())
+    return any(kind.__name__ in _SHARED for kind in type(value).__mro__)
+
+
+def guess_next(sampler: Any, epoch_seed: int) -> Any:
+    """A sampler with the next epoch's likely order. Call it once this epoch's keys are all drawn."""
     inner = _inner(sampler)
     if type(inner) is data.DistributedSampler:
         return _copy_with(sampler, epoch=inner.epoch + 1)
-    return sampler if type(inner) in _FIXED else seeded(sampler, epoch_seed)
+    if type(inner) in _FIXED:
+        return sampler
+    if inner.generator is None:
+        return seeded(sampler, epoch_seed)
+    return _copy_with(sampler, generator=_new_generator().set_state(inner.generator.get_state()))

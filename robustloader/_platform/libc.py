@@ -29,16 +29,16 @@ def last_error() -> OSError:
     return OSError(number, os.strerror(number))
 
 
-def memory_file(size: int = 0) -> int:
+def memory_file(size: int = 0, label: bytes = b"robustloader") -> int:
     """A descriptor of anonymous shared memory: it has no name to leak and no /dev/shm limit."""
     if size > rlimits.largest_file():  # trying would also bring SIGXFSZ
         raise OSError(errno.EFBIG, f"Shared memory of {size} bytes is over the file size limit: raise `ulimit -f`")
     if not is_linux():
         return _temporary_file(size)
     if hasattr(library, "memfd_create"):
-        fd: int = library.memfd_create(b"robustloader", _MFD_CLOEXEC)
+        fd: int = library.memfd_create(label, _MFD_CLOEXEC)
     else:
-        fd = library.syscall(_SYS_MEMFD_CREATE[platform.machine()], b"robustloader", _MFD_CLOEXEC)
+        fd = library.syscall(_SYS_MEMFD_CREATE[platform.machine()], label, _MFD_CLOEXEC)
     if fd < 0:
         raise last_error()
     try:

@@ -229,7 +229,7 @@ class _Loop:
     def _begin(self, job: Job) -> Job:
         self._heartbeat.beat(Phase.WAITING)
         self._row[JOB] = job.serial
-        if job.epoch != self._epoch:
+        if job.epoch != self._epoch and not job.is_early:
             self._epoch = job.epoch
             self._checks.begin_epoch(job.epoch)
         if self._memory_budget is not None:

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import Counter, Rows, as_main, assert_same, fail, flat, lay_out, robust, seed_all, with_kills
+from support import Counter, Rows, as_main, assert_same, fail, flat, lay_out, robust, seed_all, wait_until, with_kills
 from torch.utils import data
 
 from robustloader import CheckFailed, DataLoader, cached
@@ -139,6 +139,62 @@ def test_a_function_that_never_repeats_turns_its_cache_off(caplog):
     read = cached(lambda _: time.perf_counter_ns())
     assert len(set(flat(robust(Rows(40, lambda _: read(0)))))) == 40
     assert "stale_cache" in caplog.text and read.cache_info() == (2, 38, None, 0)
+
+
+@pytest.mark.wrong_data
+def test_a_change_is_found_under_a_loader_whose_epochs_cannot_be_seen(caplog):
+    setting = {"scale": 1}
+    read = cached(lambda key: setting["scale"] * key)
+    loader = data.DataLoader(Rows(20, lambda key: read(key + 1)))
+    assert flat(loader) == flat(loader)
+    setting["scale"] = 2
+    wait_until(lambda: read(1) == 2)
+    assert read.cache_info().hits < 190 and "stale_cache" in caplog.text
+
+
+def test_equal_results_raise_no_alarm(caplog):
+    def annotations(key):
+        return torch.zeros(0, 4), torch.ones(2, requires_grad=True), torch.eye(2).to_sparse(), torch.nn.Parameter()
+
+    read = cached(annotations)
+    *_, (boxes, weights, sparse, _) = (read(0) for _ in range(9))
+    assert boxes.shape == (0, 4) and weights.requires_grad and sparse.to_dense().sum() == weights.sum() == 2
+    assert not caplog.records
+
+
+def test_a_call_that_was_under_way_when_it_was_cleared_is_not_kept():
+    read = cached(lambda key: read.cache_clear() or key)
+    assert read(1) == 1 and read.cache_info().currsize == 0
+
+
+def test_dead_objects_entries_are_freed_and_unpickled_ones_shared():
+    class Rebuilt(Scaled):
+        @cached
+        def __getitem__(self, key):
+            return key
+
+    for _ in range(4):
+        dataset = Rebuilt(1)
+        assert [dataset[key] for key in range(40)] == list(range(40))
+        assert Rebuilt.__getitem__.cache_info().currsize == 40
+    rows = pickle.loads(pickle.dumps(Rows(20, cached(abs))))
+    assert flat(robust(rows, num_workers=2)) == list(range(20)) and rows.load.cache_info().currsize == 20
+
+
+def test_a_method_that_calls_super_with_a_folder():
+    class Child(Rows):
+        robustloader_id = "rows"
+
+        @cached(folder="cache")
+        def __getitem__(self, key):
+            return super().__getitem__(key)
+
+    assert flat(robust(Child(5, abs))) == list(range(5))
+
+
+def test_too_many_caches():
+    with pytest.raises(RuntimeError, match="can have 64 caches"):
+        [cached(abs) for _ in range(65)]
 
 
 def test_a_full_cache_keeps_what_it_has():
@@ -273,11 +329,11 @@ def test_two_ranks_with_one_folder(program, tmp_path):
 def test_profile_names_the_function_to_cache(program):
     source = """
         def decode(path):
-            time.sleep(0.003)
+            return time.sleep(0.003) or 1
         def read_and_augment(key):
-            return decode(f"{key}.jpg") or random.random()
+            return decode(f"{key}.jpg") + np.random.default_rng().random()
         from robustloader._tools.cli.main import main
-        from support import Path, Rows, random, time
+        from support import Path, Rows, np, time
         dataset = Rows(64, read_and_augment)
         Path("own.py").write_text("from __main__ import dataset")
         main(["profile", "own.py:dataset", "--duration", "1"])

@@ -1,6 +1,7 @@
 """`overlap_epochs=True` begins the next epoch early, and no batch depends on that."""
 
 import itertools
+import multiprocessing
 import random
 import time
 
@@ -15,6 +16,7 @@ from robustloader import StatefulDataLoader
 pytestmark = [pytest.mark.linux_code, pytest.mark.usefixtures("forking")]
 SAMPLERS = {
     "shuffled": lambda: data.RandomSampler(range(24)),
+    "own generator": lambda: data.RandomSampler(range(24), generator=torch.Generator().manual_seed(1)),
     "fixed": lambda: range(24),
     "weighted": lambda: data.WeightedRandomSampler([1, 2, 3] * 8, 24),
     "distributed": lambda: data.DistributedSampler(range(48), 2, 1),
@@ -36,7 +38,7 @@ def begin(loader, number):
     return iter(loader)
 
 
-@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("sampler", ["shuffled", "fixed", "weighted", "distributed"])
 def test_batches_are_those_with_no_workers(sampler):
     def run(loader, strike):
         epochs = []
@@ -72,7 +74,7 @@ def test_the_next_epoch_is_loaded_early_and_only_once(tmp_path, interface):
             assert loads.value == 24 * epochs + 16
 
 
-@pytest.mark.parametrize("sampler", ["shuffled", "distributed"])
+@pytest.mark.parametrize("sampler", ["shuffled", "own generator", "distributed"])
 @pytest.mark.parametrize("steps", [2, 5, None])
 def test_resuming_is_exact(sampler, steps):
     first = make(2, sampler)
@@ -91,6 +93,41 @@ def test_a_bad_sample_in_an_early_batch_is_counted_in_its_own_epoch():
         return [(flat(loader), loader.health.as_dict()["substituted"]) for _ in range(3)]
 
     assert run(2) == run(0)
+
+
+@pytest.mark.parametrize("kind", ["Value", "RawValue", "tensor"])
+def test_a_shared_value_that_changes_between_epochs(kind):
+    shared = torch.zeros(()).share_memory_() if kind == "tensor" else getattr(multiprocessing, kind)("i")
+    loader = make(2, load=lambda _: int(getattr(shared, "value", shared)), checks=None)
+    for number in (0, 1, 0):
+        shared.fill_(number) if kind == "tensor" else setattr(shared, "value", number)
+        assert flat(loader) == [number] * 24
+
+
+def test_a_samplers_own_generator_decides_the_order():
+    loader, sampler = make(2, "own generator", int), SAMPLERS["own generator"]()
+    for seed in (None, None, 5, None):
+        for each in (loader.sampler, sampler) if seed else ():
+            each.generator.manual_seed(seed)
+        assert flat(loader) == list(sampler)
+
+
+@pytest.mark.wrong_data
+def test_early_batches_leave_the_caches_check_for_their_epoch(tmp_path):
+    scale, loads = tmp_path / "scale", Counter(tmp_path / "loads")
+    scale.write_text("1")
+    read = robustloader.cached(lambda _: int(scale.read_text()))
+    loader = make(1, "fixed", lambda key: (read(key), loads.bump())[0])
+    list(loader)
+    wait_until(lambda: loads.value == 32)
+    scale.write_text("2")
+    assert flat(loader)[8:] == [2] * 16
+
+
+def test_the_option_cannot_change_in_mid_epoch():
+    next(iter(loader := make(0, "fixed")))
+    with pytest.raises(ValueError, match="overlap_epochs was True"):
+        StatefulDataLoader(loader.dataset, 4, sampler=range(24)).load_state_dict(loader.state_dict())
 
 
 def test_a_stream_is_left_as_it_is(caplog):

@@ -191,7 +191,7 @@ def test_a_state_that_does_not_fit_is_refused():
         (StatefulDataLoader(Samples(40), batch_size=5), {}, "batch_size was 4 and is 5"),
         (StatefulDataLoader(Samples(40), batch_size=4, drop_last=True), {}, "drop_last was False and is True"),
         (StatefulDataLoader(Generated(list), batch_size=4), {}, "was map-style and is stream"),
-        (loader, {"version": 4}, "format version 4.*up to 3"),
+        (loader, {"version": 5}, "format version 5.*up to 4"),
         (loader, {"format": None}, "not the state of"),
     ]:
         with pytest.raises(ValueError, match=difference):

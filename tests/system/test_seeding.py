@@ -174,10 +174,12 @@ def test_a_file_that_is_back_after_its_last_retry_keeps_its_numbers(counter, wor
     assert_same(train(Samples(12, {5: counter().first(2, missing)}), **options), train(Samples(12), **options))
 
 
-def test_ranks_that_were_seeded_alike_differ(monkeypatch):
+def test_ranks_that_were_seeded_alike_differ_for_different_keys(monkeypatch):
     def epoch(rank):
         monkeypatch.setenv("RANK", str(rank))
-        return torch.cat([rows for _, rows in robust(Samples(8), batch_size=4, seeding="sample")])
+        monkeypatch.setenv("WORLD_SIZE", "2")
+        loader = robust(Samples(16), batch_size=4, sampler=range(rank, 16, 2), seeding="sample")
+        return torch.cat([rows for _, rows in loader])
 
     assert not torch.isin(epoch(0), epoch(1)).any()
 

@@ -35,6 +35,7 @@ def shape_of(loader: Any) -> dict[str, Any]:
         "num_workers": loader.max_workers if loader.autotune and not is_stream else loader.num_workers,
         "number of batches": None if is_stream else length_of(loader._index_sampler),
         "number of ranks": None if sampler is None else int(sampler.num_replicas),
+        "overlap_epochs": loader.overlap_epochs and not is_stream,
         "world size": torch_internals.world_size(),
     }
 
@@ -79,7 +80,7 @@ def fit_of(
             )
     is_shared_anew = epoch is not None and any(name in changed for name in _SHARING)
     if epoch is not None:
-        refuse_any("drop_last")
+        refuse_any("drop_last", "overlap_epochs")
         if not is_shared_anew:
             refuse_any("number of batches")
         elif epoch["share"] is None or share_of(loader._index_sampler) is None:
