@@ -21,9 +21,8 @@ _COUNT = struct.Struct("<Q")
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if (
-            kind is TypedStorage and str(getattr(value, "_untyped_storage", value).device) == "cpu"
-        ):  # torch would pickle its address
+        # torch would pickle a storage's address, so that no two results were equal.
+        if kind is TypedStorage and str(getattr(value, "_untyped_storage", value).device) == "cpu":
             return _storage, (torch.empty(0, dtype=value.dtype).set_(value),)
         if kind is torch.Tensor and is_plain(value) and not vars(value):
             if not value.numel():

@@ -142,7 +142,8 @@ class Blame:
         evidence.of_controls += (Attempt(Step.CONTROLS, Cause.HANG if is_slow else Cause.CRASH),)
         if next_step(evidence.of_controls, Situation()).step is not Step.WAIT_FOR_STORAGE:
             return Verdict.REDO
-        evidence.forget(*evidence.attempts)
+        cured = range(evidence.loaded if self._has_keys else 0)  # these must keep the new random numbers that they got
+        evidence.forget(*(suspect for suspect in evidence.attempts if suspect not in cured))
         self._streaks[death.worker] = 0
         return Verdict.OUTAGE
 

@@ -1,6 +1,7 @@
 """Failures that are the random draw's fault, and not the sample's."""
 
 import random
+import time
 
 import numpy as np
 import pytest
@@ -88,6 +89,24 @@ def test_a_draw_that_kills_the_worker(step):
     )
     assert flat(loader) == list(range(120)) and not loader.health.quarantine
     assert "random draw" in str(loader.health)
+
+
+@pytest.mark.slow
+def test_a_draw_that_hangs_and_then_an_outage_in_the_same_batch(tmp_path):
+    first_draw, down = tmp_path / "draw", tmp_path / "down"
+
+    def load(key):
+        draw = str(random.random())
+        if key == 7 and not first_draw.exists():
+            first_draw.write_text(draw)
+        if key == 10 and not down.exists():
+            down.touch()
+        if (key == 7 and draw == first_draw.read_text()) or (down.exists() and time.time() < down.stat().st_mtime + 3):
+            hang_holding_the_gil()
+        return key
+
+    loader = robust(Rows(18, load), batch_size=6, num_workers=1, sample_timeout=0.7, recovery_timeout=15)
+    assert flat(loader) == list(range(18)) and not loader.health.quarantine
 
 
 def test_the_generators_move_on_past_a_bad_sample_as_if_it_had_loaded(workers):
