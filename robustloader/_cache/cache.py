@@ -7,17 +7,20 @@
 | Any other miss                                   | Kept, if there is room. No entry is evicted for it.         |
 | A process's first hit in an epoch, and 1 in 200  | Computed again. If that differs, the cache is emptied, and  |
 |                                                  | reported as `stale_cache`. Twice in an epoch turns it off.  |
+
+It is also emptied, with that report, if a variable or an attribute that the function names has changed by `iter()`.
 """
 
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import logging
 import os
 import time
 import weakref
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 from torch.utils.data import get_worker_info
 
@@ -25,8 +28,9 @@ from .._platform import generators, torch_internals
 from .._platform.descriptors import close_all
 from .._platform.held_generators import HeldGenerators
 from .._platform.pages import map_shared
-from .._text import show_error
+from .._text import one_line, show_error
 from . import context, entries, sharing, space
+from .inputs import Inputs
 from .store import Store
 
 _HITS_BETWEEN_CHECKS, _SHARE_FOR_CHECKS = 200, 0.02  # of the time
@@ -54,7 +58,11 @@ class CacheInfo(NamedTuple):
 class Cache:
     def __init__(self, settings: Settings) -> None:
         self.pid = os.getpid()
-        self._label = settings.label
+        self._name, self._label = settings.name, settings.label
+        # It is part of each key, so that a worker with an older copy of the inputs spoils nothing for the others.
+        self._version = sharing.versions().get(settings.name, 0)
+        self._inputs: dict[str, Inputs] = {}  # by token
+        self._has_called: set[str] = set()
         tally, *files = sharing.files_of(settings.name, in_memory=settings.stem is None)
         self._tally: Any = memoryview(map_shared(tally).handle()).cast("B").cast("q")
         self._row = _ROWS + 2 * (self.pid % _PROCESSES)
@@ -80,8 +88,9 @@ class Cache:
         self._generators: dict[str, HeldGenerators] = {}
         self._reported: set[str] = set()
 
-    def call(self, digest: bytes, compute: partial[Any], owner: Any, token: str) -> Any:
-        tally = self._tally
+    def call(self, key: str, compute: partial[Any], owner: Any, token: str) -> Any:
+        tally, text = self._tally, f"{self._version} {token} {key}"
+        digest = hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=16).digest()
         if tally[_IS_OFF]:
             tally[self._row + 1] += 1
             return compute()
@@ -126,9 +135,37 @@ class Cache:
             held.forget_roots()
             if len(self._generators) < _OWNERS_WATCHED or not held.found:
                 self._generators[token] = held
+        is_first = token not in self._has_called and self._is_in_memory and get_worker_info() is None
+        if is_first:
+            self._has_called.add(token)
+            self._compare_inputs(compute.func, owner, token, self._report)
         before = generators.capture(), held.read()
         value = compute()
+        if is_first and token in self._inputs:
+            self._inputs[token].note_own_changes(compute.func, owner)
         return value, (generators.capture(), held.read()) != before
+
+    # Checking what else the function reads
+
+    def look_at_inputs(self, function: Any, owners: dict[str, Any], report: Callable[[str, str], None]) -> None:
+        """`owners` has all the objects of a method, by token."""
+        self._inputs = {token: inputs for token, inputs in self._inputs.items() if token in owners}
+        self._has_called.intersection_update(owners)
+        for token, owner in owners.items():
+            self._compare_inputs(function, owner, token, report)
+
+    def _compare_inputs(self, function: Any, owner: Any, token: str, report: Callable[[str, str], None]) -> None:
+        if token not in self._inputs:
+            self._inputs[token] = Inputs(function, owner)
+        elif changed := self._inputs[token].changed(function, owner):
+            self._version = sharing.versions()[self._name] = self._version + 1
+            if self._store.size:
+                self.clear()
+                report(
+                    "stale_cache",
+                    f"{one_line(changed[0])} has changed, and the cached function {self._label} reads it, so its cache "
+                    "was emptied. To keep the cache, use that value outside the function, or pass it as an argument.",
+                )
 
     # Checking hits
 

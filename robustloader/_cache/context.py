@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import types
-from collections import Counter
+import weakref
 from typing import Any, Callable, NamedTuple
 
 
@@ -13,10 +13,16 @@ class Epoch(NamedTuple):
 
 
 current: Epoch | None = None  # None under another loader, or none
-users: Counter[str] = Counter()  # the cached functions that exist, by their caches' names
+functions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # the cached ones that exist
+
+
+def begin_epoch(report: Callable[[str, str], None]) -> None:
+    """In the trainer, before any worker starts."""
+    for function in list(functions.values()):
+        function._look_at_inputs(report)
 
 
 def function_to_cache(dataset: Any) -> str | None:
     """As in `Timings`. torchvision's datasets, and others after them, read each file with their `loader`."""
     read = getattr(dataset, "__dict__", {}).get("loader")
-    return None if users else read.__name__ if isinstance(read, types.FunctionType) else ""
+    return None if functions else read.__name__ if isinstance(read, types.FunctionType) else ""

@@ -15,8 +15,6 @@ import weakref
 from collections import Counter
 from typing import Any, Callable, Generic, TypeVar, overload
 
-from torch.utils.data import get_worker_info
-
 from .._core.options import bytes_in
 from .._platform.spawning import main_is_importable
 from .._text import show_key
@@ -25,9 +23,8 @@ from .cache import Cache, CacheInfo, Settings
 
 _T = TypeVar("_T")
 _made_at: Counter[str] = Counter()  # by line of a module
+_users: Counter[str] = Counter()  # how many functions have each cache
 _open: dict[str, Cache] = {}  # by name. Not on the function, which is part of a dataset that gets copied and compared.
-_living: Counter[str] = Counter()  # the objects of each cached method
-_dead: Counter[str] = Counter()  # since its cache was last emptied
 
 
 @overload
@@ -81,7 +78,8 @@ class CachedFunction(Generic[_T]):
         self._enrol()
 
     def _enrol(self) -> None:
-        context.users[self._settings.name] += 1
+        context.functions[id(self)] = self
+        _users[self._settings.name] += 1
         weakref.finalize(self, _release, self._settings.name).atexit = False
         if not sharing.is_importing_for_a_parent():
             self._cache()  # now, since workers may be started before its first call
@@ -100,10 +98,15 @@ class CachedFunction(Generic[_T]):
         if owner is not None:
             token = owners.token_of(owner) if self._settings.stem is None else keys.describe_object(owner)
             arguments = (owner, *arguments)
-        digest = hashlib.blake2b(f"{token} {key}".encode(errors="backslashreplace"), digest_size=16).digest()
         compute = functools.partial(self.__wrapped__, *arguments, **options)
-        result: _T = self._cache().call(digest, compute, owner, token)
+        result: _T = self._cache().call(key, compute, owner, token)
         return result
+
+    def _look_at_inputs(self, report: Callable[[str, str], None]) -> None:
+        """A loader calls this as an epoch begins."""
+        if self._settings.stem is None:
+            flock = owners.flocks.get(self._settings.name)
+            self._cache().look_at_inputs(self.__wrapped__, flock.living() if flock else {"": None}, report)
 
     def cache_info(self) -> CacheInfo:
         """The hits and misses of this process and its workers, and how many entries there are."""
@@ -117,7 +120,7 @@ class CachedFunction(Generic[_T]):
 
     def __set_name__(self, kind: type, name: str) -> None:
         if self._is_a_function and self._settings.stem is None:
-            owners.watch(kind, functools.partial(_note_owner, self._settings.name))
+            owners.watch(kind, self._settings.name, functools.partial(_clear, self._settings.name))
 
     @property
     def _is_a_function(self) -> bool:
@@ -169,24 +172,15 @@ class _Method:
         return getattr(object.__getattribute__(self, "__wrapped__"), name)
 
 
-def _note_owner(name: str, owner: Any) -> None:
-    if get_worker_info() is None:
-        _living[name] += 1
-        weakref.finalize(owner, _note_death, name, os.getpid()).atexit = False
-
-
-def _note_death(name: str, pid: int) -> None:
-    """No call can reach a dead object's entries, and they can only be freed along with the rest."""
-    _living[name] -= 1
-    _dead[name] += 1
-    if _dead[name] >= _living[name] and pid == os.getpid() and name in _open:
-        del _dead[name]
+def _clear(name: str) -> None:
+    if name in _open:
         _open[name].clear()
 
 
 def _release(name: str) -> None:
-    context.users[name] -= 1
-    if not context.users[name]:
-        del context.users[name]
+    _users[name] -= 1
+    if not _users[name]:
+        del _users[name]
         _open.pop(name, None)
+        owners.flocks.pop(name, None)
         sharing.release(name)

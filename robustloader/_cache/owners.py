@@ -13,6 +13,9 @@ import weakref
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Callable
 
+from torch.utils.data import get_worker_info
+
+flocks: dict[str, Flock] = {}  # by the name of a cached method's cache
 _tokens: dict[int, tuple[str, weakref.ref[Any]]] = {}  # by the object's id
 
 
@@ -44,11 +47,36 @@ def _rebuild(token: str, make: Any, arguments: tuple[Any, ...]) -> Any:
     return owner
 
 
+class Flock:
+    """The objects of one cached method. No call can reach a dead one's entries, and only `clear` can free them."""
+
+    def __init__(self, clear: Callable[[], None]) -> None:
+        self._clear = clear
+        self._living: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        self._dead = 0  # since the last `clear`
+
+    def living(self) -> dict[str, Any]:
+        """By token."""
+        return dict(self._living.items())
+
+    def add(self, owner: Any) -> None:
+        if get_worker_info() is None:
+            weakref.finalize(owner, self._note_death, token_of(owner), os.getpid()).atexit = False
+            self._living[token_of(owner)] = owner
+
+    def _note_death(self, token: str, pid: int) -> None:
+        self._living.pop(token, None)
+        self._dead += 1
+        if self._dead >= len(self._living) and pid == os.getpid():
+            self._dead = 0
+            self._clear()
+
+
 class _New:
     """A class's `__new__`. Tools that read the class's signature still get that of its `__init__`."""
 
     def __init__(self, kind: Any) -> None:
-        self.listeners: list[Callable[[Any], None]] = []
+        self.flocks: list[Flock] = []
         self._kind, self._own = kind, vars(kind).get("__new__") and kind.__new__
 
     @property
@@ -58,13 +86,13 @@ class _New:
     def __call__(self, kind: Any, /, *arguments: Any, **options: Any) -> Any:
         make = self._own or super(self._kind, kind).__new__
         token_of(owner := make(kind) if make is object.__new__ else make(kind, *arguments, **options))
-        for listener in self.listeners:
-            listener(owner)
+        for flock in self.flocks:
+            flock.add(owner)
         return owner
 
 
-def watch(kind: Any, listener: Callable[[Any], None]) -> None:
-    """`listener` is given each new object."""
+def watch(kind: Any, name: str, clear: Callable[[], None]) -> None:
+    """From now on, each new object of this class joins the flock of that name."""
     if "__new__" not in vars(kind) or not isinstance(kind.__new__, _New):
         kind.__new__ = staticmethod(_New(kind))
-    kind.__new__.listeners.append(listener)
+    kind.__new__.flocks.append(flocks.setdefault(name, Flock(clear)))

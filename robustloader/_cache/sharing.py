@@ -18,13 +18,20 @@ from .._platform.handover import Descriptor
 TALLY_BYTES = 32 << 10
 Files = Tuple[Descriptor, ...]  # the tally; and unless it has a folder, the index and the entries
 _MOST_CACHES = 64  # a fork server takes about 250 descriptors, and each new process is given those of all
-_KEY = "robustloader caches"
+
+
+def _inherited(key: str) -> dict[str, Any]:
+    found: dict[str, Any] = multiprocessing.current_process()._config.setdefault(key, {})  # type: ignore[attr-defined]
+    return found
 
 
 def _shared() -> dict[str, Files]:
-    config: Any = multiprocessing.current_process()._config  # type: ignore[attr-defined]
-    files: dict[str, Files] = config.setdefault(_KEY, {})
-    return files
+    return _inherited("robustloader caches")
+
+
+def versions() -> dict[str, int]:
+    """How often each cached function's inputs had changed when this process was given its copy of them."""
+    return _inherited("robustloader cache versions")
 
 
 def is_importing_for_a_parent() -> bool:
@@ -48,6 +55,7 @@ def files_of(name: str, in_memory: bool) -> Files:
 
 
 def release(name: str) -> None:
+    versions().pop(name, None)
     close_all(_shared().pop(name, ()))
 
 

@@ -208,6 +208,7 @@ class EpochLifecycle(KeyDrawer):
             self._comparison.begin_epoch(self, self._index_sampler, spec.dataset, self._in_order, in_step)
         if self._runner is None:
             self._stale_dataset = StaleDataset(spec.dataset, self._persistent_workers and bool(spec.options.checks))
+        context.begin_epoch(self._reporter.report_finding if spec.options.checks is not None else lambda *_: None)
         self._changes = self._stale_dataset.changes()
         timings = self._timings
         timings.epoch_length = timings.epoch_length or batches_fixed_at_the_start(self._index_sampler, True) or None

@@ -126,12 +126,54 @@ def test_a_call_that_draws_is_not_kept(whose, workers):
 
 @pytest.mark.wrong_data
 def test_a_function_that_has_changed_is_found_before_any_stale_hit(workers, caplog):
-    setting = {"scale": 1}
-    read = cached(lambda key: setting["scale"] * key)
+    read = cached(lambda key: int(Path("scale").read_text()) * key)
     loader = robust(Rows(40, lambda key: read(key + 1)), batch_size=4, num_workers=workers)
-    for setting["scale"] in (1, 1, 2, 2):
-        assert flat(loader) == [setting["scale"] * key for key in range(1, 41)]
+    for scale in (1, 1, 2, 2):
+        Path("scale").write_text(str(scale))
+        assert flat(loader) == [scale * key for key in range(1, 41)]
     assert "stale_cache" in caplog.text
+
+
+class Labelled:
+    def __init__(self, labels):
+        self.labels, self.calls, self.unrelated = labels, [], 0
+
+    def __len__(self):
+        return 60
+
+    def label(self, key):
+        return self.labels[key]
+
+    @cached
+    def __getitem__(self, key):
+        self.calls.append(key)
+        return int(self.label(key))
+
+
+@pytest.mark.wrong_data
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor, lambda keys: dict(enumerate(keys))])
+@pytest.mark.parametrize("holder", ["object", "closure"])
+def test_one_changed_label_is_never_served_stale(kind, holder, workers, caplog):
+    labels = kind(range(60))
+    dataset = Labelled(labels) if holder == "object" else Rows(60, cached(lambda key: int(labels[key])))
+    loader = robust(dataset, batch_size=6, num_workers=workers)
+    for dataset.unrelated in range(3):
+        assert flat(loader) == list(range(60))
+    assert not caplog.records
+    labels[37] = -1
+    assert flat(loader)[36:39] == flat(loader)[36:39] == [36, -1, 38]
+    assert "labels has changed" in caplog.text
+
+
+@pytest.mark.wrong_data
+def test_a_worker_with_the_old_labels_spoils_nothing_for_later_ones():
+    dataset = Labelled(list(range(60)))
+    old = iter(robust(dataset, num_workers=1))
+    next(old)
+    dataset.labels[37] = -1
+    next(iter(robust(dataset)))
+    assert flat(old)[36] == 37  # its copy is from before, as under torch
+    assert flat(robust(dataset, num_workers=1))[37] == -1
 
 
 @pytest.mark.wrong_data
@@ -344,7 +386,7 @@ def test_profile_names_the_function_to_cache(program):
 
 
 def test_diagnose_names_a_datasets_loader(monkeypatch):
-    monkeypatch.setattr("robustloader._cache.context.users", {})  # as in a program that has no cache
+    monkeypatch.setattr("robustloader._cache.context.functions", {})  # as in a program that has no cache
 
     def default_loader(key):
         time.sleep(0.004)

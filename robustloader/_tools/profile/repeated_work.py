@@ -41,7 +41,7 @@ class Traced:
         for key in self._keys[:samples][:_SAMPLES_REPEATED] * 2:
             tracer.load(key, compares=True)
         seconds = {code: each for code, each in tracer.seconds.items() if code not in tracer.ruled_out}
-        if context.users or not seconds:
+        if context.functions or not seconds:
             return {}
         nearly_most = [code for code in seconds if seconds[code] >= _NEARLY * max(seconds.values())]
         code = min(nearly_most, key=seconds.__getitem__)  # its callers may draw, only too rarely to have been seen
