@@ -40,6 +40,8 @@ class InlinePackaging(Packaging):
 
 def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
     """Like torch's own result, it is on the default device and can be resized."""
+    if torch_internals.makes_tensors_on_the_cpu():
+        return tensor.clone()
     return torch.empty(*tensor.shape, dtype=tensor.dtype).copy_(tensor)
 
 

@@ -256,6 +256,12 @@ FunctionMode: Any = torch.overrides.TorchFunctionMode if HAS_FUNCTION_MODES else
 pad_sequence: Any = torch._C._nn.pad_sequence
 
 
+def makes_tensors_on_the_cpu() -> bool:
+    """False if it may not: a function mode or the default tensor type can name another device."""
+    private: Any = torch._C
+    return HAS_FUNCTION_MODES and not private._len_torch_function_stack() and private._get_default_device() == "cpu"
+
+
 @contextlib.contextmanager
 def unnoticed(mode: Any) -> Iterator[None]:
     """Hide a function mode from torch's attention modules, which would leave their fast path and give other values."""

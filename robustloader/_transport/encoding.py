@@ -2,7 +2,8 @@
 
 `pack` runs the user's pickling code and may raise. `seal` then places the bytes: those that were
 collated into the arena stay where they are, other large ones are copied there, and small ones ride
-in the message. `unseal` gives each its own storage, and `unpack` puts the batch together.
+in the message. Once blocks run out, the rest are spilled into one. `unseal` gives each its own storage, and `unpack`
+puts the batch together.
 """
 
 from __future__ import annotations
@@ -105,13 +106,14 @@ def seal(packed: Packed, arena: Arena | None) -> Sealed:
     extents, views = lay_out(packed.parts)
     packed.parts.clear()
     places: list[Any] = [_place(extent, arena) for extent in extents]
+    spill = _spill(places, arena)
     del extents
     if arena is None:
-        return pickle.dumps((packed.skeleton, places, views), PROTOCOL)
+        return pickle.dumps((packed.skeleton, places, views, spill), PROTOCOL)
     for index, place in enumerate(places):
         if isinstance(place, tuple):
             places[index] = _lend(place, arena)
-    content = pickle.dumps((packed.skeleton, places, views), PROTOCOL)
+    content = pickle.dumps((packed.skeleton, places, views, spill), PROTOCOL)
     if len(content) < _LONGEST_IN_MESSAGE:
         return content
     block = arena.take(len(content), beyond_quota=True)
@@ -122,19 +124,37 @@ def seal(packed: Packed, arena: Arena | None) -> Sealed:
     return block.number, len(content)
 
 
-def _place(extent: Extent, arena: Arena | None) -> bytes | tuple[Block, int, int]:
-    if arena is not None and extent.size >= SMALLEST_BLOCK:
-        block = arena.block_at(extent.storage)
-        if block is not None and block.suits(extent.size):
-            return block, extent.address - block.address, extent.size
-        return _copy(extent.address, extent.size, arena)
-    return _read(extent.address, extent.size)
+def _place(extent: Extent, arena: Arena | None) -> bytes | tuple[Block, int, int] | Extent:
+    """The extent itself, if there is no block for it."""
+    if arena is None or extent.size < SMALLEST_BLOCK:
+        return _read(extent.address, extent.size)
+    block = arena.block_at(extent.storage)
+    if block is not None and block.suits(extent.size):
+        return block, extent.address - block.address, extent.size
+    return _copy(extent.address, extent.size, arena) or extent
 
 
-def _copy(address: int, size: int, arena: Arena) -> bytes | tuple[Block, int, int]:
+def _spill(places: list[Any], arena: Arena | None) -> tuple[int, int, int] | None:
+    """Copy the extents among `places` into one block, and put a slice of that in the place of each."""
+    left = {index: place for index, place in enumerate(places) if type(place) is Extent}
+    total, end = sum(extent.size for extent in left.values()), 0
+    block = arena.take(total, beyond_quota=True) if arena and left else None
+    for index, extent in left.items():
+        if block is None:
+            places[index] = _read(extent.address, extent.size)
+        else:
+            ctypes.memmove(block.address + end, extent.address, extent.size)
+            places[index] = slice(end, end := end + extent.size)
+    if block is None:
+        return None
+    block.lent = True
+    return block.number, 0, total
+
+
+def _copy(address: int, size: int, arena: Arena) -> tuple[Block, int, int] | None:
     block = arena.take(size)
     if block is None:
-        return _read(address, size)
+        return None
     ctypes.memmove(block.address, address, size)
     arena.copied += size
     return block, 0, size
@@ -150,8 +170,8 @@ def _lend(place: tuple[Block, int, int], arena: Arena) -> bytes | tuple[int, int
     block, offset, size = place
     if block.held_here or block.seen_by_child or block.lent:  # the worker's code could still write to it
         copy = _copy(block.address + offset, size, arena)
-        if isinstance(copy, bytes):
-            return copy
+        if copy is None:
+            return _read(block.address + offset, size)
         block, offset, size = copy
     block.lent = True
     return block.number, offset, size
@@ -166,9 +186,17 @@ def unseal(sealed: Sealed, loans: Loans | None, borrow: bool = True) -> Packed:
         assert loans is not None
         number, size = content
         content = memoryview(loans.copies.pop(number) if number in loans.copies else loans.borrow(number))[:size]
-    skeleton, places, views = pickle.loads(content)
-    memories = [_memory_at(place, loans, borrow) for place in places]
+    skeleton, places, views, spill = pickle.loads(content)
+    spilled = spill and _memory_at(spill, loans, borrow=True)
+    memories = [
+        _copy_of(spilled[place]) if type(place) is slice else _memory_at(place, loans, borrow) for place in places
+    ]
     return Packed(skeleton, [view_of(view, memories) for view in views])
+
+
+def _copy_of(memory: bytes | torch.Tensor) -> bytes | torch.Tensor:
+    """So that a field which the user keeps doesn't keep the others that were spilled with it."""
+    return memory if isinstance(memory, bytes) else memory.clone()
 
 
 def _memory_at(place: bytes | tuple[int, int, int], loans: Loans | None, borrow: bool) -> bytes | torch.Tensor:

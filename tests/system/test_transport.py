@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BLOCK_NAME, MIB, Large, Samples, assert_same, clean_run, mapped_blocks, robust, wait_until
+from support import BLOCK_NAME, MIB, Large, Rows, Samples, assert_same, clean_run, mapped_blocks, robust, wait_until
 from torch.utils import data
 
 from robustloader._transport import loans
@@ -215,6 +215,17 @@ def test_a_batch_of_a_million_keys():
 def test_a_batch_of_a_thousand_large_tensors():
     for batch in robust(Large(3000, 8192), batch_size=1000, num_workers=1, collate_fn=list):
         assert all(image[-1] == key for image, key in batch)
+
+
+@pytest.mark.linux_code
+def test_fields_that_find_no_block_of_their_own_pin_none():
+    def load(key):
+        return [torch.full((8193,), key + field, dtype=dtype) for field in range(70) for dtype in (torch.int16, float)]
+
+    options = {"batch_size": 2, "num_workers": 1}
+    assert_same(list(robust(Rows(6, load), **options)), list(data.DataLoader(Rows(6, load), 2)))
+    last_fields = [batch[-1] for batch in robust(Rows(2, load), **options)]
+    assert last_fields[0][:, -1].tolist() == [69, 70] and not mapped_blocks()
 
 
 def test_a_deep_prefetch_that_fills_the_sockets():
