@@ -20,7 +20,7 @@ from epoch import consume
 from loaders import FORMS, batches_due, load, rivals
 from processes import DEADLINE, contained, running
 from report import Options, Report, cell, medians, progress, with_range
-from workloads import WORKLOADS, make
+from workloads import FOR_MEMORY, make
 
 from robustloader._platform.memory import private_bytes
 
@@ -80,7 +80,7 @@ def peak_memory(name: str, form: str, scale: float) -> dict[str, float]:
 
 
 def train(name: str, form: str, scale: str) -> None:
-    build, dataset = load(form), make(WORKLOADS[name], float(scale))
+    build, dataset = load(form), make(FOR_MEMORY[name], float(scale))
     gc.collect()  # if a full collection fell due in forked workers, each would copy the heap
     print("ready", flush=True)
     sys.stdin.read()
@@ -106,10 +106,10 @@ def measure(options: Options) -> Report:
         ["Workload", *loaders, "Over torch's (range)", "Target"],
     )
     speeds = options.saved.get("speed", {}).get("figures", {})
-    for name in options.workloads or WORKLOADS:
+    for name in options.workloads or FOR_MEMORY:
         forms = {
             loader: speeds.get(name, {}).get(loader, {}).get("form", FORMS[loader][0])
-            for loader in rivals(loaders, WORKLOADS[name].workers)
+            for loader in rivals(loaders, FOR_MEMORY[name].workers)
         }
         results = report.data[name] = compare(name, forms, options)
         cells = {key: f"{cell(each['peak_mib'])} ({each['above_the_start_mib']:.0f})" for key, each in results.items()}

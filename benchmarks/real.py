@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import statistics
 import tempfile
 import time
@@ -15,7 +16,7 @@ import torch
 from loaders.common import arguments, one_thread
 from monai import data as monai_data
 from monai import transforms as monai_transforms
-from pipelines import PIPELINES, make_files
+from pipelines import PICTURES, PIPELINES, make_files
 from processes import isolated
 from report import Options, Report, medians, progress, with_range
 from timm.data.loader import MultiEpochsDataLoader
@@ -132,6 +133,36 @@ def cost_of_a_hit(entries: int) -> float:
     return 1e6 * (2 * middle - began - time.perf_counter()) / len(keys)
 
 
+def bytes_in(folder: Path) -> int:
+    return sum(path.stat().st_blocks * 512 for path in folder.iterdir())
+
+
+def copies_and_hits(root: Path) -> tuple[float, float]:
+    """What 2 ranks of 8 workers keep in one folder, over one copy; and the share of hits with room for half."""
+
+    def train(keep: Any, epochs: int, rank: int = 0, ranks: int = 1, workers: int = 2) -> None:
+        dataset = PIPELINES["resized"](root, keep)
+        sampler = torch.utils.data.DistributedSampler(dataset, ranks, rank)
+        loader = DataLoader(dataset, dataset.batch_size, sampler=sampler, num_workers=workers)
+        for epoch in range(epochs):
+            sampler.set_epoch(epoch)
+            rate_of(loader)
+
+    fork, alone, shared = multiprocessing.get_context("fork"), root / "alone", root / "shared"
+    train(cached(folder=alone), 1)
+    ranks = [fork.Process(target=train, args=(cached(folder=shared), 2, rank, 2, 8)) for rank in range(2)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+    if any(rank.exitcode for rank in ranks):
+        raise SystemExit("a rank failed")
+    read = cached(PIPELINES["resized"].read, limit=bytes_in(alone) // 2)
+    train(lambda _: read, 1)
+    train(lambda _: read, 2)
+    return bytes_in(shared) / bytes_in(alone), read.cache_info().hits / (2 * PICTURES)
+
+
 def share_of_the_limit(form: str, root: Path) -> float:
     dataset = PIPELINES["crop v1"](root)
     dataset.batches = STEPS
@@ -163,6 +194,9 @@ def measure_costs(report: Report, root: Path) -> None:
 
     for entries in (1000, 1_000_000):
         row(f"A hit above its copy, µs, with {entries:,} entries", isolated(cost_of_a_hit, entries), report.at_most, 30)
+    copies, hits = isolated(copies_and_hits, root)
+    row("Copies that 2 ranks of 8 workers keep in one folder", copies, report.at_most, 1.1)
+    row("Share of reads that hit, with room for half", hits, report.at_least, 0.45)
     for form in ("torch, persistent workers", "timm's `MultiEpochsDataLoader`", "`overlap_epochs=True`"):
         subject, judge = f"Share of the trainer's limit: {form}", report.at_least if "overlap" in form else None
         row(subject, isolated(share_of_the_limit, form, root), judge, 0.95)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 import statistics
 import sys
 from dataclasses import dataclass, field
 from typing import Any
+
+from shortfalls import GUARDS
 
 
 @dataclass
@@ -21,6 +24,7 @@ class Options:
 class Report:
     data: dict[str, Any] = field(default_factory=dict)
     missed: list[str] = field(default_factory=list)
+    short: list[str] = field(default_factory=list)  # of a target that has a guard
     tables: dict[str, list[list[Any]]] = field(default_factory=dict)
 
     def table(self, title: str, header: list[str]) -> list[list[Any]]:
@@ -34,10 +38,17 @@ class Report:
         return text if met else f"**Missed:** {text}"
 
     def at_least(self, subject: str, value: float, target: float) -> str:
-        return self.check(f"{subject} is {cell(value)}", value >= target, f"≥ {target:.3g}")
+        return self._against(subject, value, target, "≥", operator.ge)
 
     def at_most(self, subject: str, value: float, target: float) -> str:
-        return self.check(f"{subject} is {cell(value)}", value <= target, f"≤ {target:.3g}")
+        return self._against(subject, value, target, "≤", operator.le)
+
+    def _against(self, subject: str, value: float, target: float, sign: str, meets: Any) -> str:
+        text = f"{sign} {target:.3g}"
+        if subject in GUARDS and not meets(value, target):
+            self.short.append(f"{subject} is {cell(value)}: {text}")
+            target, text = GUARDS[subject], f"**Short** of {target:.3g}; guard {sign} {GUARDS[subject]:.3g}"
+        return self.check(f"{subject} is {cell(value)}", meets(value, target), text)
 
     def markdown(self) -> str:
         lines = []

@@ -1,4 +1,4 @@
-"""Runs the benchmarks, prints their tables in Markdown, and exits non-zero if a target is missed.
+"""Runs the benchmarks, prints their tables in Markdown, and exits non-zero if a target or its guard is missed.
 
 Each section replaces its own part of benchmarks/results.json, and `speed` and `feeding` redraw docs/speed.svg.
 A run that is cut down by --workloads, --loaders or --scale, or has under 3 rounds, is saved only with --out.
@@ -57,7 +57,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"no section named {', '.join(sorted(unknown))}")
-    if args.workloads and (unknown := set(args.workloads) - set(importlib.import_module("workloads").WORKLOADS)):
+    if args.workloads and (unknown := set(args.workloads) - set(importlib.import_module("workloads").FOR_MEMORY)):
         parser.error(f"no workload named {', '.join(sorted(unknown))}")
     if args.rounds < 1 or args.scale <= 0:
         parser.error("--rounds and --scale must be positive")
@@ -101,7 +101,13 @@ def run_section(name: str, args: argparse.Namespace) -> int:
     progress(f"{name} took {time.monotonic() - began:.0f} s, and the host withheld {stolen:.0%} of the CPU time")
     if args.out or not (args.workloads or args.loaders or args.scale != 1 or args.rounds < 3):
         settings = {"rounds": args.rounds, "scale": args.scale, "stolen_cpu_share": stolen}
-        saved[name] = {**environment(), **settings, "missed": report.missed, "figures": report.data}
+        saved[name] = {
+            **environment(),
+            **settings,
+            "missed": report.missed,
+            "short": report.short,
+            "figures": report.data,
+        }
         results.parent.mkdir(parents=True, exist_ok=True)
         results.write_text(json.dumps(saved, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
         if name in ("speed", "feeding") and "speed" in saved:
@@ -118,7 +124,7 @@ def main(argv: list[str]) -> int:
     # Each gets a new process: several fork from theirs, and must not inherit what another has imported or started.
     flags = [word for word in argv if word not in SECTIONS]
     failed = [name for name in args.sections or SECTIONS if subprocess.call([sys.executable, __file__, name, *flags])]
-    progress(f"Missed a target or failed: {', '.join(failed)}" if failed else "Every target was met")
+    progress(f"Missed a target or failed: {', '.join(failed)}" if failed else "Every target or its guard was met")
     return int(bool(failed))
 
 

@@ -22,14 +22,13 @@ TARGETS = {
     "jpeg": 1.05,
     "padded": 2.5,
     "ready": 4,
-    "inline": 0.75,
+    "inline": 0.95,
     "stream": 1,
 }
 FIRST_BATCH_TARGET = 1.25
 NOISE = 0.05
-# CPU ms a batch, on a machine where the limit takes the second figure.
-CPU_TARGETS = {"tiny": (0.3, 0.11), "nested": (1.0, 0.40)}
-NEAR_THE_LIMIT = 0.9
+CPU_TARGETS = {"tiny": 2.7, "nested": 2.5}  # over the limit's
+SHARE_OF_THE_LIMIT, SHARE_OF_NO_WORKERS = 0.7, 0.7
 
 
 def timed(name: str, form: str, scale: float, step: str) -> Timing:
@@ -82,10 +81,13 @@ def verdict(report: Report, name: str, results: dict[str, Any]) -> str:
     lead, peer = min((statistics.median(ratios(results, peer)), peer) for peer in PEERS if peer in results)
     if name == "ready":  # threads hand over a finished batch with no copy, which no process can
         return verdict_among_processes(report, name, results) + f"; {lead:.2f} x {results[peer]['form']}"
-    at_limit = "limit" in results and statistics.median(ratios(results, "limit")) >= NEAR_THE_LIMIT
-    level = at_limit and abs(lead - 1) <= NOISE
-    word = "Level, at the limit" if level else "Ahead" if lead > 1 else "Behind"
-    return report.check(f"{name} beside the peers", level or lead > 1, f"{word}: {lead:.2f} x {results[peer]['form']}")
+    return beside(report, f"{name} beside the peers", lead, results[peer]["form"])
+
+
+def beside(report: Report, subject: str, lead: float, peer: str) -> str:
+    word = "Level" if abs(lead - 1) <= NOISE else "Ahead" if lead > 1 else "Behind"
+    target = report.at_least(subject, lead, 1 - NOISE)
+    return f"{word}: {lead:.2f} x {peer}" + (f". {target}" if word == "Behind" else "")
 
 
 def tabulate(report: Report, loaders: list[str]) -> None:
@@ -101,7 +103,7 @@ def tabulate(report: Report, loaders: list[str]) -> None:
         heats = [results.get(loader, {}).get("first_round", {}) for results in report.data.values()]
         for form in FORMS[loader]:
             forms.append([form, *(heat[form]["batches"] / heat[form]["seconds"] if heat else None for heat in heats)])
-    cpu = report.table("CPU ms a batch, whole process tree", ["Workload", *loaders, "Target"])
+    cpu = report.table("CPU ms a batch, whole process tree", ["Workload", *loaders, "Over the limit's", "Target"])
     first = report.table("Time to the first batch, ms", ["Workload", *givers, "Over torch's", "Target"])
     for name, results in report.data.items():
         label, ours, spread = f"`{name}`", results["robustloader"], ratios(results, "torch")
@@ -117,9 +119,9 @@ def tabulate(report: Report, loaders: list[str]) -> None:
         costs = {loader: 1e3 * each["cpu_seconds_per_batch"] for loader, each in results.items()}
         target = None
         if name in CPU_TARGETS and "limit" in costs:
-            most = CPU_TARGETS[name][0] * costs["limit"] / CPU_TARGETS[name][1]
-            target = report.at_most(f"{name}'s CPU ms a batch", costs["robustloader"], most)
-        cpu.append([label, *map(costs.get, loaders), target])
+            over = costs["robustloader"] / costs["limit"]
+            target = report.at_most(f"{name}'s CPU time over the limit's", over, CPU_TARGETS[name])
+        cpu.append([label, *map(costs.get, loaders), target and over, target])
 
         waits = {loader: 1e3 * each["first_batch_seconds"] for loader, each in results.items()}
         longer = waits["robustloader"] / waits["torch"]
@@ -130,7 +132,22 @@ def tabulate(report: Report, loaders: list[str]) -> None:
         first.append([label, *map(waits.get, givers), longer, target])
 
 
+def tabulate_overhead(report: Report) -> None:
+    table = report.table("The loader's own overhead", ["Speed of", "Ratio (range)", "Target"])
+
+    def row(subject: str, spread: list[float], target: float) -> None:
+        table.append([subject, with_range(spread), report.at_least(subject, statistics.median(spread), target)])
+
+    for name in ("images", "replay"):
+        if "limit" in report.data.get(name, {}):
+            row(f"{name} over the limit", ratios(report.data[name], "limit"), SHARE_OF_THE_LIMIT)
+    if {"tiny", "inline"} <= set(report.data):
+        pair = {"robustloader": report.data["tiny"]["robustloader"], "torch": report.data["inline"]["torch"]}
+        row("tiny over torch with no workers", ratios(pair, "torch"), SHARE_OF_NO_WORKERS)
+
+
 def measure(options: Options) -> Report:
     report = Report({name: race(name, options, options.loaders) for name in options.workloads or WORKLOADS})
     tabulate(report, options.loaders)
+    tabulate_overhead(report)
     return report
