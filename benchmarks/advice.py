@@ -16,9 +16,8 @@ from report import Options, Report, with_range
 from workloads import Jpeg, Remote, Stragglers, Tiny, make, touch
 
 from robustloader import DataLoader
-from robustloader._core.timings import Timings
-from robustloader._engine.trainer_clock import TrainerClock
-from robustloader._sources.stopwatch import Stopwatch
+from robustloader._tuning.stopwatch import Stopwatch
+from robustloader._tuning.timings import Timings, TrainerClock
 
 # Each with the setting that it starts from, and the batches after which a user would ask.
 CASES = {

@@ -17,9 +17,9 @@ from processes import isolated
 from report import Options, Report
 from torch.utils.data import DistributedSampler
 
+from robustloader._fetch.fingerprint import fingerprint
 from robustloader._ranks import overlap, replicas
-from robustloader._ranks.shared_notices import SharedNotices
-from robustloader._sources.fingerprint import fingerprint
+from robustloader._ranks.failure_watcher import SharedNotices
 
 RANKS, GROUP, SECONDS, STEP = (256, 1024), 8, 6, 0.1
 FILES = [f"{number}.jpg" for number in range(100_000)]

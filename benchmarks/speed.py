@@ -26,7 +26,7 @@ TARGETS = {
     "stream": 1,
 }
 FIRST_BATCH_TARGET = 1.25
-NOISE = 0.05
+NOISE, NEAR_THE_LIMIT = 0.05, 0.9
 CPU_TARGETS = {"tiny": 2.7, "nested": 2.5}  # over the limit's
 SHARE_OF_THE_LIMIT, SHARE_OF_NO_WORKERS = 0.7, 0.7
 
@@ -81,13 +81,14 @@ def verdict(report: Report, name: str, results: dict[str, Any]) -> str:
     lead, peer = min((statistics.median(ratios(results, peer)), peer) for peer in PEERS if peer in results)
     if name == "ready":  # threads hand over a finished batch with no copy, which no process can
         return verdict_among_processes(report, name, results) + f"; {lead:.2f} x {results[peer]['form']}"
-    return beside(report, f"{name} beside the peers", lead, results[peer]["form"])
+    at_limit = "limit" in results and statistics.median(ratios(results, "limit")) >= NEAR_THE_LIMIT
+    return beside(report, f"{name} beside the peers", lead, results[peer]["form"], 1 - NOISE * at_limit)
 
 
-def beside(report: Report, subject: str, lead: float, peer: str) -> str:
-    word = "Level" if abs(lead - 1) <= NOISE else "Ahead" if lead > 1 else "Behind"
-    target = report.at_least(subject, lead, 1 - NOISE)
-    return f"{word}: {lead:.2f} x {peer}" + (f". {target}" if word == "Behind" else "")
+def beside(report: Report, subject: str, lead: float, peer: str, target: float) -> str:
+    text = report.at_least(subject, lead, target)
+    word = "Behind" if lead < target else "Level" if lead <= 2 - target else "Ahead"
+    return f"{word}: {lead:.2f} x {peer}" + (f". {text}" if word == "Behind" else "")
 
 
 def tabulate(report: Report, loaders: list[str]) -> None:

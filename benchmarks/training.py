@@ -6,7 +6,7 @@ import statistics
 
 from loaders import PEERS
 from report import Options, Report, cell
-from speed import beside, race, ratios
+from speed import NOISE, beside, race, ratios
 from steps import STEPS
 from workloads import WORKLOADS
 
@@ -19,7 +19,7 @@ def measure(options: Options) -> Report:
         table = report.table(f"Batches a second with the step `{step}`", ["Workload", *loaders, "Verdict"])
         for name, results in races.items():
             lead, peer = min((statistics.median(ratios(results, peer)), peer) for peer in PEERS if peer in results)
-            verdict = beside(report, f"{name} with the step {step}", lead, results[peer]["form"])
+            verdict = beside(report, f"{name} with the step {step}", lead, results[peer]["form"], 1 - NOISE)
             rates = (cell(statistics.median(results[loader]["batches_per_second"])) for loader in loaders)
             forms = (results[loader]["form"].partition(" ")[2] for loader in loaders)
             table.append([f"`{name}`", *(f"{rate} {form}".strip() for rate, form in zip(rates, forms)), verdict])

@@ -22,9 +22,8 @@ if TYPE_CHECKING:
     from ._api.shared_list import SharedList
     from ._api.stateful import StatefulDataLoader
     from ._cache.function import cached
-    from ._integrations.patching import patch
-    from ._integrations.wrapping import wrap
-    from ._sources.stream.guard import guarded
+    from ._fetch.stream.guard import guarded
+    from ._integrations.torch_loaders import patch, wrap
     from ._tools.stress.harness import stress
 
 __version__ = "0.1.0"
@@ -52,12 +51,12 @@ _HOMES = {
     "DataLoader": "._api.loader",
     "all_finite": "._api.finite",
     "cached": "._cache.function",
-    "guarded": "._sources.stream.guard",
+    "guarded": "._fetch.stream.guard",
     "SharedList": "._api.shared_list",
     "StatefulDataLoader": "._api.stateful",
-    "patch": "._integrations.patching",
+    "patch": "._integrations.torch_loaders",
     "stress": "._tools.stress.harness",
-    "wrap": "._integrations.wrapping",
+    "wrap": "._integrations.torch_loaders",
 }
 
 if not TYPE_CHECKING:

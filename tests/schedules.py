@@ -15,7 +15,7 @@ from simulation import World
 from support import Generated, own_share
 
 from robustloader import DataLoader, TooManyBadSamples, WorkerDied, guarded
-from robustloader._core.blame import DEATHS_WITHOUT_PROGRESS
+from robustloader._faults.blame import DEATHS_WITHOUT_PROGRESS
 
 PASSING = ["kill", "crash", "hang", "memory", "supervisor", "error", "outage", "long outage"]
 LASTING = ["error", "none", "crash", "hang"]

@@ -15,18 +15,20 @@ from types import SimpleNamespace
 
 from torch.utils.data._utils import worker as torch_worker
 
-from robustloader import _sources
-from robustloader._core.answers import Outage, SetBack
-from robustloader._engine import choice, epochs, iterator, pool, worker_actions
-from robustloader._engine.workers.interface import Connected, SupervisorLost
+from robustloader import _fetch
+from robustloader._engine import epochs, iterator, pool, runner, worker_actions
 from robustloader._faults import backoff, pickled_error
 from robustloader._faults.records import Death, Phase
+from robustloader._fetch import failures
+from robustloader._fetch.answers import Outage, SetBack
+from robustloader._fetch.assembly import Packaging
+from robustloader._fetch.choice import source_for
+from robustloader._fetch.heartbeat import Heartbeat, Signal
+from robustloader._fetch.jobs import FindPosition, Resume
 from robustloader._platform import generators
-from robustloader._sources import failures
-from robustloader._sources.assembly import Packaging
-from robustloader._sources.choice import source_for
-from robustloader._sources.heartbeat import Heartbeat, Signal
-from robustloader._transport.messages import FindPosition, JobMessage, Left, Result, Resume
+from robustloader._processes.messages import JobMessage, Result
+from robustloader._processes.supervisor import Left
+from robustloader._processes.workers import Connected, SupervisorLost
 from robustloader._transport.status_page import BEAT, DRAWS, ITEMS, JOB, NOTE, PASSED, PHASE, POSITION, private_row
 
 MOST_STEPS = 5000
@@ -109,7 +111,7 @@ class Process:
         self._generators = self._rng = generators.capture()
 
     def _obey(self, message):
-        """As `_worker/loop.py` does."""
+        """As `_processes/worker.py` does."""
         if isinstance(message, (Resume, FindPosition)) and message.rng is not None:
             self._generators = self._rng = message.rng
         if isinstance(message, Resume):
@@ -206,7 +208,7 @@ class World:
     def __init__(self, monkeypatch):
         self.clock, self.running = Clock(), None
         self.begin([0])
-        names = [module.name for module in pkgutil.walk_packages(_sources.__path__, f"{_sources.__name__}.")]
+        names = [module.name for module in pkgutil.walk_packages(_fetch.__path__, f"{_fetch.__name__}.")]
         for module in (epochs, iterator, pool, worker_actions, *map(importlib.import_module, names)):
             if vars(module).get("time") is time:
                 monkeypatch.setattr(module, "time", self.clock)
@@ -215,7 +217,7 @@ class World:
         monkeypatch.setattr(failures, "files_behind", lambda *_: (None, []))
         for module in (failures, pickled_error):
             monkeypatch.setattr(module, "format_error", repr)
-        monkeypatch.setattr(choice, "_platform_for", self._platform_for)
+        monkeypatch.setattr(runner, "_platform_for", self._platform_for)
 
     def _platform_for(self, context, source, loader_state, reporter):
         launch = functools.partial(SimulatedWorkers, self, source.spec)

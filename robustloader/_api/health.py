@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 import logging
 import time
-from typing import Any, Iterator
+from typing import Any, Iterator, Mapping
 
-from .._core.bottleneck import Diagnosis
 from .._faults.quarantine import Record
-from .._observe.loader_state import LoaderState
-from .._observe.summary import summary_of
+from .._observe.loader_state import LoaderState, summary_of
+from .._observe.reporter import logger
 from .._text import show_key
+from .._tuning.diagnosis import Diagnosis
 
 
 class Quarantine:
@@ -99,3 +99,27 @@ class Health:
 
     def __repr__(self) -> str:
         return f"<health: {self}>"
+
+
+class HealthMetrics:
+    """The health of a framework's training loaders, as metrics for its logger."""
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self._has_warned = False
+
+    def of(self, loaders: Any) -> dict[str, float]:
+        """`loaders` is one loader, or lists and dicts of them."""
+        found = list(_healths_in(loaders, self._prefix))
+        if not found and not self._has_warned:
+            self._has_warned = True
+            logger.warning("HealthCallback has nothing to log: no training loader is robustloader's, or patched.")
+        return {f"{prefix}{name}": float(value) for prefix, health in found for name, value in health.as_dict().items()}
+
+
+def _healths_in(loaders: Any, prefix: str) -> Iterator[tuple[str, Health]]:
+    if isinstance(health := getattr(loaders, "health", None), Health):
+        yield prefix, health
+    elif isinstance(loaders, (Mapping, list, tuple)):
+        for name, each in loaders.items() if isinstance(loaders, Mapping) else enumerate(loaders):
+            yield from _healths_in(each, f"{prefix}{name}/")

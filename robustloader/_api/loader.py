@@ -2,39 +2,77 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 import os
 import sys
 import weakref
-from typing import TYPE_CHECKING, Any, Callable, Literal, Sequence, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Literal, Sequence, TypeVar
 
 import torch.utils.data
+from torch.utils.data import IterableDataset
 
-from .._core.look_ahead import Auto
 from .._engine.iterator import LoaderIterator
 from .._observe.loader_state import LoaderState
-from .accelerate_hook import hook_if_imported
-from .function_stream import as_dataset
+from .._options import OPTIONS, Options, check_options
+from .._tuning.look_ahead import Auto
 from .health import Health
-from .protection import (
-    OPTION_NAMES,
-    Protection,
-    check_options,
-    inherited_health,
-    keep_workers_if_overlapping,
-    tag_loader,
-    tagged,
-)
-from .signatures import extends
+from .protection import Protection, inherited_health, keep_workers_if_overlapping, tag_loader, tagged
 
 if TYPE_CHECKING:
     from .._observe.reporter import Event
-
+_Init = TypeVar("_Init", bound=Callable[..., None])
+_Parameter = inspect.Parameter
 _T_co = TypeVar("_T_co", covariant=True)
 _Self = TypeVar("_Self", bound="DataLoader[Any]")
 _NUM_WORKERS_POSITION = 5
 _ONLY_WITH_WORKERS = ("persistent_workers", "prefetch_factor", "multiprocessing_context")
 _TORCHS_CONTEXT: Any = torch.utils.data.DataLoader.multiprocessing_context
+
+
+class FunctionStream(IterableDataset[Any]):
+    """A function that returns an iterator, as a dataset."""
+
+    def __init__(self, function: Callable[[], Iterable[Any]]) -> None:
+        self.function = function
+
+    def __iter__(self) -> Iterator[Any]:
+        items = self.function()
+        if not hasattr(items, "__next__"):  # a function that returns one sample would have its fields taken for samples
+            raise TypeError(
+                f"a function that is given as a dataset must return an iterator, not a {type(items).__name__}. "
+                "Write a generator function that yields the samples."
+            )
+        return iter(items)
+
+
+def as_dataset(given: Any) -> Any:
+    """Anything but a function is left as it is."""
+    if not callable(given) or hasattr(given, "__getitem__") or hasattr(given, "__iter__"):
+        return given
+    with contextlib.suppress(ValueError):  # some built-in functions have no signature
+        try:
+            inspect.signature(given).bind()
+        except TypeError as error:
+            raise TypeError(
+                f"a function that is given as a dataset is called with no arguments ({error}). Bind them with "
+                "functools.partial."
+            ) from None
+    return FunctionStream(given)
+
+
+def extends(base_init: Any) -> Callable[[_Init], _Init]:
+    """List the base's parameters too. Lightning names the positional arguments by the signature, to replace some."""
+
+    def decorate(init: _Init) -> _Init:
+        *own, the_rest = inspect.signature(init).parameters.values()
+        inherited = [each for each in inspect.signature(base_init).parameters.values() if each.kind != the_rest.kind]
+        added = [each for each in own if each.kind == _Parameter.KEYWORD_ONLY]
+        init.__signature__ = inspect.Signature([*inherited, *added, the_rest])  # type: ignore[attr-defined]
+        return init
+
+    return decorate
 
 
 class DataLoader(torch.utils.data.DataLoader[_T_co]):
@@ -110,25 +148,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         on_event: Callable[[Event], object] | None = None,
         **kwargs: Any,
     ) -> None:
-        options = {
-            "on_error": on_error,
-            "max_bad": max_bad,
-            "retries": retries,
-            "raise_on": raise_on,
-            "validate": validate,
-            "sample_timeout": sample_timeout,
-            "recovery_timeout": recovery_timeout,
-            "memory_budget": memory_budget,
-            "stream_recovery": stream_recovery,
-            "checks": checks,
-            "seeding": seeding,
-            "autotune": autotune,
-            "max_workers": max_workers,
-            "overlap_epochs": overlap_epochs,
-            "lockstep": lockstep,
-            "log_dir": log_dir,
-            "on_event": on_event,
-        }
+        options = {name: value for name, value in locals().items() if name in OPTIONS}
         check_options("DataLoader", options)
         if (
             autotune
@@ -140,7 +160,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             kwargs["prefetch_factor"] = Auto.in_place_of(kwargs["prefetch_factor"])
         wrapped = self._wrapped_with
         if wrapped is not None:  # a framework is rebuilding a wrapped loader
-            options = {name: value for name, value in wrapped.options().items() if name not in self._foreign_names}
+            options = {name: value for name, value in vars(wrapped.options).items() if name not in self._foreign_names}
         vars(self).update(options)  # frameworks rebuild a loader from attributes named after its arguments
         super().__init__(as_dataset(dataset), *args, **kwargs)
         keep_workers_if_overlapping(self, options)
@@ -155,11 +175,9 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def _protection(self) -> Protection:
         """The current options. The defaults apply if a subclass calls torch's `__init__` and skips this class's."""
-        own = {
-            name: vars(self)[name] for name in OPTION_NAMES if name in vars(self) and name not in self._foreign_names
-        }
-        options = self._wrapped_with.options() if self._wrapped_with is not None else {}
-        return Protection(**{**options, **own}, health=self.health)
+        own = {name: vars(self)[name] for name in OPTIONS if name in vars(self) and name not in self._foreign_names}
+        options = vars(self._wrapped_with.options) if self._wrapped_with is not None else {}
+        return Protection(Options(**{**options, **own}), self.health)
 
     @functools.cached_property
     def health(self) -> Health:
@@ -170,8 +188,13 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     def timeout(self) -> Any:
         if not sys._getframe(1).f_globals.get("__name__", "").startswith("accelerate."):
             return vars(self)["timeout"] + 0  # a plain number, without the tag: a user may put it in a checkpoint
+        from .._integrations.accelerate import hook_if_imported
+
         hook_if_imported()
-        facts: dict[str, Any] = {"options": self._protection().options(), "loader_class": self._public_class()}
+        facts: dict[str, Any] = {
+            "options": dict(vars(self._protection().options)),
+            "loader_class": self._public_class(),
+        }
         facts["state_keeper"] = vars(self).get("_state_keeper")
         return tagged(vars(self)["timeout"], self.health, self.dataset, **facts)
 

@@ -2,52 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields
-from typing import Any, Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from .._core.options import read_options
 from .._observe.loader_state import LoaderState
+from .._options import Options
 from .health import Health
 
 
 @dataclass(frozen=True)
 class Protection:
-    on_error: str = "auto"
-    max_bad: float | None = 0.01
-    retries: int = 2
-    validate: Callable[[Any], Any] | None = None
-    sample_timeout: float | str | None = "auto"
-    recovery_timeout: float = 120
-    memory_budget: float | str | None = "auto"
-    stream_recovery: str = "auto"
-    lockstep: Any = False
-    log_dir: Any = None
-    on_event: Callable[[Any], object] | None = None
-    raise_on: Any = ()
-    checks: str | None = "warn"
-    seeding: str = "worker"
-    autotune: bool = False
-    max_workers: int = 64
-    overlap_epochs: bool = False
+    options: Options
     health: Health = field(default_factory=lambda: Health(LoaderState()))
 
     @property
     def loader_state(self) -> LoaderState:
         return self.health._loader_state
-
-    def options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in OPTION_NAMES}
-
-
-OPTION_NAMES = tuple(each.name for each in fields(Protection) if each.name != "health")
-
-
-def check_options(function: str, options: dict[str, Any]) -> None:
-    for name in options.keys() - OPTION_NAMES:
-        raise TypeError(f"{function} has no option {name!r}. It takes {', '.join(OPTION_NAMES)}.")
-    read_options(Protection(**options))
 
 
 def keep_workers_if_overlapping(loader: Any, options: dict[str, Any]) -> None:

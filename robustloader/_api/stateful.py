@@ -6,16 +6,13 @@ import functools
 import numbers
 from typing import Any, TypeVar
 
-from .._core.options import read_options
-from .._engine.resume.damage import check_whole, damage_refused
-from .._engine.resume.fit import shape_of
-from .._engine.resume.iterator import ResumableIterator
-from .._engine.resume.keeper import StateKeeper, report_changes
-from .._engine.resume.versions import in_latest_format, sealed
+from .._integrations.lightning import FitLoop, is_read_ahead_by_lightning
+from .._resume.fit import shape_of
+from .._resume.formats import check_whole, damage_refused, in_latest_format, sealed
+from .._resume.iterator import ResumableIterator
+from .._resume.keeper import StateKeeper, report_changes
 from .._text import show_key
-from .lightning_hook import FitLoop, is_read_ahead_by_lightning
-from .loader import DataLoader
-from .signatures import extends
+from .loader import DataLoader, extends
 
 _T_co = TypeVar("_T_co", covariant=True)
 
@@ -58,7 +55,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
             loaded = keeper.check(self, state, is_over)
         self.close()
         keeper.load(loaded, self.health._loader_state)
-        report_changes(loaded, read_options(self._protection()).seeds_samples, shape_of(self))
+        report_changes(loaded, self._protection().options.checked().seeds_samples, shape_of(self))
         if loop is not None:
             loop.follow(self, loaded)
 

@@ -30,7 +30,7 @@ from .._platform.held_generators import HeldGenerators
 from .._platform.pages import map_shared
 from .._text import one_line, show_error
 from . import context, entries, sharing, space
-from .inputs import Inputs
+from .inputs import Inputs, Look
 from .store import Store
 
 _HITS_BETWEEN_CHECKS, _SHARE_FOR_CHECKS = 200, 0.02  # of the time
@@ -39,6 +39,7 @@ _SECONDS_BETWEEN_LOOKS, _BYTES_BETWEEN_LOOKS = 0.5, 16 << 20  # at the free spac
 # The tally, which the trainer and its workers share. Hits and misses follow, in a row for each process.
 _LIMIT, _CLEARS, _STALE_EPOCH, _STALE_AFTER, _IS_OFF, _ROWS = range(6)
 _PROCESSES = 2000
+_Report = Callable[[str, str], None]  # given a check's name and message
 
 
 class Settings(NamedTuple):
@@ -138,7 +139,7 @@ class Cache:
         is_first = token not in self._has_called and self._is_in_memory and get_worker_info() is None
         if is_first:
             self._has_called.add(token)
-            self._compare_inputs(compute.func, owner, token, self._report)
+            self._compare_inputs(compute.func, owner, token, Look(), self._report)
         before = generators.capture(), held.read()
         value = compute()
         if is_first and token in self._inputs:
@@ -147,24 +148,26 @@ class Cache:
 
     # Checking what else the function reads
 
-    def look_at_inputs(self, function: Any, owners: dict[str, Any], report: Callable[[str, str], None]) -> None:
+    def look_at_inputs(self, function: Any, owners: dict[str, Any], report: _Report) -> None:
         """`owners` has all the objects of a method, by token."""
         self._inputs = {token: inputs for token, inputs in self._inputs.items() if token in owners}
         self._has_called.intersection_update(owners)
+        look = Look()
         for token, owner in owners.items():
-            self._compare_inputs(function, owner, token, report)
+            self._compare_inputs(function, owner, token, look, report)
 
-    def _compare_inputs(self, function: Any, owner: Any, token: str, report: Callable[[str, str], None]) -> None:
+    def _compare_inputs(self, function: Any, owner: Any, token: str, look: Look, report: _Report) -> None:
         if token not in self._inputs:
-            self._inputs[token] = Inputs(function, owner)
-        elif changed := self._inputs[token].changed(function, owner):
+            self._inputs[token] = Inputs(function, owner, look)
+        elif changed := self._inputs[token].changed(function, owner, look):
             self._version = sharing.versions()[self._name] = self._version + 1
             if self._store.size:
                 self.clear()
                 report(
                     "stale_cache",
                     f"{one_line(changed[0])} has changed, and the cached function {self._label} reads it, so its cache "
-                    "was emptied. To keep the cache, use that value outside the function, or pass it as an argument.",
+                    "was emptied, as it will be after each such change. To keep the cache, use that value outside the "
+                    "function, or pass it as an argument.",
                 )
 
     # Checking hits

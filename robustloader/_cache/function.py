@@ -15,7 +15,7 @@ import weakref
 from collections import Counter
 from typing import Any, Callable, Generic, TypeVar, overload
 
-from .._core.options import bytes_in
+from .._options import bytes_in
 from .._platform.spawning import main_is_importable
 from .._text import show_key
 from . import context, keys, owners, sharing, space

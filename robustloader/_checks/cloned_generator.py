@@ -18,13 +18,12 @@ from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
-from .._core.answers import Batch
-from .._core.checks import EpochRecord
-from .._core.rng_state import HELD, HeldStates, RngState
-from .._core.tasks import Task
-from .._platform.generator_states import KINDS
+from .._fetch.answers import Batch
+from .._fetch.spec import LoaderSpec
+from .._fetch.tasks import Task
+from .._observe.loader_state import EpochRecord
+from .._platform.generator_states import HELD, KINDS, HeldStates, RngState
 from .._platform.held_generators import HeldGenerators
-from .._sources.spec import LoaderSpec
 from .._text import one_line
 from .epochs import repeats
 

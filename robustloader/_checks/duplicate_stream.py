@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from .._core.stream_history import RAISED, Step
-from .._core.tasks import Task
+from .._fetch.stream_history import RAISED, Step
+from .._fetch.tasks import Task
 
 _ITEMS_COMPARED = 48
 _LEAST_DISTINCT = 4

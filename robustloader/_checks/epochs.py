@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Callable, Protocol, Sequence
 
-from .._core.checks import EpochRecord
-from .._core.tasks import Task
+from .._fetch.tasks import Task
+from .._observe.loader_state import EpochRecord
 
 
 class EpochCheck(Protocol):
@@ -31,3 +31,6 @@ def repeats(name: str, earlier: Sequence[EpochRecord], is_same: Callable[[Any], 
     if not earlier or not matches(earlier[-1]):
         return False
     return earlier[-1].is_finished or (len(earlier) > 1 and matches(earlier[-2]))
+
+
+# The records of the checks for wrong data, which are in `_checks/`.

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 from typing import Any, Sequence
 
-from .._core.checks import EpochRecord
-from .._core.tasks import Task
 from .._faults.keys import identify
+from .._fetch.tasks import Task
+from .._observe.loader_state import EpochRecord
 from .._platform.members import attributes_of, has_method
 from .epochs import repeats
 

@@ -18,7 +18,7 @@ from typing import Any, Iterator, Mapping, NamedTuple
 import numpy as np
 import torch
 
-from .._core.checks import Change
+from .._fetch.jobs import Change
 from .._platform import torch_internals
 from .._platform.generator_states import GENERATOR_TYPES
 from .._platform.members import (

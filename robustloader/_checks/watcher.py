@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._core.checks import EpochRecord
-from .._core.tasks import Task
+from .._faults.budget import length_of
+from .._fetch.spec import LoaderSpec
+from .._fetch.tasks import Task
+from .._observe.loader_state import EpochRecord
 from .._observe.reporter import Reporter
-from .._sources.spec import LoaderSpec
-from . import short_epoch
+from .._text import count
 from .cloned_generator import ClonedGenerator
 from .duplicate_stream import DuplicateStream
 from .epochs import EpochCheck
 from .repeated_order import RepeatedOrder
 
 _EPOCHS_KEPT = 2
+NAME = "short_epoch"
 
 
 class EpochWatcher:
@@ -43,8 +45,8 @@ class EpochWatcher:
         """`batches` is how many the sampler gave, if that was for a whole map-style epoch."""
         self._record.is_finished = True
         self._conclude(self.checks)
-        if batches is not None and self._is_on and (text := short_epoch.finding(self._sampler, batches)):
-            self._reporter.report_finding(short_epoch.NAME, text)
+        if batches is not None and self._is_on and (text := finding(self._sampler, batches)):
+            self._reporter.report_finding(NAME, text)
 
     def _conclude(self, ready: list[EpochCheck]) -> None:
         self.checks = [check for check in self.checks if check not in ready]
@@ -53,3 +55,17 @@ class EpochWatcher:
         for check in ready:
             if (text := check.conclude()) is not None:
                 self._reporter.report_finding(check.name, text)
+
+
+# `short_epoch`: a map-style epoch ended by itself with under half of `len(loader)`.
+
+
+def finding(sampler: Any, batches: int) -> str | None:
+    length = length_of(sampler)
+    if length is None or 2 * batches >= length:
+        return None
+    return (
+        f"the epoch ended after {count(batches, 'batch', 'batches')}, though len(loader) is {length}. The sampler may "
+        "give an iterator that an earlier epoch has used up: have its __iter__ make a new one. If the epoch is meant "
+        "to be this short, correct the sampler's __len__."
+    )

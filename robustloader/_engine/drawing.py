@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import math
+import pickle
 import time
+import zlib
 from collections import deque
 from typing import Any, Iterator, Mapping, NamedTuple
 
-from .._core.answers import BatchError
-from .._core.checks import Change
-from .._core.jobs import Job, Seeds
-from .._core.tasks import Task
-from .._core.timings import Timings
 from .._faults.budget import Budget
 from .._faults.keys import identify_all
 from .._faults.pickled_error import PickledError
+from .._fetch.answers import BatchError
+from .._fetch.choice import source_for
+from .._fetch.jobs import Change, Job, Seeds
+from .._fetch.judge import Judge
+from .._fetch.sampling import EpochSize, batches_fixed_at_the_start, distributed_sampler_of
+from .._fetch.source import Source
+from .._fetch.spec import LoaderSpec
+from .._fetch.tasks import Task
 from .._observe.loader_state import LoaderState
-from .._platform import torch_internals
-from .._sources.choice import source_for
-from .._sources.interface import Source
-from .._sources.judge import Judge
-from .._sources.sampling import EpochSize, batches_fixed_at_the_start
-from .._sources.spec import LoaderSpec
+from .._platform import generators, torch_internals
+from .._tuning.timings import Timings
 from . import overlap
 from .runner import Runner
-from .seeding import SampleSeeding
 
 END: Any = object()
 
@@ -199,3 +199,50 @@ class KeyDrawer(torch_internals.BaseIterator):
             keys,
             self._budget,
         )
+
+
+# The trainer's part of `seeding="sample"`. A worker's is in `_fetch/keyed/loading.py`.
+
+
+class SampleSeeding:
+    """For one epoch. `skipped` counts the samples, of all ranks, that were loaded before the epoch was shared anew."""
+
+    def __init__(self, epoch_seed: int, index_sampler: Any, skipped: int = 0) -> None:
+        sampler = distributed_sampler_of(index_sampler)
+        self._follows_keys = sampler is None and torch_internals.world_size() > 1
+        if sampler is None:
+            self._seed, self._first, self._stride = generators.derive_seed(epoch_seed, 0), 0, 1
+        else:
+            self._seed, self._first, self._stride = epoch_seed, skipped + sampler.rank, sampler.num_replicas
+        self._samplers_seeds: dict[int, int] | None = None  # for each global generator that the sampler draws from
+
+    def seeds_for(self, keys_before: int) -> Seeds:
+        """Ranks that were seeded alike get the same numbers only for the same keys, as replicas must."""
+        return self._seed, self._first + keys_before * self._stride, self._stride, self._follows_keys
+
+    def next_from(self, sampler: Iterator[Any], end: Any) -> Any:
+        """The sampler's next keys.
+
+        The first are drawn at `iter()`. When the later ones are drawn depends on the number of workers, so these get
+        random numbers of their own and leave the trainer's alone.
+        """
+        seeds = self._samplers_seeds
+        if seeds is None:
+            before, self._samplers_seeds = generators.capture(), {}
+            keys = next(sampler, end)
+            # From each generator's own state, so that ranks which agree on one still do.
+            for number, (old, new) in enumerate(zip(before[: len(generators.GLOBALS)], generators.capture())):
+                if old != new:
+                    self._samplers_seeds[number] = zlib.crc32(pickle.dumps(new, 4)) << 16
+            return keys
+        if not seeds:
+            return next(sampler, end)
+        trainers = generators.capture()
+        try:
+            for number in seeds:
+                seeds[number] += 1
+                kind, generator = generators.GLOBALS[number]
+                kind.reseed(generator, seeds[number])
+            return next(sampler, end)
+        finally:
+            generators.restore_globals(trainers, seeds)

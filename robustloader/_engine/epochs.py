@@ -10,34 +10,31 @@ import threading
 import time
 from collections import deque
 from dataclasses import replace
-from typing import Any, Callable, Iterator, Protocol
+from typing import Any, Iterator, Protocol
 
 from .._cache import context
 from .._checks.stale_dataset import StaleDataset
 from .._checks.watcher import EpochWatcher
-from .._core.batch_rules import RULES, Ruling
-from .._core.hangs import SHORT_TIME_TO_FINISH, TIME_TO_FINISH
-from .._core.look_ahead import TORCHS_DEPTH, Auto
-from .._core.options import Options, error_classes, read_options
+from .._faults.batch_rules import RULES, Ruling
 from .._faults.budget import Budget
+from .._faults.hangs import SHORT_TIME_TO_FINISH, TIME_TO_FINISH
+from .._fetch.choice import source_class, source_for
+from .._fetch.sampling import batches_fixed_at_the_start
+from .._fetch.spec import LoaderSpec
 from .._observe.dataset_identity import unwrap_subsets
 from .._observe.epoch_log import EpochLog, begin_epoch_log
-from .._observe.loader_state import LoaderState
+from .._observe.loader_state import LoaderState, summary_of
 from .._observe.reporter import Reporter
-from .._observe.summary import summary_of
+from .._options import Options, Reach
 from .._platform import generators, torch_internals
 from .._ranks.comparison import Comparison
 from .._ranks.peers import comparison_for, peers_for
-from .._sources.choice import source_class, source_for
-from .._sources.sampling import batches_fixed_at_the_start
-from .._sources.spec import LoaderSpec
+from .._tuning.look_ahead import TORCHS_DEPTH, Auto
+from .._tuning.timings import TrainerClock
 from . import overlap
-from .choice import make_runner
-from .drawing import KeyDrawer
+from .drawing import KeyDrawer, SampleSeeding
 from .pinning import Pinner
-from .runner import Runner
-from .seeding import SampleSeeding
-from .trainer_clock import TrainerClock
+from .runner import Runner, make_runner
 
 _STREAMS_SEEDING = (
     'seeding="sample" needs a map-style dataset. This one is a stream, so it keeps torch\'s seeding, and its batches '
@@ -46,20 +43,10 @@ _STREAMS_SEEDING = (
 
 
 class Settings(Protocol):
-    """What the iterator reads of a loader's options, besides those that `read_options` checks and copies."""
+    @property
+    def options(self) -> Options:
+        """Unchecked, since users may change them between epochs."""
 
-    @property
-    def on_error(self) -> str: ...
-    @property
-    def validate(self) -> Callable[[Any], Any] | None: ...
-    @property
-    def raise_on(self) -> Any: ...
-    @property
-    def lockstep(self) -> Any: ...
-    @property
-    def log_dir(self) -> Any: ...
-    @property
-    def on_event(self) -> Callable[[Any], object] | None: ...
     @property
     def loader_state(self) -> LoaderState: ...
 
@@ -73,7 +60,7 @@ class EpochLifecycle(KeyDrawer):
     def __init__(self, loader: Any, settings: Settings) -> None:
         self._settings = settings
         self._loader_state = settings.loader_state
-        self._reporter = Reporter(torch_internals.rank(), settings.on_event, self._loader_state.reported)
+        self._reporter = Reporter(torch_internals.rank(), settings.options.on_event, self._loader_state.reported)
         self._reporter.on_recovery = self._loader_state.note_outage
         self._timings = self._loader_state.timings
         self._clock = TrainerClock(self._timings)
@@ -83,9 +70,8 @@ class EpochLifecycle(KeyDrawer):
     @contextlib.contextmanager
     def _among_peers(self) -> Iterator[None]:
         """Wraps the start of an epoch, so that the other ranks hear of an error from `iter()` too."""
-        self._peers = peers_for(
-            self._settings.lockstep, RULES.get(self._settings.on_error, RULES["replace"]), self._reporter
-        )
+        options = self._settings.options
+        self._peers = peers_for(options.lockstep, RULES.get(options.on_error, RULES["replace"]), self._reporter)
         try:
             yield
         except Exception as error:
@@ -96,7 +82,7 @@ class EpochLifecycle(KeyDrawer):
             raise
 
     def _set_up(self, loader: Any, settings: Settings) -> None:
-        options = read_options(settings)
+        options = settings.options.checked().sent_to(Reach.WORKERS)
         self._set_up_base(loader)
         tuned_from = self._count_workers(loader, options)
         if self._num_workers == 0 and self._timeout != 0:
@@ -108,7 +94,6 @@ class EpochLifecycle(KeyDrawer):
             dataset=self._dataset,
             collate_fn=self._collate_fn,
             worker_init_fn=torch_internals.sharding_init_fn(self, loader.worker_init_fn),
-            validate=settings.validate,
             options=options,
             dataset_kind=self._dataset_kind,
             batched=self._auto_collation,
@@ -117,7 +102,6 @@ class EpochLifecycle(KeyDrawer):
             base_seed=int(self._base_seed),
             shared_seed=getattr(self, "_shared_seed", None),
             resumable=self._keeps_epoch_position,
-            raise_on=error_classes(settings.raise_on),
             tuned_from=tuned_from,
             depth=TORCHS_DEPTH if depth is None else int(depth),
         )
@@ -138,10 +122,10 @@ class EpochLifecycle(KeyDrawer):
         """Set `_num_workers`. Under autotune that is the most, and this returns how many to start with."""
         is_tuned = options.autotune and source_class(self._dataset_kind).has_keys
         self._num_workers = options.max_workers if is_tuned else loader.num_workers
-        state = self._loader_state
-        if state.tuned_from != loader.num_workers:  # otherwise an epoch starts where the last one ended
-            state.tuned_from, state.tuned_workers = loader.num_workers, 0
-        return max(1, min(state.tuned_workers or loader.num_workers, options.max_workers)) if is_tuned else None
+        timings = self._timings
+        if timings.tuned_from != loader.num_workers:  # otherwise an epoch starts where the last one ended
+            timings.tuned_from, timings.tuned_workers = loader.num_workers, 0
+        return max(1, min(timings.tuned_workers or loader.num_workers, options.max_workers)) if is_tuned else None
 
     def _set_up_base(self, loader: Any) -> None:
         """This starts the sampler, and draws the base seed."""
@@ -161,16 +145,15 @@ class EpochLifecycle(KeyDrawer):
         """Persistent workers are replaced only if an option that they use has changed."""
         if hasattr(loader, "_protection"):  # a patched loader takes its options from its patch
             self._settings = loader._protection()
-        spec, settings, options = self._spec, self._settings, read_options(self._settings)
-        new = replace(spec, options=options, validate=settings.validate, raise_on=error_classes(settings.raise_on))
-        has_same_options = replace(options, max_bad=spec.options.max_bad) == spec.options
-        if not has_same_options or (new.validate, new.raise_on) != (spec.validate, spec.raise_on):
+        spec, options = self._spec, self._settings.options.checked().sent_to(Reach.WORKERS)
+        new = replace(spec, options=options)
+        if replace(options, max_bad=spec.options.max_bad) != spec.options:
             self._stop()
         if self._runner is None:  # or the new workers would draw the first epoch's numbers again
             new.base_seed = generators.derive_seed(spec.base_seed, self._loader_state.epochs)
             new.tuned_from, new.workers = self._count_workers(loader, options), self._num_workers
         self._spec = new
-        self._reporter.on_event = settings.on_event
+        self._reporter.on_event = self._settings.options.on_event
 
     def _prepare_epoch(self, loader: Any) -> None:
         spec = self._spec
@@ -204,7 +187,7 @@ class EpochLifecycle(KeyDrawer):
         self._watcher = EpochWatcher(spec, self._index_sampler, self._loader_state.recent_epochs, self._reporter)
         self._comparison = comparison_for(self._loader_state) if spec.options.checks is not None else None
         if self._comparison is not None:
-            in_step = self._settings.lockstep is not False
+            in_step = self._settings.options.lockstep is not False
             self._comparison.begin_epoch(self, self._index_sampler, spec.dataset, self._in_order, in_step)
         if self._runner is None:
             self._stale_dataset = StaleDataset(spec.dataset, self._persistent_workers and bool(spec.options.checks))
@@ -224,7 +207,7 @@ class EpochLifecycle(KeyDrawer):
     def _begin_epoch(self, loader: Any) -> None:
         self._prepare_epoch(loader)
         spec = self._spec
-        log_dir = self._settings.log_dir
+        log_dir = self._settings.options.log_dir
         self._epoch_log = begin_epoch_log(
             self,
             log_dir,

@@ -5,21 +5,19 @@ from __future__ import annotations
 from typing import Any, Callable, Sequence, TypeVar
 
 from .._cache import context
-from .._core.answers import Answer, EndOfStream, FatalError, NotReady, Ready
-from .._core.jobs import Job
-from .._core.rng_state import HELD, RngState
-from .._core.saved_worker import SavedWorker
-from .._core.tasks import Task
+from .._fetch.answers import Answer, EndOfStream, FatalError, NotReady, Ready
+from .._fetch.collate.columns import InlinePackaging
+from .._fetch.heartbeat import Heartbeat
+from .._fetch.jobs import FindPosition, Job
+from .._fetch.source import Source
+from .._fetch.tasks import SavedWorker, Task
 from .._observe.loader_state import LoaderState
 from .._observe.reporter import Reporter
 from .._platform import generators
+from .._platform.generator_states import HELD, RngState
 from .._platform.held_generators import HeldGenerators
-from .._sources.heartbeat import Heartbeat
-from .._sources.interface import Source
-from .._transport.messages import FindPosition
 from .._transport.status_page import private_row
-from .inline_collate import InlinePackaging
-from .scheduler import Scheduler
+from .._tuning.scheduler import Scheduler
 
 _T = TypeVar("_T")
 

@@ -9,20 +9,20 @@ import os
 import time
 from typing import Any, Hashable, Iterator, NamedTuple, Sequence
 
-from .._core.answers import Batch
-from .._core.batch_rules import Ruling
-from .._core.blame import Evidence
-from .._core.tasks import Fatal, Task
+from .._faults.batch_rules import Ruling
+from .._faults.blame import Evidence
 from .._faults.errors import CheckFailed, LoaderError
+from .._fetch.answers import Batch
+from .._fetch.assembly import duplicate
+from .._fetch.inference import note_read
+from .._fetch.tasks import Fatal, Task
 from .._observe.event_log import details_of
 from .._platform import torch_internals
 from .._ranks import replicas
-from .._sources.draft import duplicate
-from .._sources.inference import note_read
 from .._text import count, show_error
+from .._tuning.scheduler import Scheduler
 from .epochs import EpochLifecycle
 from .pinning import Pinner, Pinning
-from .scheduler import Scheduler
 
 _POLL, _SHORT_POLL = 0.25, 0.02
 _REPEATS_WITH_NO_LENGTH = 100
@@ -242,7 +242,7 @@ class LoaderIterator(EpochLifecycle):
         while self._comparison is not None and self._comparison.watcher.findings:
             check, text = self._comparison.watcher.findings.popleft()
             self._reporter.report_finding(check, text)
-            self._act_on_finding(is_fatal=check == replicas.NAME and self._settings.lockstep is not False)
+            self._act_on_finding(is_fatal=check == replicas.NAME and self._settings.options.lockstep is not False)
 
     def _time_to_wait(self, most: float = _POLL) -> float:
         return max(0.0, min(most, self._deadline - time.monotonic())) if self._timeout else most

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from .._fetch.dataset_state import has_state
 from .._platform import generators
 from .._platform.members import members
-from .._sources.state_dicts import has_state
 from .._text import one_line
 
 _RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)

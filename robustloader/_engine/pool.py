@@ -13,29 +13,29 @@ import time
 import weakref
 from typing import Any, Callable, NamedTuple, Sequence
 
-from .._core.answers import Batch, BatchError, NoBatchYet, NotReady, Outage, Ready, SetBack, WorkerFailed
-from .._core.blame import DEATHS_WITHOUT_PROGRESS
-from .._core.hangs import FIRST_ITEM_WAIT, FIRST_REPORT, SHORT_TIME_TO_FINISH, TIME_TO_FINISH
-from .._core.jobs import Job, Notice
-from .._core.rng_state import RngState
-from .._core.saved_worker import SavedWorker
-from .._core.tasks import Fatal, Task, first_finished
-from .._core.worker_state import Event, State
 from .._faults.backoff import Backoff
+from .._faults.blame import DEATHS_WITHOUT_PROGRESS
 from .._faults.errors import LoaderError
+from .._faults.hangs import FIRST_ITEM_WAIT, FIRST_REPORT, SHORT_TIME_TO_FINISH, TIME_TO_FINISH
 from .._faults.pickled_error import PickledError
-from .._faults.records import Death, Phase
-from .._observe import death_messages
+from .._faults.records import Death, Notice, Phase, Stalled
+from .._fetch.answers import Batch, BatchError, NoBatchYet, NotReady, Outage, Ready, SetBack, WorkerFailed
+from .._fetch.jobs import Job
+from .._fetch.source import Restoration, Source
+from .._fetch.tasks import Fatal, SavedWorker, Task, first_finished
+from .._observe import messages
 from .._observe.loader_state import LoaderState
 from .._observe.reporter import Reporter
-from .._sources.interface import Restoration, Source
+from .._platform.generator_states import RngState
+from .._processes.messages import Recycled, Result, Unstartable
+from .._processes.supervisor import Left, Refused
+from .._processes.workers import Connected, Link, SupervisorLost, WorkerLost, Workers
 from .._text import duration, show_error
-from .._transport.messages import Left, Recycled, Refused, Result, Stalled, Unstartable
+from .._tuning.scheduler import Scheduler
 from .pinning import Pinner
-from .scheduler import Scheduler
 from .worker_actions import WorkerActions
 from .worker_slot import WorkerSlot, unpacked
-from .workers.interface import Connected, Link, SupervisorLost, WorkerLost, Workers
+from .worker_state import Event, State
 
 _MESSAGES_CAN_WAIT = 0.001  # seconds; if a batch is ready and messages were read this recently, don't poll again
 _SHORTEST_STALL = 1.0  # of a seek, however small `recovery_timeout` is
@@ -205,7 +205,7 @@ class Pool:
             process.asked_at = now if link.is_setting_up else process.asked_at
         if not slot.position.may_give_up_turns:
             if (stalled := self._actions.waited - process.progress[1]) > max(self._limit, usual, _SHORTEST_STALL):
-                self._actions.give_up(slot, death_messages.stuck_seek(self._reporter.origin(slot.worker), stalled))
+                self._actions.give_up(slot, messages.stuck_seek(self._reporter.origin(slot.worker), stalled))
         elif slot.worker not in self._turns.skipped and self._turns.others_deliver(slot.worker):
             is_late = not link.has_loaded and now - process.asked_at > max(FIRST_ITEM_WAIT, usual)
             if is_late:
@@ -353,7 +353,7 @@ class Pool:
     def _does_without(self, scheduler: Scheduler, slot: WorkerSlot, message: Any) -> bool:
         """If the message says that a worker which autotune added can't start, give its jobs to the others."""
         if isinstance(message, Death) and message.phase is Phase.STARTING and message.reason is not None:
-            why = death_messages.describe(message)
+            why = messages.describe(message)
         elif isinstance(message, (Refused, Unstartable)):
             why = show_error(message.error if isinstance(message, Refused) else message.error.open())
         else:
@@ -375,13 +375,13 @@ class Pool:
             self._workers = self._actions.workers = self._platform.launch(len(self._in_use))
         except OSError as refusal:
             now = time.monotonic()
-            wait = self._launch_backoff.next_wait(now) if death_messages.is_transient(refusal) else None
+            wait = self._launch_backoff.next_wait(now) if messages.is_transient(refusal) else None
             if wait is None:
-                self._fatal = death_messages.refusal_error(self._reporter.origin(), refusal, self._limit)
+                self._fatal = messages.refusal_error(self._reporter.origin(), refusal, self._limit)
                 return
             self._launch_at = now + wait
             if self._launch_backoff.tries == 1:
-                self._reporter.report("refused", death_messages.describe_refusal(refusal), errno=refusal.errno)
+                self._reporter.report("refused", messages.describe_refusal(refusal), errno=refusal.errno)
             return
         self._finalizer = weakref.finalize(self, _shut_down_in_turn, self._workers, self._turn)
         self._launch_backoff.reset()
@@ -438,11 +438,11 @@ class Pool:
     def _replace_supervisor(self, loss: SupervisorLost) -> None:
         self._shut_down("the worker was lost with its supervisor")
         self._lost_supervisors += 1
-        what = death_messages.describe_supervisor(loss.pid, loss.status)
+        what = messages.describe_supervisor(loss.pid, loss.status)
         if loss.never_ran and loss.status is not None and loss.status > 0:
-            self._fatal = death_messages.supervisor_cannot_start(self._reporter.origin(), what)
+            self._fatal = messages.supervisor_cannot_start(self._reporter.origin(), what)
         elif self._lost_supervisors >= DEATHS_WITHOUT_PROGRESS:
-            self._fatal = death_messages.supervisors_keep_dying(self._reporter.origin(), what)
+            self._fatal = messages.supervisors_keep_dying(self._reporter.origin(), what)
         elif self._fatal is None:
             self._loader_state.processes.add_restarts(len(self._in_use))
             text = f"{what}. Starting another, with new workers, from the dataset as it is now; no batch is lost."
@@ -456,7 +456,7 @@ class Pool:
             if isinstance(loss, Death):
                 self._actions.report_death(loss, "No batch was lost.")
             else:
-                text = f"{death_messages.describe_supervisor(loss.pid, loss.status)}. No batch was lost."
+                text = f"{messages.describe_supervisor(loss.pid, loss.status)}. No batch was lost."
                 self._reporter.report("supervisor", text, pid=loss.pid)
         if self._pinner is not None:
             self._pinner.close()

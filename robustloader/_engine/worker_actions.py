@@ -1,4 +1,4 @@
-"""Carrying out the table in `_core/worker_state.py`. Each action is a method, which gets the event's data."""
+"""Carrying out the table in `_engine/worker_state.py`. Each action is a method, which gets the event's data."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ import pickle
 import time
 from typing import Any
 
-from .._core.answers import (
+from .._faults.blame import Evidence, Verdict
+from .._faults.pickled_error import add_note
+from .._faults.records import ON_A_SAMPLE, Death, Failure, Phase, Stalled
+from .._fetch.answers import (
     EndOfStream,
     FatalError,
     NeverYielded,
@@ -19,23 +22,21 @@ from .._core.answers import (
     WorkerFailed,
     shows_that_samples_load,
 )
-from .._core.blame import Evidence, Verdict
-from .._core.round_robin import RoundRobin
-from .._core.tasks import Fatal
-from .._core.worker_state import TRANSITIONS, Event, State
-from .._faults.pickled_error import add_note
-from .._faults.records import ON_A_SAMPLE, Death, Failure, Phase
-from .._observe import death_messages
-from .._observe.error_notes import final_error, fit_to_raise, original_error, outage_error
+from .._fetch.heartbeat import describe_outage
+from .._fetch.source import Circumstances, Source
+from .._fetch.tasks import Fatal
+from .._observe import messages
 from .._observe.loader_state import LoaderState
+from .._observe.messages import final_error, fit_to_raise, original_error, outage_error
 from .._observe.reporter import NO_KEY, Reporter
-from .._sources.heartbeat import describe_outage
-from .._sources.interface import Circumstances, Source
+from .._processes.messages import Recycled, Result, Retire, Unstartable
+from .._processes.supervisor import Refused
+from .._processes.workers import Connected, Workers
 from .._text import duration
-from .._transport.messages import Recycled, Refused, Result, Retire, Stalled, Unstartable
 from .pinning import Pinner
+from .round_robin import RoundRobin
 from .worker_slot import OutageWait, Process, WorkerSlot
-from .workers.interface import Connected, Workers
+from .worker_state import TRANSITIONS, Event, State
 
 _NOT_READY_INTERVAL = 1.0
 _LONGEST_WAIT_IN_PLACE = 30.0
@@ -99,11 +100,11 @@ class WorkerActions:
 
     def note_interruption(self, slot: WorkerSlot, why: str) -> None:
         slot.drop_finished()
-        slot.position.interrupt(death_messages.interruption(why))
+        slot.position.interrupt(messages.interruption(why))
 
     def report_recycling(self, slot: WorkerSlot, message: Recycled) -> None:
         slot.drop_finished()
-        slot.position.interrupt(death_messages.interruption(message.why, message.cause))
+        slot.position.interrupt(messages.interruption(message.why, message.cause))
         if message.cause == "collate":
             slot.pending[0].job = slot.pending[0].job._replace(copies_first=True)
         self._reporter.report(
@@ -167,17 +168,17 @@ class WorkerActions:
         verdict = Verdict.REDO if self.must_fork_again else slot.position.weigh(circumstances, blame)
         stalled = min(death.stalled, self.waited - slot.died_at)
         slot.restart_at, slot.died_at = 0.0, self.waited
-        slot.position.interrupt(death_messages.failure_of(death, again=False))
+        slot.position.interrupt(messages.failure_of(death, again=False))
         if death.reason == "hang" and blame.is_familiar(death):
             self.workers.note_known_hang(death.trace)
         if verdict is Verdict.OUTAGE:
-            self._wait_out(slot, death_messages.failure_of(death, again=False), stalled)
+            self._wait_out(slot, messages.failure_of(death, again=False), stalled)
         elif verdict is Verdict.FORK_AGAIN:
             self.must_fork_again = True
             self.report_death(death, _FORKING_AGAIN, circumstances.key)
         elif verdict.ends_the_run:
             origin = self._reporter.origin(slot.worker, circumstances.key)
-            self.give_up(slot, death_messages.final_error(origin, death, verdict, self._may_be_the_fork))
+            self.give_up(slot, messages.death_error(origin, death, verdict, self._may_be_the_fork))
         else:
             try:
                 what_was_done = slot.position.act_on(verdict, circumstances, slot.pending)
@@ -211,14 +212,14 @@ class WorkerActions:
         return self._forked and not self._blame.any_batch_done
 
     def report_death(self, death: Death, what_was_done: str, key: Any = NO_KEY) -> None:
-        hint = death_messages.fork_hint(death) if self._may_be_the_fork else ""
-        text = f"{death_messages.describe(death)}. {what_was_done}{hint}"
+        hint = messages.fork_hint(death) if self._may_be_the_fork else ""
+        text = f"{messages.describe(death)}. {what_was_done}{hint}"
         details = {"cause": death.place, "traceback": death.stack, "pid": death.pid, "reason": death.reason}
         self._reporter.report("restart", text, death.worker, key, **details)  # type: ignore[arg-type]
 
     def report_stall(self, slot: WorkerSlot, stall: Stalled) -> None:
         key = self._key_at(slot, stall.job, stall.position)
-        text = death_messages.describe_stall(stall, self._forked and not self._loader_state.batches)
+        text = messages.describe_stall(stall, self._forked and not self._loader_state.batches)
         self._reporter.report("stall", text, slot.worker, key, traceback=stall.stack, seconds=stall.seconds)
 
     # Waits
@@ -231,12 +232,12 @@ class WorkerActions:
         return wait
 
     def wait_for_system(self, slot: WorkerSlot, message: Refused) -> None:
-        if not death_messages.is_transient(message.error) or self._back_off(slot) is None:
+        if not messages.is_transient(message.error) or self._back_off(slot) is None:
             origin = self._reporter.origin(slot.worker)
-            self.give_up(slot, death_messages.refusal_error(origin, message.error, self._limit))
+            self.give_up(slot, messages.refusal_error(origin, message.error, self._limit))
         elif slot.wait.backoff.tries == 1:
             self._reporter.report(
-                "refused", death_messages.describe_refusal(message.error), slot.worker, errno=message.error.errno
+                "refused", messages.describe_refusal(message.error), slot.worker, errno=message.error.errno
             )
 
     def wait_if_in_outage(self, slot: WorkerSlot, message: Unstartable) -> None:

@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections import deque
 from typing import Any, Callable, Sequence
 
-from .._core.answers import Answer, Batch, Unreadable, as_flawed
-from .._core.jobs import Job
-from .._core.tasks import Task
-from .._core.worker_state import State
 from .._faults import causes
 from .._faults.backoff import Backoff
 from .._faults.pickled_error import PickledError
 from .._faults.records import WHOLE_BATCH
-from .._platform.signal_handlers import handlers_code
-from .._sources.failures import from_error
-from .._sources.interface import WorkerPosition
-from .._transport.messages import Result
+from .._fetch.answers import Answer, Batch, Unreadable, as_flawed
+from .._fetch.failures import from_error
+from .._fetch.jobs import Job
+from .._fetch.source import WorkerPosition
+from .._fetch.tasks import Task
+from .._platform.system import handlers_code
+from .._processes.messages import Result
+from .._processes.workers import Link
 from .pinning import Pinner, Pinning
-from .workers.interface import Link
+from .worker_state import State
 
 
 class Process:

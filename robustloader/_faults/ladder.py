@@ -15,8 +15,8 @@ memory. All climb this ladder, for a map-style key and for a key of `guarded`:
 The controls are a few samples that have been delivered. If there are none yet, the sample is set aside until another
 has loaded. A whole batch that fails climbs as far as row 3, and is then split into its samples.
 
-`Heartbeat.attempt` sees to row 1 and to used-up workers, and `_sources/climbing.py` takes the other steps. A
-death ends the process that was taking them, so the trainer adds it to the sample's attempts (`_core/blame.py`), and
+`Heartbeat.attempt` sees to row 1 and to used-up workers, and `_fetch/climbing.py` takes the other steps. A
+death ends the process that was taking them, so the trainer adds it to the sample's attempts (`_faults/blame.py`), and
 those come to the next process with the job.
 """
 

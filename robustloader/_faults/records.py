@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
+
+from .pickled_error import PickledError
 
 if TYPE_CHECKING:
     from .pickled_error import PickledError
@@ -97,3 +99,25 @@ class Death:
     def between_jobs(self) -> Death:
         """A copy for a worker that had sent its last result, so that the phase in its heartbeat was stale."""
         return replace(self, phase=Phase.IDLE)
+
+
+class Stalled(NamedTuple):
+    worker: int
+    job: int
+    position: int | None
+    seconds: float
+    limit: float  # the value of `seconds` at which it will be killed, if it goes on as it is
+    busy: bool
+    stopped: bool
+    stack: str
+
+
+class Notice(NamedTuple):
+    """Something for the trainer to log at once, ahead of any batch."""
+
+    kind: str
+    text: str
+    failure: Failure | None = None
+    quiet: bool = False
+    check: str = ""  # the name of the check for wrong data whose finding this is
+    waited: float = 0.0  # seconds, for the end of an outage

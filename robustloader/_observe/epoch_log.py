@@ -7,7 +7,7 @@ import os
 import weakref
 from typing import Any, Callable
 
-from .._core.options import Options
+from .._options import Options
 from .._platform import torch_internals
 from .dataset_identity import DatasetIdentity
 from .event_log import EventLog, folder_at

@@ -11,7 +11,7 @@ from typing import Any, Callable, Iterator, NamedTuple
 
 from .._faults.keys import public_key
 from .._text import cut, show_key, without_secrets
-from . import json_keys, json_lines
+from . import json_lines
 from .json_lines import Damaged, Problem, Refused, field
 
 FORMAT, VERSION = "robustloader.events", 1
@@ -100,8 +100,8 @@ def storable(value: Any) -> Any:
     if isinstance(value, str):
         return cut(without_secrets(value) if "://" in value else value, _LONGEST_TEXT)
     try:
-        return json_keys.encode(value)
-    except json_keys.Unstorable:
+        return json_lines.encode(value)
+    except json_lines.Unstorable:
         return show_key(value)
 
 
@@ -147,7 +147,7 @@ def _entry_of(record: dict[str, Any]) -> Entry:
         field(record, "kind", str),
         rank,
         field(record, "worker", int, default=None),
-        json_keys.decode(record["key"]) if "key" in record else NO_KEY,
+        json_lines.decode(record["key"]) if "key" in record else NO_KEY,
         field(record, "message", str, default=""),
         field(record, "details", dict, default={}),
         field(record, "process", str, default=""),

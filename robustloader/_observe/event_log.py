@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import logging
 import multiprocessing
+import multiprocessing.process
 import multiprocessing.util
 import os
+import sys
 import time
 from typing import Any, Protocol, Sequence
 
-from .._core.bottleneck import Diagnosis
-from .._core.timings import Timings
 from .._faults.pickled_error import format_error
 from .._faults.quarantine import QuarantineList
-from .._platform import exit_error
 from .._text import one_line, show_error, without_secrets
+from .._tuning.diagnosis import Diagnosis
+from .._tuning.timings import Timings
 from .event_file import NO_KEY, Entry, Writer
 from .process_stats import ProcessStats
 from .quarantine_store import QuarantineStore, Say
@@ -25,6 +27,8 @@ _ROUTINE = frozenset({"begin", "vitals", "end", "resumed", "exit", "substitute",
 _VITALS_INTERVALS = (1.0, 60.0)
 _GROWTH_BETWEEN_DIAGNOSES = 1.2
 _VITALS_AGE_SHARE = 0.005  # the interval between two vitals entries, as a share of the run's age
+_TOOL = 4  # a sys.monitoring tool id that is not reserved
+_caught: list[BaseException] = []
 
 
 class Progress(Protocol):
@@ -55,7 +59,7 @@ class _Folder:
         atexit.register(self._note_exit)
         if multiprocessing.parent_process() is not None:  # a multiprocessing child may exit without running atexit
             multiprocessing.util.Finalize(None, self._note_exit, exitpriority=0)
-            exit_error.watch_this_child()
+            watch_this_child()
 
     def write(self, entry: Entry) -> None:
         if os.getpid() == self._pid:
@@ -77,7 +81,7 @@ class _Folder:
         if self._has_exited or os.getpid() != self._pid:
             return
         self._has_exited = True
-        error = exit_error.final_error()
+        error = final_error()
         if error is not None and show_error(error) != self.raised:
             text = f"rank {self._rank}: the program ended with {show_error(error)}"
             self.write(Entry(time.time(), "uncaught", self._rank, None, NO_KEY, text, details_of(error)))
@@ -173,3 +177,33 @@ class EventLog:
             memory_limit=limit,
             memory_room=room,
         )
+
+
+# The error that a process is ending with, for a function that runs at its exit.
+
+
+def watch_this_child() -> None:
+    """Record this child's uncaught error, which from Python 3.12 multiprocessing clears before exit functions run.
+
+    Only multiprocessing's outermost function is monitored, so the program runs no slower.
+    """
+    monitoring: Any = getattr(sys, "monitoring", None)
+    if monitoring is not None:
+        with contextlib.suppress(ValueError, AttributeError):  # the id is taken, perhaps by an earlier call
+            monitoring.use_tool_id(_TOOL, "robustloader")
+            monitoring.register_callback(_TOOL, monitoring.events.LINE, _note_error)
+            outermost = multiprocessing.process.BaseProcess._bootstrap  # type: ignore[attr-defined]
+            monitoring.set_local_events(_TOOL, outermost.__code__, monitoring.events.LINE)
+
+
+def _note_error(*_: object) -> None:
+    if (error := sys.exc_info()[1]) is not None:
+        _caught[:] = [error]
+
+
+def final_error() -> BaseException | None:
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    error = sys.exc_info()[1] or next(iter(_caught), uncaught)
+    if isinstance(error, SystemExit):  # as a child of torch.multiprocessing.spawn ends after an error
+        return error.__context__ if error.code else None
+    return error

@@ -12,18 +12,19 @@ from array import array
 from collections import Counter, deque
 from typing import Any, Iterable, Sequence
 
-from .._core.bottleneck import Diagnosis, diagnose
-from .._core.checks import EpochRecord
-from .._core.repeats import Tally
-from .._core.timings import Timings
 from .._faults.ladder import Patience
-from .._faults.quarantine import QuarantineList
-from .._platform import cpus
+from .._faults.quarantine import Entry, QuarantineList
+from .._text import count, one_line, show_keys
+from .._tuning import cpus
+from .._tuning.diagnosis import Diagnosis, diagnose
+from .._tuning.timings import Timings
 from .event_log import EventLog
 from .process_stats import ProcessStats
+from .reporter import Tally
 
 _MOST_SUBSTITUTIONS = 1 << 20
 _LEAST_BATCHES_KEPT, _MOST_BATCHES_KEPT, _MOST_KEYS_KEPT = 16, 1024, 1 << 16
+_INCIDENTS_SHOWN = 5
 
 
 class Substitutions:
@@ -83,7 +84,6 @@ class LoaderState:
     first_seed: int | None = None  # from which `overlap_epochs` makes each epoch's
     takes_storage_for_up = False  # so a sample can be found bad before any has loaded
     recalls_saved_quarantine = True
-    tuned_workers = tuned_from = 0  # where autotune has got to, and the `num_workers` that it started from
     working_folder = ""  # the working folder when the loader was built, for a relative log_dir
 
     def __init__(self) -> None:
@@ -129,3 +129,55 @@ class LoaderState:
             "comparison": None,
             "recent_epochs": [],
         }
+
+
+# A loader's state in one line, for `str(loader.health)` and the end of an epoch that had faults.
+
+
+def summary_of(state: LoaderState) -> str:
+    entries = state.quarantine.snapshot()
+    reasons = Counter(entry.reason for entry in entries)
+    by_reason = ", ".join(f"{number} {reason}" for reason, number in reasons.most_common())
+    return (
+        f"{count(state.batches, 'batch', 'batches')}; "
+        f"{count(len(entries), 'sample')} in quarantine{f' ({by_reason})' * bool(reasons)}; "
+        f"{state.substituted} substituted, {state.skipped} skipped, {state.retried} cured by a retry; "
+        f"{count(state.processes.restarts, 'worker restart')}{_redraws(state)}{_incidents(entries)}"
+    )
+
+
+def _redraws(state: LoaderState) -> str:
+    rate = f" ({100 * state.redrawn / state.samples:.2g}% of {state.samples} samples)" if state.samples else ""
+    return f"; {count(state.redrawn, 'random draw')} failed and got new numbers{rate}" if state.redrawn else ""
+
+
+def _incidents(entries: list[Entry]) -> str:
+    """The largest groups of entries that have one cause and file."""
+    entries = [entry for entry in entries if not entry.accepted]
+    labels = [f"{entry.cause or entry.error}\n{entry.file}" for entry in entries]
+    groups: dict[str, list[Entry]] = {label: [] for label, _ in Counter(labels).most_common(_INCIDENTS_SHOWN)}
+    for label, entry in zip(labels, entries):
+        if label in groups:
+            groups[label].append(entry)
+    shown = list(map(_describe, groups.values()))
+    if rest := len(entries) - sum(map(len, groups.values())):
+        shown.append(f"{count(rest, 'sample')} more")
+    return f". Bad: {'; '.join(shown)}" if shown else ""
+
+
+def _describe(group: list[Entry]) -> str:
+    first = group[0]
+    keys = show_keys(entry.key if entry.dataset_key is None else entry.dataset_key for entry in group)
+    whose = "" if first.dataset_key is None else " of the underlying dataset"
+    error = one_line(first.summary or first.error, 120)
+    place = f" in {first.file}" if first.file else ""
+    return f"{'keys' if len(group) > 1 else 'key'} {keys}{whose}{place} ({error})"
+
+
+class EpochRecord:
+    """What the checks remember of an epoch, to compare later ones with."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number  # from 1, and again from 1 after a saved state is loaded
+        self.is_finished = False
+        self.facts: dict[str, Any] = {}  # by the name of the check

@@ -14,7 +14,7 @@ from .._faults.keys import identify
 from .._faults.quarantine import Record
 from .._platform.file_locks import locked
 from .._text import cut, show_key, without_secrets
-from . import json_keys, json_lines
+from . import json_lines
 from .json_lines import Damaged, Problem, Refused, field
 
 FORMAT, VERSION = "robustloader.quarantine", 1
@@ -108,7 +108,7 @@ def _content_of(record: dict[str, Any], path: str, number: int) -> Header | Save
     if after is not None and after < 0:
         raise Damaged(f'"after" can\'t be {show_key(after)}')
     error, traceback = field(record, "error", str, default=reason), field(record, "traceback", str, default="")
-    found = Record(json_keys.decode(record["key"]), reason, error, traceback)
+    found = Record(json_lines.decode(record["key"]), reason, error, traceback)
     return Saved(
         found, after, field(record, "stamp", str, default=None), field(record, "accepted", bool, default=False)
     )
@@ -120,7 +120,7 @@ def line_for(saved: Saved) -> str:
     optional: dict[str, Any] = {"accepted": saved.accepted or None, "after": saved.after, "stamp": saved.stamp}
     optional["traceback"] = cut(without_secrets(record.traceback), _LONGEST_TEXT) or None
     optional = {name: value for name, value in optional.items() if value is not None}
-    fields = {"key": json_keys.encode(record.key), "reason": record.reason, "error": cut(record.error, _LONGEST_TEXT)}
+    fields = {"key": json_lines.encode(record.key), "reason": record.reason, "error": cut(record.error, _LONGEST_TEXT)}
     return json_lines.dump({**fields, **optional})
 
 
@@ -169,7 +169,7 @@ def _leading_key(text: str) -> Hashable | None:
     if (match := _KEY_FIRST.match(text)) is None:
         return None
     try:
-        return int(match[1]) if match[1] else identify(json_keys.decode(_DECODER.raw_decode(text, match.end())[0]))
+        return int(match[1]) if match[1] else identify(json_lines.decode(_DECODER.raw_decode(text, match.end())[0]))
     except (ValueError, RecursionError):
         return None
 

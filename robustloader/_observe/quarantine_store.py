@@ -17,8 +17,7 @@ from .._faults.records import DEADLY_REASONS
 from .._text import count, one_line, show_key
 from . import json_lines, quarantine_file
 from .dataset_identity import DatasetIdentity
-from .json_keys import Unstorable
-from .json_lines import Problem, Refused
+from .json_lines import Problem, Refused, Unstorable
 from .quarantine_file import Header, Saved
 
 _TIME_SHARE = 0.02  # of the time may be spent on saving, since each save rewrites the whole file

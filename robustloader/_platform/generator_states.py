@@ -14,7 +14,7 @@ import hashlib
 import random
 import struct
 import sys
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, NewType, Tuple
 
 import numpy as np
 import torch
@@ -28,6 +28,11 @@ _RandomState: Any = np.random.RandomState
 _Generator: Any = np.random.Generator
 
 Reader = Callable[[], Any]
+# The states of `random`, `numpy.random` and torch's generator, then `HeldStates`.
+RngState = NewType("RngState", Tuple[Any, ...])
+HELD = 3
+# The path, kind and state of each generator that the dataset holds.
+HeldStates = Tuple[Tuple[str, str, Any], ...]
 
 
 class Kind(NamedTuple):

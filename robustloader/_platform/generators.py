@@ -5,13 +5,22 @@ from __future__ import annotations
 import contextlib
 import random
 import threading
+import zlib
 from typing import Any, Callable, Iterable, Iterator
 
 import numpy as np
 import torch
 
-from .._core.rng_state import HELD, RngState
-from .generator_states import KINDS, bytes_of, restore_legacy, restore_python, restore_torch
+from .generator_states import (
+    HELD,
+    KINDS,
+    RngState,
+    bytes_of,
+    quick_python_seeder,
+    restore_legacy,
+    restore_python,
+    restore_torch,
+)
 from .held_generators import GLOBAL_GENERATORS, HeldGenerators
 
 _SAMPLES_WITH_ALL_TRACKED = 16  # before it is known which generators the dataset uses
@@ -20,6 +29,10 @@ _read_python, _read_numpy = (kind.make_reader(each) for kind, each in GLOBALS[:2
 _RESTORERS = (restore_python, restore_legacy, restore_torch)
 _torch_state = torch.default_generator.get_state
 _NONE_TRACKED, _ALL_TRACKED = (False,) * 4, (True,) * 4
+# The twisters keep 32 bits of a seed. An odd step gives each number of an epoch different ones, where a hash would
+# give some samples the same.
+_STEP = 0x9E3779B97F4A7C15
+_MASK = (1 << 64) - 1
 
 
 class _Current(threading.local):
@@ -131,3 +144,47 @@ class Tracker:
         python, numpy, tensor, held = mark or _NONE_TRACKED
         parts = (python, numpy, isinstance(tensor, torch.Tensor) and bytes_of(tensor), held)
         return RngState(tuple(part or first for part, first in zip(parts, self.start)))
+
+
+# Seeding every generator from a number, fast enough to do before each sample.
+
+
+class Seeder:
+    """Each generator has its own series of seeds, since numpy's and torch's give the same numbers from the same one."""
+
+    def __init__(self) -> None:
+        self._twins: dict[str, str] = {}
+        (_, python), *others = GLOBALS
+        self._reseeds = [quick_python_seeder(python), *(kind.reseed for kind, _ in others)]
+        self._seed: int | None = None
+        self._found: object = None
+        self._globals: list[tuple[Callable[[Any, int], Any], Any, int]] = []
+        self._held: list[tuple[Any, int]] = []
+
+    def look_for_twins(self) -> bool:
+        """Generators that have the same state now get the same seeds from now on. Returns whether any has changed."""
+        twins = {path: first for path, first in current.held.twins().items() if path != first}
+        is_news = not twins.items() <= self._twins.items()
+        self._twins, self._seed = {**self._twins, **twins}, None
+        return is_news
+
+    def begin(self, seed: int) -> None:
+        """Call before each batch: the epoch, or the generators that the dataset holds, may have changed."""
+        found = current.held.found
+        if seed == self._seed and found is self._found:
+            return
+        self._seed, self._found = seed, found
+        self._globals = [
+            (self._reseeds[number], generator, derive_seed(seed, number))
+            for number, (_, generator) in enumerate(GLOBALS)
+        ]
+        names = [self._twins.get(held.path, held.path).encode(errors="backslashreplace") for held in found]
+        self._held = [(held, derive_seed(seed, 3, zlib.crc32(name))) for held, name in zip(found, names)]
+
+    def seed(self, number: int) -> None:
+        step = number * _STEP
+        for reseed, generator, first in self._globals:
+            reseed(generator, (first + step) & _MASK)
+        for held, first in self._held:
+            held.follow()
+            KINDS[held.kind].reseed(held.generator, (first + step) & _MASK)

@@ -9,8 +9,7 @@ from typing import Any, Mapping
 import numpy as np
 import torch
 
-from .._core.rng_state import HeldStates
-from .generator_states import KINDS, kind_of
+from .generator_states import KINDS, HeldStates, kind_of
 from .members import Member, members
 
 GLOBAL_GENERATORS = (vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+from .._fetch.fingerprint import fingerprint
+from .._fetch.sampling import distributed_sampler_of
 from .._observe.loader_state import LoaderState
 from .._observe.reporter import Reporter
-from .._sources.fingerprint import fingerprint
-from .._sources.sampling import distributed_sampler_of
 from . import overlap, replicas
 from .failure_watcher import failure_watcher
 

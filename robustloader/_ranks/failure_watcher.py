@@ -11,6 +11,8 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import json
+import linecache
 import logging
 import multiprocessing.util
 import os
@@ -18,17 +20,17 @@ import queue
 import sys
 import threading
 import time
+import traceback
 import weakref
 from collections import defaultdict, deque
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from .._observe.reporter import logger
 from .._platform import torch_internals
 from .._text import duration, lines, one_line
-from .shared_notices import Post, SharedNotices
-from .stuck import StuckClock
 
 _INTERVAL = 1.0
 _STUCK_FOR = 20.0
@@ -36,6 +38,9 @@ _LINGER = 1.5  # rank 0 may host the store, so it waits this long for the other 
 _SURVIVED_AFTER = 600.0
 _LOOKS_AFTER_A_BATCH = 3  # a loader may be built anew for each epoch, so its comparison must outlast it
 _current: RankFailureWatcher | None = None
+_KEY = "failures"
+_MOST_POSTS = 16
+_WAITING_MODULES = ("torch.distributed", "torch.nn.parallel", "torch.autograd", "torch._ops")
 
 
 def failure_watcher() -> RankFailureWatcher:
@@ -219,3 +224,67 @@ class RankFailureWatcher:
             sys.stdout.flush()
             sys.stderr.flush()
         os._exit(1)
+
+
+class Post(NamedTuple):
+    """One key in torch's store, on which ranks post that their loader failed and that they are exiting."""
+
+    rank: int
+    cause: str
+    exiting: bool
+    collectives: dict[str, int] = {}  # how many it had started as it left, in each of its groups
+
+
+class SharedNotices:
+    """Both methods raise RuntimeError if the store's host has gone."""
+
+    def __init__(self, store: Any) -> None:
+        self._store = store
+
+    def read(self) -> list[Post]:
+        return _parse(torch_internals.peek(self._store, _KEY))
+
+    def post(self, post: Post) -> None:
+        seen = b""
+        while True:
+            others = sorted((each for each in _parse(seen) if each.rank != post.rank), key=lambda each: each.exiting)
+            wanted = json.dumps([*others[-_MOST_POSTS:], post])
+            seen = self._store.compare_set(_KEY, seen.decode(), wanted)
+            if seen.decode() == wanted:
+                return
+
+
+def _parse(content: bytes) -> list[Post]:
+    return [Post(*each) for each in json.loads(content or b"[]")]
+
+
+class StuckClock:
+    """Whether the training thread is stuck in a collective that a rank which is leaving will never join."""
+
+    def __init__(self) -> None:
+        self._sight: object = None
+        self._since = 0.0
+        self.stack = ""
+
+    def look(self, thread: threading.Thread, batches: int, leaver: Post, now: float) -> float:
+        """For how many seconds it has been, at one line of Python."""
+        frame = sys._current_frames().get(thread.ident or 0)
+        sight = frame and _waits_for(leaver, frame) and (id(frame), frame.f_code, frame.f_lineno, batches)
+        if not sight or sight != self._sight:
+            self._since = now
+            self.stack = "".join(traceback.format_stack(frame, limit=8)) if frame else ""
+        self._sight = sight
+        return now - self._since
+
+
+def _waits_for(leaver: Post, frame: FrameType) -> bool:
+    """The counts say that a collective was started, though it may have raised since. They leave out `recv`."""
+    own = torch_internals.collectives_started(with_rank=leaver.rank)
+    if any(own.get(group, 0) > number for group, number in leaver.collectives.items()):
+        return torch_internals.has_gpu_groups() or _may_wait_in(frame)  # any later line may wait for a GPU
+    return leaver.rank in torch_internals.ranks_awaited_in(frame)
+
+
+def _may_wait_in(frame: FrameType) -> bool:
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+    return frame.f_globals.get("__name__", "").startswith(_WAITING_MODULES) or ".wait()" in line

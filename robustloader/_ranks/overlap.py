@@ -15,11 +15,11 @@ import numpy as np
 from torch.utils.data import DistributedSampler, Subset
 
 from .._faults.budget import length_of
+from .._fetch.fingerprint import fingerprint
+from .._fetch.sampling import distributed_sampler_of
 from .._observe.dataset_identity import holders_of
 from .._platform.members import attributes_of
 from .._platform.torch_internals import peek
-from .._sources.fingerprint import fingerprint
-from .._sources.sampling import distributed_sampler_of
 from .._text import one_line
 
 NAME = "overlapping_ranks"

@@ -8,9 +8,9 @@ from typing import Any, Callable
 
 import torch.distributed as dist
 
-from .._core.batch_rules import BatchRules, Ruling
-from .._core.hangs import FIRST_REPORT
+from .._faults.batch_rules import BatchRules, Ruling
 from .._faults.errors import LoaderError, RankFailed
+from .._faults.hangs import FIRST_REPORT
 from .._faults.pickled_error import add_note
 from .._observe.loader_state import LoaderState
 from .._observe.reporter import Reporter

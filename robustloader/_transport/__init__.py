@@ -1,1 +1,3 @@
-"""What the processes say to each other, and how batches travel."""
+"""Moving messages and batches between processes."""
+
+LARGEST_PACKET = 64 << 10  # a longer message takes a slower way

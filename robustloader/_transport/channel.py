@@ -18,7 +18,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 
 from .._platform import forks, libc, rlimits
 from .._platform.descriptors import close_all
-from .messages import LARGEST_PACKET
+from . import LARGEST_PACKET
 
 MOST_DESCRIPTORS = 128
 _IN_FILE, _PIECE, _LAST_PIECE = b"file", b"+", b"."  # no pickle starts with these

@@ -19,10 +19,9 @@ import numpy as np
 import torch
 
 from .._platform import torch_internals
-from . import shared_tensors
+from . import LARGEST_PACKET, shared_tensors
 from .arena import SMALLEST_BLOCK, Arena, Block
 from .layout import Extent, lay_out, view_of
-from .messages import LARGEST_PACKET
 from .parts import load_with_parts, set_apart
 
 if TYPE_CHECKING:

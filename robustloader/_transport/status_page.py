@@ -6,9 +6,7 @@ one machine word, so no lock is needed.
 
 from __future__ import annotations
 
-from typing import Any, MutableSequence, cast
-
-from .._core.memory import Load
+from typing import Any, MutableSequence, NamedTuple, cast
 
 # A worker's row. The worker writes:
 PHASE, JOB, POSITION, BEAT, TAKEN, PASSED, BATCHES = range(7)
@@ -26,7 +24,7 @@ SENT, PID, STOP = range(16, 19)
 AWAITED = 26  # under look-ahead, the trainer writes one more than the serial of the job that it last waited for
 STACK_WANTED = 23  # where no signal can ask for it
 STACK_END = 15  # the size of the worker's file of stacks after it last answered that
-# Memory, in bytes. See `_core.memory.Load` for the first four. The supervisor may write these too.
+# Memory, in bytes. See `Load` for the first four. The supervisor may write these too.
 SIZE, CLAIM, GROWTH, FRESH, INHERITED, RECYCLE = range(9, 15)
 # The supervisor's own row has STOP too, which the trainer writes, and:
 TICKS, RESTARTS, LIMIT, ROOM = range(4)  # the last two are the tightest memory limit, and what is left of it
@@ -85,3 +83,14 @@ class StatusPage:
     def order_stop(self) -> None:
         for row in (self.supervisor, *self.workers):
             row[STOP] = CLOSING
+
+
+class Load(NamedTuple):
+    """One worker's private memory."""
+
+    size: int
+    claim: int  # the expected size once the current batch is done
+    growth: int  # expected per further batch
+    fresh: int  # the size after the first batch, which recycling can't reclaim
+    batches: int  # done by this process
+    leaving: bool = False

@@ -20,7 +20,7 @@ import pytest
 import torch
 
 import robustloader
-from robustloader._core import hangs
+from robustloader._faults import hangs
 
 SPAWN = multiprocessing.get_context("spawn")
 ONE_WORKER = {"num_workers": 1, "multiprocessing_context": "spawn"}

@@ -31,7 +31,7 @@ from test_resume import through_a_file
 from torch.utils import data
 
 from robustloader import DataLoader, StatefulDataLoader
-from robustloader._core import autotune
+from robustloader._tuning import autotune
 
 ENDLESS = 10**6
 
@@ -134,7 +134,7 @@ def test_it_does_without_added_workers_that_cannot_start(fault, words, caplog):
         batches = iter(loader)
         seen = until(batches, lambda: warnings_in(caplog) and len(loader.health.worker_pids) == 3)
         seen += itertools.islice(batches, 30)
-        loader.health._loader_state.tuned_workers = 6  # as if an earlier epoch had had them
+        loader.health._loader_state.timings.tuned_workers = 6  # as if an earlier epoch had had them
         assert sum(1 for _ in itertools.islice(loader, 30)) == 30
     (warning,) = warnings_in(caplog)
     assert "could not start" in warning and words in warning

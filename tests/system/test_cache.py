@@ -1,5 +1,6 @@
 """`robustloader.cached` serves what the function would have returned, whatever happens around it."""
 
+import array
 import copy
 import functools
 import os
@@ -7,6 +8,7 @@ import pickle
 import random
 import resource
 import signal
+import textwrap
 import time
 from pathlib import Path
 
@@ -163,6 +165,62 @@ def test_one_changed_label_is_never_served_stale(kind, holder, workers, caplog):
     labels[37] = -1
     assert flat(loader)[36:39] == flat(loader)[36:39] == [36, -1, 38]
     assert "labels has changed" in caplog.text
+
+
+@pytest.mark.wrong_data
+@pytest.mark.parametrize("holder", ["first use", "TensorDataset", "after an odd view", "array", "frame"])
+def test_a_label_is_followed_into_what_holds_it(holder):
+    labels = array.array("q", range(60)) if holder == "array" else torch.arange(60)
+    if holder == "frame":
+        labels = pytest.importorskip("pandas").DataFrame({"label": range(60), "kind": ["a", None] * 30})
+        labels["kind"] = labels["kind"].astype("category")
+
+    class Held(Rows):
+        held = None
+
+        @cached
+        def __getitem__(self, key):
+            if self.held is None:
+                self.held = labels.clone()
+            return self.load(self.held, key)
+
+    dataset = Held(60, lambda held, key: int(held[key]))
+    if holder == "TensorDataset":
+        dataset.held, dataset.load = data.TensorDataset(labels), lambda held, key: int(held[key][0])
+    elif holder == "after an odd view":
+        dataset.held, dataset.load = [torch.zeros(1, 4)[:, 0], labels], lambda held, key: int(held[1][key])
+    elif holder == "frame":
+        dataset.held, dataset.load = labels, lambda held, key: int(held.label[key])
+    elif holder == "array":
+        dataset.held = labels
+    loader = robust(dataset, batch_size=6)
+    assert flat(loader) == flat(loader) == list(range(60)) and Held.__getitem__.cache_info().hits == 60
+    if holder == "frame":
+        labels.loc[37, "label"] = -1
+    else:
+        (dataset.held if holder == "first use" else labels)[37] = -1
+    assert flat(loader)[37] == -1
+
+
+def test_what_only_shares_a_name_or_is_only_written_empties_nothing(caplog):
+    scope = {"cached": cached, "np": np, "Rows": Rows}
+    source = """
+        class Ordinary(Rows):
+            @cached
+            def __getitem__(self, key):
+                if key % 10 == 5:
+                    self.count += 1
+                    self.odd.append(key)
+                return self.data[key] * np.ones(1).size
+    """
+    exec(compile(textwrap.dedent(source), "train.py", "exec"), scope)
+    dataset = scope["Ordinary"](40, None)
+    dataset.data, dataset.count, dataset.odd = list(range(40)), 0, []
+    loader = robust(dataset, batch_size=4)
+    for dataset.size in range(4):
+        for scope["data"] in loader:
+            scope["data"] += dataset.size
+    assert dataset.__getitem__.cache_info().hits == 120 and not caplog.records
 
 
 @pytest.mark.wrong_data

@@ -27,10 +27,10 @@ from support import (
     wait_until,
 )
 
-from robustloader._core import hangs
+from robustloader._faults import hangs
+from robustloader._fetch.heartbeat import Heartbeat
 from robustloader._platform import threads
-from robustloader._sources.heartbeat import Heartbeat
-from robustloader._supervisor import progress, watched_worker
+from robustloader._processes import progress, watched_worker
 from robustloader._transport.status_page import HAS_HUNG
 
 pytestmark = [pytest.mark.linux_code, pytest.mark.usefixtures("forking")]

@@ -38,9 +38,9 @@ from support import (
 from torch.utils import data
 
 from robustloader import LoaderError, TooManyBadSamples, WorkerDied
-from robustloader._core import hangs
+from robustloader._faults import hangs
 from robustloader._platform.system import is_linux
-from robustloader._supervisor import progress
+from robustloader._processes import progress
 
 if is_linux():
     from robustloader._transport.channel import Channel as WorkersEnd

@@ -297,7 +297,7 @@ def test_a_failure_after_another_rank_has_timed_out_on_the_vote_hangs_no_rank(pr
 
 def test_looking_for_notices_does_not_make_a_file_store_longer(program):
     source = """
-        from robustloader._ranks.shared_notices import Post, SharedNotices
+        from robustloader._ranks.failure_watcher import Post, SharedNotices
 
         dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=0, world_size=1)
         notices = SharedNotices(robustloader._platform.torch_internals.job_store("notices"))

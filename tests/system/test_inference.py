@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
 
 import robustloader
 from robustloader import DataLoader, RemoteError, StatefulDataLoader, WorkerDied
-from robustloader._sources import inference
+from robustloader._fetch import inference
 
 BATCHES = [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]
 

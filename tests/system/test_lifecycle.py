@@ -229,8 +229,8 @@ def test_the_fork_servers_death_is_not_taken_for_its_childrens(program):
 def test_a_signal_to_every_process_is_the_trainers_to_handle(name, persistent, counter):
     number, gate, reached = getattr(signal, name), counter(), counter()
     dataset = Samples(40, {9: reached.counting(lambda: wait_until(lambda: gate.value) and None)})
-    loader = robust(dataset, persistent_workers=persistent, **OPTIONS)
-    handled = []
+    handled, events = [], []
+    loader = robust(dataset, persistent_workers=persistent, on_event=events.append, **OPTIONS)
     before = signal.signal(number, signal.default_int_handler if name == "SIGINT" else lambda *_: handled.append(1))
 
     def signal_everyone():
@@ -254,7 +254,9 @@ def test_a_signal_to_every_process_is_the_trainers_to_handle(name, persistent, c
             signal.signal(number, before)
         assert len(list(loader)) == 10
     assert handled == [1] and len(batches) == (2 if name == "SIGINT" else 10)
-    assert loader.health.restarts == 0 and not loader.health.quarantine
+    # Ctrl-C may come while the trainer reads another worker's batch. Then it replaces both, and says so.
+    assert all("while the trainer was talking" in event.message for event in events)
+    assert loader.health.restarts == 2 * len(events) <= 2 * (name == "SIGINT") and not loader.health.quarantine
 
 
 @pytest.mark.slow

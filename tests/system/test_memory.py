@@ -32,7 +32,7 @@ from test_streams import Sampler, Stateful
 from robustloader import LoaderError, WorkerDied
 from robustloader._faults import quarantine
 from robustloader._platform.memory import anonymous_bytes
-from robustloader._supervisor import memory as watch
+from robustloader._processes.memory import watch
 
 hoard = []
 
@@ -277,8 +277,8 @@ def test_a_sigkill_whose_cause_cannot_be_proved(evidence, container):
 def test_the_trainer_and_the_supervisor_keep_nothing_for_each_batch(kind, monkeypatch):
     """One key in 50 is bad, so there are events too."""
     monkeypatch.setattr(quarantine, "_MOST_POSITIONS", 20)
-    monkeypatch.setattr("robustloader._core.stream_history._EARLY_FINGERPRINTS", 100)
-    monkeypatch.setattr("robustloader._core.stream_history._RECENT_FINGERPRINTS", 10)
+    monkeypatch.setattr("robustloader._fetch.stream_history._EARLY_FINGERPRINTS", 100)
+    monkeypatch.setattr("robustloader._fetch.stream_history._RECENT_FINGERPRINTS", 10)
     monkeypatch.setattr("robustloader._observe.loader_state._MOST_SUBSTITUTIONS", 20)
     monkeypatch.setattr("robustloader._observe.loader_state._MOST_BATCHES_KEPT", 20)
     monkeypatch.setattr(logging.getLogger("robustloader"), "disabled", True)  # pytest keeps the records

@@ -196,7 +196,7 @@ def test_each_spawned_worker_imports_the_script_and_exits_as_python_does(program
 
 
 def test_the_supervisor_can_do_without_torch():
-    check = "import robustloader._supervisor.main, robustloader._transport.pickled_dataset, sys"
+    check = "import robustloader._processes.linux.supervisor, robustloader._transport.pickled_dataset, sys"
     check += "; assert 'numpy' not in sys.modules"
     subprocess.run([sys.executable, "-c", check], check=True)
 

@@ -394,6 +394,6 @@ def test_the_cores_that_slurm_gives_to_a_wrapping_script(of_torchrun, share):
     if len(cores := os.sched_getaffinity(0)) < 2:
         pytest.skip("there is no mask to narrow")
     srun = {"SLURM_STEP_TASKS_PER_NODE": "2", "SLURM_NTASKS": "2", "SLURM_STEP_ID": "0"}
-    rank = f"{sys.executable} -c 'from robustloader._platform import cpus; print(cpus.cores().share)'"
+    rank = f"{sys.executable} -c 'from robustloader._tuning import cpus; print(cpus.cores().share)'"
     command = ["taskset", "-c", str(min(cores)), "bash", "-c", f"{of_torchrun} {rank}; true"]
     assert float(subprocess.check_output(command, env={**os.environ, **srun}, timeout=100)) == share

@@ -15,7 +15,6 @@ from old_files import EVENTS, VERSION_1
 from support import GIB, MIB, Generated, Rows, Samples, fail, lay_out, segfault, wait_until
 
 from robustloader import DataLoader
-from robustloader._supervisor import memory
 
 HOSTILE = "</pre></td><script>document.title='pwned'</script><img src=x>\x1b[2J\x07$\\frac$ {{7*7}}"
 
@@ -91,7 +90,7 @@ def test_a_killed_trainer_and_whether_memory_ran_out(job, tmp_path, monkeypatch)
     report = job(Samples(), die, num_workers=1)
     assert report["outcome"] == "killed" and "was working until then" in report["likely_cause"]
     host = {"proc/meminfo": f"MemTotal: {16 * GIB >> 10} kB\nMemAvailable: {90 * MIB >> 10} kB"}
-    monkeypatch.setattr(memory, "SYSTEM_ROOT", str(lay_out(tmp_path / "root", host)))
+    monkeypatch.setattr("robustloader._processes.memory.watch.SYSTEM_ROOT", str(lay_out(tmp_path / "root", host)))
 
     def until_measured():
         wait_until(lambda: any(each["details"].get("memory_room") for each in events_in(tmp_path / "logs")))

@@ -1,4 +1,4 @@
-"""Seeded mixes of kills, errors, outages and resumes, over every row of the table in _sources/stream/seek.py."""
+"""Seeded mixes of kills, errors, outages and resumes, over every row of the table in _fetch/stream/seek.py."""
 
 import errno
 import io

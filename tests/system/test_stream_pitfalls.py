@@ -17,7 +17,7 @@ from support import Generated, fail, flat, is_gone, kill, kill_self, wait_until
 from torch.utils.data import IterableDataset, get_worker_info
 
 from robustloader import DataLoader, LoaderError, StatefulDataLoader, StreamBroken, TooManyBadSamples, guarded
-from robustloader._sources.fingerprint import fingerprint
+from robustloader._fetch.fingerprint import fingerprint
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ from support import Rows, is_gone, wait_until
 
 from robustloader import DataLoader
 from robustloader._faults.records import Phase
-from robustloader._tools.stress import harness, rounds, trial, workload
+from robustloader._tools.stress import harness, trial, workload
 from robustloader._tools.stress.faulty import FaultInjector
 from robustloader._tools.stress.killer import Killer
 from robustloader._tools.stress.schedule import ROUNDS_IN_A_CYCLE, Fault, Kind, round_of_one
@@ -170,7 +170,7 @@ def is_silent(batches, _):
 )
 def test_a_broken_loader_is_caught(mangle, promise, words):
     impatient = dataclasses.replace(workload.builtin(), stuck_after=3 if mangle is hangs else 60)
-    _, breaches = rounds.play(round_of_one(0, Kind.SEGFAULT, False), impatient, broken(mangle))
+    _, breaches = harness.play(round_of_one(0, Kind.SEGFAULT, False), impatient, broken(mangle))
     assert any(breach.promise == promise and words in breach.text for breach in breaches), breaches
 
 
@@ -184,8 +184,8 @@ def test_with_seeded_samples_a_good_one_that_changes_after_a_bad_one_is_caught()
                 yield batch
 
     plan = round_of_one(0, Kind.RAISES, False)._replace(seeding="sample")
-    assert not rounds.play(plan, workload.builtin(), DataLoader)[1]
-    breaches = rounds.play(plan, workload.builtin(), Shifting)[1]
+    assert not harness.play(plan, workload.builtin(), DataLoader)[1]
+    breaches = harness.play(plan, workload.builtin(), Shifting)[1]
     assert any(breach.promise == 3 and "the good samples" in breach.text for breach in breaches), breaches
 
 
@@ -245,7 +245,7 @@ def test_a_broken_promise_is_exit_status_1(monkeypatch):
 )
 def test_how_torch_fares(kind, fate):
     stuck_after = {Kind.HANG: 8, Kind.ERROR: 30}.get(kind, 100)  # torch takes 10 s to clean up after an error
-    assert rounds.fate_of_torch(0, kind, dataclasses.replace(workload.builtin(), stuck_after=stuck_after)).startswith(
+    assert harness.fate_of_torch(0, kind, dataclasses.replace(workload.builtin(), stuck_after=stuck_after)).startswith(
         fate
     )
 
@@ -267,13 +267,13 @@ def test_compare_names_torchs_first_error_when_the_workers_death_is_seen_later(m
 
     clean_epochs, iterators, send = [], [], trial.Trial._send_result
     monkeypatch.setattr(trial.Trial, "_send_result", send_result)
-    for module in (rounds, trial):
+    for module in (harness, trial):
         monkeypatch.setattr(module, "TorchLoader", LosesItsSocket)
-    assert rounds.fate_of_torch(0, Kind.ERROR, workload.builtin()).startswith("raised ConnectionResetError after 0")
+    assert harness.fate_of_torch(0, Kind.ERROR, workload.builtin()).startswith("raised ConnectionResetError after 0")
 
 
 def test_compare_has_a_line_for_every_fault(monkeypatch):
-    monkeypatch.setattr(rounds, "fate_of_torch", lambda seed, kind, workload: f"fate of {kind.name}")
+    monkeypatch.setattr(harness, "fate_of_torch", lambda seed, kind, workload: f"fate of {kind.name}")
     done = command("stress", "--round", 0, "--compare")
     assert done.status == 0 and all(f"fate of {kind.name}\n" in done.out for kind in Kind)
 

@@ -269,7 +269,7 @@ def test_one_sample_that_deadlocks_is_a_bad_sample():
 @pytest.mark.parametrize(("bad", "batch_size"), [(300, 100), (300, 1), (4300, 64)])
 @pytest.mark.slow
 def test_a_bad_first_episode(bad, batch_size, on_error, workers, monkeypatch):
-    monkeypatch.setattr("robustloader._sources.keyed.judge._SECONDS_TO_SEARCH", 100)  # whatever the machine's speed
+    monkeypatch.setattr("robustloader._fetch.keyed.judge._SECONDS_TO_SEARCH", 100)  # whatever the machine's speed
     sampler = range(bad + 200)  # the rest is validation data, say
     dataset = Rows(20_000, lambda key: fail() if key < bad else key)
     options = {"batch_size": batch_size, "num_workers": workers, "on_error": on_error, "retries": 0}

@@ -26,7 +26,7 @@ from web_shards import (
     write_shards,
 )
 
-from robustloader._sources.stream.webdataset_adapter import adapt
+from robustloader._integrations.webdataset.adapter import adapt
 
 pytestmark = [pytest.mark.extras, pytest.mark.linux_system]
 

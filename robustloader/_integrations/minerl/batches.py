@@ -19,8 +19,7 @@ from ..._faults.errors import LoaderError
 from ..._observe.reporter import logger
 from ..._text import count, one_line, show_key
 from .arrays import shapes_in, usual_layout
-from .listing import Listing
-from .recordings import Recordings
+from .recordings import Listing, Recordings
 from .windows import Windows, compact
 
 _OPTIONS = (

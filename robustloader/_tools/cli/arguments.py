@@ -10,30 +10,12 @@ import re
 from typing import Any, Callable, NoReturn, Sequence
 
 from ... import __version__
-from ..._core.options import problem_with
+from ..._options import OPTIONS, problem_with
 
 _DATASET = "module:name or file.py:name, of a dataset, a DataLoader, or a function or class that makes one"
-_LOADER_FLAGS = {
-    "log_dir": ("DIR", "a folder for the event log and the saved quarantine (default: $ROBUSTLOADER_LOG_DIR)"),
-    "on_error": (
-        "ACTION",
-        "for a bad sample: replace, skip, raise, or auto (the default): replace, but raise in inference",
-    ),
-    "max_bad": ("N", "the bad samples allowed in an epoch: a count, a share (default: 0.01), or none"),
-    "retries": ("N", "further tries for a sample that raises (default: 2)"),
-    "sample_timeout": ("SECONDS", "without progress, before a worker counts as hung; or auto, or none"),
-    "recovery_timeout": ("SECONDS", "that one recovery may go without progress (default: 120)"),
-    "memory_budget": ("SIZE", "for a loader's workers together, such as 8G; or auto (the default), or none"),
-    "stream_recovery": ("WAY", "auto (the default), replay, restart or raise"),
-    "checks": ("ACTION", "for a pipeline that is seen to give wrong data: warn (the default), raise or none"),
-    "seeding": ("WAY", "worker, as in torch (the default), or sample: the same batches with any number of workers"),
-    "max_workers": ("N", "the most workers that --autotune may give a loader (default: 64)"),
-}
-_SWITCHES = {
-    "lockstep": "end or fail all ranks on the same step",
-    "autotune": "add and retire workers to keep the script fed",
-    "overlap_epochs": "let workers go on into the next epoch while this one ends",
-}
+_FLAGS = {name: rule.flag for name, rule in OPTIONS.items() if rule.flag is not None}
+_LOADER_FLAGS = {name: flag for name, flag in _FLAGS.items() if flag.metavar is not None}
+_SWITCHES = {name: flag.help for name, flag in _FLAGS.items() if flag.metavar is None}
 
 
 class UsageError(Exception):
@@ -81,7 +63,7 @@ def _split_off_program(arguments: list[str]) -> list[str]:
 
 def loader_options(options: argparse.Namespace) -> dict[str, Any]:
     """The loader options that were given on the command line."""
-    return {name: value for name, value in vars(options).items() if name in (*_LOADER_FLAGS, *_SWITCHES)}
+    return {name: value for name, value in vars(options).items() if name in _FLAGS}
 
 
 def _add_loader_flags(parser: argparse.ArgumentParser, *names: str, **more_help: str) -> None:

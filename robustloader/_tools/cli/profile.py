@@ -22,7 +22,7 @@ def main(options: argparse.Namespace) -> int:
         found = targets.find_dataset(options.dataset)
         # Imported after the user's module, which may need to configure torch first.
         from ..profile import text, trials
-        from ..profile.target import Target
+        from ..profile.trials import Target
 
         warnings.filterwarnings("ignore", "This DataLoader will create")
         began = time.monotonic()

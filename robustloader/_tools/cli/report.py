@@ -7,8 +7,7 @@ import os
 import sys
 
 from ..._text import count
-from ..report.account import account_of
-from ..report.bad_files import BadFiles
+from ..report.account import BadFiles, account_of
 from ..report.tally import Tally
 from ..report.text import as_text
 from . import output

@@ -14,7 +14,7 @@ from typing import Any
 import torch.utils.data
 
 from ..._api.health import Health
-from ..._integrations.patching import patch
+from ..._integrations.torch_loaders import patch
 from ..._observe.reporter import logger
 from ..._platform import torch_internals
 from ..._text import one_line

@@ -81,7 +81,7 @@ def _load_one(options: argparse.Namespace) -> int:
     if options.json:
         raise UsageError("--key is for a debugger, and doesn't take --json")
     found = targets.find_dataset(options.dataset)
-    from ..._core.shapes import outline
+    from ..._fetch.shapes import outline
     from ..scan.scanner import Data
 
     data, key = Data.of(found), _key_of(options.key)

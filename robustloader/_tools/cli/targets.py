@@ -55,7 +55,7 @@ def find_dataset(target: str) -> Any:
         with _users_code(f"calling {target}"):
             function, found = found, found()
         if hasattr(found, "__next__") and not _is_data(found):
-            from ..._api.function_stream import FunctionStream
+            from ..._api.loader import FunctionStream
 
             found = FunctionStream(function)
     if not _is_data(found) or isinstance(found, (str, bytes)):

@@ -14,7 +14,7 @@ from pyinstrument.stack_sampler import get_stack_sampler
 
 _INTERVAL = 0.001
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))) + os.sep
-_WORK_LOOP = os.path.join(_PACKAGE, "_worker")
+_WORK_LOOP = os.path.join(_PACKAGE, "_processes")
 _LIBRARIES = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")), "<")
 
 

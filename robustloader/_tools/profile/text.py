@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any, Iterator
 
-from ..._core.bottleneck import short_time
 from ..._text import count
+from ..._tuning.diagnosis import short_time
 
 _LEAST_SHARE = 0.005
 

@@ -9,16 +9,19 @@ import linecache
 import math
 import time
 from collections import Counter, defaultdict
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, NamedTuple
+
+import torch.utils.data
 
 from ..._api.loader import DataLoader
 from ..._checks.duplicate_stream import DuplicateStream
-from ..._core.bottleneck import as_arguments
-from ..._platform import cpus
+from ..._faults.budget import length_of
+from ..._options import Options
 from ..._text import one_line
+from ..._tuning import cpus
+from ..._tuning.diagnosis import as_arguments
 from . import lines
 from .repeated_work import Traced, set_up_worker
-from .target import Target
 
 _SHARE_FOR_LINES = 0.3
 _LINES_LISTED = 12
@@ -29,6 +32,9 @@ _SAMPLES_TRACED = 32
 _SHORT_EPOCH = 16  # batches for each worker
 
 Progress = Callable[[], object]
+_BATCH_SIZE = 16  # for a dataset that comes without a loader
+_KEPT_OPTIONS = ("validate", "retries", "raise_on", "seeding", "memory_budget", "stream_recovery", "max_workers")
+_SAMPLE_TIMEOUT = 60
 
 
 class NoBatch(Exception):
@@ -216,3 +222,43 @@ def settled_rate(arrivals: list[float], workers: int) -> float:
     late = sum(arrival > (arrivals[0] + arrivals[-1]) / 2 for arrival in arrivals)
     batches = min(max(1, late // workers) * workers, len(arrivals) - 1)
     return batches / max(arrivals[-1] - arrivals[-1 - batches], 1e-9)
+
+
+class Target(NamedTuple):
+    """Building loaders like the one that is being profiled."""
+
+    arguments: dict[str, Any]  # those that every trial has
+    setting: dict[str, Any] | None  # the rest of a loader's own
+    is_stream: bool
+
+    @staticmethod
+    def of(given: Any) -> Target:
+        is_loader = isinstance(given, torch.utils.data.DataLoader)
+        dataset = given.dataset if is_loader else given
+        is_stream = isinstance(dataset, torch.utils.data.IterableDataset)
+        # Bad samples are left out, and nothing is written to the user's log folder or read from it.
+        arguments = {"dataset": dataset, "on_error": "skip", "max_bad": None, "checks": None}
+        arguments.update(sample_timeout=_SAMPLE_TIMEOUT, recovery_timeout=5)
+        if not is_loader:
+            arguments.update(
+                batch_size=_BATCH_SIZE, collate_fn=list, shuffle=not is_stream and bool(length_of(dataset))
+            )
+            return Target(arguments, None, is_stream)
+        if is_stream or given.batch_sampler is None:
+            arguments.update(batch_size=given.batch_size, sampler=None if is_stream else given.sampler)
+        else:
+            arguments.update(batch_sampler=given.batch_sampler)
+        options = given._protection().options if isinstance(given, DataLoader) else Options()
+        arguments.update({name: getattr(options, name) for name in _KEPT_OPTIONS})
+        arguments.update(collate_fn=given.collate_fn, worker_init_fn=given.worker_init_fn)
+        arguments.update(multiprocessing_context=given.multiprocessing_context)
+        setting = {"num_workers": given.num_workers, **({"autotune": True} if options.autotune else {})}
+        if given.num_workers and given.prefetch_factor != 2:
+            setting["prefetch_factor"] = given.prefetch_factor
+        return Target(arguments, setting, is_stream)
+
+    def loader(self, **options: Any) -> DataLoader[Any]:
+        arguments = {**self.arguments, **options}
+        if not arguments["num_workers"]:
+            arguments.pop("multiprocessing_context", None)
+        return DataLoader(**arguments)

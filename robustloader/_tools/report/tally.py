@@ -8,7 +8,7 @@ import os
 import re
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, Generic, Hashable, Iterator, NamedTuple, TypeVar
 
 from ..._faults.keys import identify
 from ..._faults.quarantine import Record
@@ -16,7 +16,6 @@ from ..._observe import event_file, quarantine_file
 from ..._observe.event_file import NO_KEY, Entry, number_in, text_in
 from ..._observe.json_lines import Problem, Refused
 from ..._text import cut, one_line, show_key
-from .bins import Bins
 from .processes import Processes
 
 _MOST_GROUPS = 200
@@ -33,6 +32,9 @@ _NO_INCIDENTS = frozenset(
 _ACTION = re.compile(r"Quarantined; (replaced|skipped|drawn again)")
 _FIGURES = re.compile(r"\. Its memory had gone from .*|[\d.e+]*\d ?(?:[MG]iB|s|min|h)?")
 _PART = re.compile(r"(.*)\.(\d{1,9})\.jsonl")
+_Row = TypeVar("_Row", bound=Hashable)
+_Value = TypeVar("_Value")
+_WIDEST = 1e11  # seconds, which holds every time in one bin
 
 
 @dataclass
@@ -240,3 +242,31 @@ def vitals_of(entry: Entry) -> Vitals:
     seconds = number_in(details, "seconds") or 0.0
     waited = min(number_in(details, "wait_seconds") or 0.0, seconds)
     return Vitals(memory, min(filter(None, ceilings), default=0), waited, seconds)
+
+
+class Bins(Generic[_Row, _Value]):
+    """Values over time, in bins that widen so that any number of them takes bounded memory."""
+
+    def __init__(self, most: int, merge: Callable[[_Value, _Value], _Value]) -> None:
+        self._most = most
+        self._merge = merge
+        self._width = 1 / 64
+        self._cells: dict[tuple[_Row, int], tuple[float, _Value]] = {}
+
+    def add(self, row: _Row, moment: float, value: _Value) -> None:
+        self._put(row, moment, value)
+        while len(self._cells) > self._most and self._width < _WIDEST:
+            self._width *= 2
+            cells, self._cells = self._cells, {}
+            for (each, _), (first, content) in cells.items():
+                self._put(each, first, content)
+
+    def _put(self, row: _Row, moment: float, value: _Value) -> None:
+        place = (row, int(moment / self._width))
+        held = self._cells.get(place)
+        self._cells[place] = (moment, value) if held is None else (min(held[0], moment), self._merge(held[1], value))
+
+    def __iter__(self) -> Iterator[tuple[_Row, float, _Value]]:
+        """The bins in order of time, each with the time of its earliest value."""
+        cells = ((row, moment, value) for (row, _), (moment, value) in self._cells.items())
+        return iter(sorted(cells, key=lambda cell: cell[1]))

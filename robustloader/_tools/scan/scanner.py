@@ -16,16 +16,14 @@ from typing import Any, Callable, Hashable, Iterator, NamedTuple, Sequence
 import torch.utils.data
 
 from ..._api.loader import DataLoader
-from ..._core import shapes
 from ..._faults.budget import length_of
 from ..._faults.errors import LoaderError, TooManyBadSamples
 from ..._faults.keys import identify
+from ..._fetch import failures, shapes
+from ..._fetch.assembly import duplicate
 from ..._observe.reporter import Event, Reporter, logger
 from ..._platform import torch_internals
-from ..._sources import failures
-from ..._sources.draft import duplicate
-from .checks import check_first_batches
-from .findings import Finding, Findings, Outline, Shapes
+from .findings import Finding, Findings, Outline, Shapes, check_first_batches
 from .printed import StderrTap, printed_by
 
 STREAM_LIMIT = 100_000
@@ -69,7 +67,7 @@ class Data(NamedTuple):
 
     @property
     def has_checks(self) -> bool:
-        return not isinstance(self.loader, DataLoader) or self.loader._protection().checks is not None
+        return not isinstance(self.loader, DataLoader) or self.loader._protection().options.checks is not None
 
     def keys(self) -> Sequence[Any] | None:
         """All the dataset's keys, or None if unknown. Keys that aren't indices can only come from a sampler."""

@@ -6,9 +6,12 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import hashlib
+import io
 import itertools
 import mmap
 import os
+import pickle
 import random
 import signal
 import time
@@ -19,9 +22,8 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, default_collate, get_worker_info
 
+from ..._fetch.stream.guard import guarded
 from ..._platform import generators
-from ..._sources.stream.guard import guarded
-from .digest import digest
 from .schedule import BATCH_SIZE, MOST_TUNED_WORKERS, REASONS, WORKERS, Fault, Kind
 from .workload import Workload, augmented
 
@@ -229,3 +231,29 @@ class NumberedStream(IterableDataset[Any]):
 def _again_and_again(stream: Any) -> Iterator[Any]:
     while first := list(itertools.islice(items := iter(stream), 1)):
         yield from itertools.chain(first, items)
+
+
+# A digest of every byte of a batch.
+
+
+class _ByContent(pickle.Pickler):
+    """Pickles values only. A plain pickle would also record storage addresses and object identity."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            dense = value.detach().cpu()
+            dense = dense.dequantize() if dense.is_quantized else dense.to_dense() if dense.is_sparse else dense
+            content = dense.reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
+            return tuple, (["tensor", str(value.dtype), tuple(value.shape), content.tobytes()],)
+        if isinstance(value, np.ndarray):
+            data = value.tolist() if value.dtype.hasobject else value.tobytes()
+            return tuple, (["array", value.dtype.str, value.shape, data],)
+        return NotImplemented
+
+
+def digest(batch: Any) -> bytes:
+    file = io.BytesIO()
+    pickler = _ByContent(file, 4)
+    pickler.fast = True
+    pickler.dump(batch)
+    return hashlib.sha1(file.getbuffer()).digest()

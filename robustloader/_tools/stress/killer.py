@@ -10,7 +10,7 @@ from typing import Any, Callable
 import numpy as np
 import psutil
 
-from ..._core.blame import DEATHS_WITHOUT_PROGRESS
+from ..._faults.blame import DEATHS_WITHOUT_PROGRESS
 from .faulty import FaultInjector
 from .schedule import BATCH_SIZE, Fault, Kind
 from .trainers import TIME_TO_LEAVE, is_alive

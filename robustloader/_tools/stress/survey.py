@@ -13,8 +13,7 @@ import torch
 from ..._platform.memory import private_bytes
 from ..._text import count, lines, show_error, show_key
 from ..scan.scanner import Data, Scanner
-from .digest import digest
-from .faulty import Numbered, NumberedStream, shared_array
+from .faulty import Numbered, NumberedStream, digest, shared_array
 from .schedule import BATCH_SIZE, WORKERS
 from .trainers import ParentLink, supervise
 from .trial import TorchLoader

@@ -23,8 +23,7 @@ from ..._api.loader import DataLoader
 from ..._cache.function import cached
 from ..._platform import generators
 from ..._text import show_error
-from .digest import digest
-from .faulty import FaultInjector, Numbered, NumberedStream
+from .faulty import FaultInjector, Numbered, NumberedStream, digest
 from .killer import Killer
 from .schedule import BATCH_SIZE, FROM_OUTSIDE, MAP, MOST_TUNED_WORKERS, RESEEDED, STREAM, WORKERS, Fault, Kind, Round
 from .trainers import ParentLink

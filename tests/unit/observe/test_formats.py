@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from old_files import EVENTS, QUARANTINE, VERSION_1
 
-from robustloader._observe import event_file, json_keys, quarantine_file
+from robustloader._observe import event_file, json_lines, quarantine_file
 from robustloader._observe.json_lines import DEEPEST, LONGEST_LINE, Refused
 from robustloader._tools.report.account import account_of
 from robustloader._tools.report.tally import Tally
@@ -168,4 +168,4 @@ def test_any_bytes_can_be_read(tmp_path, content):
 
 @given(st.recursive(st.integers() | st.text() | st.binary(), lambda inner: st.lists(inner).map(tuple), max_leaves=5))
 def test_a_key_comes_back_as_it_was(key):
-    assert json_keys.decode(json.loads(json.dumps(json_keys.encode(key)))) == key
+    assert json_lines.decode(json.loads(json.dumps(json_lines.encode(key)))) == key

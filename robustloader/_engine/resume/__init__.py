@@ -1,1 +1,0 @@
-"""`StatefulDataLoader`: saving a position in an epoch, and going on from it."""

@@ -1,0 +1,1 @@
+"""Making batches from a dataset, and deciding what to do about its failures."""

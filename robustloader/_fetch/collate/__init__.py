@@ -1,0 +1,1 @@
+"""Collating as torch does, with fewer copies."""

@@ -1,0 +1,1 @@
+"""`IterableDataset`s."""

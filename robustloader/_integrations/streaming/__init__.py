@@ -1,0 +1,1 @@
+"""Mosaic Streaming and litdata, which know their own positions."""

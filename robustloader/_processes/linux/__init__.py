@@ -1,0 +1,1 @@
+"""A supervisor process, which forks or spawns the workers."""

@@ -1,0 +1,1 @@
+"""The workers' memory: budgets, leaks and OOM kills."""

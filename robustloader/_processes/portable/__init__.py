@@ -1,0 +1,1 @@
+"""Windows and macOS: the trainer spawns the workers, and one of its threads supervises them."""

@@ -1,1 +1,0 @@
-"""The two kinds of dataset, map-style (`keyed`) and `stream`, behind one interface."""

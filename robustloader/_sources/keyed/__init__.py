@@ -1,1 +1,0 @@
-"""Map-style datasets: samples that can be loaded again by key."""

@@ -1,1 +1,0 @@
-"""Adapters for libraries whose streams can be opened at any position."""

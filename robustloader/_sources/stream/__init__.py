@@ -1,1 +1,0 @@
-"""Iterable datasets: items that can only be read in order."""

@@ -1,1 +1,0 @@
-"""The process that starts, watches, kills and replaces workers. Its one entry point is `main.supervise`."""

@@ -1,0 +1,1 @@
+"""Timings, look-ahead, autotune and the diagnosis."""

@@ -1,1 +1,0 @@
-"""A worker process. Its one entry point is `main.work`."""
