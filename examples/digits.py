@@ -87,14 +87,16 @@ def accuracy(model, dataset):
 
 
 def print_incident(event):
-    if event.kind in ("quarantine", "restart"):
-        print(" ", event.message)
+    if event.kind == "quarantine":
+        print(f"  sample {event.key} is bad. {event.message.rpartition('. ')[2]}")
+    elif event.kind == "restart":
+        print(f"  worker {event.worker} was killed. {event.message.rpartition('. ')[2]}")
 
 
 def main():
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    logging.getLogger("robustloader").setLevel(logging.ERROR)  # print_incident shows them, without tracebacks
+    logging.getLogger("robustloader").setLevel(logging.ERROR)  # print_incident shows them in short
     with tempfile.TemporaryDirectory() as folder:
         training, held_out = write_digits(Path(folder))
         damage(training)
@@ -110,8 +112,8 @@ def main():
 
         print("\nQuarantine:")
         for record in sorted(loader.health.quarantine, key=lambda record: record.key):
-            print(f"  {record.key:5} {record.reason:6} {record.error}")
-        print(f"\n{loader.health}")
+            print(f"  {record.key:5} {record.reason:6} {record.error.replace(folder + os.sep, '')}")
+        print("\n" + str(loader.health).partition(". Bad:")[0])
         print(f"Held-out accuracy: {accuracy(model, Digits(held_out)):.1%}")
 
 

@@ -11,7 +11,6 @@ from .._text import one_line
 _DEEPEST = 12
 _ITEMS_OUTLINED = 32
 _MISSING = "missing"
-_USUAL_SHARE = 0.6  # two sizes in similar numbers, as with bucketing, leave no usual size
 
 
 class Comparison(NamedTuple):

@@ -6,26 +6,32 @@ one machine word, so no lock is needed.
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, MutableSequence, NamedTuple, cast
 
+_cell = itertools.count().__next__
+
 # A worker's row. The worker writes:
-PHASE, JOB, POSITION, BEAT, TAKEN, PASSED, BATCHES = range(7)
-# ... the length of its note, which is the key that `guarded` is loading, and that key's items so far:
-NOTE, ITEMS = range(7, 9)
-# ... whether a sample has drawn random numbers, the slowest timed one in microseconds, and whether this
-# sample has already hung once:
-DRAWS, SLOWEST, HAS_HUNG = range(19, 22)
-# ... and how many bytes of what it inherited it has copied:
-COPIED = 22
-HAS_LIMIT = 24  # a stream's worker sets this if it is to get the automatic time limit
-FIRST_ITEM = 25  # what a stream has given before its first batch. It is kept for the worker's next process.
-# The trainer writes how many messages it has sent, and the supervisor the rest:
-SENT, PID, STOP = range(16, 19)
-AWAITED = 26  # under look-ahead, the trainer writes one more than the serial of the job that it last waited for
-STACK_WANTED = 23  # where no signal can ask for it
-STACK_END = 15  # the size of the worker's file of stacks after it last answered that
-# Memory, in bytes. See `Load` for the first four. The supervisor may write these too.
-SIZE, CLAIM, GROWTH, FRESH, INHERITED, RECYCLE = range(9, 15)
+PHASE, JOB, POSITION, BEAT = _cell(), _cell(), _cell(), _cell()
+TAKEN, PASSED, BATCHES = _cell(), _cell(), _cell()  # messages read, samples of this batch loaded, and jobs done
+NOTE, ITEMS = _cell(), _cell()  # the length of the pickled key that `guarded` is loading, and its items so far
+DRAWS = _cell()  # a sample has drawn random numbers
+SLOWEST = _cell()  # timed sample, in microseconds
+HAS_HUNG = _cell()  # this sample has, once already
+HAS_LIMIT = _cell()  # this stream is to get the automatic time limit
+FIRST_ITEM = _cell()  # what a stream has given before its first batch. It is kept for the worker's next process.
+COPIED = _cell()  # bytes of what it inherited
+STACK_END = _cell()  # the size of its file of stacks after it last answered STACK_WANTED
+# The trainer writes:
+SENT = _cell()  # see `sent_stamp`
+AWAITED = _cell()  # under look-ahead, one more than the serial of the job that it last waited for
+# The supervisor writes:
+PID, STOP = _cell(), _cell()
+STACK_WANTED = _cell()  # where no signal can ask for it
+# Memory, which the worker writes too. See `Load` for the first four.
+SIZE, CLAIM, GROWTH, FRESH, INHERITED, RECYCLE = _cell(), _cell(), _cell(), _cell(), _cell(), _cell()
+_CELLS = _cell()
+
 # The supervisor's own row has STOP too, which the trainer writes, and:
 TICKS, RESTARTS, LIMIT, ROOM = range(4)  # the last two are the tightest memory limit, and what is left of it
 ENDING = 4  # how far the supervisor is in an orderly exit
@@ -39,7 +45,6 @@ WORKERS_LEAVING, CHILDREN_LEFT = 1, 2
 # Values of STACK_WANTED.
 THEN_GO_ON, THEN_EXIT = 1, 2
 
-_CELLS = 27
 _ROW_BYTES = 2048  # whole cache lines, so that workers don't slow each other down
 LONGEST_NOTE = _ROW_BYTES - 8 * _CELLS
 _COUNT_BITS = 40

@@ -21,6 +21,7 @@ def run(*command, **options):
 
 
 def assert_digits_were_learnt(output):
+    assert len(output.splitlines()) <= 32 and max(map(len, output.splitlines())) <= 120
     assert output.count("would end the run") == 5
     assert "5 samples in quarantine" in output and "4 worker restarts" in output
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1]) > 90
