@@ -6,7 +6,7 @@ GPU_TOOLS := multiprocess tblib psutil tqdm pyinstrument pytest pytest-timeout h
 GVISOR := runsc --network=none --ignore-cgroups --root .venv/runsc do
 
 .PHONY: programs demo test test-slow test-unit test-unprivileged lint bench test-versions
-.PHONY: test-platforms test-hosts test-gvisor test-portable test-wine test-gpu test-ultralytics
+.PHONY: test-platforms test-hosts test-gvisor test-portable test-wine test-gpu test-recipes
 
 demo: .venv/ready
 	$(BIN)/python examples/digits.py
@@ -68,13 +68,19 @@ test-portable: .venv/ready-to-test
 test-wine:
 	tests/wine.sh --numprocesses 2 --dist worksteal --timeout 900 --one-case tests/portable $(CORE_TESTS)
 
-test-ultralytics: .venv-vision/ready
-	.venv-vision/bin/python -m pytest tests/system/vision/test_ultralytics.py
+test-recipes: .venv-recipes/ready
+	.venv-recipes/bin/python -m pytest --numprocesses 2 tests/system/recipes
+
+.venv-recipes/ready: pyproject.toml tests/system/recipes/requirements.txt
+	$(PYTHON) -m venv .venv-recipes
+	.venv-recipes/bin/python -m pip install --quiet --editable ".[test]" --requirement tests/system/recipes/requirements.txt
+	.venv-recipes/bin/python -m pip install --quiet --no-deps mosaicml-streaming==0.13.0
+	touch $@
 
 # torchvision needs a torch of its own.
 .venv-vision/ready: pyproject.toml benchmarks/requirements-real.txt
 	$(PYTHON) -m venv .venv-vision
-	.venv-vision/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 ultralytics --editable ".[test]" \
+	.venv-vision/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 --editable . \
 		--requirement benchmarks/requirements-real.txt
 	touch $@
 

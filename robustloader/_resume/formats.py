@@ -1,4 +1,4 @@
-"""The formats of a saved state, which docs/resuming.md describes."""
+"""The formats of a saved state, which docs/formats.md describes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""An epoch's position as of the last delivered batch, and its saved form, which docs/resuming.md describes."""
+"""An epoch's position as of the last delivered batch, and its saved form, which docs/formats.md describes."""
 
 from __future__ import annotations
 

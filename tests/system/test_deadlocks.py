@@ -113,6 +113,7 @@ def test_a_death_tells_the_two_kinds_of_hang_apart(fault, counter, monkeypatch, 
     assert float(stalled) > 0 if fault is deadlock else float(stalled) >= 2
 
 
+@pytest.mark.slow
 def test_no_timeout_means_none(counter):
     reached = counter()
     options = {**OPTIONS, "timeout": LONG_ENOUGH, "sample_timeout": None}

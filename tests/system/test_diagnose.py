@@ -160,6 +160,7 @@ def numbers():
 
 
 @pytest.mark.parametrize("method", [None, "fork", "spawn"])
+@pytest.mark.slow
 def test_a_generator_function_is_a_stream(method, caplog):
     options = {"batch_size": 4, "num_workers": 2 if method else 0}
     loader = robust(numbers, multiprocessing_context=method, **options)

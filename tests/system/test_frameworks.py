@@ -110,6 +110,7 @@ def test_lightning_resumes_in_mid_epoch(program):
     )
 
 
+@pytest.mark.slow
 def test_lightning_and_fabric(program):
     run(
         program,

@@ -268,6 +268,7 @@ class Inodes(torch.utils.data.Dataset):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.slow
 def test_every_worker_reads_the_same_buffer(method):
     dataset = Inodes(SharedList(range(40)))
     batches = with_kills(robust(dataset, multiprocessing_context=method, **OPTIONS), {1})

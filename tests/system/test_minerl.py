@@ -143,6 +143,7 @@ def steps_in(batches):
 
 
 @pytest.mark.parametrize(("codec", "workers"), [("mp4v", 0), ("mp4v", 2), ("h264", 2)])
+@pytest.mark.slow
 def test_every_kind_of_damage(codec, workers, tmp_path, capfd):
     from minerl_dataset import DAMAGE
 

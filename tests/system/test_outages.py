@@ -238,6 +238,7 @@ def test_an_outage_that_ends_while_the_trainer_is_away(tmp_path):
     assert_same(seen, clean_run(Samples(120), **options))
 
 
+@pytest.mark.slow
 def test_a_worker_that_a_thread_keeps_from_leaving(tmp_path):
     flag, options = tmp_path / "down", {"batch_size": 4, "num_workers": 1}
     dataset = Samples(120, always=down_while(flag))

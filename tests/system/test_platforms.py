@@ -86,6 +86,7 @@ def test_keys_that_pass_a_file_size_limit():
     succeeds(train)
 
 
+@pytest.mark.slow
 def test_a_spawned_dataset_that_passes_a_file_size_limit(program):
     source = """
         import resource
@@ -131,6 +132,7 @@ def under_gvisor(tmp_path):
 
 
 @pytest.mark.extras
+@pytest.mark.slow
 def test_killed_workers_under_gvisor(under_gvisor):
     """Prefetching is shallower than the gap between kills, so that each kill finds a living worker that has work."""
     under_gvisor("""if True:
@@ -143,6 +145,7 @@ def test_killed_workers_under_gvisor(under_gvisor):
 
 
 @pytest.mark.extras
+@pytest.mark.slow
 def test_a_slow_sample_under_gvisor(under_gvisor):
     """After 10 s the supervisor reads /proc/PID/io, in which gVisor names a field differently."""
     under_gvisor("""if True:
@@ -153,6 +156,7 @@ def test_a_slow_sample_under_gvisor(under_gvisor):
 
 
 @pytest.mark.extras
+@pytest.mark.slow
 def test_under_gvisor_a_mapped_file_is_not_counted_against_the_budget_and_a_leak_is(under_gvisor):
     under_gvisor("""if True:
         from support import *
@@ -167,6 +171,7 @@ def test_under_gvisor_a_mapped_file_is_not_counted_against_the_budget_and_a_leak
 
 
 @pytest.mark.extras
+@pytest.mark.slow
 def test_under_gvisor_a_worker_that_is_stopped_as_it_starts_does_not_end_the_trainer(under_gvisor):
     """gVisor sends SIGHUP to a session leader's group if one member ends while another is stopped."""
     under_gvisor("""if True:

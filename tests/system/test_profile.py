@@ -121,6 +121,7 @@ def test_the_line_that_decodes_is_named_past_bad_samples(folder):
 
 
 @pytest.mark.extras
+@pytest.mark.slow
 def test_the_line_that_waits_for_a_server_is_named(folder, slow_server, browser):  # noqa: F811
     done = profile(folder, "Remote", "--html", "page.html")
     first_line = done.out.splitlines()[3]
@@ -196,6 +197,7 @@ def log_of(folder, rank, latency):
 
 
 @pytest.mark.extras
+@pytest.mark.slow
 def test_the_report_names_the_rank_that_the_others_wait_for(tmp_path, browser):  # noqa: F811
     for each in [log_of(tmp_path, rank, 0.18 * (rank == 1)) for rank in range(3)]:
         each.finish()

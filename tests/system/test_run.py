@@ -100,6 +100,7 @@ def test_with_torchrun_on_either_side(program, tmp_path, outside):
 
 
 @pytest.mark.extras
+@pytest.mark.slow
 def test_a_hydra_application_that_changes_its_folder(program, tmp_path):
     source = (
         TRAIN

@@ -241,6 +241,7 @@ def test_accepted_findings_are_not_loaded_warned_of_or_counted(tmp_path, workers
 
 
 @pytest.mark.extras
+@pytest.mark.slow
 def test_what_a_decoder_prints_is_listed_under_its_sample(tmp_path):
     pytest.importorskip("cv2")
     (tmp_path / "photos.py").write_text("""

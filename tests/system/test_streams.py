@@ -355,6 +355,7 @@ def test_nothing_that_is_read_from_a_queue_is_thrown_away(fault, mode, counter):
 
 
 @pytest.mark.parametrize(("kind", "mode"), [(Ordered, "auto"), (Ordered, "replay"), (Sampler, "auto")])
+@pytest.mark.slow
 def test_a_replay_may_outlast_recovery_timeout(kind, mode, counter):
     died = counter()
 

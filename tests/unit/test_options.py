@@ -1,5 +1,8 @@
 """Reading the options."""
 
+import inspect
+from pathlib import Path
+
 import pytest
 from support import (
     GIB,
@@ -8,6 +11,15 @@ from support import (
 )
 
 from robustloader import DataLoader
+from robustloader._options import Options
+
+
+def test_the_table_the_signature_and_the_reference_agree():
+    parameters = inspect.signature(DataLoader.__init__).parameters
+    reference = (Path(__file__).parents[2] / "docs" / "reference.md").read_text(encoding="utf-8")
+    for name, default in vars(Options()).items():
+        assert parameters[name].default == default and f"{name}:" in DataLoader.__doc__
+        assert f"| `{name}` | `{default!r}` |".replace("'", '"') in reference
 
 
 @pytest.mark.parametrize(

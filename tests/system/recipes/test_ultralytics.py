@@ -1,4 +1,8 @@
-"""A real Ultralytics training run on made-up pictures. `make test-ultralytics` runs it."""
+"""A real Ultralytics training run on made-up pictures. `make test-recipes` runs it."""
+
+import os
+import subprocess
+import sys
 
 import numpy as np
 import psutil
@@ -6,6 +10,7 @@ import pytest
 import torch
 from commands import command
 from PIL import Image, ImageFont
+from test_recipes import RECIPES
 
 TRAIN = """
 import pathlib, sys, torch
@@ -30,7 +35,8 @@ pytestmark = pytest.mark.timeout(900)
 
 
 @pytest.fixture
-def train(tmp_path, program):
+def env(tmp_path):
+    """Writes the data and the settings too."""
     rng = np.random.default_rng(0)
     for split, size in (("train", 32), ("val", 16)):
         for kind in ("images", "labels"):
@@ -43,8 +49,11 @@ def train(tmp_path, program):
     (tmp_path / "data.yaml").write_text(f"path: {tmp_path}\ntrain: images/train\nval: images/val\nnames: [a, b]\n")
     (tmp_path / "settings/Ultralytics").mkdir(parents=True)
     (tmp_path / "settings/Ultralytics/Arial.ttf").write_bytes(ImageFont.load_default(10).font_bytes)  # or it is fetched
-    env = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": str(tmp_path / "settings")}
+    return {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": str(tmp_path / "settings")}
 
+
+@pytest.fixture
+def train(tmp_path, program, env):
     def run(*spoiled, launcher=()):
         before = set(psutil.Process().children(recursive=True))
         job = program(TRAIN, tmp_path / "data.yaml", *spoiled, launcher=launcher, env=env)
@@ -57,6 +66,15 @@ def train(tmp_path, program):
 
 def protected(tmp_path):
     return ["-m", "robustloader", "run", "--log-dir", tmp_path / "logs"]
+
+
+def test_the_recipe(tmp_path, env):
+    env = {**os.environ, **env, "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
+    subprocess.run(["yolo", "settings", "sync=False"], env=env, check=True)
+    small = ["imgsz=64", "batch=4", "plots=False", "amp=False", f"project={tmp_path}"]
+    subprocess.run([*RECIPES["Ultralytics"].split(), *small], cwd=tmp_path, env=env, check=True)
+    assert command("report", tmp_path / "logs", "--json").json["outcome"] == "clean"
+    assert (tmp_path / "train/weights/last.pt").exists()
 
 
 def test_the_weights_are_torchs_and_nothing_more_is_printed(train, tmp_path):
