@@ -19,9 +19,8 @@ def test_it_is_replaced_and_no_other_is_touched(fault, reason):
 
 def test_it_comes_back_once_it_is_repaired(tmp_path, workers):
     repaired = tmp_path / "repaired"
-    loader = robust(
-        Samples(faults={21: lambda: None if repaired.exists() else fail()}), batch_size=4, num_workers=workers
-    )
+    dataset = Samples(faults={21: lambda: None if repaired.exists() else fail()})
+    loader = robust(dataset, batch_size=4, num_workers=workers)
     assert keys_of(loader)[5] == [20, 20, 22, 23]
     repaired.touch()
     assert keys_of(loader)[5] == [20, 21, 22, 23] and not loader.health.quarantine
