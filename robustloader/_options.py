@@ -94,7 +94,7 @@ def _callback(reach: Reach) -> Any:
 
 @dataclass(frozen=True)
 class Options:
-    """As the user gave them, until `checked` is called."""
+    """As the user gave them. `LoaderSpec.options` has been through `checked`, and `sent_to` the workers."""
 
     on_error: str = _option(
         "auto",

@@ -22,6 +22,7 @@ from .protection import Protection, inherited_health, keep_workers_if_overlappin
 
 if TYPE_CHECKING:
     from .._observe.reporter import Event
+
 _Init = TypeVar("_Init", bound=Callable[..., None])
 _Parameter = inspect.Parameter
 _T_co = TypeVar("_T_co", covariant=True)
@@ -29,37 +30,6 @@ _Self = TypeVar("_Self", bound="DataLoader[Any]")
 _NUM_WORKERS_POSITION = 5
 _ONLY_WITH_WORKERS = ("persistent_workers", "prefetch_factor", "multiprocessing_context")
 _TORCHS_CONTEXT: Any = torch.utils.data.DataLoader.multiprocessing_context
-
-
-class FunctionStream(IterableDataset[Any]):
-    """A function that returns an iterator, as a dataset."""
-
-    def __init__(self, function: Callable[[], Iterable[Any]]) -> None:
-        self.function = function
-
-    def __iter__(self) -> Iterator[Any]:
-        items = self.function()
-        if not hasattr(items, "__next__"):  # a function that returns one sample would have its fields taken for samples
-            raise TypeError(
-                f"a function that is given as a dataset must return an iterator, not a {type(items).__name__}. "
-                "Write a generator function that yields the samples."
-            )
-        return iter(items)
-
-
-def as_dataset(given: Any) -> Any:
-    """Anything but a function is left as it is."""
-    if not callable(given) or hasattr(given, "__getitem__") or hasattr(given, "__iter__"):
-        return given
-    with contextlib.suppress(ValueError):  # some built-in functions have no signature
-        try:
-            inspect.signature(given).bind()
-        except TypeError as error:
-            raise TypeError(
-                f"a function that is given as a dataset is called with no arguments ({error}). Bind them with "
-                "functools.partial."
-            ) from None
-    return FunctionStream(given)
 
 
 def extends(base_init: Any) -> Callable[[_Init], _Init]:
@@ -244,3 +214,34 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         state = {**vars(self), "_iterator": None}
         state.pop("_live_iterators", None)
         return state
+
+
+class FunctionStream(IterableDataset[Any]):
+    """A function that returns an iterator, as a dataset."""
+
+    def __init__(self, function: Callable[[], Iterable[Any]]) -> None:
+        self.function = function
+
+    def __iter__(self) -> Iterator[Any]:
+        items = self.function()
+        if not hasattr(items, "__next__"):  # a function that returns one sample would have its fields taken for samples
+            raise TypeError(
+                f"a function that is given as a dataset must return an iterator, not a {type(items).__name__}. "
+                "Write a generator function that yields the samples."
+            )
+        return iter(items)
+
+
+def as_dataset(given: Any) -> Any:
+    """Anything but a function is left as it is."""
+    if not callable(given) or hasattr(given, "__getitem__") or hasattr(given, "__iter__"):
+        return given
+    with contextlib.suppress(ValueError):  # some built-in functions have no signature
+        try:
+            inspect.signature(given).bind()
+        except TypeError as error:
+            raise TypeError(
+                f"a function that is given as a dataset is called with no arguments ({error}). Bind them with "
+                "functools.partial."
+            ) from None
+    return FunctionStream(given)

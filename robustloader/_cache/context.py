@@ -17,7 +17,7 @@ functions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def begin_epoch(report: Callable[[str, str], None]) -> None:
-    """In the trainer, before any worker starts."""
+    """In the trainer, before the epoch's first job is sent."""
     for function in list(functions.values()):
         function._look_at_inputs(report)
 

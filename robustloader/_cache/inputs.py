@@ -140,9 +140,15 @@ def _outer_variables(function: types.FunctionType) -> dict[str, Any]:
 
 
 class _Checksum:
-    value = 0
+    value = size = 0
+
+    def count(self, size: int) -> None:
+        self.size += size
+        if self.size > _MOST_BYTES:
+            raise OverflowError
 
     def write(self, content: Any) -> None:
+        self.count(len(content))
         self.value = zlib.crc32(content, self.value)
 
 
@@ -151,14 +157,15 @@ class _Reader(pickle.Pickler):
 
     def __init__(self, names: frozenset[str], files: Digester) -> None:
         self._checksum, self._names, self._files = _Checksum(), names, files
-        self._bytes = self._objects = 0
+        self._objects = 0
         self._read_of_class: dict[type, frozenset[str]] = {}
         super().__init__(self._checksum, 4)
+        self.fast = True  # or equal values would differ by which of their parts are one object
 
     def digest(self, value: Any) -> int | None:
         try:
             self.dump(value)
-        except (OverflowError, RuntimeError):  # or it is too deep, or another thread is changing it
+        except (OverflowError, RuntimeError, ValueError, pickle.PicklingError):  # as for a cycle
             return None
         return self._checksum.value
 
@@ -168,7 +175,7 @@ class _Reader(pickle.Pickler):
         self._objects += 1
         if self._objects > _MOST_OBJECTS:
             raise OverflowError
-        return list, (), self._parts_of(value)  # as a state, it may have cycles
+        return list, (self._parts_of(value),)
 
     def _parts_of(self, value: Any) -> Any:
         kind = type(value)
@@ -203,9 +210,7 @@ class _Reader(pickle.Pickler):
         is_tensor = isinstance(values, torch.Tensor)
         if (is_tensor and not is_plain(values)) or self._files.place_in_file(values) is not None:
             return None
-        self._bytes += values.numel() * values.element_size() if is_tensor else values.nbytes
-        if self._bytes > _MOST_BYTES:
-            raise OverflowError
+        self._checksum.count(values.numel() * values.element_size() if is_tensor else values.nbytes)
         if is_tensor:
             dense = values.resolve_conj().resolve_neg().contiguous()
             values = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()

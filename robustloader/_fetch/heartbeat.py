@@ -265,9 +265,6 @@ def _can_open_a_file() -> bool:
     return True
 
 
-# Ending a stream's fetch early.
-
-
 class Halt(Signal):
     """Ends the fetch with this answer."""
 

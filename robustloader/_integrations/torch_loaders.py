@@ -189,9 +189,6 @@ def _uninstall() -> None:
         setattr(_TorchLoader, name, original)
 
 
-# Whether a subclass of torch's DataLoader iterates in a way that can be protected.
-
-
 def can_protect(loader: Any, by_patch: bool) -> bool:
     """Whether the loader can be protected. If it can't, a warning names its class, once."""
     kind = type(loader)

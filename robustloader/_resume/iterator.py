@@ -17,11 +17,11 @@ from .._platform import generators, torch_internals
 from .._platform.generator_states import HELD, RngState
 from .._tuning.scheduler import Scheduler
 from . import samplers
-from .fit import share_of
 from .keeper import Loaded, StateKeeper
 from .plain import plain_rng
 from .position import EpochPosition, load_workers, with_shared_values
 from .replay import SamplerReplay
+from .sharing import share_of
 
 _BEFORE_ITER = ("sampler", "rng_before_iter")
 

@@ -17,12 +17,13 @@ from .._platform import generators, torch_internals
 from .._platform.generator_states import HeldStates
 from .._text import count
 from . import samplers
-from .fit import Fit, Share, fit_of, samplers_rank, shape_of, share_of
+from .fit import Fit, fit_of, samplers_rank, shape_of
 from .formats import CONTENT_VERSION, FORMAT
 from .own_states import TrainersDataset
 from .plain import NotPlain, plain_key, plain_rng
 from .position import EpochPosition
 from .samplers import Sampling
+from .sharing import Share, share_of
 
 _NO_TEXT = "it was found bad before the loader's state was saved"
 _IN_MID_BATCH = (

@@ -11,7 +11,8 @@ import copy
 import inspect
 from typing import Any
 
-from .._fetch.dataset_state import are_equal, has_state, read_counts, write_counts
+from .._fetch.counters import read_counts, write_counts
+from .._fetch.dataset_state import are_equal, has_state
 from .._fetch.libraries import epoch_counter
 from .._observe.reporter import logger
 from .._platform import generators

@@ -15,10 +15,10 @@ from .._fetch.fingerprint import fingerprint_of_keys
 from .._fetch.tasks import Task
 from .._platform import generators
 from . import samplers
-from .fit import Share, whole_order
 from .keeper import Loaded
 from .plain import rng_from
 from .samplers import Sampling
+from .sharing import Share, whole_order
 
 _CHANGED = "It has changed, or it has a state that it doesn't offer through state_dict and load_state_dict."
 

@@ -50,7 +50,7 @@ class Period:
         return self.made >= workers and self.delivered >= 2
 
 
-class Change(NamedTuple):
+class Decision(NamedTuple):
     workers: int
     why: str
 
@@ -74,17 +74,17 @@ class Autotuner:
         self._hold, self._held = _FIRST_HOLD / 2, 0.0
         self._surplus: list[tuple[float, int]] = []  # the latest periods, if each had more workers than it wanted
 
-    def decide(self, period: Period, fitting_in_memory: int) -> Change | None:
+    def decide(self, period: Period, fitting_in_memory: int) -> Decision | None:
         change = self._change_for(period, max(1, fitting_in_memory))
         if change is not None:
             self.workers, self._surplus = change.workers, []
         return change
 
-    def _change_for(self, period: Period, fitting: int) -> Change | None:
+    def _change_for(self, period: Period, fitting: int) -> Decision | None:
         workers, usual, waiting = self.workers, statistics.median_low(period.times), period.waited / period.seconds
         if fitting < workers:
             self._trial = None
-            return Change(fitting, "no more fit in memory")
+            return Decision(fitting, "no more fit in memory")
         if self._trial is not None:
             change = self._judge_trial(self._trial, usual, waiting)
             if change is not None or self._trial is not None:
@@ -98,7 +98,7 @@ class Autotuner:
         wanted = min(needed, by_cores, fitting, self.most, self._ceiling.workers if self._ceiling else self.most)
         if wanted > workers and waiting > _STARVED:
             self._trial = _Trial(workers, usual)
-            return Change(min(wanted, _MOST_GROWTH * workers), f"the trainer waits {waiting:.0%} of the time")
+            return Decision(min(wanted, _MOST_GROWTH * workers), f"the trainer waits {waiting:.0%} of the time")
         return self._retire_surplus(period, min(math.ceil(_HEADROOM * needed), by_cores), by_cores < needed)
 
     def _mean_batch_seconds(self, period: Period, usual: float) -> float:
@@ -108,7 +108,7 @@ class Autotuner:
         self._times_the_usual = kept * self._times_the_usual + period.working / usual
         return usual * self._times_the_usual / self._batches
 
-    def _judge_trial(self, before: _Trial, usual: float, waiting: float) -> Change | None:
+    def _judge_trial(self, before: _Trial, usual: float, waiting: float) -> Decision | None:
         self._trial = None
         expected = self.workers / before.workers
         speed_up = expected * before.batch_seconds / usual
@@ -120,7 +120,7 @@ class Autotuner:
         useful = min(self.workers, max(before.workers, math.ceil(before.workers * speed_up * _HEADROOM - 0.5)))
         self._ceiling = _Trial(useful, max(before.batch_seconds, usual * useful / self.workers / _CONDITIONS_DIFFER))
         self._hold, self._held = min(2 * self._hold, _LONGEST_HOLD), 0.0
-        return Change(useful, "more workers only made each batch slower") if useful < self.workers else None
+        return Decision(useful, "more workers only made each batch slower") if useful < self.workers else None
 
     def _review_ceiling(self, period: Period, usual: float) -> None:
         """It is lifted after a while, or at once if batches take another time than they should under it."""
@@ -130,7 +130,7 @@ class Autotuner:
             if self._held > self._hold or not 1 / _CONDITIONS_DIFFER < ratio < _CONDITIONS_DIFFER**2:
                 self._ceiling = None
 
-    def _retire_surplus(self, period: Period, wanted: int, lacks_cores: bool) -> Change | None:
+    def _retire_surplus(self, period: Period, wanted: int, lacks_cores: bool) -> Decision | None:
         if wanted >= self.workers:
             self._surplus = []
             return None
@@ -138,4 +138,4 @@ class Autotuner:
         seconds, numbers = zip(*self._surplus)
         if sum(seconds) < _SECONDS_BEFORE_RETIRING or len(seconds) < _PERIODS_BEFORE_RETIRING:
             return None
-        return Change(max(numbers), "there are no cores for more" if lacks_cores else "the rest were idle")
+        return Decision(max(numbers), "there are no cores for more" if lacks_cores else "the rest were idle")

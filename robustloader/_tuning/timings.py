@@ -92,9 +92,6 @@ class Timings:
             heapq.heapreplace(self.slowest, (seconds, self.batches, key))
 
 
-# What it took to make batches. Quick ones are reported several at a time.
-
-
 class Cost(NamedTuple):
     """The times are in seconds, and are sums over the batches."""
 

@@ -202,6 +202,14 @@ def test_a_label_is_followed_into_what_holds_it(holder):
     assert flat(loader)[37] == -1
 
 
+def test_an_equal_value_empties_nothing():
+    dataset = Labelled(["1"] * 30 + ["22"] * 30)
+    for _ in range(2):
+        assert flat(robust(dataset, batch_size=6)) == [1] * 30 + [22] * 30
+        dataset.labels = [str(int(label)) for label in dataset.labels]
+    assert len(dataset.calls) < 65
+
+
 def test_what_only_shares_a_name_or_is_only_written_empties_nothing(caplog):
     scope = {"cached": cached, "np": np, "Rows": Rows}
     source = """

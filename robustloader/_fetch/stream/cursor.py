@@ -13,7 +13,8 @@ from typing import Any, Iterator
 from ..._faults.records import Failure, Phase
 from ..._platform import generators, torch_internals
 from .. import failures, files, libraries
-from ..dataset_state import Attributes, Change, are_equal, has_state, read_counts, read_lists, write_counts
+from ..counters import read_counts, read_lists, write_counts
+from ..dataset_state import Assignment, Attributes, are_equal, has_state
 from ..fingerprint import fingerprint
 from ..heartbeat import Heartbeat, Signal
 from ..stream_history import RAISED, EpochState
@@ -63,7 +64,7 @@ class Cursor:
         self._items: Iterator[Any] | None = None
         self._doubt: BaseException | None = None  # an error that may have ended the iterator
         self._is_finished = False  # it is certain to have
-        self._loaded: list[Change] = []  # what `load_state_dict` has set
+        self._loaded: list[Assignment] = []  # what `load_state_dict` has set
         self._first_counts = {**read_counts(dataset), **read_lists(dataset)}
         self.shared_seed: int | None = None
         self.has_yielded = False  # in this process

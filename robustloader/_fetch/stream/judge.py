@@ -215,7 +215,7 @@ class StreamJudge(Judge):
         return original_error(failure, f"Raised in {origin}. Nothing has loaded, so nothing is quarantined.")
 
 
-# Finding out whether ranks give the same keys to `guarded`. They then share out its items, which row 3 would shift.
+# Finding out whether ranks give the same keys to `guarded`. They then share out its items, which skipping keys shifts.
 
 
 def is_taken_by_two_ranks(epoch: int, first_key: int) -> bool:

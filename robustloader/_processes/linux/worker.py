@@ -36,10 +36,8 @@ def work(
     serve(worker, source, status_page, channel, stacks)
 
 
-# Sets up a new worker process on Linux so that it can be watched, and killed along with everything that it starts.
-
-
 def isolate(lifeline: int, stacks: int) -> None:
+    """So that it can be watched, and killed along with everything that it starts."""
     libc.name_process("robust-worker")
     os.environ[OWNER_VARIABLE] = str(os.getpid())
     _die_with_supervisor(lifeline)

@@ -113,9 +113,6 @@ def _report(reports: deque[Any], on_news: Callable[[], None], message: Any) -> N
     on_news()
 
 
-# Starting, ending and reaping one worker process, on systems other than Linux.
-
-
 if sys.platform == "win32":
     from ..._platform.windows_processes import start
 else:
