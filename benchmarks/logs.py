@@ -1,4 +1,4 @@
-"""Times `robustloader report` on 100,000 events and on a million, and takes its peak memory."""
+"""Times `robustloader report` on 200,000 events and on two million, and takes its peak memory."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from report import Options, Report
 
-EVENTS = (100_000, 1_000_000)
+EVENTS = (200_000, 2_000_000)  # half have a key, and a report lists up to 100,000 keys
 RANKS, MONTH = 8, 30 * 86400
 NOISE = 1.15
 # VmHWM starts again at exec, and ru_maxrss would start from this process's size.

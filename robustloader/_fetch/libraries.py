@@ -12,8 +12,14 @@ from .source import Source
 from .spec import LoaderSpec
 
 
+def _may_be_counted() -> bool:
+    return "streaming" in sys.modules or "litdata" in sys.modules
+
+
 def source_class(spec: LoaderSpec) -> type[Source] | None:
     """For a library that fixes the order of all its workers as an epoch starts."""
+    if not _may_be_counted():
+        return None
     from .._integrations.streaming import litdata, mosaic
 
     if mosaic.is_mosaics(spec.dataset):
@@ -25,6 +31,8 @@ def source_class(spec: LoaderSpec) -> type[Source] | None:
 
 def epoch_counter(dataset: Any) -> Any:
     """If the dataset's library counts the epochs, a module with `next_start` and `go_on_from`. Otherwise None."""
+    if not _may_be_counted():
+        return None
     from .._integrations.streaming import litdata, mosaic
 
     return mosaic if mosaic.is_mosaics(dataset) else litdata if litdata.is_litdatas(dataset) else None
