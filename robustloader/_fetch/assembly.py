@@ -118,6 +118,7 @@ class Draft:
         self.suspects = suspects  # positions that are already in quarantine
         self.bad = set(avoid)
         self.accused: Collection[int] = ()  # positions that failed after the batch had loaded, and await a verdict
+        self.set_aside: dict[int, Any] = {}  # those of them that are bad only for want of a control
         self.failures: dict[int, Failure] = {}
         self.cured: list[tuple[int, Failure]] = []
         self.redrawn: list[tuple[int, Failure]] = []

@@ -36,6 +36,16 @@ def test_an_outage_that_gives_none_in_the_first_batch(kind, collate_fn, first, t
     assert flat(itertools.islice(loader, 20)) == list(range(80)) and not loader.health.quarantine
 
 
+@pytest.mark.parametrize(("kind", "collate_fn"), [(InOneCall, None), (Rows, torch.stack)])
+def test_such_an_outage_may_end_at_any_load(kind, collate_fn, monkeypatch):
+    monkeypatch.setattr("robustloader._faults.ladder.retry_pause", lambda _: 0)
+    for length in range(1, 48):
+        loads = itertools.count()
+        rows = kind(6400, lambda key: None if next(loads) < length else torch.tensor(key))  # noqa: B023
+        loader = robust(rows, batch_size=4, collate_fn=collate_fn)
+        assert flat(itertools.islice(loader, 20)) == list(range(80)) and not loader.health.quarantine, length
+
+
 def test_controls_that_fail_in_another_way_show_an_outage(tmp_path):
     is_away = away_from(68, 0.5, tmp_path / "down")
     raising = Rows(68, lambda key: fail() if is_away(key) else key)

@@ -257,13 +257,14 @@ class KeyLoader(History):
 
     def _climb_out_of_turn(
         self, draft: Draft, position: int, suspect: Suspect, controls: Controls, next_start: RngState | None
-    ) -> None:
+    ) -> Step | None:
         """Later samples have drawn their random numbers from `next_start`."""
         with generators.preserved():
             verdict = self._climber.climb(suspect, controls)
             is_cured = verdict is None and not suspect.is_redrawn
             draft.is_inexact |= is_cured and self._depends_on_order and generators.capture() != next_start
         self._take(draft, position, suspect, verdict)
+        return verdict
 
     def _take(self, draft: Draft, position: int, suspect: Suspect, verdict: Step | None) -> None:
         if verdict is not None:
@@ -373,7 +374,14 @@ class KeyLoader(History):
             controls = STORAGE_IS_UP
         elif controls is not STORAGE_IS_UP and not controls.keys:
             controls.keys = self._key_loaded_before(draft, position)
-        self._climb_out_of_turn(draft, position, suspect, controls, next_start or suspect.start)
+        verdict = self._climb_out_of_turn(draft, position, suspect, controls, next_start or suspect.start)
+        if verdict is Step.SET_ASIDE:
+            draft.set_aside[position] = suspect, next_start or suspect.start
+        while verdict is None and draft.set_aside:  # this one has loaded, so they may have failed in an outage
+            position, (suspect, next_start) = draft.set_aside.popitem()
+            draft.bad.remove(position)
+            del draft.failures[position]
+            self._climb_out_of_turn(draft, position, suspect, STORAGE_IS_UP, next_start)
 
     # The controls
 
