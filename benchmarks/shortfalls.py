@@ -11,6 +11,7 @@ GUARDS = {
     "crop v1: warm over torch": 1.6,
     "resized: warm over MONAI": 1.1,
     "video: warm over MONAI": 0.3,
+    "A hit above its copy, µs, with 1,000,000 entries": 35,
     "The same for robustloader, with its defaults, over torch's": 1.8,
     # speed
     "inline's speed over torch's": 0.78,

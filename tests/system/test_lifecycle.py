@@ -75,6 +75,7 @@ def test_the_workers_have_gone_when_the_loop_has_ended(ending):
     assert keys_of([next(iter(loader))]) == [[0, 1, 2, 3]]
 
 
+@pytest.mark.slow
 def test_close_from_another_thread_ends_a_wait(counter):
     hung = counter()
     loader = robust(Samples(always=hung.counting(hang_holding_the_gil)), **OPTIONS)

@@ -169,6 +169,7 @@ def test_a_damaged_videos_decoder_stops_with_its_load(tmp_path):
     assert str(video) not in [file.path for file in psutil.Process().open_files()]
 
 
+@pytest.mark.slow
 def test_the_cause_behind_a_none_result(tmp_path, capfd):
     path = synthetic(tmp_path, n=3, steps=(2000, 2000))[1] / "rendered.npz"
     np.savez(path, **dict(np.load(path)))

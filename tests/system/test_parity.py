@@ -231,6 +231,7 @@ def assert_as_torch(dataset, **options):
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
 @settings(max_examples=60)
 @given(nests(COLLATABLE), st.sampled_from([0, 1, 1, 2]))
+@pytest.mark.slow
 def test_collated_contents(make, workers):
     assert_as_torch(Made(make), batch_size=3, num_workers=workers)
 

@@ -171,6 +171,7 @@ def browser(tmp_path):
 
 
 @pytest.mark.extras
+@pytest.mark.slow
 def test_the_page_in_chromium_and_that_hostile_text_stays_text(job, browser, tmp_path):
     def load(_, key):
         if key == HOSTILE:
