@@ -147,8 +147,7 @@ def test_a_default_timeout_for_sockets_changes_nothing():
 
 if sys.platform != "win32":
 
-    @pytest.mark.slow
-def test_only_a_kill_ends_a_worker_and_is_no_samples_fault_though_sigchld_is_ignored(caplog):
+    def test_only_a_kill_ends_a_worker_and_is_no_samples_fault_though_sigchld_is_ignored(caplog):
         before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         try:
             with robustloader.DataLoader(Frames(), 1, prefetch_factor=2, **ONE_WORKER) as loader:
@@ -200,8 +199,7 @@ else:
         finally:
             os.close(screen), os.close(terminal)
 
-    @pytest.mark.slow
-def test_a_stack_that_was_asked_for_and_came_late_does_not_make_a_kill_a_crash(tmp_path, monkeypatch):
+    def test_a_stack_that_was_asked_for_and_came_late_does_not_make_a_kill_a_crash(tmp_path, monkeypatch):
         """With SIGCHLD ignored, as always on Windows, a stack is the only sign that a worker ended itself."""
 
         def stall_and_be_killed():
