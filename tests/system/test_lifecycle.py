@@ -256,6 +256,7 @@ def test_a_signal_to_every_process_is_the_trainers_to_handle(name, persistent, c
         assert len(list(loader)) == 10
     assert handled == [1] and len(batches) == (2 if name == "SIGINT" else 10)
     # Ctrl-C may come while the trainer reads another worker's batch. Then it replaces both, and says so.
+    events = [event for event in events if event.kind != "summary"]
     assert all("while the trainer was talking" in event.message for event in events)
     assert loader.health.restarts == 2 * len(events) <= 2 * (name == "SIGINT") and not loader.health.quarantine
 
