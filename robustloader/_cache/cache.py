@@ -90,7 +90,7 @@ class Cache:
         self._reported: set[str] = set()
 
     def call(self, key: str, compute: partial[Any], owner: Any, token: str) -> Any:
-        tally, text = self._tally, f"{self._version} {token} {key}"
+        tally, text = self._tally, f"{token} {key}{self._version or ''}"  # a folder's stored keys have no version
         digest = hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=16).digest()
         if tally[_IS_OFF]:
             tally[self._row + 1] += 1
