@@ -29,7 +29,19 @@ from robustloader._platform import generators
 from robustloader._processes.messages import JobMessage, Result
 from robustloader._processes.supervisor import Left
 from robustloader._processes.workers import Connected, SupervisorLost
-from robustloader._transport.status_page import BEAT, DRAWS, ITEMS, JOB, NOTE, PASSED, PHASE, POSITION, private_row
+from robustloader._transport.status_page import (
+    BEAT,
+    DRAWS,
+    GOOD_KEY,
+    ITEMS,
+    JOB,
+    NOTE,
+    PASSED,
+    PHASE,
+    POSITION,
+    StatusPage,
+    size_for,
+)
 
 MOST_STEPS = 5000
 
@@ -67,10 +79,12 @@ class Process:
     is_setting_up = is_starting = False
     beat = property(lambda self: self._row[BEAT])
 
-    def __init__(self, spec, worker, post):
-        self.inbox, self._row, self._note = deque(), private_row(), bytearray(256)
+    def __init__(self, spec, page, worker, post):
+        self.inbox, self._row, self._note = deque(), page.workers[worker], page.notes[worker]
+        for cell in set(range(len(self._row))) - {GOOD_KEY}:
+            self._row[cell] = 0
         self._spec, self._worker, self._post = dataclasses.replace(spec), worker, post
-        self._heartbeat = Heartbeat(self._row, True, post, self._note)
+        self._heartbeat = Heartbeat(post, page, worker)
         self._fetcher = self._info = None
         self._generators = None  # their state while another process runs
         self._rng = None  # the work loop's own record of them, which finding a position doesn't move
@@ -150,13 +164,13 @@ class SimulatedWorkers:
 
     def __init__(self, world, spec, workers):
         self._world, self._spec = world, spec
-        self._processes, self._news = {}, deque()
+        self._processes, self._news, self._page = {}, deque(), StatusPage(bytearray(size_for(spec.workers)))
         for worker in range(workers):
             self.request(worker, is_retry=False)
 
     def request(self, worker, is_retry):
         if worker not in self._processes:
-            process = Process(self._spec, worker, lambda message: self._news.append((worker, message)))
+            process = Process(self._spec, self._page, worker, lambda message: self._news.append((worker, message)))
             self._processes[worker] = process
             self._news.append((worker, Connected(process)))
 

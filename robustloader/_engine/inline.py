@@ -16,7 +16,6 @@ from .._observe.reporter import Reporter
 from .._platform import generators
 from .._platform.generator_states import HELD, RngState
 from .._platform.held_generators import HeldGenerators
-from .._transport.status_page import private_row
 from .._tuning.scheduler import Scheduler
 
 _T = TypeVar("_T")
@@ -28,7 +27,7 @@ class InlineRunner:
     keeps_positions = True
 
     def __init__(self, source: Source, loader_state: LoaderState, reporter: Reporter) -> None:
-        self._heartbeat = Heartbeat(private_row(), False, reporter.report_notice)
+        self._heartbeat = Heartbeat(reporter.report_notice)
         report = reporter.report_finding if source.spec.options.checks is not None else lambda *_: None
         self._epoch = context.Epoch(source.spec.base_seed + loader_state.epochs, report)
         self._held = HeldGenerators(source.spec.roots)

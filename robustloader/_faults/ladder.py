@@ -151,6 +151,8 @@ def _retry(tries: Sequence[Attempt], situation: Situation) -> Move:
 
 
 def _wait(tries: Sequence[Attempt], situation: Situation, now: float) -> Move | None:
+    if [each.cause for each in tries[-2:]] == [Cause.UNREACHABLE, Cause.OTHER]:
+        return Move(Step.LOAD)  # a folder may have come back between the error and the look for it
     waited = now - _start_of(Step.WAIT_FOR_SAMPLE, tries, now)
     if tries[-1].cause is not Cause.UNREACHABLE or waited >= situation.wait:
         return None

@@ -110,6 +110,7 @@ class TooManyBadKeys:
     """`guarded` met so many bad keys in a row that it stopped."""
 
     keys: Sequence[KeyReport]
+    has_loaded: bool  # some key has, in any worker
 
 
 class Ready:
@@ -153,7 +154,7 @@ class KeyReport(NamedTuple):
     """What happened to one key in `guarded`."""
 
     key: Any
-    kind: str  # "bad", "known", "cured", "redrawn" or "healed"
+    kind: str  # "bad", "known", "cured", "redrawn", "healed", or "inexact" beside "cured"
     failure: Failure
     replaced: bool = False
 

@@ -18,19 +18,24 @@ from .._platform import torch_internals
 from .._platform.system import handlers_code
 from .._text import duration
 from .._transport.status_page import (
+    BATCHES,
     BEAT,
     DRAWS,
     FIRST_ITEM,
+    GOOD_KEY,
     HAS_HUNG,
     HAS_LIMIT,
     ITEMS,
+    NONE_LOADS,
     NOTE,
     PASSED,
     PHASE,
     POSITION,
     SLOWEST,
     STOP,
-    Row,
+    StatusPage,
+    private_row,
+    size_for,
 )
 from .._tuning.stopwatch import Stopwatch
 from . import files
@@ -93,10 +98,13 @@ def describe_outage(backoff: Backoff, now: float) -> str | None:
 class Heartbeat:
     """Shows the supervisor what this process is doing, runs the user's code, and sends notices to the trainer."""
 
-    def __init__(self, row: Row, in_worker: bool, post: Callable[[Notice], None], note: Any = None) -> None:
-        self.row = row
-        self.in_worker = in_worker
-        self._note = note  # shared bytes, for the key that `guarded` is loading
+    def __init__(self, post: Callable[[Notice], None], status_page: StatusPage | None = None, worker: int = 0) -> None:
+        """There is a `status_page` only under a supervisor."""
+        self.in_worker = in_worker = status_page is not None
+        self._status_page = status_page = status_page or StatusPage(bytearray(size_for(1)))
+        self._worker = worker
+        self.row = status_page.workers[worker] if in_worker else private_row()
+        self._note = status_page.notes[worker]
         self._post = post
         self.born = time.monotonic()
         self.stopwatch = Stopwatch(in_worker)
@@ -164,13 +172,35 @@ class Heartbeat:
 
     def show_key(self, pickled_key: bytes, items_given: int) -> None:
         """Publish the key that `guarded` is loading, so that it is known after a crash."""
-        if self._note is not None:
+        if self.in_worker:
             self._note[: len(pickled_key)] = pickled_key
             self.row[ITEMS], self.row[NOTE] = items_given, len(pickled_key)
 
     def hide_key(self, place: tuple[int, int]) -> None:
         """`guarded` has finished with its key, and the stream is back at `place`."""
         self.row[NOTE] = 0
+        self.row[PHASE], self.row[POSITION] = place
+
+    def show_good_key(self, pickled_key: bytes) -> None:
+        """Offer the other workers a control. It is written once, so that none can read half of it."""
+        room = self._status_page.good_keys[self._worker]
+        if self.row[GOOD_KEY] <= 0 and len(pickled_key) <= len(room):
+            room[: len(pickled_key)] = pickled_key
+            self.row[GOOD_KEY] = len(pickled_key)
+
+    def good_keys(self) -> list[bytes]:
+        """Those that the workers have shown."""
+        page = self._status_page
+        return [bytes(key[: row[GOOD_KEY]]) for row, key in zip(page.workers, page.good_keys) if row[GOOD_KEY] > 0]
+
+    def await_good_key(self, seconds: float) -> None:
+        """Wait until a worker has shown one, or each has given up, finished a job without one, or left."""
+        rows, place, until = self._status_page.workers, self.place, time.monotonic() + seconds
+        self.row[GOOD_KEY] = self.row[GOOD_KEY] or NONE_LOADS
+        while self.in_worker and time.monotonic() < until and not self.good_keys():
+            if all(row[GOOD_KEY] or row[BATCHES] or row[PHASE] == Phase.LEFT for row in rows):
+                break
+            self.pause(0.01)
         self.row[PHASE], self.row[POSITION] = place
 
     def pause(self, seconds: float) -> None:

@@ -29,7 +29,6 @@ from .._fetch.jobs import Job
 from .._fetch.spec import LoaderSpec
 from .._platform import generators, torch_internals
 from .._transport.parts import load_with_parts, set_apart
-from .._transport.status_page import private_row
 from .messages import Result, Unstartable
 from .workers import Connected, SupervisorLost, WorkerLost
 
@@ -166,7 +165,7 @@ class _QueuePackaging(Packaging):
 
 
 def serve(spec: LoaderSpec, worker: int, jobs: Any, results: Any) -> None:
-    heartbeat = Heartbeat(private_row(), False, results.put)
+    heartbeat = Heartbeat(results.put)
     parent = multiprocessing.parent_process()
     fetcher, error = heartbeat.attempt(spec.set_up_worker, worker)
     if error is None:

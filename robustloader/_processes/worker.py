@@ -72,7 +72,7 @@ class Pickled(Protocol):
 
 
 def serve(worker: int, source: LoaderSpec | Pickled, status_page: StatusPage, channel: Channel, stacks: int) -> None:
-    heartbeat = Heartbeat(status_page.workers[worker], True, channel.send, status_page.notes[worker])
+    heartbeat = Heartbeat(channel.send, status_page, worker)
     if sys.breakpointhook is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
         sys.breakpointhook = _refuse_breakpoint
     try:

@@ -15,6 +15,7 @@ _cell = itertools.count().__next__
 PHASE, JOB, POSITION, BEAT = _cell(), _cell(), _cell(), _cell()
 TAKEN, PASSED, BATCHES = _cell(), _cell(), _cell()  # messages read, samples of this batch loaded, and jobs done
 NOTE, ITEMS = _cell(), _cell()  # the length of the pickled key that `guarded` is loading, and its items so far
+GOOD_KEY = _cell()  # the length of the first pickled key that `guarded` has loaded, or NONE_LOADS. It is never cleared.
 DRAWS = _cell()  # a sample has drawn random numbers
 SLOWEST = _cell()  # timed sample, in microseconds
 HAS_HUNG = _cell()  # this sample has, once already
@@ -40,13 +41,16 @@ TIME_LEFT = 6  # ... and the milliseconds that they get to finish
 
 # Values of STOP and RECYCLE.
 CLOSING, FOR_MEMORY = 1, 2
+# A value of GOOD_KEY.
+NONE_LOADS = -1
 # Values of ENDING.
 WORKERS_LEAVING, CHILDREN_LEFT = 1, 2
 # Values of STACK_WANTED.
 THEN_GO_ON, THEN_EXIT = 1, 2
 
-_ROW_BYTES = 2048  # whole cache lines, so that workers don't slow each other down
-LONGEST_NOTE = _ROW_BYTES - 8 * _CELLS
+_ROW_BYTES = 4096  # whole cache lines, so that workers don't slow each other down
+_GOOD_KEY_AT = _ROW_BYTES // 2
+LONGEST_NOTE = _GOOD_KEY_AT - 8 * _CELLS
 _COUNT_BITS = 40
 Row = MutableSequence[int]
 
@@ -75,7 +79,8 @@ class StatusPage:
         pages = memoryview(buffer).cast("B")
         starts = range(0, len(pages), _ROW_BYTES)
         rows = [cast(Row, pages[start : start + 8 * _CELLS].cast("q")) for start in starts]
-        self.notes = [pages[start + 8 * _CELLS : start + _ROW_BYTES] for start in starts[1:]]
+        self.notes = [pages[start + 8 * _CELLS : start + _GOOD_KEY_AT] for start in starts[1:]]
+        self.good_keys = [pages[start + _GOOD_KEY_AT : start + _ROW_BYTES] for start in starts[1:]]
         self.supervisor = rows[0]
         self.workers = rows[1:]
 

@@ -1,14 +1,19 @@
 """Faults that come before a loader has controls, or that the controls show in another way."""
 
+import collections
 import errno
 import itertools
+import multiprocessing
 import random
 import time
 
 import pytest
 import torch
-from support import Rows, fail, flat, robust, segfault
+from support import Generated, Rows, fail, flat, own_share, robust, segfault
 from torch.utils import data
+from torch.utils.data import get_worker_info
+
+from robustloader import StreamBroken, guarded
 
 
 class InOneCall(Rows):
@@ -46,6 +51,50 @@ def test_such_an_outage_may_end_at_any_load(kind, collate_fn, monkeypatch):
         assert flat(itertools.islice(loader, 20)) == list(range(80)) and not loader.health.quarantine, length
 
 
+@pytest.mark.parametrize("is_bad", [False, True])
+@pytest.mark.parametrize("early", [0, 1])
+def test_a_worker_whose_keys_all_fail_tries_a_key_of_another(early, is_bad):
+    """The early worker has given up on all its keys before the other has loaded one."""
+    has_tried_all = multiprocessing.Event()
+
+    def load(key):
+        if get_worker_info().id != early:
+            has_tried_all.wait()
+        elif key % 2 == early and (is_bad or not has_tried_all.is_set()):
+            tries[key] += 1
+            if tries[2 + early] == 2:
+                has_tried_all.set()
+            fail()
+        return key
+
+    tries = collections.Counter()
+    loader = robust(Generated(lambda: guarded(load, own_share(range(4)))), batch_size=2, num_workers=2)
+    bad = [early, 2 + early] * is_bad
+    assert sorted(flat(loader)) == sorted(set(range(4)) - set(bad))
+    assert sorted(record.key for record in loader.health.quarantine) == bad
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("is_bad", [False, True])
+def test_a_first_call_of_guarded_whose_keys_all_fail(workers, is_bad):
+    def episodes():
+        for episode in range(8):
+            is_down[:] = [not episode]
+            yield from guarded(load, [2 * episode, 2 * episode + 1])
+
+    def load(key):
+        return fail() if is_down[0] or (is_bad and key < 2) else key
+
+    is_down = []
+    loader = robust(Generated(episodes), batch_size=2, num_workers=workers)
+    if is_bad:
+        assert flat(loader) == list(range(2, 16)) and len(loader.health.quarantine) == 2
+    else:
+        with pytest.raises(StreamBroken, match=r"the key 0 failed with .*, and loads now"):
+            list(loader)
+        assert not loader.health.quarantine
+
+
 def test_controls_that_fail_in_another_way_show_an_outage(tmp_path):
     is_away = away_from(68, 0.5, tmp_path / "down")
     raising = Rows(68, lambda key: fail() if is_away(key) else key)
@@ -80,6 +129,19 @@ def test_samples_that_load_out_of_order_are_counted(tmp_path):
     rows = Rows(16, lambda key: time.sleep(0.15) or fail() if is_away(key) and key < 15 else random.random())
     loader = robust(rows, batch_size=16, max_bad=None)
     assert len(flat(loader)) == 16 and loader.health.as_dict()["inexact_recoveries"] == 1
+
+
+@pytest.mark.parametrize("draws", [False, True])
+def test_so_are_keys_of_guarded_if_they_draw(draws):
+    tried = set()
+
+    def load(key):
+        tried.add(key)
+        return key + (draws and random.random()) if 1 in tried else fail()
+
+    loader = robust(Generated(lambda: guarded(load, range(8))), batch_size=4)
+    assert list(map(int, flat(loader))) == list(range(8))
+    assert loader.health.as_dict()["inexact_recoveries"] == draws
 
 
 class Slotted:

@@ -4,6 +4,7 @@ import collections
 import gc
 import itertools
 import logging
+import multiprocessing
 import os
 import resource
 import time
@@ -28,6 +29,7 @@ from support import (
     robust,
 )
 from test_streams import Sampler, Stateful
+from torch.utils.data import get_worker_info
 
 from robustloader import LoaderError, WorkerDied
 from robustloader._faults import quarantine
@@ -116,6 +118,27 @@ def test_new_workers_that_alone_exceed_the_budget(when):
     with pytest.raises(LoaderError, match="memory_budget is 120 MiB"):
         list(loader)
     assert not loader.health.quarantine
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_sample_that_takes_what_a_good_one_took_is_not_blamed(workers):
+    """The room runs out in the only worker's second sample, or in the first of a worker that comes late."""
+    first_is_done, events = multiprocessing.Event(), []
+
+    def grow_slowly():
+        if get_worker_info().id:
+            first_is_done.wait()
+        if hoard and workers == 2:
+            return first_is_done.set()
+        for _ in range(35):
+            leak(2 * MIB)
+            time.sleep(0.003)
+
+    options = {**OPTIONS, "num_workers": workers, "on_event": events.append}
+    loader = robust(Samples(400, always=grow_slowly), memory_budget="120MiB", **options)
+    with pytest.raises(LoaderError, match="memory_budget is 120 MiB, but new workers need"):
+        list(loader)
+    assert not loader.health.quarantine and "restart" not in kinds_of(events)
 
 
 @pytest.mark.usefixtures("forking")

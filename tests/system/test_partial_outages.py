@@ -72,6 +72,22 @@ def test_a_mapped_file_that_is_away_for_a_moment(tmp_path):
     assert flat(through_an_outage(loader, flag, 1)) == list(range(120)) and loader.health.restarts > 2
 
 
+@pytest.mark.parametrize("failures", range(1, 7))
+def test_a_folder_that_comes_back_just_after_the_error(failures, tmp_path):
+    files, reads = Files(tmp_path), itertools.count(1)
+
+    def load(key):
+        if key == 10 and (read := next(reads)) == 1:
+            files.take_down([2])
+        try:
+            return files(key)
+        finally:
+            if key == 10 and read == failures:
+                files.bring_back()
+
+    assert flat(robust(Rows(16, load), batch_size=4)) == list(range(16))
+
+
 class Files:
     """Four folders of real files."""
 

@@ -26,7 +26,7 @@ from ..answers import KeyReport, OutageTimedOut, TooManyBadKeys
 from ..assembly import duplicate
 from ..climbing import STORAGE_IS_UP, Climber, Controls, Outcome, Suspect
 from ..fingerprint import fingerprint
-from ..heartbeat import Halt, Heartbeat, StorageDown
+from ..heartbeat import Halt, Heartbeat, StorageDown, broken
 from ..spec import LoaderSpec
 from ..stream_history import BadKey, StreamHistory
 
@@ -36,6 +36,10 @@ _BAD: Any = object()
 _LONGEST_BAD_RUN = 100_000  # a few bad keys may repeat for ever
 _SECONDS_OF_FIRST_RUN = 6.0
 _ITEMS_OF_A_SHARD_TO_CHECK = 4
+_TOO_LATE = (
+    "So its storage was down for the whole of the first call of guarded, and the stream has gone on without those "
+    "keys. Start the epoch again. If guarded gets all the keys in one call, such an outage costs nothing."
+)
 
 current = threading.local()  # has `guard` while a loader is pulling from a stream
 
@@ -119,6 +123,8 @@ class Guard:
         self._bad_run: list[Hashable] = []
         self.has_loaded = self.is_replaying = False
         self._latest: Controls | None = None  # those of the latest call in which a key has loaded
+        self._unproven: list[_Turn] = []  # passed over while there was no control
+        self._patience = spec.options.recovery_timeout  # for another worker to load a key
         self.keys_met = 0
         self.reports: list[KeyReport] = []
         self.new_bad_keys: list[tuple[Hashable, BadKey]] = []
@@ -207,9 +213,19 @@ class Guard:
     def _good_keys(self, load: str) -> list[Any]:
         return [key for name, key in self._controls if name == load]
 
+    def _others_keys(self, load: str) -> list[Any]:
+        """For a worker in which no key has loaded yet."""
+        shown = self._heartbeat.good_keys() if self._latest is None else []
+        keys = [key for name, key in map(pickle.loads, shown) if name == load][:2]
+        self.has_loaded |= bool(keys)
+        return keys
+
     def _fallback(self, call: _Call) -> Controls:
         """For the keys of a call in which none has loaded. Other workers' controls may have come since it began."""
-        keys = self._good_keys(call.name)
+        if not self._good_keys(call.name) and self._latest is None:
+            self._heartbeat.await_good_key(self._patience)
+            self._patience = 0.0
+        keys = self._good_keys(call.name) or self._others_keys(call.name)
         return Controls(keys, call.controls.try_key) if keys else self._latest or STORAGE_IS_UP
 
     def _firsts(self, call: _Call, keys: Iterable[Any]) -> Iterator[tuple[Any, int, _Shard | None, Any]]:
@@ -231,7 +247,8 @@ class Guard:
             if aside and result is not _BAD:
                 yield from self._decide(call, aside, STORAGE_IS_UP)
             yield key, digest, shard, result
-        yield from self._decide(call, aside, self._fallback(call))
+        if aside:
+            yield from self._decide(call, aside, self._fallback(call))
 
     def _decide(
         self, call: _Call, aside: list[_Turn], controls: Controls
@@ -241,7 +258,24 @@ class Guard:
             turn = aside.pop(0)
             with generators.preserved():
                 verdict = self._climb(turn, controls) if self.has_loaded else Step.QUARANTINE
+                is_moved = generators.capture() != turn.suspect.start or turn.suspect.rng_after != turn.suspect.start
+            if verdict is None and is_moved and turn.suspect.failure is not None:
+                self.reports.append(KeyReport(turn.name, "inexact", turn.suspect.failure))
+            if verdict is not None and controls is STORAGE_IS_UP and self._latest is None:
+                self._unproven.append(turn)
             yield turn.key, call.digest_of(turn.key), turn.shard, self._settle(call, turn, verdict)
+
+    def _refuse_if_unproven_keys_load(self) -> None:
+        """For when a key has loaded. The stream has gone past them, so it is too late to deliver them."""
+        turns, self._unproven, place = self._unproven, [], self._heartbeat.place
+        for turn in turns:
+            with generators.preserved():
+                generators.restore(turn.suspect.start)
+                failure = turn.suspect.load()[1]
+            self._heartbeat.hide_key(place)
+            if failure is None and (earlier := turn.suspect.failure) is not None:
+                text = f"the key {show_key(turn.name)} failed with {earlier.line}, and loads now. {_TOO_LATE}"
+                raise broken(text, earlier)
 
     def _next(
         self,
@@ -282,6 +316,8 @@ class Guard:
         if failure is not None:
             suspect.note_failure(failure)
         turn = _Turn(key, name, note, shard, bad_key, suspect)
+        if not call.controls.keys and not aside:
+            call.controls.keys = self._others_keys(call.name)
         verdict = self._climb(turn, STORAGE_IS_UP if suspect.deaths else call.controls)
         if verdict is not None and suspect.rng_after != suspect.start:
             generators.restore(suspect.start)
@@ -334,6 +370,8 @@ class Guard:
                 self._remember(call.name, turn.key)
             call.controls.keys = call.loaded = [*call.loaded[:1], turn.key]
             self._latest = call.controls
+            if self._unproven:
+                self._refuse_if_unproven_keys_load()
         self.has_loaded = True
         self._climber.note_load()
         self._bad_run.clear()
@@ -344,7 +382,9 @@ class Guard:
         if len(remembered) < 2 and identify(key) not in remembered:  # two, since one of them may be the key that fails
             remembered.add(identify(key))
             self._controls[:] = [*self._controls[-7:], (name, key)]
-            self.new_controls += [(name, key)] * (_portable(key)[0] is key)
+            if _portable(key)[0] is key:
+                self.new_controls.append((name, key))
+                self._heartbeat.show_good_key(pickle.dumps((name, key)))
 
     def _is_due(self, bad_key: BadKey) -> bool:
         # The verdict on a known key that isn't due stands.
@@ -359,7 +399,7 @@ class Guard:
         run = len(self._bad_run)
         if run % FAILURES_BEFORE_SEARCH == 0 and self._is_hopeless(run):
             distinct = {identify(each.key): each for each in self.reports}
-            raise Halt(TooManyBadKeys(list(distinct.values())))
+            raise Halt(TooManyBadKeys(list(distinct.values()), self.has_loaded))
         return _BAD
 
     def _is_hopeless(self, run: int) -> bool:

@@ -99,7 +99,7 @@ class StreamJudge(Judge):
             return Ruling(error=self._to_raise(answer, self._reporter.origin(task.worker)))
         if progress.controls and task.worker is None:  # a worker's are taken as they arrive
             state.latest_good = [*progress.controls, *state.latest_good][:8]
-        state.has_loaded |= isinstance(answer, Batch)
+        state.has_loaded |= isinstance(answer, Batch) or (isinstance(answer, TooManyBadKeys) and answer.has_loaded)
         self._budget.seen += progress.size
         self._keys_met += progress.keys_met
         state.samples += progress.size
@@ -176,6 +176,8 @@ class StreamJudge(Judge):
                 self._incidents.record_cure(task, report.key, report.failure)
             elif report.kind == "redrawn":
                 self._record_redraw(task, report.key, report.failure)
+            elif report.kind == "inexact":
+                self._incidents.record_inexact(task, "a key loaded out of turn, so later random numbers differ.")
             elif report.kind == "healed":
                 self._incidents.record_healing(task, report.key)
             else:  # a bad key gets a position after the batch's own

@@ -9,6 +9,7 @@ from ..._transport.status_page import Load
 
 _MIB = 1 << 20
 _OVERRUN = 1.02  # past this multiple of the budget, a worker abandons its current batch
+_OUTLIER = 1.5  # up to this multiple of what good samples took, it is the budget that is at fault
 _BRINK_SHARE = 0.05
 _WIDEST_BRINK = 4096 * _MIB
 _SECONDS_TO_ACT = 2.0
@@ -47,12 +48,15 @@ def fresh_total(loads: Sequence[Load]) -> int:
     return sum(load.fresh for load in loads)
 
 
-def is_runaway(loads: Sequence[Load], worker: int, growth_in_sample: int, budget: int) -> bool:
-    """Whether one sample has taken more than there would be room for if every worker were new."""
+def is_runaway(loads: Sequence[Load], worker: int, growth_in_sample: int, usual_growth: int, budget: int) -> bool:
+    """Whether one sample has taken more than there would be room for if every worker were new.
+
+    `usual_growth` is the most that good samples have added to a new worker.
+    """
     own = loads[worker]
     needed = fresh_total(loads)
     if not own.batches:  # the growth may be a new worker's normal start-up, which must not count twice
-        if own.size <= _OVERRUN * own.fresh:
+        if own.size <= _OVERRUN * own.fresh or growth_in_sample <= _OUTLIER * usual_growth:
             return False
         needed += own.size - growth_in_sample - own.fresh
     return growth_in_sample > max(budget - needed, budget // 8)

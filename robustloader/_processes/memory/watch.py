@@ -113,9 +113,10 @@ class MemoryWatch:
         if not busy and not at_tick:
             return
         loads = self._status_page.loads()
+        usual_growth = max((watched.growth_when_new for watched in watched_workers), default=0)
         for watched in busy:
             if watched.row[PHASE] in _IN_USER_CODE and rules.is_runaway(
-                loads, watched.worker, watched.growth_in_sample, budget
+                loads, watched.worker, watched.growth_in_sample, usual_growth, budget
             ):
                 self._stop_runaway(watched, f"memory_budget is {size(budget)}")
         if not rules.is_overrun(loads, budget):

@@ -78,8 +78,6 @@ def run(
     if not sys.platform.startswith("linux"):
         raise NotImplementedError("the stress harness needs Linux")
     from .result import Result
-
-    pass
     from .survey import survey
 
     seed = int.from_bytes(os.urandom(3), "big") if seed is None else seed

@@ -1,7 +1,6 @@
 """As many of the seeded schedules of faults as take a few seconds."""
 
-import pytest
-from schedules import Schedules, check_passing_faults
+from schedules import Schedules, check_passing_faults, drawing_epoch
 from simulation import World
 
 
@@ -13,11 +12,19 @@ def test_an_error_in_the_first_batch_of_a_stream_that_draws_in_iter_leaves_no_tr
     assert check_passing_faults("eager stream", 1, World(monkeypatch), (2, 3, 1, {}, {2: "error"}, [0]))
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the worker has no known good key to try")
-@pytest.mark.parametrize("kind", ["keyed", "guarded"])
-def test_an_outage_before_a_workers_first_sample_leaves_no_trace(monkeypatch, kind):
-    schedule = (2, 6, 1, {}, {7: "long outage"}, [161, 46, 199, 0, 37, 103, 111, 198])
-    assert check_passing_faults(kind, 3, World(monkeypatch), schedule, early_outages=True)
+BEFORE_A_WORKERS_FIRST_SAMPLE = (2, 6, 1, {7: "long outage"}, [161, 46, 199, 0, 37, 103, 111, 198])
+
+
+def test_an_outage_before_a_workers_first_key_leaves_no_trace(monkeypatch):
+    size, batches, prefetch, passing, turns = BEFORE_A_WORKERS_FIRST_SAMPLE
+    schedule = (size, batches, prefetch, {}, passing, turns)
+    assert check_passing_faults("guarded", 3, World(monkeypatch), schedule, early_outages=True)
+
+
+def test_an_outage_before_a_workers_first_sample_loses_none_and_is_said_to_be_inexact(monkeypatch, caplog):
+    batches, _ = drawing_epoch("keyed", 3, World(monkeypatch), *BEFORE_A_WORKERS_FIRST_SAMPLE)
+    assert [key for batch in batches for key, *_ in batch] == list(range(12))
+    assert "the recovery is not exact" in caplog.text
 
 
 def test_an_outage_while_guarded_replays_its_only_item_leaves_no_trace(monkeypatch):
