@@ -33,6 +33,7 @@ from .._transport.status_page import (
     PID,
     POSITION,
     RECYCLE,
+    SET_UP,
     SIZE,
     SLOWEST,
     STOP,
@@ -72,7 +73,7 @@ class WatchedWorker(abc.ABC):
         self.born = time.monotonic()
         self.size = self.first_size = self.size_before_sample = self.growth_in_sample = 0
         self._measured_beat: object = None
-        self._size_at_beat = self._size_before_samples = 0
+        self._size_at_beat = 0
         self.stall = stall
         self.kill_reason: Death | None = None  # once the supervisor has decided to kill it
         self._kill_ordered_at = 0.0
@@ -87,7 +88,7 @@ class WatchedWorker(abc.ABC):
         row = self.row
         row[PHASE], row[JOB], row[INHERITED] = Phase.STARTING, -1, inherited
         row[TAKEN] = row[PASSED] = row[BATCHES] = row[NOTE] = row[STOP] = row[HAS_HUNG] = row[SLOWEST] = 0
-        row[BEAT] = 0
+        row[BEAT] = row[SET_UP] = 0
 
     def _note_started(self, pid: int) -> None:
         self.pid = self.row[PID] = pid
@@ -134,8 +135,6 @@ class WatchedWorker(abc.ABC):
         if size and self.row[PHASE] != Phase.LEFT:
             if beat != self._measured_beat:
                 self._measured_beat, self._size_at_beat, self.size_before_sample = beat, size, self.size
-                if self.is_on_first_sample:
-                    self._size_before_samples = self.size
             self.size = size
             self.growth_in_sample = size - self._size_at_beat if beat == self.beat else 0
             self.first_size = self.first_size or size
@@ -144,7 +143,8 @@ class WatchedWorker(abc.ABC):
     @property
     def growth_when_new(self) -> int:
         """What the finished samples of its first batch have added."""
-        return (self.row[FRESH] if self.row[BATCHES] else self._size_at_beat) - self._size_before_samples
+        row = self.row
+        return row[SET_UP] and (row[FRESH] if row[BATCHES] else self._size_at_beat) - row[SET_UP]
 
     @property
     def beat(self) -> tuple[int, int]:

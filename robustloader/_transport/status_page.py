@@ -31,6 +31,7 @@ PID, STOP = _cell(), _cell()
 STACK_WANTED = _cell()  # where no signal can ask for it
 # Memory, which the worker writes too. See `Load` for the first four.
 SIZE, CLAIM, GROWTH, FRESH, INHERITED, RECYCLE = _cell(), _cell(), _cell(), _cell(), _cell(), _cell()
+SET_UP = _cell()  # under a budget, its size as its first batch began
 _CELLS = _cell()
 
 # The supervisor's own row has STOP too, which the trainer writes, and:

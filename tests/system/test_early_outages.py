@@ -74,6 +74,22 @@ def test_a_worker_whose_keys_all_fail_tries_a_key_of_another(early, is_bad):
     assert sorted(record.key for record in loader.health.quarantine) == bad
 
 
+@pytest.mark.parametrize("bad_rows", [1, 4])
+def test_keys_that_mean_something_else_in_each_worker_show_no_outage(bad_rows):
+    has_loaded = multiprocessing.Event()
+
+    def load(row):
+        if worker := get_worker_info().id:
+            has_loaded.wait()
+        elif row:
+            has_loaded.set()
+        return fail() if worker and row < bad_rows else 4 * worker + row
+
+    stream = Generated(lambda: guarded(load, range(4)))
+    loader = robust(stream, batch_size=4, num_workers=2, on_error="skip", max_bad=None, recovery_timeout=5)
+    assert flat(loader) == [0, 1, 2, 3, *range(4 + bad_rows, 8)]
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("is_bad", [False, True])
 def test_a_first_call_of_guarded_whose_keys_all_fail(workers, is_bad):

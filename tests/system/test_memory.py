@@ -141,6 +141,17 @@ def test_a_sample_that_takes_what_a_good_one_took_is_not_blamed(workers):
     assert not loader.health.quarantine and "restart" not in kinds_of(events)
 
 
+def test_what_worker_init_fn_keeps_is_no_excuse_for_a_sample():
+    def hold_too_much():
+        block = [np.ones(10 * MIB, np.uint8) for _ in range(22) if not time.sleep(0.01)]
+        time.sleep(1)
+        del block
+
+    options = {**OPTIONS, "num_workers": 1, "worker_init_fn": lambda _: (cap(_), leak(200 * MIB))}
+    loader = robust(Samples(8, {2: hold_too_much}), memory_budget="330MiB", **options)
+    assert len(list(loader)) == 2 and reasons(loader) == {2: "memory"}
+
+
 @pytest.mark.usefixtures("forking")
 def test_free_memory_in_the_trainers_heap_hides_none_of_a_workers():
     """A worker inherits those pages. It copies them as it allocates, or drops them as it trims."""

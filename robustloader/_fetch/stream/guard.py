@@ -37,8 +37,8 @@ _LONGEST_BAD_RUN = 100_000  # a few bad keys may repeat for ever
 _SECONDS_OF_FIRST_RUN = 6.0
 _ITEMS_OF_A_SHARD_TO_CHECK = 4
 _TOO_LATE = (
-    "So its storage was down for the whole of the first call of guarded, and the stream has gone on without those "
-    "keys. Start the epoch again. If guarded gets all the keys in one call, such an outage costs nothing."
+    "Its storage may have been down for the whole of the first call of guarded, and the stream has gone on without "
+    "that call's keys. Start the epoch again. If guarded gets all the keys in one call, such an outage costs none."
 )
 
 current = threading.local()  # has `guard` while a loader is pulling from a stream
@@ -124,7 +124,7 @@ class Guard:
         self.has_loaded = self.is_replaying = False
         self._latest: Controls | None = None  # those of the latest call in which a key has loaded
         self._unproven: list[_Turn] = []  # passed over while there was no control
-        self._patience = spec.options.recovery_timeout  # for another worker to load a key
+        self._seconds_to_wait = spec.options.recovery_timeout  # for another worker to load a key
         self.keys_met = 0
         self.reports: list[KeyReport] = []
         self.new_bad_keys: list[tuple[Hashable, BadKey]] = []
@@ -213,19 +213,14 @@ class Guard:
     def _good_keys(self, load: str) -> list[Any]:
         return [key for name, key in self._controls if name == load]
 
-    def _others_keys(self, load: str) -> list[Any]:
-        """For a worker in which no key has loaded yet."""
-        shown = self._heartbeat.good_keys() if self._latest is None else []
-        keys = [key for name, key in map(pickle.loads, shown) if name == load][:2]
-        self.has_loaded |= bool(keys)
-        return keys
-
-    def _fallback(self, call: _Call) -> Controls:
+    def _fallback(self, call: _Call, aside: list[_Turn]) -> Controls:
         """For the keys of a call in which none has loaded. Other workers' controls may have come since it began."""
-        if not self._good_keys(call.name) and self._latest is None:
-            self._heartbeat.await_good_key(self._patience)
-            self._patience = 0.0
-        keys = self._good_keys(call.name) or self._others_keys(call.name)
+        keys = self._good_keys(call.name)
+        if not keys and self._latest is None:
+            shown, self._seconds_to_wait = self._heartbeat.await_good_keys(self._seconds_to_wait), 0.0
+            failed = {identify(turn.key) for turn in aside}  # equal keys of two workers may be of different shards
+            keys = [key for name, key in map(pickle.loads, shown) if name == call.name and identify(key) not in failed]
+            keys, self.has_loaded = keys[:2], self.has_loaded or bool(keys)
         return Controls(keys, call.controls.try_key) if keys else self._latest or STORAGE_IS_UP
 
     def _firsts(self, call: _Call, keys: Iterable[Any]) -> Iterator[tuple[Any, int, _Shard | None, Any]]:
@@ -242,13 +237,13 @@ class Guard:
             result = self._next(call, key, shard, aside)
             if aside and aside[-1].suspect is result:
                 if len(aside) % FAILURES_BEFORE_SEARCH == 0 and (self.has_loaded or self._is_hopeless(len(aside))):
-                    yield from self._decide(call, aside, self._fallback(call))
+                    yield from self._decide(call, aside, self._fallback(call, aside))
                 continue
             if aside and result is not _BAD:
                 yield from self._decide(call, aside, STORAGE_IS_UP)
             yield key, digest, shard, result
         if aside:
-            yield from self._decide(call, aside, self._fallback(call))
+            yield from self._decide(call, aside, self._fallback(call, aside))
 
     def _decide(
         self, call: _Call, aside: list[_Turn], controls: Controls
@@ -269,6 +264,7 @@ class Guard:
         """For when a key has loaded. The stream has gone past them, so it is too late to deliver them."""
         turns, self._unproven, place = self._unproven, [], self._heartbeat.place
         for turn in turns:
+            self._heartbeat.show_key(turn.note, 0 if turn.shard is None else turn.shard.given)
             with generators.preserved():
                 generators.restore(turn.suspect.start)
                 failure = turn.suspect.load()[1]
@@ -316,8 +312,6 @@ class Guard:
         if failure is not None:
             suspect.note_failure(failure)
         turn = _Turn(key, name, note, shard, bad_key, suspect)
-        if not call.controls.keys and not aside:
-            call.controls.keys = self._others_keys(call.name)
         verdict = self._climb(turn, STORAGE_IS_UP if suspect.deaths else call.controls)
         if verdict is not None and suspect.rng_after != suspect.start:
             generators.restore(suspect.start)

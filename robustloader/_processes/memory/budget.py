@@ -10,7 +10,18 @@ from ..._fetch.heartbeat import Heartbeat, Stopped
 from ..._platform.heap import return_freed_memory
 from ..._platform.memory import Gauge
 from ..._text import size
-from ..._transport.status_page import BATCHES, CLAIM, FOR_MEMORY, FRESH, GROWTH, INHERITED, RECYCLE, SIZE, StatusPage
+from ..._transport.status_page import (
+    BATCHES,
+    CLAIM,
+    FOR_MEMORY,
+    FRESH,
+    GROWTH,
+    INHERITED,
+    RECYCLE,
+    SET_UP,
+    SIZE,
+    StatusPage,
+)
 from . import rules
 
 # Avoids deadlock: the worker to be recycled may be waiting for the trainer, and the trainer for this worker.
@@ -43,6 +54,7 @@ class MemoryBudget:
         trimmed = False
         while True:
             self._before = self._measure()
+            row[SET_UP] = row[SET_UP] or max(self._before, 1)
             # Claim before checking, so that two workers can't take the same room.
             row[CLAIM] = rules.next_claim(status_page.loads()[worker])
             loads = status_page.loads()

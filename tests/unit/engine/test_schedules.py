@@ -1,5 +1,6 @@
 """As many of the seeded schedules of faults as take a few seconds."""
 
+import pytest
 from schedules import Schedules, check_passing_faults, drawing_epoch
 from simulation import World
 
@@ -12,18 +13,12 @@ def test_an_error_in_the_first_batch_of_a_stream_that_draws_in_iter_leaves_no_tr
     assert check_passing_faults("eager stream", 1, World(monkeypatch), (2, 3, 1, {}, {2: "error"}, [0]))
 
 
-BEFORE_A_WORKERS_FIRST_SAMPLE = (2, 6, 1, {7: "long outage"}, [161, 46, 199, 0, 37, 103, 111, 198])
-
-
-def test_an_outage_before_a_workers_first_key_leaves_no_trace(monkeypatch):
-    size, batches, prefetch, passing, turns = BEFORE_A_WORKERS_FIRST_SAMPLE
-    schedule = (size, batches, prefetch, {}, passing, turns)
-    assert check_passing_faults("guarded", 3, World(monkeypatch), schedule, early_outages=True)
-
-
-def test_an_outage_before_a_workers_first_sample_loses_none_and_is_said_to_be_inexact(monkeypatch, caplog):
-    batches, _ = drawing_epoch("keyed", 3, World(monkeypatch), *BEFORE_A_WORKERS_FIRST_SAMPLE)
-    assert [key for batch in batches for key, *_ in batch] == list(range(12))
+@pytest.mark.parametrize("kind", ["keyed", "guarded"])
+def test_an_outage_before_a_workers_first_sample_loses_none_and_is_said_to_be_inexact(monkeypatch, caplog, kind):
+    world, turns = World(monkeypatch), [161, 46, 199, 0, 37, 103, 111, 198]
+    clean, _ = drawing_epoch(kind, 3, world, 2, 6)
+    batches, _ = drawing_epoch(kind, 3, world, 2, 6, 1, {7: "long outage"}, turns)
+    assert [[key for key, *_ in batch] for batch in batches] == [[key for key, *_ in batch] for batch in clean]
     assert "the recovery is not exact" in caplog.text
 
 
