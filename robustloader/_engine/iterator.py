@@ -62,7 +62,7 @@ class LoaderIterator(EpochLifecycle):
                 interruption.__traceback__ = None
                 self._let_workers_go()
                 self = None  # type: ignore[assignment]
-            raise
+            raise interruption  # before Python 3.11, a bare `raise` would bring the traceback back
         self._num_yielded += 1
         return holder.pop()
 

@@ -31,7 +31,6 @@ from robustloader._faults import hangs
 from robustloader._fetch.heartbeat import Heartbeat
 from robustloader._platform import threads
 from robustloader._processes import progress, watched_worker
-from robustloader._transport.status_page import HAS_HUNG
 
 pytestmark = [pytest.mark.linux_code, pytest.mark.usefixtures("forking")]
 
@@ -278,11 +277,11 @@ def test_the_short_limit_holds_for_a_whole_batch_and_the_warning_says_so(counter
     monkeypatch.setattr(hangs, "FIRST_REPORT", 0.5)
     monkeypatch.setattr(hangs, "_SLOWEST_FACTOR", 0)
     monkeypatch.setattr(hangs, "_SHORTER_BY", 100)
-    rows, start = [], Heartbeat.__init__
-    monkeypatch.setattr(Heartbeat, "__init__", lambda self, row, *rest: rows.append(row) or start(self, row, *rest))
+    heartbeats, start = [], Heartbeat.__init__
+    monkeypatch.setattr(Heartbeat, "__init__", lambda self, *rest: heartbeats.append(self) or start(self, *rest))
 
     def hang_again():
-        rows[-1][HAS_HUNG] = 1
+        heartbeats[-1].show_has_hung(True)
         hang_holding_the_gil()
 
     once = counter().first(1, hang_again)

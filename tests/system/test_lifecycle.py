@@ -416,7 +416,10 @@ def test_no_child_runs_the_trainers_finalisers(counter):
         def __del__(self):
             finalised.bump()
 
-    dataset = Samples(always=lambda: gc.collect() and None)
+    def collect():
+        gc.collect()
+
+    dataset = Samples(always=collect)
     gc.disable()
     try:
         garbage = Garbage()

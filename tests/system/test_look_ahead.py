@@ -63,7 +63,7 @@ def test_the_samplers_end_is_reached_when_torch_reaches_it(counter):
 @pytest.mark.parametrize(
     "options",
     [
-        lambda: {"prefetch_factor": None},
+        lambda: {"prefetch_factor": inspect.signature(data.DataLoader.__init__).parameters["prefetch_factor"].default},
         lambda: {"prefetch_factor": 2},
         lambda: {"persistent_workers": True},
         lambda: {"sampler": LazySampler(60)},

@@ -215,7 +215,7 @@ def test_unknown_shapes_get_no_adapter(wds, paths, tmp_path):
         readme(paths).slice(5),
         readme(paths).mcached(),
         readme(["-"]),
-        readme(f"{tmp_path}/"),
+        *[readme(f"{tmp_path}/") for name in dir(wds.shardlists) if name == "DirectoryShardlist"],
         wds.RandomMix([readme(paths), readme(paths)]),
         wds.WebLoader(readme(paths)),
     ):

@@ -264,6 +264,7 @@ def local_integers(items: Any) -> dict[str, int]:
 def _cannot_return(code: CodeType) -> bool:
     instructions = list(dis.get_instructions(code))
     # Before Python 3.10 the code ends in `return None` even if nothing leads there.
-    if instructions[-3].opname == "JUMP_ABSOLUTE" and not any(each.is_jump_target for each in instructions[-2:]):
+    is_dead_end = instructions[-3].opname in ("JUMP_ABSOLUTE", "RAISE_VARARGS")
+    if is_dead_end and not any(each.is_jump_target for each in instructions[-2:]):
         del instructions[-2:]
     return not any(each.opname in _RETURNS for each in instructions)
