@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bdb
 import contextlib
 import errno
 import re
@@ -113,6 +114,15 @@ def _datasets_in(frames: list[FrameType]) -> set[str]:
     outermost = [kind for name, kind in kinds if name in ("__getitem__", "__getitems__", "__iter__")][:1]
     torchs = [kind for _, kind in kinds if any(base.__name__ == "Dataset" for base in kind.__mro__)]
     return {kind.__name__ for kind in (*outermost, *torchs)}
+
+
+def is_from_the_debugger(error: BaseException) -> bool:
+    """From Python 3.14, pdb quits with `sys.exit`."""
+    first = chain_of(error)[-1]
+    is_exit = isinstance(error, SystemExit) and any(
+        each.f_globals.get("__name__") == "pdb" for each in _frames_of(error)
+    )
+    return is_exit or isinstance(first, bdb.BdbQuit)
 
 
 def passed_through(error: BaseException, codes: Collection[CodeType]) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bdb
 import os
 import time
 from typing import Any, Callable
@@ -276,8 +275,8 @@ class Heartbeat:
     def _is_the_programs(self, error: BaseException) -> bool:
         if isinstance(error, self._raise_on or ()):
             return True
-        if isinstance(causes.chain_of(error)[-1], bdb.BdbQuit):
-            if self.in_worker and not error.args:
+        if causes.is_from_the_debugger(error):
+            if self.in_worker and error.args != (NO_DEBUGGER,):
                 add_note(error, NO_DEBUGGER)
             return True
         if causes.is_bug(error):

@@ -135,7 +135,9 @@ def test_it_does_without_added_workers_that_cannot_start(fault, words, caplog):
         seen = until(batches, lambda: warnings_in(caplog) and len(loader.health.worker_pids) == 3)
         seen += itertools.islice(batches, 30)
         loader.health._loader_state.timings.tuned_workers = 6  # as if an earlier epoch had had them
-        assert sum(1 for _ in itertools.islice(loader, 30)) == 30
+        batches = iter(loader)
+        until(batches, lambda: len(loader.health.worker_pids) == 3)
+        assert sum(1 for _ in itertools.islice(batches, 30)) == 30
     (warning,) = warnings_in(caplog)
     assert "could not start" in warning and words in warning
     assert_same(seen, with_no_workers(Samples(ENDLESS), len(seen)))

@@ -133,6 +133,7 @@ def popping_collate(samples):
     return [(sample.pop("key"), sample["x"].add_(1).tolist()) for sample in samples]
 
 
+@pytest.mark.usefixtures("forking")  # or the stored tensors are shared, and the edits outlive the worker
 def test_a_collate_fn_that_spoils_stored_samples_and_fails(workers):
     stored = [{"key": key, "x": torch.ones(2)} for key in range(16)]
     del stored[10]["key"]

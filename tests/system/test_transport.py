@@ -245,6 +245,7 @@ def test_tensors_shared_between_fields_stay_shared(size):
     assert even.stride() == (2,) and even[1] == 4
 
 
+@pytest.mark.usefixtures("forking")  # or the table is in shared memory, and is not copied at all
 def test_a_view_leaves_its_large_storage_behind():
     table = torch.arange(4_000_000).view(2000, 2000)
     parts = through_a_worker(lambda: [table[3], table[1990], table[3, 5:9]])
