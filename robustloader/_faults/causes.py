@@ -118,11 +118,9 @@ def _datasets_in(frames: list[FrameType]) -> set[str]:
 
 def is_from_the_debugger(error: BaseException) -> bool:
     """From Python 3.14, pdb quits with `sys.exit`."""
-    first = chain_of(error)[-1]
-    is_exit = isinstance(error, SystemExit) and any(
-        each.f_globals.get("__name__") == "pdb" for each in _frames_of(error)
-    )
-    return is_exit or isinstance(first, bdb.BdbQuit)
+    if isinstance(error, SystemExit) and any(frame.f_globals.get("__name__") == "pdb" for frame in _frames_of(error)):
+        return True
+    return isinstance(chain_of(error)[-1], bdb.BdbQuit)
 
 
 def passed_through(error: BaseException, codes: Collection[CodeType]) -> bool:

@@ -38,10 +38,14 @@ PRELOADED = [
 ]
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m looks at the marks
 def pytest_collection_modifyitems(config, items):
     """Those that import large packages into this process go last, since every later fork pays for them."""
     items.sort(key=lambda item: item.path.stem in _LARGE_IMPORTS and "extras" in item.keywords)
     kept = list(filter(_applies_here, items))
+    costly = [item for item in kept if "slow_cases" in item.keywords and "slow" not in item.keywords]
+    for item in set(costly) - set(_one_case_of_each(costly)):
+        item.add_marker("slow")
     kept = _one_case_of_each(kept) if config.getoption("one_case") else kept
     if len(kept) < len(items):
         config.hook.pytest_deselected(items=list(set(items) - set(kept)))

@@ -77,6 +77,7 @@ def test_quarantine_heals(tmp_path, workers, caplog):
 
 
 @pytest.mark.parametrize("retries", [0, 1, 3])
+@pytest.mark.slow_cases
 def test_retries_and_then_one_try_in_each_epoch(retries, workers, counter):
     tries = counter()
     dataset = Rows(40, lambda key: tries.counting(fail)() if key == 21 else key)
@@ -89,6 +90,7 @@ def test_retries_and_then_one_try_in_each_epoch(retries, workers, counter):
 
 @pytest.mark.parametrize("key", [0, 6, 19])
 @pytest.mark.parametrize("batch_size", [None, 4])
+@pytest.mark.slow_cases
 def test_an_error_that_a_retry_cures_leaves_no_trace(key, batch_size, workers, counter):
     options = {"batch_size": batch_size, "num_workers": workers, "shuffle": True}
     events = []
@@ -200,6 +202,7 @@ class Clouds(data.Dataset):
     ],
     ids=["shape", "key", "none", "dtype"],
 )
+@pytest.mark.slow_cases
 def test_a_sample_that_differs_from_the_majority(key, change, description, workers):
     loader = robust(Clouds({key: change}), batch_size=4, num_workers=workers)
     if "missing" in description and key == 4:  # collating goes by the first sample's keys, and succeeds
@@ -299,6 +302,7 @@ def test_all_finite():
 @pytest.mark.parametrize(
     ("max_bad", "length", "allowed"), [(0, 40, 0), (3, 40, 3), (0.01, 40, 10), (0.07, 200, 14), (1, 40, 1)]
 )
+@pytest.mark.slow_cases
 def test_max_bad(max_bad, length, allowed, workers):
     def epoch(bad):
         faults = dict.fromkeys(range(1, 2 * bad, 2), fail)
@@ -340,6 +344,7 @@ def test_an_endless_epoch_allows_a_share_of_recent_samples():
 
 @pytest.mark.parametrize("on_error", ["replace", "skip"])
 @pytest.mark.parametrize(("length", "batch_size"), [(5, 2), (10000, 1), (10000, 2000)])
+@pytest.mark.slow_cases
 def test_when_everything_fails_the_original_error_is_raised(length, batch_size, on_error, workers, counter):
     tries = counter()
     dataset = Rows(length, lambda _: tries.counting(fail)())

@@ -155,6 +155,7 @@ class Labelled:
 @pytest.mark.wrong_data
 @pytest.mark.parametrize("kind", [list, np.array, torch.tensor, lambda keys: dict(enumerate(keys))])
 @pytest.mark.parametrize("holder", ["object", "closure"])
+@pytest.mark.slow_cases
 def test_one_changed_label_is_never_served_stale(kind, holder, workers, caplog):
     labels = kind(range(60))
     dataset = Labelled(labels) if holder == "object" else Rows(60, cached(lambda key: int(labels[key])))

@@ -91,6 +91,7 @@ def test_duplicates_in_other_forms(make, options):
     ],
     ids=["constant", "labels", "random", "same start", "tagged"],
 )
+@pytest.mark.slow_cases
 def test_streams_that_only_look_alike(make):
     assert not findings(Generated(make), 2)
 

@@ -170,6 +170,7 @@ def wait_for_a_child():
 
 
 @pytest.mark.parametrize("wait", [wait_for_a_thread_that_reads, wait_for_a_timer_thread, wait_for_a_child])
+@pytest.mark.slow_cases
 def test_a_wait_that_ends_is_no_deadlock(wait):
     loader = robust(Samples(8, {5: wait}), **OPTIONS)
     assert len(list(loader)) == 2 and loader.health.restarts == 0

@@ -103,6 +103,7 @@ def test_sigkill_at_random_moments(persistent):
 
 @pytest.mark.parametrize("fault", [kill_self, *CRASHES, *HANGS])
 @pytest.mark.parametrize("on_error", ["replace", "raise"])
+@pytest.mark.slow_cases
 def test_one_death_leaves_no_trace(fault, on_error, counter, caplog):
     dataset = Samples(40, {22: counter().first(1, fault)})
     loader = robust(dataset, on_error=on_error, sample_timeout=timeout_for(fault), **OPTIONS)

@@ -60,6 +60,7 @@ def test_io(kind, workers):
 
 
 @both_kinds
+@pytest.mark.slow_cases
 def test_cpu(kind, workers, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(4 * os.cpu_count()))
     found = diagnosis_of(as_kind(kind, lambda key: compute(0.01) or key), num_workers=workers)
@@ -74,6 +75,7 @@ def test_cpu_with_cores_to_spare():
 
 
 @both_kinds
+@pytest.mark.slow_cases
 def test_stragglers(kind, workers):
     dataset = as_kind(kind, lambda key: time.sleep(0.4 * (key % 31 == 30)) or key)
     found = diagnosis_of(dataset, seconds=1, num_workers=workers, **{"prefetch_factor": 2} if workers else {})
@@ -84,6 +86,7 @@ def test_stragglers(kind, workers):
 
 
 @both_kinds
+@pytest.mark.slow_cases
 def test_collate(kind, workers):
     found = diagnosis_of(as_kind(kind, int), num_workers=workers, collate_fn=lambda rows: compute(0.03) or rows)
     assert found.bottleneck == "collate" and "Collating takes" in str(found)
@@ -105,6 +108,7 @@ class Heavy:
 
 @both_kinds
 @pytest.mark.parametrize("end", ["packing", "unpacking"])
+@pytest.mark.slow_cases
 def test_transfer(kind, end):
     found = diagnosis_of(as_kind(kind, int), num_workers=2, collate_fn=lambda _: [Heavy(end)])
     assert found.bottleneck == "transfer"

@@ -58,6 +58,7 @@ def test_an_error_blames_no_sample_and_is_logged_once(generator, rate, workers, 
 
 
 @pytest.mark.parametrize("step", ["None", "validate", "shape", "collate_fn", "__getitems__", "guarded"])
+@pytest.mark.slow_cases
 def test_in_any_step(step, workers):
     if step == "__getitems__" and not HAS_GETITEMS:
         pytest.skip("this torch doesn't call __getitems__")
@@ -145,6 +146,7 @@ def test_a_dataset_that_begins_to_draw_in_the_batch_that_fails_is_exact_or_count
 
 
 @pytest.mark.parametrize("wrap", [Rows, lambda size, load: Generated(lambda: guarded(load, own_share(range(size))))])
+@pytest.mark.slow_cases
 def test_an_augmentation_that_fails_half_of_the_time_is_not_switched_off(wrap, workers):
     loader = robust(wrap(2000, unlucky(0.5)), batch_size=20, num_workers=workers)
     with pytest.raises(TooManyBadSamples, match="only with new random numbers") as caught:

@@ -76,12 +76,13 @@ def test_a_worker_whose_keys_all_fail_tries_a_key_of_another(early, is_bad):
 
 @pytest.mark.parametrize("bad_rows", [1, 4])
 def test_keys_that_mean_something_else_in_each_worker_show_no_outage(bad_rows):
-    has_loaded = multiprocessing.Event()
+    has_begun, has_loaded = multiprocessing.Event(), multiprocessing.Event()
 
     def load(row):
         if worker := get_worker_info().id:
+            has_begun.set()
             has_loaded.wait()
-        elif row:
+        elif has_begun.wait() and row:
             has_loaded.set()
         return fail() if worker and row < bad_rows else 4 * worker + row
 

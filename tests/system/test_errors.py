@@ -65,6 +65,7 @@ def throw(index):
 
 
 @pytest.mark.parametrize("index", range(len(ERRORS)), ids=[type(error).__name__ for error, _ in ERRORS])
+@pytest.mark.slow_cases
 def test_class_attributes_frames_and_note(index):
     error, attributes = ERRORS[index]
     arrived = raised_by(functools.partial(throw, index))

@@ -62,6 +62,7 @@ def test_outside_a_robustloader_it_just_yields():
 
 @pytest.mark.parametrize("kind", [records, shards])
 @pytest.mark.parametrize("fault", [fail, kill_self, os.abort])
+@pytest.mark.slow_cases
 def test_a_fault_that_passes_leaves_no_trace(kind, fault, counter):
     loader = robust(kind(Samples(60, {35: counter().first(1, fault)})), **OPTIONS)
     assert_same(list(loader), clean_run(kind(Samples(60)), **OPTIONS))
@@ -93,6 +94,7 @@ def test_a_bad_record_costs_only_itself(fault, reason, on_error, counter):
 
 
 @pytest.mark.parametrize(("bad", "stops"), [(6, False), (7, True)])
+@pytest.mark.slow_cases
 def test_at_most_half_of_a_few_shards_may_be_bad(bad, stops, workers):
     loader = robust(shards(Samples(120, dict.fromkeys(range(25, 25 + 10 * bad, 10), fail))), num_workers=workers)
     with pytest.raises(TooManyBadSamples, match="7 of the 12 keys") if stops else contextlib.nullcontext():
@@ -119,6 +121,7 @@ def test_a_none_that_a_collate_fn_refuses_is_known_by_its_position():
 
 @pytest.mark.parametrize(("fault", "reason"), [(fail, "error"), (os.abort, "crash")])
 @pytest.mark.parametrize("key", [0, 36, 59])
+@pytest.mark.slow_cases
 def test_a_bad_shard_costs_the_rest_of_it(fault, reason, key):
     loader = robust(shards(Samples(60, {key: fault})), max_bad=1, **OPTIONS)
     for moments in ((), (3, 10)):
@@ -202,6 +205,7 @@ def test_substitutes_are_marked_across_a_batchs_end_and_a_death(counter):
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("stream", [records, shards])
 @pytest.mark.parametrize("failed_loads", [4, 7])
+@pytest.mark.slow_cases
 def test_an_outage_that_is_under_way_at_the_first_key_leaves_no_trace(counter, stream, workers, failed_loads):
     loads = counter()
 

@@ -111,6 +111,7 @@ def at(bad_key, fault):
 
 @pytest.mark.parametrize("kind", GENERATORS)
 @pytest.mark.parametrize(("fault", "count"), [(kill_self, 2), (fail, 2), (fail, 0)])
+@pytest.mark.slow_cases
 def test_a_passing_fault_leaves_no_trace(kind, fault, count, counter):
     options = {"batch_size": 4, "num_workers": count, "worker_init_fn": seed_worker}
     once = counter().first(1, fault)
@@ -153,6 +154,7 @@ def test_an_unlucky_draw_from_its_own_generator_blames_no_sample():
 
 
 @pytest.mark.parametrize("make", [*(lambda kind=kind: Augmented(kind) for kind in GENERATORS), NoisyStream])
+@pytest.mark.slow_cases
 def test_resuming_restores_them(make, workers):
     def build():
         seeds = torch.Generator().manual_seed(1)

@@ -49,6 +49,7 @@ def test_the_supervisor_is_the_workers_parent():
 
 @pytest.mark.parametrize("ending", ["exhaustion", "break", "exception", "loader error", "close", "with"])
 @pytest.mark.linux_code
+@pytest.mark.slow_cases
 def test_the_workers_have_gone_when_the_loop_has_ended(ending):
     loader = robust(Samples(400, {40: fail} if ending == "loader error" else {}), on_error="raise", **OPTIONS)
     gc.disable()
@@ -133,6 +134,7 @@ TRAINER = """
     ],
 )
 @pytest.mark.linux_code
+@pytest.mark.slow_cases
 def test_nothing_outlives_the_trainer(ending, method, program, tmp_path):
     shared_memory = set(os.listdir("/dev/shm"))
     trainer = program(TRAINER, ending, method, fresh=method != "fork")
@@ -227,6 +229,7 @@ def test_the_fork_servers_death_is_not_taken_for_its_childrens(program):
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.linux_code
+@pytest.mark.slow_cases
 def test_a_signal_to_every_process_is_the_trainers_to_handle(name, persistent, counter):
     number, gate, reached = getattr(signal, name), counter(), counter()
     dataset = Samples(40, {9: reached.counting(lambda: wait_until(lambda: gate.value) and None)})

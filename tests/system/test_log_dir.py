@@ -345,6 +345,7 @@ NUMBERS, NAMES = list(range(12)), list(map(str, range(12)))
     ],
     ids=["text", "copied", "list", "number", "unfinished"],
 )
+@pytest.mark.slow_cases
 def test_an_edited_line_that_cannot_be_honoured_is_named_and_kept(keys, line, in_subset, logs, epoch, caplog):
     def run(part):
         dataset, sampler = (Subset(ByNumberOrName(), part), None) if in_subset else (ByNumberOrName(), part)

@@ -43,6 +43,7 @@ def shuffled():
     "options",
     [dict, lambda: {"shuffle": True}, shuffled, lambda: {"sampler": data.SequentialSampler(range(60))}],
 )
+@pytest.mark.slow_cases
 def test_the_others_go_on_and_the_batches_are_torchs(counter, options):
     dataset = HeldUp(counter(), faults={20: counter().first(1, kill_self)})
     loader = robust(dataset, **AHEAD, **options())
@@ -70,6 +71,7 @@ def test_the_samplers_end_is_reached_when_torch_reaches_it(counter):
         lambda: {"sampler": data.RandomSampler(range(60), True, generator=torch.Generator())},
     ],
 )
+@pytest.mark.slow_cases
 def test_where_it_could_be_seen_the_depth_is_torchs(counter, options):
     dataset = HeldUp(counter(), patience=0.3)
     with robust(dataset, **{**AHEAD, **options()}) as loader:

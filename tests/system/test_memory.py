@@ -63,6 +63,7 @@ def kinds_of(events):
 
 @pytest.mark.parametrize("kind", [Samples, lambda *args, **faults: Stateful(Samples(*args, **faults))])
 @pytest.mark.parametrize("batch_size", [4, 12])
+@pytest.mark.slow_cases
 def test_a_leak_is_recycled_away_without_a_trace(kind, batch_size):
     options, events = {**OPTIONS, "batch_size": batch_size}, []
     size = 8 * MIB if kind is Samples else 4 * MIB  # a stream leaks again in the items that check its state
@@ -254,6 +255,7 @@ def test_auto_takes_no_jump_in_a_workers_size_for_fast_growth_unless_the_room_fa
 
 
 @pytest.mark.parametrize("why", ["wouldn't help", "could lose its state", None])
+@pytest.mark.slow_cases
 def test_auto_does_not_always_recycle_at_the_brink(why, container, caplog):
     container.others = 1000 * MIB
     container.charge()

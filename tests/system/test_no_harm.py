@@ -352,6 +352,7 @@ def test_a_batch_that_comes_during_a_step_is_pinned_during_it(forking, counter, 
 
 
 @pytest.mark.parametrize("steps", [0, 1])
+@pytest.mark.slow_cases
 def test_rewinding_a_loader_leaves_the_trainers_numbers_alone(steps, workers, forking):
     validation = StatefulDataLoader(Samples(8), 4, num_workers=workers)
     list(validation)
@@ -485,6 +486,7 @@ def test_a_signed_url_reaches_no_log_file_or_checkpoint_and_is_still_matched(tmp
         "s3://KEY:made/up'made-up@bucket/3.jpg",
     ],
 )
+@pytest.mark.slow_cases
 def test_nor_does_an_unusual_one(url, kind, tmp_path, caplog):
     def load(key):
         if key != 1:
@@ -517,6 +519,7 @@ SEEDERS = {"torch's": torch.manual_seed, "numpy's": np.random.seed, "Python's": 
 @pytest.mark.wrong_data
 @pytest.mark.parametrize("whose", SEEDERS)
 @pytest.mark.parametrize("seed, where", [(lambda worker: worker, "epoch before"), (lambda _: 3, "workers 0 and 1")])
+@pytest.mark.slow_cases
 def test_a_worker_init_fn_that_seeds_a_global_generator_alike(whose, seed, where, caplog, forking):
     loader = DataLoader(Samples(64), 4, num_workers=2, worker_init_fn=lambda worker: SEEDERS[whose](seed(worker)))
     list(loader), list(loader)

@@ -66,6 +66,7 @@ def through_an_outage(loader, flag, seconds, once=None):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow_cases
 def test_a_short_outage_changes_no_batch(kind, workers, tmp_path):
     if kind == "getitems" and not HAS_GETITEMS:
         pytest.skip("this torch doesn't call __getitems__")
@@ -247,6 +248,7 @@ def test_a_worker_that_a_thread_keeps_from_leaving(tmp_path):
 
 
 @pytest.mark.parametrize("spare", range(20, 28))
+@pytest.mark.slow_cases
 def test_a_dataset_that_leaks_descriptors(spare):
     def limit(_):
         highest = max(map(int, os.listdir("/proc/self/fd")))
@@ -263,6 +265,7 @@ def test_a_dataset_that_leaks_descriptors(spare):
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("begins_at", [40, 41, 46, 47])
+@pytest.mark.slow_cases
 def test_an_outage_with_the_very_message_of_the_bad_samples_blames_no_good_one(counter, workers, begins_at):
     failed_loads, has_begun, bad = counter(), counter(), range(9, 33, 4)
 

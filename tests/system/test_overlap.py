@@ -76,6 +76,7 @@ def test_the_next_epoch_is_loaded_early_and_only_once(tmp_path, interface):
 
 @pytest.mark.parametrize("sampler", ["shuffled", "own generator", "distributed"])
 @pytest.mark.parametrize("steps", [2, 5, None])
+@pytest.mark.slow_cases
 def test_resuming_is_exact(sampler, steps):
     first = make(2, sampler)
     list(begin(first, 0))

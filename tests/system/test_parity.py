@@ -283,6 +283,7 @@ def test_datapipes(workers, persistent):
     ],
     ids=["hashable", "tensors", "unhashable"],
 )
+@pytest.mark.slow_cases
 def test_any_object_is_a_key(keys, workers):
     class Echo(data.Dataset):
         broken = None

@@ -194,6 +194,7 @@ def outage_cases():
 
 
 @pytest.mark.parametrize(("parts", "epoch", "step", "kind", "seconds"), list(outage_cases()))
+@pytest.mark.slow_cases
 def test_a_short_outage_of_all_or_any_part_leaves_no_trace(parts, epoch, step, kind, seconds, storage, workers):
     options, events = {"batch_size": 16, "num_workers": workers, **few_ahead(workers)}, []
     clean = flat(clean_run(augmented(storage, kind), epochs=1 + epoch, **options))
@@ -214,6 +215,7 @@ def test_a_minutes_outage_of_one_part_costs_a_few_samples(kind, workers, storage
     assert sorted(map(int, flat(loader))) == list(range(400)) and not loader.health.quarantine
 
 
+@pytest.mark.slow_cases
 def test_a_few_missing_or_corrupt_files_are_not_waited_for(storage, workers):
     storage.path_of(0).unlink(), storage.path_of(77).unlink(), storage.path_of(200).write_text("damaged")
     events = []
@@ -275,6 +277,7 @@ def test_storage_that_is_away_from_the_start_is_waited_for_only_in_a_job_that_ha
     assert not loader.health.quarantine
 
 
+@pytest.mark.slow_cases
 def test_part_of_the_storage_that_stays_away_ends_the_run(storage, workers):
     storage.take_down([2])
     with pytest.raises(TooManyBadSamples):

@@ -65,6 +65,7 @@ BATCHES = {
 
 
 @pytest.mark.parametrize("name", BATCHES)
+@pytest.mark.slow_cases
 def test_a_file_size_limit(name):
     def train():
         resource.setrlimit(resource.RLIMIT_FSIZE, (6 * MIB, 6 * MIB))

@@ -68,6 +68,7 @@ def test_a_run_that_ended_well(job):
         (Samples(40, {9: signal.pause}), {"num_workers": 1, "timeout": 1}, "timed out", "timeout"),
     ],
 )
+@pytest.mark.slow_cases
 def test_a_loaders_failure_is_named_with_what_to_do(job, dataset, options, cause, advice):
     report = job(dataset, **options)
     assert report["outcome"] == "failed" and cause in report["likely_cause"] and advice in report["advice"]

@@ -207,6 +207,7 @@ def test_with_other_workers_and_seeded_samples(case):
 
 
 @pytest.mark.parametrize(("before", "after"), [(2, 3), (2, 0), (0, 2)])
+@pytest.mark.slow_cases
 def test_with_other_workers_the_keys_are_the_same_and_no_augmentation_repeats(before, after):
     with launch("a generator", 0, num_workers=before) as loader:
         expected, checkpoints = train(loader, False)

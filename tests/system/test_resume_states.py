@@ -68,6 +68,7 @@ class Unrepeatable:
 
 @pytest.mark.parametrize("keeps_position", [True, False])
 @pytest.mark.parametrize("step", [2, 8])
+@pytest.mark.slow_cases
 def test_a_sampler_that_cannot_be_run_again_goes_on_from_its_state(workers, keeps_position, step):
     def make():
         sampler = Unrepeatable(keeps_position)

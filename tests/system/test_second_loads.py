@@ -50,6 +50,7 @@ FAULTS = {"error": fail, "none": lambda: None, "collate": lambda: {"boxes": np.z
 
 @pytest.mark.parametrize("reason", FAULTS)
 @pytest.mark.parametrize("collate_fn", [None, lambda samples: default_collate(samples)], ids=["default", "own"])
+@pytest.mark.slow_cases
 def test_a_bad_sample_changes_no_other(reason, collate_fn, boxes, workers):
     dataset = boxes(96, lambda key: key % 32 == 19 and FAULTS[reason]())
     loader = robust(dataset, batch_size=8, shuffle=True, num_workers=workers, collate_fn=collate_fn, retries=1)
@@ -73,6 +74,7 @@ def test_a_lone_bad_samples_substitute_is_a_copy(boxes):
     assert values_in(list(loader)) == {50} and loader.health.keys(9) == [10]
 
 
+@pytest.mark.slow_cases
 def test_nor_does_an_outage(boxes, workers, tmp_path):
     flag, begun = tmp_path / "down", tmp_path / "begun"
 
@@ -104,6 +106,7 @@ def test_nor_does_a_known_good_key_from_the_epoch_before(boxes):
 
 @pytest.mark.parametrize("reason", FAULTS)
 @pytest.mark.parametrize("bad", [[0], [3], [26, 27], list(range(24))], ids=["first", "early", "later", "first batches"])
+@pytest.mark.slow_cases
 def test_only_the_samplers_keys_are_loaded_and_good_ones_once_before_delivery(reason, bad, workers, counter):
     if reason == "collate" and len(bad) > 2:
         bad = bad[:3]  # or theirs would be the usual shape

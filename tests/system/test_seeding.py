@@ -91,6 +91,7 @@ def train(dataset, epochs=2, **options):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow_cases
 def test_nothing_depends_on_the_workers(case):
     def run(**way):
         dataset, options = CASES[case]()

@@ -164,6 +164,7 @@ seeds = pytest.mark.parametrize("seed", [*range(3), *(pytest.param(n, marks=pyte
 
 @seeds
 @pytest.mark.parametrize("kind", [Restorable, Sampling, Seeded])
+@pytest.mark.slow_cases
 def test_rows_1_and_2_give_a_clean_runs_items(kind, seed, tmp_path):
     options, faults, resumes = schedule(seed)
     expected = run(kind, Storage(tmp_path / "clean", {}), options)
@@ -172,6 +173,7 @@ def test_rows_1_and_2_give_a_clean_runs_items(kind, seed, tmp_path):
 
 @seeds
 @pytest.mark.parametrize("kind", [BufferedWithState, Guarded])
+@pytest.mark.slow_cases
 def test_row_3_repeats_nothing_and_counts_what_loses_a_buffer(kind, seed, tmp_path):
     options, faults, resumes = schedule(seed)
     epochs, inexact, _ = run(kind, Storage(tmp_path / "faulty", faults), options, resumes)
@@ -181,6 +183,7 @@ def test_row_3_repeats_nothing_and_counts_what_loses_a_buffer(kind, seed, tmp_pa
 
 
 @pytest.mark.parametrize("gap", range(1, 24, 2))
+@pytest.mark.slow_cases
 def test_row_3_goes_on_again_before_its_next_batch(gap, tmp_path):
     epochs, inexact, _ = run(BufferedWithState, Storage(tmp_path / "faulty", {100: "error", 100 + gap: "outage"}), {})
     assert inexact and all(len(set(items)) == len(items) > ITEMS - 5 * BUFFER for items in epochs)

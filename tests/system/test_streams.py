@@ -228,6 +228,7 @@ def sliced(samples):
 
 
 @pytest.mark.parametrize("kind", [Ordered, Stateful, Buffered, Unseeded, chained, sliced])
+@pytest.mark.slow_cases
 def test_a_bad_record_breaks_a_finite_stream(kind, workers):
     batches = iter(robust(kind(Samples(600, {151: fail})), batch_size=4, num_workers=workers))
     for _ in range(2):
@@ -260,6 +261,7 @@ def test_a_stream_that_can_be_read_only_once(workers):
 
 
 @pytest.mark.parametrize("on_error", ["replace", "skip"])
+@pytest.mark.slow_cases
 def test_bad_items_from_an_iterator_that_goes_on(on_error, workers):
     samples = Samples(12, {0: fail, 5: give_none, 11: fail})
     loader = robust(
@@ -280,6 +282,7 @@ def test_bad_items_one_at_a_time(workers):
 
 
 @pytest.mark.parametrize("length", [5, 10**9])
+@pytest.mark.slow_cases
 def test_a_stream_of_nothing_but_bad_items(length, workers):
     loader = robust(Generated(lambda: itertools.repeat(None, length)), batch_size=2, num_workers=workers)
     with pytest.raises(TypeError, match="None"):
@@ -321,6 +324,7 @@ def unproven_noise():
         (noise_for_ever, "replay", False),
     ],
 )
+@pytest.mark.slow_cases
 def test_only_a_stream_that_never_ends_is_restarted(make, mode, survives):
     loader = robust(Generated(make), num_workers=1, stream_recovery=mode)
     batches = iter(loader)
@@ -519,6 +523,7 @@ def test_a_dataset_that_counts_its_epochs_stays_in_step(fault, counter):
 
 
 @pytest.mark.parametrize("passes", [True, False])
+@pytest.mark.slow_cases
 def test_an_early_error_in_a_dataset_that_resumes_from_its_own_position(passes, workers, counter):
     class Resuming(Stateful):
         def __iter__(self):

@@ -168,6 +168,7 @@ def is_silent(batches, _):
         (is_silent, 4, "was not logged"),
     ],
 )
+@pytest.mark.slow_cases
 def test_a_broken_loader_is_caught(mangle, promise, words):
     impatient = dataclasses.replace(workload.builtin(), stuck_after=3 if mangle is hangs else 60)
     _, breaches = harness.play(round_of_one(0, Kind.SEGFAULT, False), impatient, broken(mangle))
@@ -243,6 +244,7 @@ def test_a_broken_promise_is_exit_status_1(monkeypatch):
         (Kind.ERROR, "raised ValueError after"),
     ],
 )
+@pytest.mark.slow_cases
 def test_how_torch_fares(kind, fate):
     stuck_after = {Kind.HANG: 8, Kind.ERROR: 30}.get(kind, 100)  # torch takes 10 s to clean up after an error
     assert harness.fate_of_torch(0, kind, dataclasses.replace(workload.builtin(), stuck_after=stuck_after)).startswith(

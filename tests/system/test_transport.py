@@ -56,6 +56,7 @@ def test_blocks_are_reused():
     [lambda x: x, lambda x: x[1, 5:9], torch.Tensor.numpy, lambda x: memoryview(x.numpy()[1:]), torch.Tensor.detach],
     ids=["tensor", "view", "array", "memoryview", "detached"],
 )
+@pytest.mark.slow_cases
 def test_a_delivered_batch_never_changes(keep):
     kept = [keep(images) for images, keys in robust(Large(200), **OPTIONS) if keys[0] % 12 == 0]
     expected = [keep(images) for images, keys in clean_run(Large(200), batch_size=4) if keys[0] % 12 == 0]
@@ -366,6 +367,7 @@ NOT_STEERED = {
 @pytest.mark.skipif(torch.__version__ < "2", reason="this torch has no function modes")
 @pytest.mark.parametrize("name", [*BUILDERS, *NOT_STEERED])
 @pytest.mark.linux_system
+@pytest.mark.slow_cases
 def test_what_a_collate_fn_builds_is_steered_into_the_arena_and_is_still_torchs(name):
     build = {**BUILDERS, **NOT_STEERED}[name]
 
@@ -530,6 +532,7 @@ def test_any_mixture_of_fields_is_collated_as_torch_does(workers):
     "sample",
     [1, np.ones(2), np.array(1.5), np.ones((1, 4, 1, 1)), np.ones((2, 2, 3)).T, np.full(3, 255, np.uint8).view(bool)],
 )
+@pytest.mark.slow_cases
 def test_with_no_workers_a_batch_has_torchs_strides_and_device_and_can_grow(sample):
     (batch,), (theirs,) = robust([sample] * 2, batch_size=2), clean_run([sample] * 2, batch_size=2)
     assert_same(batch, theirs)
@@ -589,6 +592,7 @@ COLLATES = {
 @pytest.mark.usefixtures("forking")
 @pytest.mark.parametrize("size", [70_000, 3])
 @pytest.mark.parametrize(("collate", "workers"), [*((name, 1) for name in COLLATES), ("default", 0)])
+@pytest.mark.slow_cases
 def test_an_odd_tensor_or_array_anywhere_in_a_batch_gives_what_torch_gives(collate, workers, size):
     cases = [(usual, odd, at) for usual in (torch.clone, torch.Tensor.numpy) for odd in ODD_ONES for at in range(3)]
 

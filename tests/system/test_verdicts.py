@@ -140,6 +140,7 @@ def test_a_small_set_is_never_mostly_substitutes(bad, stops, workers):
 @pytest.mark.parametrize(
     ("kind", "raise_on"), [(KeyError, LookupError), (KeyError, [OSError, KeyError]), (bdb.BdbQuit, ())]
 )
+@pytest.mark.slow_cases
 def test_raise_on(step, kind, raise_on, workers, counter):
     tries = counter()
 
@@ -227,6 +228,7 @@ def test_memory_is_first_tried_in_a_new_worker(caplog):
 
 @pytest.mark.parametrize("step", ["__getitem__", "validate", "collate_fn"])
 @pytest.mark.usefixtures("forking")
+@pytest.mark.slow_cases
 def test_a_deadlock_after_fork_is_named(step, caplog):
     with ThreadPoolExecutor(1) as pool:
 
@@ -245,6 +247,7 @@ def test_a_deadlock_after_fork_is_named(step, caplog):
 @pytest.mark.linux_code
 @pytest.mark.usefixtures("forking")
 @pytest.mark.parametrize("kind", ["map-style", "stream", "worker_init_fn"])
+@pytest.mark.slow_cases
 def test_a_lock_that_was_held_at_the_fork_is_survived(kind):
     lock = threading.Lock()
 
@@ -280,6 +283,7 @@ def test_a_bad_first_episode(bad, batch_size, on_error, workers, monkeypatch):
 
 
 @pytest.mark.parametrize("keys", [list(map(str, range(600))), range(600)], ids=["text keys", "guarded"])
+@pytest.mark.slow_cases
 def test_a_bad_first_episode_that_only_the_sampler_can_get_past(keys, workers):
     def load(key):
         return fail() if int(key) < 200 else int(key)
@@ -380,6 +384,7 @@ def episodes(tmp_path):
 
 
 @pytest.mark.parametrize("reading", ["an open file", "bytes"])
+@pytest.mark.slow_cases
 def test_a_bad_file_is_one_incident(reading, episodes, workers, caplog):
     def load(key):
         if reading == "bytes":
