@@ -265,7 +265,8 @@ def test_a_signal_to_every_process_is_the_trainers_to_handle(name, persistent, c
 
 
 @pytest.mark.slow
-def test_an_interruption_at_any_line_gives_no_wrong_batch(program):
+@pytest.mark.parametrize("first_line", [1, 3, 5])  # in parts, since gVisor takes over a second for each line
+def test_an_interruption_at_any_line_gives_no_wrong_batch(program, first_line):
     """The iterator goes on with the right batch, or says that it can't.
 
     In a process of its own: raising from a trace function leaves the interpreter holding stale exceptions.
@@ -297,7 +298,7 @@ def test_an_interruption_at_any_line_gives_no_wrong_batch(program):
         if __name__ == "__main__":
             trainer, endings = os.getpid(), collections.Counter()
             expected = clean_run(Samples(32), **OPTIONS)
-            for lines in range(1, 330, 2):
+            for lines in range(int(sys.argv[1]), 330, 6):
                 events = []
                 with robust(Samples(32), on_event=events.append, **OPTIONS) as loader:
                     batches = iter(loader)
@@ -313,7 +314,7 @@ def test_an_interruption_at_any_line_gives_no_wrong_batch(program):
                     assert loader.health.restarts == 2 * sum("Ctrl-C" in event.message for event in events) <= 2
             assert endings[True] > endings[False]
     """
-    program(source, fresh=True).succeed()  # smaller, for its 500 forks
+    program(source, first_line, fresh=True).succeed()  # smaller, for its many forks
 
 
 @pytest.mark.slow
