@@ -34,6 +34,7 @@ from .._text import duration, lines, one_line
 
 _INTERVAL = 1.0
 _STUCK_FOR = 20.0
+_SECONDS_TO_CONNECT = 5.0
 _LINGER = 1.5  # rank 0 may host the store, so it waits this long for the other ranks to read its post
 _SURVIVED_AFTER = 600.0
 _LOOKS_AFTER_A_BATCH = 3  # a loader may be built anew for each epoch, so its comparison must outlast it
@@ -56,9 +57,8 @@ class RankFailureWatcher:
         self._world = weakref.ref(dist.group.WORLD)
         self._pid = os.getpid()
         self._rank = dist.get_rank()
-        is_there = torch_internals.job_store_is_there()
-        self._store = torch_internals.job_store("notices", own_connection=True) if is_there else None
-        self._notices = SharedNotices(self._store) if is_there else None
+        self._store: Any = None
+        self._notices: SharedNotices | None = None
         self._comparisons: dict[Any, int] = {}  # with the number of the look that came after its latest batch
         self._looks = 0
         self.findings: deque[tuple[str, str]] = deque()  # each check's name and message, for any loader to report
@@ -72,9 +72,11 @@ class RankFailureWatcher:
         self._hooks = self._collectives = 0
         self._latest_counts: dict[str, int] = {}  # of collectives, since a failure; the groups may be gone at exit
         self._done = threading.Event()
+        self._connected = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="robustloader-rank-watcher", daemon=True)
         self._thread.start()
         self._register_exit_hooks()
+        self._connected.wait(_SECONDS_TO_CONNECT)
 
     @property
     def is_current(self) -> bool:
@@ -145,7 +147,16 @@ class RankFailureWatcher:
                     self._lingered_at = time.monotonic()
                     time.sleep(_LINGER)
 
+    def _connect(self) -> None:
+        """Not on the trainer's thread: if the host exits just now, torch keeps trying for the group's timeout."""
+        with contextlib.suppress(RuntimeError, ValueError):  # the group may have been destroyed
+            if torch_internals.job_store_is_there():
+                self._store = torch_internals.job_store("notices", own_connection=True)
+                self._notices = SharedNotices(self._store)
+        self._connected.set()
+
     def _watch(self) -> None:
+        self._connect()
         clocks: defaultdict[int, StuckClock] = defaultdict(StuckClock)  # by the rank that is leaving
         while (request := self._pause()) is not None:
             self._forget_survived_failure()

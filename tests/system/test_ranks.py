@@ -147,18 +147,25 @@ def test_a_rank_whose_collective_has_raised_is_left_to_save_its_work(program):
     assert failed.finish() == 1 and healthy.finish() == 0 and "saved" in healthy.out
 
 
+@pytest.mark.parametrize("when", ["before", "as it connects"])
 @pytest.mark.slow
-def test_a_loader_that_starts_after_the_stores_host_has_gone(program):
-    body = """
-        host = gathered(os.getpid())[0]
+def test_a_loader_that_starts_when_the_stores_host_goes(program, when):
+    body = f"""
+        from robustloader._platform import torch_internals
         if rank == 1:
-            import psutil
-            wait_until(lambda: not psutil.pid_exists(host) or psutil.Process(host).status() == "zombie")
+            is_there = torch_internals.job_store_is_there
+            dist.barrier()
+            wait_until(lambda: not is_there())
+            if {when != "before"}:
+                torch_internals.job_store_is_there = lambda: True
             print(flat(DataLoader(range(3))), flush=True)
+        else:
+            dist.barrier()
+            time.sleep(0.5)  # for the other rank to leave the barrier
         os._exit(0)
     """
     _, late = succeed(by_hand(program, script(body), 2))
-    assert "[0, 1, 2]" in late.out and "c10d" not in late.err
+    assert "[0, 1, 2]" in late.out and (when != "before" or "c10d" not in late.err)
 
 
 @pytest.mark.parametrize("options", ["seeding='sample'", "autotune=True"])
