@@ -31,6 +31,7 @@ from .._processes.messages import Recycled, Result, Unstartable
 from .._processes.supervisor import Left, Refused
 from .._processes.workers import Connected, Link, SupervisorLost, WorkerLost, Workers
 from .._text import duration, show_error
+from .._tuning.look_ahead import NO_JOB
 from .._tuning.scheduler import Scheduler
 from .pinning import Pinner
 from .worker_actions import WorkerActions
@@ -338,6 +339,8 @@ class Pool:
         self._timings.receiving += time.monotonic() - self._listened_at
 
     def _handle_message(self, worker: int | None, message: Any) -> None:
+        if isinstance(message, Connected) and self.scheduler is not None:
+            message.link.note_awaited(NO_JOB)  # or its lead has no limit until its turn comes
         if isinstance(message, Notice):
             if worker is None or not self.slots[worker].position.takes(message):
                 self._reporter.report_notice(message, worker)

@@ -223,7 +223,7 @@ class _Loop:
         return not isinstance(result.answer, (Outage, SetBack))
 
     def _is_too_far_ahead(self) -> bool:
-        return self._lead.is_too_long(self._row[AWAITED] - 1, sum(row[PID] > 0 for row in self._rows))
+        return self._lead.is_too_long(self._row[AWAITED] - 2, sum(row[PID] > 0 for row in self._rows))
 
     def _begin(self, job: Job) -> Job:
         self._heartbeat.beat(Phase.WAITING)

@@ -140,7 +140,7 @@ class ChannelLink:
         self.send(JobMessage(job, keys, known, *self.loans.settle()).flatten())
 
     def note_awaited(self, serial: int) -> None:
-        self._row[AWAITED] = serial + 1
+        self._row[AWAITED] = serial + 2
 
     def return_blocks(self, keep_all: bool) -> None:
         self.send(JobMessage(None, None, None, *self.loans.settle(keep_all)).flatten())

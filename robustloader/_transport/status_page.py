@@ -25,7 +25,7 @@ COPIED = _cell()  # bytes of what it inherited
 STACK_END = _cell()  # the size of its file of stacks after it last answered STACK_WANTED
 # The trainer writes:
 SENT = _cell()  # see `sent_stamp`
-AWAITED = _cell()  # under look-ahead, one more than the serial of the job that it last waited for
+AWAITED = _cell()  # under look-ahead, two more than the serial of the job that it last waited for, or than NO_JOB
 # The supervisor writes:
 PID, STOP = _cell(), _cell()
 STACK_WANTED = _cell()  # where no signal can ask for it

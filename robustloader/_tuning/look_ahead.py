@@ -12,6 +12,7 @@ from .timings import Cost
 
 TORCHS_DEPTH = 2  # its default `prefetch_factor`
 MOST_BYTES = 256 << 20
+NO_JOB = -1  # in place of a serial, until the trainer has waited for a job of this process
 _MOST_FOR_A_WORKER = 64
 _LEAST_WAIT = 0.05  # seconds; a shorter one is the system's own jitter
 _TIMES_THE_USUAL = 3
@@ -40,7 +41,7 @@ class Lead:
     def __init__(self, least_depth: int) -> None:
         self._least_depth = least_depth
         self._made: deque[tuple[int, int]] = deque(maxlen=4 * _MOST_FOR_A_WORKER)  # serials and bytes
-        self._reached = -1
+        self._reached = NO_JOB
 
     def note_batch(self, serial: int, size: int) -> None:
         self._made.append((serial, size))

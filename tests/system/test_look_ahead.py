@@ -6,7 +6,19 @@ import time
 
 import pytest
 import torch
-from support import Generated, Rows, Samples, assert_same, clean_run, draws, kill_self, rng_states, robust, seed_all
+from support import (
+    Generated,
+    Rows,
+    Samples,
+    assert_same,
+    clean_run,
+    draws,
+    kill_self,
+    rng_states,
+    robust,
+    seed_all,
+    wait_until,
+)
 from test_parity import LazySampler
 from test_resume import through_a_file
 from torch.utils import data
@@ -109,6 +121,23 @@ def test_nor_are_batches_that_grow_after_their_jobs_were_sent(counter, options):
     taken = sum(len(batch) > 1 for batch in itertools.islice(batches, 1000))
     time.sleep(2)  # for what must not happen
     assert made.value - taken <= 256 // 32 + 4
+    assert sum(1 for _ in batches) == 100
+
+
+@pytest.mark.slow
+def test_nor_by_a_new_worker_whose_turn_has_not_come(counter):
+    def load(key):
+        if key == 999:
+            wait_until(lambda: made.value)
+        if key == 1000 and deaths.bump() == 1:
+            kill_self()
+        return torch.zeros(1) if key < 1000 or key % 2 else torch.zeros(made.bump() and 32 << 20, dtype=torch.uint8)
+
+    made, deaths = counter(), counter()
+    batches = iter(robust(Rows(1100, load), batch_size=None, **AHEAD))
+    assert sum(1 for _ in itertools.islice(batches, 1000)) == 1000
+    time.sleep(2)  # for what must not happen
+    assert 0 < made.value <= 256 // 32
     assert sum(1 for _ in batches) == 100
 
 
