@@ -151,29 +151,45 @@ class Draft:
         return Batch(content) if is_clean else FlawedBatch(content, self.faults, substitutes)
 
 
-def duplicate(sample: Any, depth: int = 0) -> Any:
-    """A copy that a `collate_fn` can change. `deepcopy` would copy the whole storage behind a view."""
-    if isinstance(sample, torch.Tensor):
-        return sample.detach().clone().requires_grad_(sample.requires_grad) if sample.is_leaf else sample
-    if isinstance(sample, np.ndarray):
-        return sample.copy(order="K")
+def duplicate(sample: Any, of_shared: list[Any] | None = None, depth: int = 0) -> Any:
+    """A copy that a `collate_fn` can change. `deepcopy` would copy the whole storage behind a view.
+
+    The copies of arrays whose memory outlives this process are added to `of_shared`.
+    """
+    if isinstance(sample, (torch.Tensor, np.ndarray)):
+        twin = _copy_of_array(sample)
+        if of_shared is not None and _is_shared(sample):
+            of_shared.append(twin)
+        return twin
     try:
         if depth > 8 or isinstance(sample, (type, str, bytes, int, float)):
             return sample
         if isinstance(sample, tuple):
-            parts = [duplicate(part, depth + 1) for part in sample]
+            parts = [duplicate(part, of_shared, depth + 1) for part in sample]
             return type(sample)(*parts) if hasattr(sample, "_fields") else type(sample)(parts)
         twin = copy.copy(sample)
         if twin is sample:
             return sample
         if isinstance(sample, list):
-            twin[:] = [duplicate(part, depth + 1) for part in sample]
+            twin[:] = [duplicate(part, of_shared, depth + 1) for part in sample]
         else:
             fields = twin if isinstance(sample, dict) else getattr(twin, "__dict__", {})
             for name, part in list(fields.items()):
-                fields[name] = duplicate(part, depth + 1)
+                fields[name] = duplicate(part, of_shared, depth + 1)
             for slot, part in slots_of(twin):
-                slot.__set__(twin, duplicate(part, depth + 1))
+                slot.__set__(twin, duplicate(part, of_shared, depth + 1))
     except Exception:  # it can't be copied, so it is shared
         return sample
     return twin
+
+
+def _copy_of_array(array: torch.Tensor | np.ndarray) -> Any:
+    if isinstance(array, np.ndarray):
+        return array.copy(order="K")
+    return array.detach().clone().requires_grad_(array.requires_grad) if array.is_leaf else array
+
+
+def _is_shared(array: torch.Tensor | np.ndarray) -> bool:
+    if isinstance(array, np.ndarray):
+        return isinstance(array, np.memmap) and array.mode in ("r+", "w+")
+    return array.layout is torch.strided and array.is_shared()

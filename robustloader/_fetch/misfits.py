@@ -21,9 +21,13 @@ from .answers import Answer, BatchError, NoGoodSample, Undecided
 from .assembly import Assembler, Draft, duplicate
 from .climbing import STORAGE_IS_UP, Climber, Controls, Outcome, Suspect
 from .fingerprint import fingerprint
-from .heartbeat import Signal
+from .heartbeat import RaiseError, Signal
 
 NEEDS_PADDING = "If the samples are meant to vary in length, they need a collate_fn that pads them."
+_SHARED_EDITED = (
+    "The collate_fn edits arrays in shared memory, where stored tensors are under spawn and forkserver. So after this "
+    "failure even a new worker would edit them twice. Have it copy them first."
+)
 
 
 class SamplesEdited(Signal):
@@ -238,10 +242,17 @@ class _Search:
         return has_failed
 
     def _on_copies(self, collate: Callable[[list[Any]], Any], samples: list[Any]) -> tuple[Any, BaseException | None]:
-        copies = list(map(duplicate, samples)) if self._assembler.own_collate else samples
-        before = _fingerprints(copies) if self.may_be_spoiled else None
-        result = self._heartbeat.attempt(collate, list(copies))
-        if before is not None and before != _fingerprints(copies):
+        if not self.may_be_spoiled:
+            copies = map(duplicate, samples) if self._assembler.own_collate else samples
+            return self._heartbeat.attempt(collate, list(copies))
+        of_shared: list[Any] = []
+        twins = [duplicate(sample, of_shared) for sample in samples]
+        before, shared_before = _fingerprints(twins), _fingerprints(of_shared)
+        result = self._heartbeat.attempt(collate, list(twins))
+        if shared_before != _fingerprints(of_shared):
+            add_note(self._first_error, _SHARED_EDITED)
+            raise RaiseError(self._first_error)
+        if before != _fingerprints(twins):
             raise SamplesEdited(self._first_error)
         return result
 

@@ -136,6 +136,16 @@ def popping_collate(samples):
     return [(sample.pop("key"), sample["x"].add_(1).tolist()) for sample in samples]
 
 
+def adding_collate(samples):
+    for sample in samples:
+        sample["x"] += 1
+    return [sample["key"] for sample in samples]
+
+
+def popping_keys(samples):
+    return [sample.pop("key") for sample in samples]
+
+
 @pytest.mark.usefixtures("forking")  # or the stored tensors are shared, and the edits outlive the worker
 def test_a_collate_fn_that_spoils_stored_samples_and_fails(workers):
     stored = [{"key": key, "x": torch.ones(2)} for key in range(16)]
@@ -149,6 +159,27 @@ def test_a_collate_fn_that_spoils_stored_samples_and_fails(workers):
     keys = [*range(10), 8, *range(11, 16)]
     assert [row for rows in loader for row in rows] == [(key, [2, 2]) for key in keys]
     assert reasons(loader) == {10: "collate"}
+
+
+@pytest.mark.parametrize("store", ["spawn", "share_memory_", "memmap"])
+def test_a_collate_fn_that_spoils_shared_arrays_and_fails_is_not_tried_again(store, tmp_path):
+    rows = np.memmap(tmp_path / "rows", "float32", "w+", shape=(16, 2)) if store == "memmap" else torch.zeros(16, 2)
+    if store == "share_memory_":
+        rows.share_memory_()
+    stored = [{"key": key, "x": row} for key, row in enumerate(rows)]
+    del stored[10]["key"]
+    context = "spawn" if store == "spawn" else "fork"
+    loader = robust(stored, batch_size=4, num_workers=1, collate_fn=adding_collate, multiprocessing_context=context)
+    with pytest.raises(KeyError) as caught:
+        list(loader)
+    assert "edit them twice" in notes_of(caught.value) and not loader.health.quarantine and rows.max() == 1
+
+
+def test_one_that_only_reads_shared_arrays_is():
+    stored = [{"key": key, "x": row} for key, row in enumerate(torch.zeros(8, 2).share_memory_())]
+    del stored[6]["key"]
+    loader = robust(stored, batch_size=4, num_workers=1, collate_fn=popping_keys, on_error="skip")
+    assert list(loader) == [[0, 1, 2, 3], [4, 5, 7]] and reasons(loader) == {6: "collate"}
 
 
 @pytest.mark.parametrize("bad", [(0, 2), (0, 1, 3, 5), (7,)])
