@@ -45,7 +45,6 @@ CLOSE_FILES = "Close the files that the dataset opens, or keep fewer of them ope
 NO_DEBUGGER = "A worker has no terminal. To stop at a breakpoint in the dataset, pass num_workers=0."
 SAMPLES = "unspoiled samples"  # as a resource: a `collate_fn` has edited them and then failed
 
-_SECONDS_TO_REACH_A_KEY = 6.0  # a stream that takes longer may be waiting for the trainer
 _BUG = "This is an error in the code and not in the data, so it is neither retried nor held against a sample."
 USE_GUARDED = "To lose only the bad record, load each one through robustloader.guarded(load, keys) in __iter__."
 
@@ -190,12 +189,10 @@ class Heartbeat:
 
     def await_good_keys(self, seconds: float) -> list[bytes]:
         """The keys that workers have shown so. While there is none, wait for the workers that may yet load one."""
-        page, place, began = self._status_page, self.place, time.monotonic()
+        page, place, until = self._status_page, self.place, time.monotonic() + seconds
         self.row[GOOD_KEY] = self.row[GOOD_KEY] or NONE_LOADS
-        while self.in_worker and all(row[GOOD_KEY] <= 0 for row in page.workers):
-            waited = time.monotonic() - began
-            undecided = [row for row in page.workers if not (row[GOOD_KEY] or row[BATCHES] or row[PHASE] == Phase.LEFT)]
-            if waited >= seconds or not any(row[NOTE] or waited < _SECONDS_TO_REACH_A_KEY for row in undecided):
+        while self.in_worker and time.monotonic() < until and all(row[GOOD_KEY] <= 0 for row in page.workers):
+            if all(row[GOOD_KEY] or row[BATCHES] or row[PHASE] == Phase.LEFT for row in page.workers):
                 break
             self.pause(0.01)
         self.row[PHASE], self.row[POSITION] = place

@@ -9,7 +9,7 @@ import time
 
 import pytest
 import torch
-from support import Generated, Rows, fail, flat, own_share, robust, segfault
+from support import Generated, Rows, fail, flat, notes_of, own_share, robust, segfault
 from torch.utils import data
 from torch.utils.data import get_worker_info
 
@@ -88,7 +88,58 @@ def test_keys_that_mean_something_else_in_each_worker_show_no_outage(bad_rows):
 
     stream = Generated(lambda: guarded(load, range(4)))
     loader = robust(stream, batch_size=4, num_workers=2, on_error="skip", max_bad=None, recovery_timeout=5)
-    assert flat(loader) == [0, 1, 2, 3, *range(4 + bad_rows, 8)]
+    if bad_rows < 4:
+        assert flat(loader) == [0, 1, 2, 3, *range(4 + bad_rows, 8)]
+    else:  # nor that there is none
+        assert_raises_for_want_of_a_control(loader)
+
+
+def assert_raises_for_want_of_a_control(loader):
+    with pytest.raises(ValueError) as caught:
+        list(loader)
+    assert "the storage may be down" in notes_of(caught.value) and not loader.health.quarantine
+
+
+@pytest.mark.parametrize("other", ["has long keys", "is stuck", "does without guarded"])
+@pytest.mark.parametrize("down", [0, 1])
+def test_a_worker_whose_keys_all_fail_raises_if_it_can_try_no_other(other, down):
+    def produce():
+        if get_worker_info().id == down:
+            yield from guarded(load, "ab")
+            has_given_up.set()
+        elif other == "has long keys":
+            yield from guarded(load, [letter * 5000 for letter in "cdefgh"])
+        else:
+            assert other != "is stuck" or has_given_up.wait()
+            yield from range(6)
+
+    def load(key):
+        return fail() if len(key) == 1 else len(key)
+
+    has_given_up = multiprocessing.Event()
+    assert_raises_for_want_of_a_control(robust(Generated(produce), num_workers=2, recovery_timeout=1))
+
+
+@pytest.mark.slow
+def test_it_waits_for_a_worker_that_is_slow_to_begin():
+    def produce():
+        time.sleep(7 * get_worker_info().id)
+        yield from guarded(lambda key: key if time.time() > began + 6.5 else fail(), own_share(range(8)))
+
+    began = time.time()
+    loader = robust(Generated(produce), batch_size=2, num_workers=2)
+    assert sorted(flat(loader)) == list(range(8)) and not loader.health.quarantine
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_unlucky_draw_that_fails_a_whole_first_call_is_made_again(workers):
+    def load(key):
+        draws.append(random.random())
+        return fail() if draws[-1] == draws[0] else key
+
+    draws = []
+    loader = robust(Generated(lambda: (each for key in range(4) for each in guarded(load, [key]))), num_workers=workers)
+    assert flat(loader) == list(range(4)) and not loader.health.quarantine
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -15,6 +15,7 @@ from ..._faults.budget import Budget, length_of
 from ..._faults.errors import LoaderError
 from ..._faults.keys import identify
 from ..._faults.ladder import Step
+from ..._faults.pickled_error import add_note
 from ..._faults.quarantine import RETRY_INTERVAL
 from ..._faults.records import DEADLY_REASONS, FAILURES_BEFORE_SEARCH, LONGEST_BAD_START, Failure, Phase
 from ..._platform import generators
@@ -26,7 +27,7 @@ from ..answers import KeyReport, OutageTimedOut, TooManyBadKeys
 from ..assembly import duplicate
 from ..climbing import STORAGE_IS_UP, Climber, Controls, Outcome, Suspect
 from ..fingerprint import fingerprint
-from ..heartbeat import Halt, Heartbeat, StorageDown, broken
+from ..heartbeat import Halt, Heartbeat, RaiseError, StorageDown, broken
 from ..spec import LoaderSpec
 from ..stream_history import BadKey, StreamHistory
 
@@ -39,6 +40,10 @@ _ITEMS_OF_A_SHARD_TO_CHECK = 4
 _TOO_LATE = (
     "Its storage may have been down for the whole of the first call of guarded, and the stream has gone on without "
     "that call's keys. Start the epoch again. If guarded gets all the keys in one call, such an outage costs none."
+)
+_NO_CONTROL = (
+    "Raised for the key {key}. Nothing has loaded through guarded in this stream, and no other worker had a key that "
+    "it could try, so the storage may be down. If the key is bad, leave it out, or give each worker several."
 )
 
 current = threading.local()  # has `guard` while a loader is pulling from a stream
@@ -248,17 +253,24 @@ class Guard:
     def _decide(
         self, call: _Call, aside: list[_Turn], controls: Controls
     ) -> Iterator[tuple[Any, int, _Shard | None, Any]]:
-        """If nothing has loaded anywhere, the keys go to the trainer as they are, and it quarantines none yet."""
+        """If nothing has loaded anywhere, many keys go to the trainer as they are, and it quarantines none yet."""
+        are_retried = len(aside) < FAILURES_BEFORE_SEARCH
         while aside:
             turn = aside.pop(0)
             with generators.preserved():
-                verdict = self._climb(turn, controls) if self.has_loaded else Step.QUARANTINE
+                verdict = self._climb(turn, controls) if are_retried or self.has_loaded else Step.QUARANTINE
                 is_moved = generators.capture() != turn.suspect.start or turn.suspect.rng_after != turn.suspect.start
             if verdict is None and is_moved and turn.suspect.failure is not None:
                 self.reports.append(KeyReport(turn.name, "inexact", turn.suspect.failure))
             if verdict is not None and controls is STORAGE_IS_UP and self._latest is None:
                 self._unproven.append(turn)
             yield turn.key, call.digest_of(turn.key), turn.shard, self._settle(call, turn, verdict)
+
+    def end_stream(self) -> None:
+        """Keys that failed with no control to try may be good, so the epoch must not end quietly without them."""
+        if self._unproven and (failure := self._unproven[0].suspect.failure) is not None:
+            add_note(error := failure.error.open(), _NO_CONTROL.format(key=show_key(self._unproven[0].name)))
+            raise RaiseError(error, is_fatal=True)
 
     def _refuse_if_unproven_keys_load(self) -> None:
         """For when a key has loaded. The stream has gone past them, so it is too late to deliver them."""
