@@ -189,7 +189,9 @@ def _copy_of_array(array: torch.Tensor | np.ndarray) -> Any:
     return array.detach().clone().requires_grad_(array.requires_grad) if array.is_leaf else array
 
 
-def _is_shared(array: torch.Tensor | np.ndarray) -> bool:
+def _is_shared(array: Any) -> bool:
+    if isinstance(array, np.memmap):
+        return array.mode in ("r+", "w+")
     if isinstance(array, np.ndarray):
-        return isinstance(array, np.memmap) and array.mode in ("r+", "w+")
-    return array.layout is torch.strided and array.is_shared()
+        return _is_shared(array.base)
+    return isinstance(array, torch.Tensor) and array.layout is torch.strided and array.is_shared()

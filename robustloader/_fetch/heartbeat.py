@@ -187,16 +187,20 @@ class Heartbeat:
             room[: len(pickled_key)] = pickled_key
             self.row[GOOD_KEY] = len(pickled_key)
 
-    def await_good_keys(self, seconds: float) -> list[bytes]:
-        """The keys that workers have shown so. While there is none, wait for the workers that may yet load one."""
-        page, place, until = self._status_page, self.place, time.monotonic() + seconds
+    def show_no_good_key(self) -> None:
+        """The other workers need not wait for one."""
         self.row[GOOD_KEY] = self.row[GOOD_KEY] or NONE_LOADS
-        while self.in_worker and time.monotonic() < until and all(row[GOOD_KEY] <= 0 for row in page.workers):
-            if all(row[GOOD_KEY] or row[BATCHES] or row[PHASE] == Phase.LEFT for row in page.workers):
-                break
-            self.pause(0.01)
-        self.row[PHASE], self.row[POSITION] = place
+
+    def good_keys(self) -> list[bytes]:
+        page = self._status_page
         return [bytes(key[: row[GOOD_KEY]]) for row, key in zip(page.workers, page.good_keys) if row[GOOD_KEY] > 0]
+
+    def may_get_a_good_key(self, without_the_trainer: bool) -> bool:
+        """No worker has shown one, but one may yet. After its first batch, a worker needs jobs to get any further."""
+        rows = self._status_page.workers
+        undecided = [row for row in rows if not (row[GOOD_KEY] or row[PHASE] == Phase.LEFT)]
+        is_possible = any(row[NOTE] or not (without_the_trainer and row[BATCHES]) for row in undecided)
+        return self.in_worker and is_possible and all(row[GOOD_KEY] <= 0 for row in rows)
 
     def pause(self, seconds: float) -> None:
         """Sleep without looking hung."""

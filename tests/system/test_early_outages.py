@@ -2,6 +2,7 @@
 
 import collections
 import errno
+import inspect
 import itertools
 import multiprocessing
 import random
@@ -118,6 +119,31 @@ def test_a_worker_whose_keys_all_fail_raises_if_it_can_try_no_other(other, down)
 
     has_given_up = multiprocessing.Event()
     assert_raises_for_want_of_a_control(robust(Generated(produce), num_workers=2, recovery_timeout=1))
+
+
+@pytest.mark.parametrize("is_bad", [False, True])
+@pytest.mark.parametrize("in_order", [{}, {"in_order": False}])
+def test_the_others_go_on_until_they_come_to_their_keys(is_bad, in_order):
+    def produce():
+        yield from range(100, 140 if get_worker_info().id else 104)
+        if get_worker_info().id:
+            has_ended.wait()
+        yield from guarded(load, own_share(range(2)))
+        has_ended.set()
+
+    def load(key):
+        return fail() if not key and (is_bad or not has_ended.is_set()) else key
+
+    if in_order and "in_order" not in inspect.signature(data.DataLoader).parameters:
+        pytest.skip("this torch has no in_order")
+    has_ended = multiprocessing.Event()
+    loader = robust(Generated(produce), batch_size=2, num_workers=2, **in_order)
+    if is_bad:
+        assert sorted(flat(loader)) == sorted([1, *range(100, 104), *range(100, 140)])
+        assert [record.key for record in loader.health.quarantine] == [0]
+    else:
+        with pytest.raises(StreamBroken, match="loads now"):
+            list(loader)
 
 
 @pytest.mark.slow

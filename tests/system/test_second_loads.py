@@ -161,11 +161,11 @@ def test_a_collate_fn_that_spoils_stored_samples_and_fails(workers):
     assert reasons(loader) == {10: "collate"}
 
 
-@pytest.mark.parametrize("store", ["spawn", "share_memory_", "memmap"])
+@pytest.mark.parametrize("store", ["spawn", "share_memory_", "view", "memmap"])
 def test_a_collate_fn_that_spoils_shared_arrays_and_fails_is_not_tried_again(store, tmp_path):
     rows = np.memmap(tmp_path / "rows", "float32", "w+", shape=(16, 2)) if store == "memmap" else torch.zeros(16, 2)
-    if store == "share_memory_":
-        rows.share_memory_()
+    if store in ("share_memory_", "view"):
+        rows = rows.share_memory_().numpy() if store == "view" else rows.share_memory_()
     stored = [{"key": key, "x": row} for key, row in enumerate(rows)]
     del stored[10]["key"]
     context = "spawn" if store == "spawn" else "fork"

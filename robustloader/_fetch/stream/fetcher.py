@@ -163,7 +163,8 @@ class StreamFetcher(Fetcher):
         self._origin = None
 
     def _end_epoch(self) -> Answer:
-        self._guard.end_stream()
+        if not self._guard.may_end():
+            return NoBatchYet()  # the other workers go on meanwhile
         self._cursor.unload_state()
         if not self._progress.history.ended:
             self._progress.note(ended=True, end_state=self._cursor.epoch_state() if self._keeps_state else None)

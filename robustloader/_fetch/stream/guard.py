@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import math
 import pickle
 import threading
 import time
@@ -13,6 +14,7 @@ from typing import Any, Callable, Hashable, Iterable, Iterator, NamedTuple, Sequ
 
 from ..._faults.budget import Budget, length_of
 from ..._faults.errors import LoaderError
+from ..._faults.hangs import FIRST_REPORT
 from ..._faults.keys import identify
 from ..._faults.ladder import Step
 from ..._faults.pickled_error import add_note
@@ -37,13 +39,19 @@ _BAD: Any = object()
 _LONGEST_BAD_RUN = 100_000  # a few bad keys may repeat for ever
 _SECONDS_OF_FIRST_RUN = 6.0
 _ITEMS_OF_A_SHARD_TO_CHECK = 4
+_POLL_INTERVAL = 0.01
 _TOO_LATE = (
     "Its storage may have been down for the whole of the first call of guarded, and the stream has gone on without "
     "that call's keys. Start the epoch again. If guarded gets all the keys in one call, such an outage costs none."
 )
 _NO_CONTROL = (
-    "Raised for the key {key}. Nothing has loaded through guarded in this stream, and no other worker had a key that "
-    "it could try, so the storage may be down. If the key is bad, leave it out, or give each worker several."
+    "Raised for the key {key}. Nothing has loaded through guarded in this stream, so the storage may be down. No key "
+    "of another worker could show that it is up: that takes a different, short key for the same load function. If "
+    "this key is bad, leave it out."
+)
+_WAITING = (
+    "all the keys that it gave to guarded have failed. It is waiting, for up to recovery_timeout, for another worker "
+    "to load one, which will show whether the storage is up."
 )
 
 current = threading.local()  # has `guard` while a loader is pulling from a stream
@@ -128,8 +136,8 @@ class Guard:
         self._bad_run: list[Hashable] = []
         self.has_loaded = self.is_replaying = False
         self._latest: Controls | None = None  # those of the latest call in which a key has loaded
-        self._unproven: list[_Turn] = []  # passed over while there was no control
-        self._seconds_to_wait = spec.options.recovery_timeout  # for another worker to load a key
+        self._unproven: list[tuple[_Call, _Turn]] = []  # passed over while there was no control
+        self._waits_until: float | None = None  # for another worker to load a key
         self.keys_met = 0
         self.reports: list[KeyReport] = []
         self.new_bad_keys: list[tuple[Hashable, BadKey]] = []
@@ -222,11 +230,27 @@ class Guard:
         """For the keys of a call in which none has loaded. Other workers' controls may have come since it began."""
         keys = self._good_keys(call.name)
         if not keys and self._latest is None:
-            shown, self._seconds_to_wait = self._heartbeat.await_good_keys(self._seconds_to_wait), 0.0
+            self._await_another_worker()
+            shown = self._heartbeat.good_keys()
             failed = {identify(turn.key) for turn in aside}  # equal keys of two workers may be of different shards
             keys = [key for name, key in map(pickle.loads, shown) if name == call.name and identify(key) not in failed]
             keys, self.has_loaded = keys[:2], self.has_loaded or bool(keys)
         return Controls(keys, call.controls.try_key) if keys else self._latest or STORAGE_IS_UP
+
+    def _may_get_a_control(self, without_the_trainer: bool) -> bool:
+        now = time.monotonic()
+        self._waits_until = self._waits_until or now + self._spec.options.recovery_timeout
+        return now < self._waits_until and self._heartbeat.may_get_a_good_key(without_the_trainer)
+
+    def _await_another_worker(self) -> None:
+        place, report_at = self._heartbeat.place, time.monotonic() + FIRST_REPORT
+        self._heartbeat.show_no_good_key()
+        while self._may_get_a_control(without_the_trainer=True):
+            self._heartbeat.pause(_POLL_INTERVAL)
+            if time.monotonic() > report_at:
+                report_at = math.inf
+                self._heartbeat.notify("stall", _WAITING)
+        self._heartbeat.hide_key(place)
 
     def _firsts(self, call: _Call, keys: Iterable[Any]) -> Iterator[tuple[Any, int, _Shard | None, Any]]:
         """Each key with its digest, and its sample or its shard's first item. Until one loads, the rest wait."""
@@ -263,19 +287,30 @@ class Guard:
             if verdict is None and is_moved and turn.suspect.failure is not None:
                 self.reports.append(KeyReport(turn.name, "inexact", turn.suspect.failure))
             if verdict is not None and controls is STORAGE_IS_UP and self._latest is None:
-                self._unproven.append(turn)
+                self._unproven.append((call, turn))
             yield turn.key, call.digest_of(turn.key), turn.shard, self._settle(call, turn, verdict)
 
-    def end_stream(self) -> None:
-        """Keys that failed with no control to try may be good, so the epoch must not end quietly without them."""
-        if self._unproven and (failure := self._unproven[0].suspect.failure) is not None:
-            add_note(error := failure.error.open(), _NO_CONTROL.format(key=show_key(self._unproven[0].name)))
+    def may_end(self) -> bool:
+        """Keys that failed with no control to try may be good, so the stream must not end quietly without them."""
+        self._heartbeat.show_no_good_key()
+        if not self._unproven:
+            return True
+        if self._may_get_a_control(without_the_trainer=False):
+            self._heartbeat.pause(_POLL_INTERVAL)
+            return False
+        call, turn = self._unproven[0]
+        controls, failure = self._fallback(call, [each for _, each in self._unproven]), turn.suspect.failure
+        if controls is STORAGE_IS_UP and failure is not None:
+            add_note(error := failure.error.open(), _NO_CONTROL.format(key=show_key(turn.name)))
             raise RaiseError(error, is_fatal=True)
+        self._climber.await_storage(controls, failure)
+        self._refuse_if_unproven_keys_load()
+        return True
 
     def _refuse_if_unproven_keys_load(self) -> None:
         """For when a key has loaded. The stream has gone past them, so it is too late to deliver them."""
         turns, self._unproven, place = self._unproven, [], self._heartbeat.place
-        for turn in turns:
+        for _, turn in turns:
             self._heartbeat.show_key(turn.note, 0 if turn.shard is None else turn.shard.given)
             with generators.preserved():
                 generators.restore(turn.suspect.start)
