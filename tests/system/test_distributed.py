@@ -1,8 +1,10 @@
 """Real jobs on gloo, over loopback."""
 
+import contextlib
 import functools
 import os
 import re
+import secrets
 import signal
 import socket
 import textwrap
@@ -39,9 +41,11 @@ def source_of(body):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below those that the system hands out, one of which another test might get before the job has bound it."""
+    while True:
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port := 10000 + secrets.randbelow(20000)))
+            return port
 
 
 def by_hand(program, source, ranks, *arguments):
