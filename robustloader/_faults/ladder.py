@@ -37,7 +37,7 @@ _SECONDS_OF_REDRAWS = 5.0  # a failure can be slow
 
 
 class Step(Enum):
-    LOAD = auto()  # from the sample's own RNG state
+    LOAD = auto()  # from the RNG state of its latest try
     CONTROLS = auto()
     WAIT_FOR_SAMPLE = auto()  # a pause, and then as LOAD
     REDRAW = auto()  # load with new random numbers
@@ -112,14 +112,13 @@ def next_step(attempts: Sequence[Attempt], situation: Situation, now: float = 0.
         return Move(Step.QUARANTINE)
 
     tries = [each for each in attempts if each.step is not Step.CONTROLS]
-    redraws = [each for each in tries if each.step is Step.REDRAW]
     if not _controls_passed_after(tries[-1].kind, attempts):
         return _before_the_controls(tries, situation, now)
     if last.step is Step.CONTROLS:  # an outage may have ended just before them
-        return Move(Step.REDRAW) if redraws else _retry(tries, situation)
+        return _retry(tries, situation)
     if situation.is_batch:
         return Move(Step.SPLIT)
-    return _wait(tries, situation, now) or _redraw(tries, redraws, situation, now) or Move(Step.QUARANTINE)
+    return _wait(tries, situation, now) or _redraw(tries, situation, now) or Move(Step.QUARANTINE)
 
 
 def _controls_passed_after(kind: str, attempts: Sequence[Attempt]) -> bool:
@@ -159,7 +158,7 @@ def _wait(tries: Sequence[Attempt], situation: Situation, now: float) -> Move | 
     return Move(Step.WAIT_FOR_SAMPLE, min(max(0.05, waited / 4), 1.0, situation.wait - waited))
 
 
-def _redraw(tries: Sequence[Attempt], redraws: Sequence[Attempt], situation: Situation, now: float) -> Move | None:
+def _redraw(tries: Sequence[Attempt], situation: Situation, now: float) -> Move | None:
     if any(each.is_death for each in tries):
         most = _REDRAWS_AFTER_A_DEATH
     elif now - _start_of(Step.REDRAW, tries, now) > _SECONDS_OF_REDRAWS:
@@ -168,7 +167,8 @@ def _redraw(tries: Sequence[Attempt], redraws: Sequence[Attempt], situation: Sit
         most = _REDRAWS_AT_A_BAD_LINE
     else:
         most = _MOST_REDRAWS
-    return Move(Step.REDRAW) if tries[-1].drew and len(redraws) < most else None
+    redraws = sum(each.step is Step.REDRAW for each in tries)
+    return Move(Step.REDRAW) if tries[-1].drew and redraws < most else None
 
 
 def _start_of(step: Step, tries: Sequence[Attempt], now: float) -> float:

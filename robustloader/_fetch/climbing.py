@@ -33,7 +33,8 @@ class Suspect:
     is_certain = False  # the same input always gives the same result, so a retry needs no pause
     result: Any = None
     failure: Failure | None = None  # the latest; once it has loaded, the one that was cured
-    is_redrawn = False
+    new_draw: RngState | None = None  # the generators before its latest redraw, from which any retry starts
+    drawn_for: Failure | None = None  # what that redraw was to cure; None for a death
     rng_after: RngState | None = None  # after its first failure
     waited: tuple[float, float] | None = None  # the start and end of the wait for it
 
@@ -43,10 +44,14 @@ class Suspect:
         self.deaths = deaths  # the attempts of earlier processes
         self.attempts = list(deaths)
 
-    def note_failure(self, failure: Failure, step: Step = Step.LOAD, before: RngState | None = None) -> None:
+    @property
+    def is_redrawn(self) -> bool:
+        return self.new_draw is not None
+
+    def note_failure(self, failure: Failure, step: Step = Step.LOAD) -> None:
         """Call this while the generators are as the failed try left them."""
         after, cause = generators.capture(), Cause.UNREACHABLE if failure.is_unreachable else Cause.OTHER
-        drew = self.may_redraw and after != (before or self.start)
+        drew = self.may_redraw and after != (self.new_draw or self.start)
         self.attempts.append(Attempt(step, cause, failure.kind, drew, time.monotonic()))
         self.failure, self.rng_after = failure, self.rng_after or after
 
@@ -126,9 +131,10 @@ class Climber:
             elif step is Step.WAIT_FOR_STORAGE:
                 assert outage is not None
                 self._wait_out(suspect.failure or outage)
-                suspect.attempts, suspect.failure, suspect.rng_after = list(suspect.deaths), None, None
+                suspect.attempts = list(suspect.deaths)
+                suspect.failure = suspect.rng_after = suspect.new_draw = None
             elif self._try(suspect, step, pause, wait):
-                return self._conclude(suspect, None)
+                return self._conclude(suspect, step)
 
     def await_storage(self, controls: Controls, like: Failure | None = None) -> None:
         """Return once a control loads, or fails in a way that says nothing of `like`. Raises StorageDown."""
@@ -169,11 +175,12 @@ class Climber:
             heartbeat.notify("outage", text, suspect.failure)
         heartbeat.pause(pause)
         if step is not Step.REDRAW or self._has_only_died(suspect):
-            generators.restore(suspect.start)
-        if step is Step.REDRAW and suspect.deaths:
-            generators.branch(len(suspect.deaths), self._redraws_held)
-        before = generators.capture() if step is Step.REDRAW else suspect.start
-        has_hung = step is Step.REDRAW and any(each.cause is Cause.HANG for each in suspect.deaths)
+            generators.restore(suspect.new_draw or suspect.start)
+        if step is Step.REDRAW:
+            if suspect.deaths:
+                generators.branch(len(suspect.deaths), self._redraws_held)
+            suspect.new_draw, suspect.drawn_for = generators.capture(), suspect.failure
+        has_hung = suspect.is_redrawn and any(each.cause is Cause.HANG for each in suspect.deaths)
         if has_hung:
             heartbeat.show_has_hung(True)
         suspect.result, failure = suspect.load()
@@ -182,22 +189,24 @@ class Climber:
         if step is Step.WAIT_FOR_SAMPLE and suspect.waited is not None:
             suspect.waited = (suspect.waited[0], time.monotonic())
         if failure is not None:
-            suspect.note_failure(failure, step, before)
-        suspect.is_redrawn = step is Step.REDRAW
+            suspect.note_failure(failure, step)
         return failure is None
 
-    def _conclude(self, suspect: Suspect, verdict: Step | None) -> Step | None:
+    def _conclude(self, suspect: Suspect, last_step: Step) -> Step | None:
+        verdict = last_step if last_step in _VERDICTS else None
+        if verdict is None and suspect.is_redrawn:
+            suspect.failure = suspect.drawn_for
         failure = suspect.failure
         self._end_outage()
         if failure is not None and suspect.waited is not None:
             suspect.failure = replace(failure, waited=suspect.waited)
         if verdict is None:
             self.note_load()
-            if suspect.waited is not None and not suspect.is_redrawn:
-                self._patience = Patience(0.0, suspect.waited[1])
-                return None
             if failure is not None and suspect.is_redrawn:
                 self._cured_by_redraws[failure.kind] += 1
+            if suspect.waited is not None and last_step is not Step.REDRAW:
+                self._patience = Patience(0.0, suspect.waited[1])
+                return None
         else:
             generators.restore(suspect.rng_after or suspect.start)  # as a single try leaves them
             self._is_searching |= verdict is Step.SET_ASIDE

@@ -76,7 +76,7 @@ class FindPosition(NamedTuple):
     rng: RngState | None
     history: StreamHistory
     cause: Failure
-    deadly: int
+    deadly: tuple[Failure, ...]  # of the items of the next batch that have each killed two workers
     resuming: bool
     setback: Setback | None
     may_have_begun: bool = False  # the job's epoch, in a process whose heartbeat is gone

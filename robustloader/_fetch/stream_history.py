@@ -61,6 +61,10 @@ class Setback(NamedTuple):
     redraws: Mapping[int, int] = {}  # as in `StreamHistory`, with those of the undelivered items
     wasted: float = 0.0  # likewise
 
+    @property
+    def is_redrawn(self) -> bool:
+        return self.step is Rung.REDRAW or any(each.step is Rung.REDRAW for each in self.attempts)
+
 
 class Step(NamedTuple):
     """What one batch adds to a `StreamHistory`."""

@@ -1,5 +1,6 @@
 """Failures that are the random draw's fault, and not the sample's."""
 
+import itertools
 import random
 import time
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 from support import (
     HAS_GETITEMS,
+    Counter,
     Generated,
     Rows,
     Samples,
@@ -108,6 +110,38 @@ def test_a_draw_that_hangs_and_then_an_outage_in_the_same_batch(tmp_path):
 
     loader = robust(Rows(18, load), batch_size=6, num_workers=1, sample_timeout=0.7, recovery_timeout=15)
     assert flat(loader) == list(range(18)) and not loader.health.quarantine
+
+
+# A generator retries only outages once it has needed a new draw, since each retry costs a replay.
+@pytest.mark.parametrize("fault", [segfault, fail])
+@pytest.mark.parametrize(
+    ("kind", "error"),
+    [*itertools.product(["map-style", "guarded"], [ConnectionError, ValueError]), ("generator", ConnectionError)],
+)
+@pytest.mark.slow_cases
+def test_a_fault_that_passes_during_a_new_draw_leaves_no_trace(fault, kind, error, tmp_path):
+    def run(failures):
+        first_draw, tries = tmp_path / f"draw-{failures}", Counter(tmp_path / f"tries-{failures}")
+
+        def load(key):
+            draw = random.random()
+            if key == 9 and not first_draw.exists():
+                first_draw.write_text(str(draw))
+            if key == 9 and str(draw) == first_draw.read_text():
+                fault()
+            if key == 9 and tries.bump() <= failures:
+                raise error("not just now")
+            return key, draw
+
+        streams = {"guarded": lambda: guarded(load, range(16)), "generator": lambda: (load(key) for key in range(16))}
+        dataset = Generated(streams[kind]) if kind in streams else Rows(16, load)
+        events = []
+        loader = robust(dataset, batch_size=4, num_workers=1, on_event=events.append)
+        batches = list(loader)
+        assert not loader.health.quarantine and tries.value > failures
+        return batches, sum(event.kind == "redraw" for event in events)
+
+    assert_same(run(6 if error is ConnectionError else 1), run(0))
 
 
 def test_the_generators_move_on_past_a_bad_sample_as_if_it_had_loaded(workers):

@@ -85,10 +85,11 @@ class Draws:
             raise broken(f"the stream gave nothing when it was restarted, so it can be read only once. {USE_GUARDED}")
         return slot, slot.failure if slot.failure is not None and slot.failure.reason == "error" else None
 
-    def after_deaths(self, cause: Failure, deadly: int) -> None:
-        """For a batch in which so many items have each killed two workers."""
+    def after_deaths(self, deadly: tuple[Failure, ...]) -> None:
+        """For a batch in which items have each killed two workers."""
+        cause = deadly[-1]
         if self._seeker.draws_on:
-            generators.branch(deadly)
+            generators.branch(len(deadly))
             self.note_failed(cause)
         elif cause.reason != "crash":  # other deaths are too slow to try with new random numbers
             text = f"{cause.summary} at item {self._progress.position} of its stream or soon after, twice."

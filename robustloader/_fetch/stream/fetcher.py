@@ -198,7 +198,7 @@ class StreamFetcher(Fetcher):
                 self._seek()
                 self.could_skip_replay = self._seeker.could_skip_replay
                 if request.deadly:
-                    self._draws.after_deaths(request.cause, request.deadly)
+                    self._draws.after_deaths(request.deadly)
             if self._spec.workers and self._seeker.never_ends:
                 self._fill(1)
             return Ready()
@@ -462,7 +462,7 @@ class StreamFetcher(Fetcher):
         if not can_go_on:
             self._give_up(failure, position)
         self._latest_bad = position, failure.kind
-        if self._setback is not None and any(each.step is Step.REDRAW for each in self._setback.attempts):
+        if self._setback is not None and self._setback.is_redrawn:
             # Later items must not depend on how many draws there was time for.
             generators.restore_globals(self._batch_start, range(len(generators.GLOBALS)))
             generators.branch(_AFTER_A_BAD_ITEM + position, held_too=False)
@@ -499,8 +499,10 @@ class StreamFetcher(Fetcher):
             # A new iterator might list the files, and leave out the folder.
             if step is Step.QUARANTINE or not failures.lacks_folder(failure):
                 break
-        redraws = {at: number for at, number in history.redraws.items() if at != position}
-        if step is Step.REDRAW:
+        redraws = dict(history.redraws)  # a retry keeps the latest draw
+        if step is Step.QUARANTINE:
+            redraws.pop(position, None)
+        elif step is Step.REDRAW:
             if history.wasted > limit and not self._seeker.never_ends:
                 text = f"replays to give failed items new random numbers have taken {duration(history.wasted)}"
                 raise broken(f"{failure.line}, and {text}, which is over recovery_timeout. {_IF_RANDOM}", failure)
@@ -524,9 +526,9 @@ class StreamFetcher(Fetcher):
             return
         failure, key = setback.failure, (self._spec.worker, progress.position)
         self._setback = setback._replace(attempts=())
-        if setback.step is Step.REDRAW and self._seeker.never_ends:
+        if setback.is_redrawn and self._seeker.never_ends:
             self._draws.note_failed(failure)
-        elif setback.step is Step.REDRAW:
+        elif setback.is_redrawn:
             self._guard.reports.append(KeyReport(key, "redrawn", failure))
         elif failures.is_still_missing(failure) and not self._seeker.never_ends:
             text = "The file is still missing, and the stream now leaves it out, which may shift the workers' shares."
@@ -539,8 +541,8 @@ class StreamFetcher(Fetcher):
     def _give_up(self, failure: Failure, position: int) -> None:
         if self._cursor.has_yielded or self._progress.history.position:
             waited = f", for {duration(self._options.recovery_timeout)} (recovery_timeout)" * failure.is_unreachable
-            tries = self._setback.attempts if self._setback is not None else ()
-            advice = f"{USE_GUARDED} {_IF_RANDOM * any(each.step is Step.REDRAW for each in tries)}".rstrip()
+            is_redrawn = self._setback is not None and self._setback.is_redrawn
+            advice = f"{USE_GUARDED} {_IF_RANDOM * is_redrawn}".rstrip()
             raise broken(f"the stream fails at item {position} each time{waited}: {failure.line}. {advice}", failure)
         if self._is_replacement and self._seeker.never_ends and self._heartbeat.in_worker:
             self._setback, self._is_lost = self._setback_at(position, failure), True

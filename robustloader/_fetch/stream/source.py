@@ -63,7 +63,7 @@ class StreamPosition(WorkerPosition):
         self._is_from_a_saved_state = False
         self._setback: Setback | None = None
         self._latest_epoch = self._lost_epoch = -1  # of its jobs: now, and when all the workers last ended
-        self._deadly_items = 0  # items of the next batch that have each killed two workers
+        self._deadly_items: tuple[Failure, ...] = ()  # as in `FindPosition`
         self._deadly_keys: list[BadKey] = []  # keys of `guarded` that have killed workers in this epoch
 
     def begin_epoch(self) -> None:
@@ -73,7 +73,7 @@ class StreamPosition(WorkerPosition):
     def advance(self, task: Task) -> None:
         super().advance(task)
         if task.progress is not None:
-            self._deadly_items, self._is_from_a_saved_state, self._setback = 0, False, None
+            self._deadly_items, self._is_from_a_saved_state, self._setback = (), False, None
             state = self._loader_state
             if task.progress.controls:  # not only in its turn, since a new worker may need them before that
                 state.latest_good = [*task.progress.controls, *state.latest_good][:8]
@@ -158,12 +158,13 @@ class StreamPosition(WorkerPosition):
             elif key is not NO_KEY and not options.rules.raises:
                 self._deadly_keys.append(BadKey(key, failure))
             else:
-                self._deadly_items += 1
+                self._deadly_items += (messages.failure_of(death, again=False),)
                 self._redraw(self.saved.history.position + death.position, failure)
         if had_work and options.stream_recovery == "raise":
             why = 'stream_recovery="raise" recovers nothing.'
-        elif self._deadly_items >= DEATHS_WITHOUT_PROGRESS:
-            why = f"One batch has killed its worker with {self._deadly_items} sets of random numbers. {USE_GUARDED}"
+        elif len(self._deadly_items) >= DEATHS_WITHOUT_PROGRESS:
+            tries = len(self._deadly_items)
+            why = f"One batch has killed its worker with {tries} sets of random numbers. {USE_GUARDED}"
         else:
             return "Restarted."
         text = f"{self._reporter.origin(self._worker, key)}: {messages.describe(death)}. {why}\n{death.stack}"
@@ -173,7 +174,7 @@ class StreamPosition(WorkerPosition):
         """Give the item new random numbers in the next process."""
         history = self.saved.history
         setback = self._setback or Setback(failure, history.position, (), redraws=history.redraws)
-        self._setback = setback._replace(redraws={**setback.redraws, position: self._deadly_items})
+        self._setback = setback._replace(redraws={**setback.redraws, position: len(self._deadly_items)})
 
 
 def _suspect_in(circumstances: Circumstances) -> Hashable:
