@@ -31,7 +31,8 @@ FAMILIAR = 3  # after so many convictions at one line, there are no pauses there
 
 _FIRST_WAIT = 5.0
 _CRASHES_OF_CONTROLS = 3  # each has new random numbers, which may be what crashes
-_REDRAWS_AFTER_A_DEATH = 2
+_MOST_KINDS = 8  # of failure, that are told apart for one sample
+_DEADLY_REDRAWS = 2
 _FEWEST_REDRAWS, _REDRAWS_AT_A_BAD_LINE, _MOST_REDRAWS = 3, 8, 32  # the last is enough when every second draw fails
 _SECONDS_OF_REDRAWS = 5.0  # a failure can be slow
 
@@ -111,6 +112,7 @@ def next_step(attempts: Sequence[Attempt], situation: Situation, now: float = 0.
     if situation.is_quarantined:
         return Move(Step.QUARANTINE)
 
+    attempts = _with_few_kinds(attempts)
     tries = [each for each in attempts if each.step is not Step.CONTROLS]
     if not _controls_passed_after(tries[-1].kind, attempts):
         return _before_the_controls(tries, situation, now)
@@ -118,7 +120,13 @@ def next_step(attempts: Sequence[Attempt], situation: Situation, now: float = 0.
         return _retry(tries, situation)
     if situation.is_batch:
         return Move(Step.SPLIT)
-    return _wait(tries, situation, now) or _redraw(tries, situation, now) or Move(Step.QUARANTINE)
+    return _wait(tries, situation, now) or _redraw(tries, situation) or Move(Step.QUARANTINE)
+
+
+def _with_few_kinds(attempts: Sequence[Attempt]) -> list[Attempt]:
+    """Each kind is retried, so a sample that failed in a new way each time would never be decided."""
+    kinds = list(dict.fromkeys(each.kind for each in attempts))[:_MOST_KINDS]
+    return [each if each.kind in kinds else each._replace(kind=str(each.cause)) for each in attempts]
 
 
 def _controls_passed_after(kind: str, attempts: Sequence[Attempt]) -> bool:
@@ -130,47 +138,49 @@ def _controls_passed_after(kind: str, attempts: Sequence[Attempt]) -> bool:
 def _before_the_controls(tries: Sequence[Attempt], situation: Situation, now: float) -> Move:
     retries = 1 if tries[-1].is_death else max(1, situation.retries)
     if situation.has_controls:  # the last retry comes after them
-        return _retry(tries, situation) if len(tries) < retries else Move(Step.CONTROLS)
+        return _retry(tries, situation) if _alike(tries) < retries else Move(Step.CONTROLS)
     if situation.is_searching and situation.is_batch:
         return Move(Step.SPLIT)
     if situation.is_searching:  # it may be the only good sample, so it gets a retry that is quick
         return Move(Step.LOAD if len(tries) == 1 and tries[0].cause is not Cause.HANG else Step.SET_ASIDE)
-    if len(tries) <= retries:
+    if _alike(tries) <= retries:
         return _retry(tries, situation)
     if situation.is_batch:
         return Move(Step.SPLIT)
     return _wait(tries, situation, now) or Move(Step.SET_ASIDE)
 
 
+def _alike(tries: Sequence[Attempt]) -> int:
+    """How many failed as the latest did. Each kind of failure gets its own retries, since each may pass."""
+    return sum(each.kind == tries[-1].kind for each in tries)
+
+
 def _retry(tries: Sequence[Attempt], situation: Situation) -> Move:
     is_familiar = max(situation.convictions, situation.cured_by_redraws) >= FAMILIAR
-    if is_familiar or situation.is_hurried or tries[-1].is_death or len(tries) > max(1, situation.retries):
+    if is_familiar or situation.is_hurried or tries[-1].is_death or _alike(tries) > max(1, situation.retries):
         return Move(Step.LOAD)
-    return Move(Step.LOAD, retry_pause(len(tries)))
+    return Move(Step.LOAD, retry_pause(_alike(tries)))
 
 
 def _wait(tries: Sequence[Attempt], situation: Situation, now: float) -> Move | None:
     if [each.cause for each in tries[-2:]] == [Cause.UNREACHABLE, Cause.OTHER]:
         return Move(Step.LOAD)  # a folder may have come back between the error and the look for it
-    waited = now - _start_of(Step.WAIT_FOR_SAMPLE, tries, now)
+    began = next((before.ended for before, each in zip(tries, tries[1:]) if each.step is Step.WAIT_FOR_SAMPLE), now)
+    waited = now - began
     if tries[-1].cause is not Cause.UNREACHABLE or waited >= situation.wait:
         return None
     return Move(Step.WAIT_FOR_SAMPLE, min(max(0.05, waited / 4), 1.0, situation.wait - waited))
 
 
-def _redraw(tries: Sequence[Attempt], situation: Situation, now: float) -> Move | None:
-    if any(each.is_death for each in tries):
-        most = _REDRAWS_AFTER_A_DEATH
-    elif now - _start_of(Step.REDRAW, tries, now) > _SECONDS_OF_REDRAWS:
-        most = _FEWEST_REDRAWS
-    elif situation.convictions >= FAMILIAR and not situation.cured_by_redraws:
-        most = _REDRAWS_AT_A_BAD_LINE
-    else:
-        most = _MOST_REDRAWS
-    redraws = sum(each.step is Step.REDRAW for each in tries)
-    return Move(Step.REDRAW) if tries[-1].drew and redraws < most else None
+def _redraw(tries: Sequence[Attempt], situation: Situation) -> Move | None:
+    redraws = [(before, each) for before, each in zip(tries, tries[1:]) if each.step is Step.REDRAW]
+    if not tries[-1].drew or sum(each.is_death for _, each in redraws) >= _DEADLY_REDRAWS:
+        return None
+    most = most_redraws(sum(each.ended - before.ended for before, each in redraws if not before.is_death))
+    if situation.convictions >= FAMILIAR and not situation.cured_by_redraws:
+        most = min(most, _REDRAWS_AT_A_BAD_LINE)
+    return Move(Step.REDRAW) if len(redraws) < most else None
 
 
-def _start_of(step: Step, tries: Sequence[Attempt], now: float) -> float:
-    """When the try before the first such step ended."""
-    return next((before.ended for before, each in zip(tries, tries[1:]) if each.step is step), now)
+def most_redraws(seconds_spent: float) -> int:
+    return _FEWEST_REDRAWS if seconds_spent > _SECONDS_OF_REDRAWS else _MOST_REDRAWS

@@ -7,10 +7,11 @@ are None, can't be pickled, have the odd shape or fail alone. If there are none,
 from __future__ import annotations
 
 import functools
+import time
 from dataclasses import replace
 from typing import Any, Callable, Iterator, Sequence
 
-from .._faults.ladder import Step
+from .._faults.ladder import Step, most_redraws
 from .._faults.pickled_error import PickledError, add_note
 from .._faults.records import WHOLE_BATCH, Failure, Phase
 from .._platform import generators
@@ -109,7 +110,8 @@ class _Search:
         self._start = start  # the generators before collating
         self._first_error = error
         self._trial_size = 2
-        self._any_passed = False
+        self._trials_redraw = self._any_passed = False
+        self._seconds_of_failures = 0.0
         self._differences: list[str] = []
 
     def run(self) -> Answer:
@@ -124,19 +126,30 @@ class _Search:
             batch.note_failure(failure)
             if not (culprits := self._nones()):
                 controls = self._history.controls()
-                if self._climber.climb(batch, controls) is Step.SPLIT and not (culprits := self._culprits(failure)):
-                    batch.is_batch = False
-                    if self._climber.climb(batch, controls if controls.keys else STORAGE_IS_UP) is not None:
-                        return self._no_culprit(failure, has_controls=bool(controls.keys) or controls.have_passed)
-                if not culprits:
+                is_split = self._climber.climb(batch, controls) is Step.SPLIT
+                if not is_split or (found := self._culprits_unless_cured(batch, failure, controls)) is None:
                     draft.note_cure(WHOLE_BATCH, batch.failure, batch.is_redrawn)
                     return self._assembler.as_batch(draft, batch.result)
+                if not (culprits := found):
+                    return self._no_culprit(failure, has_controls=bool(controls.keys) or controls.have_passed)
             self._accuse(culprits, accused)
             if not draft.good():
                 return NoGoodSample(draft.faults)
             generators.restore(self._start)
             content, failure = self._collate()
         return self._assembler.as_batch(draft, content)
+
+    def _culprits_unless_cured(self, batch: Suspect, failure: Failure, controls: Controls) -> dict[int, Failure] | None:
+        """A sample that fails only with some random numbers is blamed last, once new ones haven't cured the batch."""
+        culprits = certain = self._culprits(failure)
+        if culprits and batch.attempts[-1].drew:
+            self._trials_redraw = True
+            certain = self._culprits(failure)
+            self._trials_redraw = False
+        if certain:
+            return certain
+        batch.is_batch = False
+        return None if self._climber.climb(batch, controls if controls.keys else STORAGE_IS_UP) is None else culprits
 
     def _accuse(self, culprits: dict[int, Failure], accused: set[int]) -> None:
         draft = self._draft
@@ -234,12 +247,17 @@ class _Search:
         )
 
     def _fails(self, position: int, samples: list[Any]) -> bool:
-        self._heartbeat.beat(Phase.CHECKING, position)
+        draws = 0
         with generators.preserved():
             generators.restore(self._start)  # so that a collate_fn that fails at random fails alike for all
-            has_failed = self._on_copies(self._assembler.collate_alone, samples)[1] is not None
-        self._any_passed |= not has_failed
-        return has_failed
+            while draws <= (most_redraws(self._seconds_of_failures) if self._trials_redraw else 0):
+                self._heartbeat.beat(Phase.CHECKING, position)
+                began, draws = time.monotonic(), draws + 1
+                if self._on_copies(self._assembler.collate_alone, samples)[1] is None:
+                    self._any_passed = True
+                    return False
+                self._seconds_of_failures += time.monotonic() - began
+        return True
 
     def _on_copies(self, collate: Callable[[list[Any]], Any], samples: list[Any]) -> tuple[Any, BaseException | None]:
         if not self.may_be_spoiled:

@@ -141,7 +141,68 @@ def test_a_fault_that_passes_during_a_new_draw_leaves_no_trace(fault, kind, erro
         assert not loader.health.quarantine and tries.value > failures
         return batches, sum(event.kind == "redraw" for event in events)
 
-    assert_same(run(6 if error is ConnectionError else 1), run(0))
+    assert_same(run(6 if error is ConnectionError else 2), run(0))
+
+
+@pytest.mark.parametrize("faults", [(fail, fail, fail), (segfault, segfault, fail, fail)], ids=["errors", "crashes"])
+@pytest.mark.slow_cases
+def test_several_unlucky_draws_with_passing_errors_between_them(faults, tmp_path):
+    reads, draws = Counter(tmp_path / "reads"), tmp_path / "draws"
+    draws.touch()
+
+    def load(key):
+        if key == 9 and len(draws.read_text().split()) == 2 and reads.bump() <= 2:
+            raise OSError("not just now")
+        draw, seen = str(random.random()), draws.read_text().split()
+        if key == 9 and draw not in seen:
+            draws.write_text(" ".join(seen := [*seen, draw]))
+        if key == 9 and seen.index(draw) < len(faults):
+            faults[seen.index(draw)]()
+        return key
+
+    loader = robust(Rows(16, load), batch_size=4, num_workers=1)
+    assert flat(loader) == list(range(16)) and not loader.health.quarantine and reads.value >= 3
+
+
+@pytest.mark.parametrize("bad", [None, 42])
+def test_a_collate_fn_whose_draws_fail_for_a_few_samples(bad, workers):
+    def collate(keys):
+        return default_collate([unlucky(1 if key == bad else 0.5 * (key % 8 == 1))(key) for key in keys])
+
+    loader = robust(range(120), batch_size=4, num_workers=workers, collate_fn=collate, on_error="skip", max_bad=None)
+    assert flat(loader) == [key for key in range(120) if key != bad] and "random draws" in str(loader.health)
+    assert reasons(loader) == ({bad: "collate"} if bad else {})
+
+
+def test_samples_that_no_draw_of_the_collate_fn_suits_together_are_quarantined(workers):
+    bad = range(32, 40)
+
+    def collate(keys):
+        return default_collate([unlucky(0.8 * (key in bad))(key) for key in keys])
+
+    loader = robust(range(96), batch_size=16, num_workers=workers, collate_fn=collate, on_error="skip", max_bad=None)
+    assert sorted([*flat(loader), *reasons(loader)]) == list(range(96)) and set() < set(reasons(loader)) <= set(bad)
+
+
+def test_a_collate_fn_that_draws_and_always_fails_is_not_redrawn_for_each_sample():
+    calls = []
+
+    def collate(keys):
+        calls.append(random.random())
+        fail()
+
+    with pytest.raises(ValueError, match="this sample is broken"):
+        next(iter(robust(range(32), batch_size=32, num_workers=0, collate_fn=collate)))
+    assert len(calls) < 32 * 10
+
+
+@pytest.mark.parametrize("bad", [0, 9])
+def test_a_sample_that_fails_at_a_new_line_each_time(bad, workers):
+    def load(key):
+        return eval(compile("1 / 0", f"<generated {time.monotonic_ns()}>", "eval")) if key == bad else key
+
+    loader = robust(Rows(16, load), batch_size=4, num_workers=workers, on_error="skip")
+    assert flat(loader) == [key for key in range(16) if key != bad] and list(reasons(loader)) == [bad]
 
 
 def test_the_generators_move_on_past_a_bad_sample_as_if_it_had_loaded(workers):

@@ -43,7 +43,7 @@ TABLE = {
     ),
     "3 a control hangs": ({"cause": Cause.HANG, "controls": Cause.HANG}, [LOAD, CONTROLS, "WAIT_FOR_STORAGE"]),
     "3 controls crash": ({"cause": Cause.CRASH, "controls": Cause.CRASH}, [LOAD, *[CONTROLS] * 3, "WAIT_FOR_STORAGE"]),
-    "3 again for a new failure": ({"kinds": "aab"}, [*CHECKED, CONTROLS, LOAD, "QUARANTINE"]),
+    "3 again for a new failure": ({"kinds": "aab"}, [*CHECKED, LOAD, CONTROLS, LOAD, "QUARANTINE"]),
     "3 no control yet": ({"has_controls": False}, [LOAD] * 3 + ["SET_ASIDE"]),
     "3 the search goes on": ({"has_controls": False, "is_searching": True}, [LOAD, LOAD, "SET_ASIDE"]),
     "3 a batch": ({"is_batch": True, "drew": True}, [*CHECKED, "SPLIT"]),
@@ -87,6 +87,14 @@ def test_three_convictions_end_the_pauses(facts, pauses):
 def test_a_wait_lasts_as_long_as_it_is_allowed_and_looks_every_second(wait):
     moves, seconds = climb(Cause.UNREACHABLE, wait=wait, convictions=3)
     assert seconds == pytest.approx(wait) and max(move.pause for move in moves) <= 1
+
+
+def test_a_wait_takes_no_time_from_the_new_draws():
+    unlucky, down = Attempt(Step.LOAD, Cause.OTHER, "a", True), Attempt(Step.LOAD, Cause.UNREACHABLE, "b", True)
+    redraw, controls = unlucky._replace(step=Step.REDRAW), Attempt(Step.CONTROLS)
+    before = [unlucky, controls, unlucky, down._replace(step=Step.REDRAW), controls, down]
+    after = [unlucky._replace(step=Step.WAIT_FOR_SAMPLE, ended=9), *[redraw._replace(ended=9)] * 5]
+    assert next_step([*before, *after], Situation(wait=10), 9).step is Step.REDRAW
 
 
 def test_failed_waits_double_until_recovery_timeout_is_spent():
