@@ -18,10 +18,12 @@ from support import (
     GIB,
     MIB,
     V2_MOUNT,
+    Rows,
     Samples,
     assert_same,
     clean_run,
     fail,
+    flat,
     keys_of,
     kill_self,
     lay_out,
@@ -244,6 +246,20 @@ def test_auto_warns_early_and_recycles_at_the_brink(file, container):
     assert kinds_of(events)[0] == "memory" and "recycle" in kinds_of(events)
     assert "MiB a second" in events[0].message and "(1 GiB) will be reached in" in events[0].message
     assert loader.health.restarts <= 2
+
+
+def test_auto_does_not_wait_for_the_end_of_a_long_batch(container):
+    def load(key):
+        if key == 0 or (hoard and key >= 400):  # only the first process leaks
+            container.leak(MIB)
+        if key == 799 and hoard:
+            container.oom_kill()
+        return key
+
+    container.others, events = 1000 * MIB, []
+    loader = robust(Rows(800, load), on_event=events.append, **{**container.options, "batch_size": 400})
+    assert flat(loader) == list(range(800)) and "recycle" in kinds_of(events) and loader.health.restarts == 1
+    assert not any("OOM killer" in event.message for event in events)
 
 
 def test_auto_takes_no_jump_in_a_workers_size_for_fast_growth_unless_the_room_falls_too(container):

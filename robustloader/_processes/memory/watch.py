@@ -164,6 +164,7 @@ class MemoryWatch:
             self._act_at_brink(watched_workers, limit, total)
 
     def _act_at_brink(self, watched_workers: Collection[WatchedWorker], limit: Limit, total: int) -> None:
+        is_urgent = limit.room < rules.brink(limit.total, 0)
         if not self._workers_hold_data:  # a stream's worker may hold the only copy of a replay buffer
             for watched in watched_workers:
                 if watched.row[PHASE] in _IN_USER_CODE and watched.growth_in_sample > max(
@@ -171,13 +172,16 @@ class MemoryWatch:
                 ):
                     self._stop_runaway(watched, f"{limit.name} is {size(limit.total)}")
                     return
-            loads = self._status_page.loads()
-            largest = rules.worth_recycling(loads, limit.total)
+            largest = rules.worth_recycling(self._status_page.loads(), limit.total)
             if largest is not None:
                 self._status_page.workers[largest][RECYCLE] = FOR_MEMORY
-            if largest is not None or any(load.leaving for load in loads):
+            leaving = [watched.row for watched in watched_workers if watched.row[RECYCLE]]
+            for row in leaving:
+                if is_urgent and row[PHASE] in ON_A_SAMPLE:  # the rest of its batch might not fit
+                    row[STOP] = FOR_MEMORY
+            if leaving:
                 return
-        if not self._warned_of_brink and limit.room < rules.brink(limit.total, 0):
+        if is_urgent and not self._warned_of_brink:
             self._warned_of_brink = True
             why = "a stream could lose its state" if self._workers_hold_data else "that wouldn't help"
             self._warn(
